@@ -1,11 +1,7 @@
+/* The device of fake.h. */
 #include "tests/coordinator/fake.h"
 
-#include <assert.h>
-#include <math.h>
-
-#include "base/half.h"
-#include "coordinator/engine/window.h"
-#include "kernels/batch.h"
+#include "tests/coordinator/fake_model.h"
 #include "tests/unit.h"
 
 _Static_assert((int)LKS_REASON_NONE == (int)LKS_RUNNING &&
@@ -13,30 +9,6 @@ _Static_assert((int)LKS_REASON_NONE == (int)LKS_RUNNING &&
                    (int)LKS_REASON_LENGTH == (int)LKS_FINISH_LENGTH &&
                    (int)LKS_REASON_NONFINITE == (int)LKS_FINISH_NONFINITE,
                "the engine takes the device's finish codes as they are");
-
-static uint64_t mix(uint64_t a, uint64_t b)
-{
-    a = (a ^ b * 0xd6e8feb86659fd93) + 0x9e3779b97f4a7c15;
-    a = (a ^ a >> 30) * 0xbf58476d1ce4e5b9;
-    a = (a ^ a >> 27) * 0x94d049bb133111eb;
-    return a ^ a >> 31;
-}
-
-uint64_t fake_random(uint64_t *state)
-{
-    return *state = mix(*state, 1);
-}
-
-int32_t fake_between(uint64_t *state, int32_t low, int32_t high)
-{
-    assert(low <= high);
-    return low + (int32_t)(fake_random(state) % (uint64_t)(high - low + 1));
-}
-
-bool fake_one_in(uint64_t *state, int32_t n)
-{
-    return fake_between(state, 1, n) == 1;
-}
 
 lks_engine_config fake_config(int32_t page_size, int32_t n_pages, int32_t max_seqs,
                               int32_t max_step_tokens)
@@ -52,16 +24,6 @@ lks_engine_config fake_config(int32_t page_size, int32_t n_pages, int32_t max_se
                                .eos = {48, 49}};
 }
 
-lks_speculation fake_speculation(uint64_t *random)
-{
-    lks_speculation speculation = {.tokens = fake_between(random, 1, LKS_MAX_DRAFTS)};
-
-    speculation.model = !fake_one_in(random, 4);
-    speculation.rejection = fake_one_in(random, 3);
-    speculation.fixed = fake_one_in(random, 4);
-    return speculation;
-}
-
 lks_engine *fake_engine(const lks_engine_config *config)
 {
     lks_engine *engine;
@@ -71,84 +33,6 @@ lks_engine *fake_engine(const lks_engine_config *config)
         fail_msg("%s", err.message);
     return engine;
 }
-
-/* The model. A context's low bit says that it holds the poison. */
-
-static uint64_t kv_entry(uint64_t context, int32_t token)
-{
-    return mix(context, (uint64_t)token) << 1 | (token == FAKE_POISON);
-}
-
-static uint64_t extend(uint64_t context, uint64_t entry)
-{
-    return mix(context, entry) << 1 | ((context | entry) & 1);
-}
-
-static int32_t first_seen(const lks_engine_config *config, int32_t position)
-{
-    return config->window ? LKS_MAX(position + 1 - config->window, 0) : 0;
-}
-
-/* The hash of the entries that `position` sees before its own. `previous` is the context of the
- * position before, which without a window is the same thing. */
-static uint64_t seen_before(const lks_engine_config *config, const uint64_t *entries,
-                            int32_t position, uint64_t previous)
-{
-    uint64_t context = 0;
-
-    if (!config->window)
-        return previous;
-    for (int32_t p = first_seen(config, position); p < position; p++)
-        context = extend(context, entries[p]);
-    return context;
-}
-
-static bool is_finite(uint64_t context)
-{
-    return !(context & 1) || (context >> 1) % 8 != 0;
-}
-
-static uint64_t hash_floats(uint64_t key, const float *values, size_t n)
-{
-    for (size_t i = 0; i < n; i++)
-        key = mix(key, lks_float_bits(values[i]));
-    return key;
-}
-
-static bool among(int32_t token, const int32_t *ids, size_t n)
-{
-    for (size_t i = 0; i < n; i++)
-        if (ids[i] == token)
-            return true;
-    return false;
-}
-
-/* Attempts go on until one gives a token that is not masked. */
-static int32_t draw(uint64_t context, uint64_t key, int attempt, int32_t vocab)
-{
-    const int32_t token = (int32_t)(mix(mix(context, key), (uint64_t)attempt) % (uint64_t)vocab);
-
-    return token == FAKE_POISON ? 0 : token;
-}
-
-static float logprob_of(uint64_t context, int32_t token)
-{
-    return -(float)(mix(context, (uint64_t)token) >> 40);
-}
-
-static lks_pick describe(uint64_t context, int32_t token, int32_t n_top)
-{
-    lks_pick pick = {.token = token, .logprob = logprob_of(context, token)};
-
-    pick.rank = n_top < 0 ? 0 : 1 + (int32_t)(context % 40);
-    for (; pick.n_top < n_top; pick.n_top++) {
-        pick.top[pick.n_top].token = draw(context, 0, pick.n_top, 50);
-        pick.top[pick.n_top].logprob = logprob_of(context, pick.n_top);
-    }
-    return pick;
-}
-
-/* The device. */
 
 typedef struct {
     lks_seq seq;
@@ -529,174 +413,4 @@ Lks__Wire__StepDone *fake_device_report(fake_device *device)
         LINK(r, top_logprobs);
     }
     return &r->done;
-}
-
-/* The plain loop. */
-
-static uint64_t sampling_key(const lks_sampling *s, int32_t prompt_length)
-{
-    const float floats[] = {
-        s->temperature,       s->top_p,           s->min_p, s->repetition_penalty,
-        s->frequency_penalty, s->presence_penalty};
-    uint64_t key = mix(mix(s->seed, s->choice), (uint64_t)LKS_MAX(s->top_k, 0));
-
-    key = hash_floats(mix(key, (uint64_t)prompt_length), floats, LKS_COUNT(floats));
-    for (size_t i = 0; i < s->n_logit_bias; i++) {
-        const float bias = s->logit_bias[i].bias;
-        const float clamped = fabsf(bias) > 100 ? copysignf(100, bias) : bias;
-
-        key = hash_floats(mix(key, (uint64_t)s->logit_bias[i].token), &clamped, 1);
-    }
-    return key;
-}
-
-static void append(fake_answer *a, int32_t token)
-{
-    const int32_t p = a->final_length++;
-    const uint64_t context = seen_before(a->config, a->entries, p, a->context[p]);
-
-    a->tokens[p] = token;
-    a->entries[p] = kv_entry(context, token);
-    a->context[p + 1] = extend(context, a->entries[p]);
-}
-
-static lks_finish_reason generate(fake_answer *a)
-{
-    const lks_sampling *s = a->sampling;
-    const uint64_t key = sampling_key(s, a->prompt_length);
-
-    for (; s->prompt_logprobs >= 0 && a->final_scores + 1 < a->prompt_length; a->final_scores++)
-        if (!is_finite(a->context[a->final_scores + 1]))
-            return LKS_REASON_NONFINITE;
-    for (int attempt = 0; a->final_length - a->prompt_length < s->max_tokens;) {
-        const uint64_t context = a->context[a->final_length];
-        const int32_t token = draw(context, key, attempt++, a->config->vocab);
-        const bool stop = among(token, s->stop_token_ids, s->n_stop_token_ids);
-        const bool eos = among(token, a->config->eos, (size_t)a->config->n_eos);
-
-        if (!is_finite(context))
-            return LKS_REASON_NONFINITE;
-        if ((stop || eos) && a->final_length - a->prompt_length < s->min_tokens)
-            continue;
-        append(a, token);
-        attempt = 0;
-        if (stop || (eos && !s->ignore_eos))
-            return LKS_REASON_STOP;
-    }
-    return LKS_REASON_LENGTH;
-}
-
-void fake_answer_init(fake_answer *a, const lks_engine_config *config, const int32_t *tokens,
-                      int32_t length, int32_t prompt_length, const lks_sampling *sampling)
-{
-    const size_t most = (size_t)prompt_length + (size_t)sampling->max_tokens;
-
-    *a = (fake_answer){.config = config,
-                       .sampling = lks_sampling_copy(sampling),
-                       .tokens = lks_alloc(most, sizeof(int32_t)),
-                       .entries = lks_alloc(most, sizeof(uint64_t)),
-                       .context = lks_alloc(most + 1, sizeof(uint64_t)),
-                       .prompt_length = prompt_length,
-                       .length = length};
-    for (int32_t i = 0; i < length; i++)
-        append(a, tokens[i]);
-    a->final_reason = generate(a);
-}
-
-void fake_answer_free(fake_answer *a)
-{
-    free(a->sampling);
-    free(a->tokens);
-    free(a->entries);
-    free(a->context);
-    *a = (fake_answer){0};
-}
-
-static void expect_token(const fake_answer *a, int32_t position, int32_t n_top,
-                         const lks_scored_token *got)
-{
-    const lks_pick want = describe(a->context[position], a->tokens[position], n_top);
-
-    assert_int_equal(got->token, want.token);
-    assert_true(got->logprob == want.logprob);
-    assert_int_equal(got->rank, want.rank);
-    assert_int_equal(got->n_top, want.n_top);
-    for (int32_t i = 0; i < want.n_top; i++) {
-        assert_int_equal(got->top_tokens[i], want.top[i].token);
-        assert_true(got->top_logprobs[i] == want.top[i].logprob);
-    }
-}
-
-void fake_answer_take(fake_answer *a, const lks_result *result)
-{
-    assert_false(result->skipped);
-    assert_int_equal(a->reason, LKS_REASON_NONE);
-    assert_in_range(a->n_scores + result->n_scores, 0, a->final_scores);
-    assert_in_range(a->length + result->n_tokens, 1, a->final_length);
-    if (result->n_scores > 0)
-        assert_int_equal(result->first_score, a->n_scores + 1);
-    for (int32_t i = 0; i < result->n_scores; i++)
-        expect_token(a, ++a->n_scores, a->sampling->prompt_logprobs, &result->scores[i]);
-    for (int32_t i = 0; i < result->n_tokens; i++)
-        expect_token(a, a->length++, a->sampling->logprobs, &result->tokens[i]);
-    assert_int_equal(result->length, a->length);
-
-    a->reason = result->finish;
-    if (a->reason != LKS_REASON_NONE) {
-        assert_int_equal(a->reason, a->final_reason);
-        assert_int_equal(a->length, a->final_length);
-        assert_int_equal(a->n_scores, a->final_scores);
-    }
-}
-
-/* Random requests. */
-
-static void random_prompt(fake_request *r, uint64_t *random, int32_t most)
-{
-    uint64_t stem = (uint64_t)fake_between(random, 1, 3);
-    const int32_t length = fake_between(random, 1, most);
-    const int32_t common = fake_one_in(random, 2) ? length : fake_between(random, 0, length);
-
-    r->n_prompt = length;
-    for (int32_t i = 0; i < length; i++)
-        r->prompt[i] = fake_between(i < common ? &stem : random, 0, 2);
-    if (fake_one_in(random, 12))
-        r->prompt[fake_between(random, 0, length - 1)] = FAKE_POISON;
-}
-
-void fake_request_random(fake_request *r, uint64_t *random, const lks_engine_config *config)
-{
-    static const lks_salt salts[] = {{NULL, 0}, {NULL, 0}, {NULL, 0}, {"a", 1}, {"a\0", 2}};
-    const int32_t room = LKS_MIN(96, lks_cache_room(config));
-    lks_sampling *s = &r->sampling;
-
-    random_prompt(r, random, LKS_MIN(room, 56));
-    *s = lks_sampling_defaults();
-    s->max_tokens = fake_one_in(random, 10) ? 0 : fake_between(random, 1, room - r->n_prompt + 1);
-    s->min_tokens = fake_one_in(random, 3) ? fake_between(random, 0, s->max_tokens) : 0;
-    s->ignore_eos = fake_one_in(random, 2);
-    s->logprobs = fake_between(random, -1, 2);
-    s->prompt_logprobs = fake_one_in(random, 4) ? fake_between(random, 0, 2) : -1;
-    s->cache_salt = salts[fake_between(random, 0, LKS_COUNT(salts) - 1)];
-    s->stop_token_ids = r->stop_ids;
-    s->logit_bias = r->biases;
-    if (fake_one_in(random, 3))
-        return; /* Equal requests then give equal output, and so compute equal pages. */
-
-    s->seed = fake_random(random);
-    s->choice = (uint32_t)fake_between(random, 0, 3);
-    s->top_k = fake_between(random, -1, 5);
-    s->temperature = (float)fake_between(random, 0, 20) / 10;
-    s->top_p = (float)fake_between(random, 0, 10) / 10;
-    s->min_p = (float)fake_between(random, 0, 10) / 10;
-    s->repetition_penalty = (float)fake_between(random, 1, 20) / 10;
-    s->frequency_penalty = (float)fake_between(random, -20, 20) / 10;
-    s->presence_penalty = (float)fake_between(random, -20, 20) / 10;
-    s->n_stop_token_ids = (size_t)fake_between(random, 0, 3);
-    s->n_logit_bias = (size_t)fake_between(random, 0, 3);
-    for (int32_t i = 0; i < 3; i++) {
-        r->stop_ids[i] = fake_between(random, 44, 49);
-        r->biases[i] = (lks_token_bias){10 * i + fake_between(random, 0, 9),
-                                        (float)fake_between(random, -150, 150)};
-    }
 }

@@ -12,28 +12,16 @@
 #include "base/mem.h"
 #include "coordinator/engine/engine.h"
 
-/* Seeded random numbers. */
-uint64_t fake_random(uint64_t *state);
-
-/* From low to high, both included. */
-int32_t fake_between(uint64_t *state, int32_t low, int32_t high);
-
-/* True one time in n. */
-bool fake_one_in(uint64_t *state, int32_t n);
-
 /* 50 tokens, of which 48 and 49 are EOS, and a context of 256. */
 lks_engine_config fake_config(int32_t page_size, int32_t n_pages, int32_t max_seqs,
                               int32_t max_step_tokens);
-
-/* Any kind of speculation, with 1 to LKS_MAX_DRAFTS tokens. */
-lks_speculation fake_speculation(uint64_t *random);
 
 lks_engine *fake_engine(const lks_engine_config *config);
 
 /* After this token, the logits of some later position are not finite. It is never sampled. */
 enum { FAKE_POISON = 47 };
 
-/* The device. */
+/* The device: fake.c. */
 
 typedef struct fake_device fake_device;
 
@@ -54,7 +42,7 @@ extern fake_draft_counts fake_drafts;
 /* The oldest queued report, valid until the next run. */
 Lks__Wire__StepDone *fake_device_report(fake_device *device);
 
-/* The plain loop. */
+/* The plain loop: fake_loop.c. */
 
 /* A request, and what has come back for it so far. */
 typedef struct {
@@ -77,6 +65,30 @@ void fake_answer_free(fake_answer *answer);
 
 /* Fails the test unless the result holds exactly what comes next. */
 void fake_answer_take(fake_answer *answer, const lks_result *result);
+
+/* Seeded cases: fake_random.c. */
+
+uint64_t fake_random(uint64_t *state);
+
+/* From low to high, both included. */
+int32_t fake_between(uint64_t *state, int32_t low, int32_t high);
+
+/* True one time in n. */
+bool fake_one_in(uint64_t *state, int32_t n);
+
+/* Any kind of speculation, with 1 to LKS_MAX_DRAFTS tokens. */
+lks_speculation fake_speculation(uint64_t *random);
+
+enum { FAKE_MAX_PAGES = 256 };
+
+/* A small cache, a short step and up to `most_seqs` slots. One in eight has no prefix cache. */
+lks_engine_config fake_config_random(uint64_t *random, int32_t most_seqs, bool windowed,
+                                     lks_speculation speculation);
+
+typedef void fake_game(uint64_t seed, bool windowed, lks_speculation speculation);
+
+/* Plays each seed with some speculation, and checks that the draft model's cache stays right. */
+void fake_play_with_speculation(fake_game *play, uint64_t n_seeds);
 
 /* Random requests, which fit the configuration and often begin alike. */
 typedef struct {

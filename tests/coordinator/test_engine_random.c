@@ -8,7 +8,7 @@
 #include "tests/coordinator/fake.h"
 #include "tests/unit.h"
 
-enum { N_IDS = 12, MAX_PAGES = 256, UNKNOWN_ID = 99 };
+enum { N_IDS = 12, UNKNOWN_ID = 99 };
 
 typedef struct {
     bool live, has_slot, has_run;
@@ -30,7 +30,7 @@ typedef struct {
 } model_flight;
 
 typedef struct {
-    uint64_t hashes[MAX_PAGES], parents[MAX_PAGES], number;
+    uint64_t hashes[FAKE_MAX_PAGES], parents[FAKE_MAX_PAGES], number;
     int32_t count, page_size, window;
     int32_t earlier; /* 1 if a draft model may start a token before a run */
 } router;
@@ -543,19 +543,14 @@ static void release_all(world *w)
 static void play(uint64_t seed, bool windowed, lks_speculation speculation)
 {
     world w = {.random = seed};
-    const int32_t page_size = 1 << fake_between(&w.random, 0, 4);
-    const int32_t n_pages = LKS_CEIL_DIV(fake_between(&w.random, 40, MAX_PAGES), page_size);
-    const int32_t max_seqs = fake_between(&w.random, 1, N_IDS);
 
-    w.config = fake_config(page_size, n_pages, max_seqs, fake_between(&w.random, 4, 100));
-    w.config.prefix_caching = seed % 8 != 0;
-    w.config.window = w.router.window = windowed ? fake_between(&w.random, 1, 30) : 0;
-    w.config.speculation = speculation;
+    w.config = fake_config_random(&w.random, N_IDS, windowed, speculation);
+    w.router.window = w.config.window;
     w.router.earlier = lks_has_draft_model(&w.config);
     w.engine = fake_engine(&w.config);
     w.twin = fake_engine(&w.config);
     w.device = fake_device_create(&w.config);
-    w.router.page_size = page_size;
+    w.router.page_size = w.config.page_size;
     lks_engine_listen(w.engine, router_listen, &w.router);
 
     for (int turn = 0; turn < 1500; turn++) {
@@ -600,20 +595,9 @@ static void random_plans_match_the_model_with_a_window(void **state)
 
 static void random_plans_match_the_model_with_speculation(void **state)
 {
-    uint64_t random = 1;
-
     (void)state;
     memset(&seen, 0, sizeof seen);
-    for (uint64_t seed = 1; seed <= 150; seed++) {
-        const lks_speculation speculation = fake_speculation(&random);
-        const bool windowed = seed % 3 == 0;
-
-        fake_drafts.stale_rounds = 0;
-        play(seed, windowed, speculation);
-        /* Only a draft model that has to catch up can find the pages behind a window gone. */
-        if (!windowed || speculation.rejection)
-            assert_int_equal(fake_drafts.stale_rounds, 0);
-    }
+    fake_play_with_speculation(play, 150);
     assert_true(seen.gained > 1000 && seen.hits > 100 && seen.copies > 100 && seen.dropped > 100);
     assert_true(seen.nonfinite > 100 && seen.short_of_pages > 100 && fake_drafts.catch_ups > 100);
 }

@@ -287,14 +287,8 @@ static void end_world(world *w)
 static void play(uint64_t seed, bool windowed, lks_speculation speculation)
 {
     world w = {.random = seed};
-    const int32_t page_size = 1 << fake_between(&w.random, 0, 4);
-    const int32_t n_pages = LKS_CEIL_DIV(fake_between(&w.random, 40, 256), page_size);
-    const int32_t max_seqs = fake_between(&w.random, 1, N_IDS);
 
-    w.config = fake_config(page_size, n_pages, max_seqs, fake_between(&w.random, 4, 100));
-    w.config.prefix_caching = seed % 8 != 0;
-    w.config.window = windowed ? fake_between(&w.random, 1, 30) : 0;
-    w.config.speculation = speculation;
+    w.config = fake_config_random(&w.random, N_IDS, windowed, speculation);
     w.engine = fake_engine(&w.config);
     for (int turn = 0; turn < TURNS; turn++) {
         if (fake_one_in(&w.random, replaying(&w) ? 100 : 25))
@@ -340,20 +334,9 @@ static void results_survive_faults_with_a_window(void **state)
 
 static void rounds_survive_faults(void **state)
 {
-    uint64_t random = 1;
-
     (void)state;
     memset(&seen, 0, sizeof seen);
-    for (uint64_t seed = 1; seed <= SEEDS; seed++) {
-        const lks_speculation speculation = fake_speculation(&random);
-        const bool windowed = seed % 3 == 0;
-
-        fake_drafts.stale_rounds = 0;
-        play(seed, windowed, speculation);
-        /* Under match, a draft model that lags may find the pages behind a window gone. */
-        if (!windowed || speculation.rejection)
-            assert_int_equal(fake_drafts.stale_rounds, 0);
-    }
+    fake_play_with_speculation(play, SEEDS);
     expect_common_cases();
     assert_true(seen.redone_rounds > 100);
 }

@@ -1,0 +1,114 @@
+/* The seeded part of fake.h: numbers, configurations and requests. */
+#include <assert.h>
+
+#include "coordinator/engine/window.h"
+#include "tests/coordinator/fake_model.h"
+#include "tests/unit.h"
+
+uint64_t fake_random(uint64_t *state)
+{
+    return *state = mix(*state, 1);
+}
+
+int32_t fake_between(uint64_t *state, int32_t low, int32_t high)
+{
+    assert(low <= high);
+    return low + (int32_t)(fake_random(state) % (uint64_t)(high - low + 1));
+}
+
+bool fake_one_in(uint64_t *state, int32_t n)
+{
+    return fake_between(state, 1, n) == 1;
+}
+
+lks_speculation fake_speculation(uint64_t *random)
+{
+    lks_speculation speculation = {.tokens = fake_between(random, 1, LKS_MAX_DRAFTS)};
+
+    speculation.model = !fake_one_in(random, 4);
+    speculation.rejection = fake_one_in(random, 3);
+    speculation.fixed = fake_one_in(random, 4);
+    return speculation;
+}
+
+lks_engine_config fake_config_random(uint64_t *random, int32_t most_seqs, bool windowed,
+                                     lks_speculation speculation)
+{
+    const bool caching = *random % 8 != 0;
+    const int32_t page_size = 1 << fake_between(random, 0, 4);
+    const int32_t n_pages = LKS_CEIL_DIV(fake_between(random, 40, FAKE_MAX_PAGES), page_size);
+    const int32_t max_seqs = fake_between(random, 1, most_seqs);
+    lks_engine_config config =
+        fake_config(page_size, n_pages, max_seqs, fake_between(random, 4, 100));
+
+    config.prefix_caching = caching;
+    config.window = windowed ? fake_between(random, 1, 30) : 0;
+    config.speculation = speculation;
+    return config;
+}
+
+void fake_play_with_speculation(fake_game *play, uint64_t n_seeds)
+{
+    uint64_t random = 1;
+
+    for (uint64_t seed = 1; seed <= n_seeds; seed++) {
+        const lks_speculation speculation = fake_speculation(&random);
+        const bool windowed = seed % 3 == 0;
+
+        fake_drafts.stale_rounds = 0;
+        play(seed, windowed, speculation);
+        /* Under match, a draft model that lags may find the pages behind a window gone. */
+        if (!windowed || speculation.rejection)
+            assert_int_equal(fake_drafts.stale_rounds, 0);
+    }
+}
+
+static void random_prompt(fake_request *r, uint64_t *random, int32_t most)
+{
+    uint64_t stem = (uint64_t)fake_between(random, 1, 3);
+    const int32_t length = fake_between(random, 1, most);
+    const int32_t common = fake_one_in(random, 2) ? length : fake_between(random, 0, length);
+
+    r->n_prompt = length;
+    for (int32_t i = 0; i < length; i++)
+        r->prompt[i] = fake_between(i < common ? &stem : random, 0, 2);
+    if (fake_one_in(random, 12))
+        r->prompt[fake_between(random, 0, length - 1)] = FAKE_POISON;
+}
+
+void fake_request_random(fake_request *r, uint64_t *random, const lks_engine_config *config)
+{
+    static const lks_salt salts[] = {{NULL, 0}, {NULL, 0}, {NULL, 0}, {"a", 1}, {"a\0", 2}};
+    const int32_t room = LKS_MIN(96, lks_cache_room(config));
+    lks_sampling *s = &r->sampling;
+
+    random_prompt(r, random, LKS_MIN(room, 56));
+    *s = lks_sampling_defaults();
+    s->max_tokens = fake_one_in(random, 10) ? 0 : fake_between(random, 1, room - r->n_prompt + 1);
+    s->min_tokens = fake_one_in(random, 3) ? fake_between(random, 0, s->max_tokens) : 0;
+    s->ignore_eos = fake_one_in(random, 2);
+    s->logprobs = fake_between(random, -1, 2);
+    s->prompt_logprobs = fake_one_in(random, 4) ? fake_between(random, 0, 2) : -1;
+    s->cache_salt = salts[fake_between(random, 0, LKS_COUNT(salts) - 1)];
+    s->stop_token_ids = r->stop_ids;
+    s->logit_bias = r->biases;
+    if (fake_one_in(random, 3))
+        return; /* Equal requests then give equal output, and so compute equal pages. */
+
+    s->seed = fake_random(random);
+    s->choice = (uint32_t)fake_between(random, 0, 3);
+    s->top_k = fake_between(random, -1, 5);
+    s->temperature = (float)fake_between(random, 0, 20) / 10;
+    s->top_p = (float)fake_between(random, 0, 10) / 10;
+    s->min_p = (float)fake_between(random, 0, 10) / 10;
+    s->repetition_penalty = (float)fake_between(random, 1, 20) / 10;
+    s->frequency_penalty = (float)fake_between(random, -20, 20) / 10;
+    s->presence_penalty = (float)fake_between(random, -20, 20) / 10;
+    s->n_stop_token_ids = (size_t)fake_between(random, 0, 3);
+    s->n_logit_bias = (size_t)fake_between(random, 0, 3);
+    for (int32_t i = 0; i < 3; i++) {
+        r->stop_ids[i] = fake_between(random, 44, 49);
+        r->biases[i] = (lks_token_bias){10 * i + fake_between(random, 0, 9),
+                                        (float)fake_between(random, -150, 150)};
+    }
+}
