@@ -9,7 +9,7 @@
 
 #include "base/mem.h"
 #include "comm/channel.h"
-#include "tests/unit.h"
+#include "tests/comm/check.h"
 
 enum { RANKS = 3, PATIENCE_MS = 20000, MANY = 5000 /* past ZeroMQ's default queues */ };
 
@@ -18,14 +18,6 @@ typedef struct {
     lks_channel *channel;
     lks_link *links[RANKS];
 } fixture;
-
-static lks_error err;
-
-#define assert_ok(call)                                                                            \
-    do {                                                                                           \
-        if ((call) != LKS_OK)                                                                      \
-            fail_msg("%s", err.message);                                                           \
-    } while (0)
 
 static int set_up(void **state)
 {

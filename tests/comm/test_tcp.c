@@ -9,7 +9,7 @@
 #include "base/mem.h"
 #include "base/thread.h"
 #include "comm/channel.h"
-#include "tests/unit.h"
+#include "tests/comm/check.h"
 
 enum { RANKS = 2, TICKET = 77, PATIENCE_MS = 20000 };
 
@@ -20,14 +20,6 @@ typedef struct {
     lks_channel *channel;
     lks_link *links[RANKS];
 } fixture;
-
-static lks_error err;
-
-#define assert_ok(call)                                                                            \
-    do {                                                                                           \
-        if ((call) != LKS_OK)                                                                      \
-            fail_msg("%s", err.message);                                                           \
-    } while (0)
 
 static void expect_error(const char *name, lks_status status, const char *message)
 {
