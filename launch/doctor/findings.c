@@ -13,50 +13,22 @@ static void print_line(FILE *out, const char *grade, const char *check, const ch
     fflush(out);
 }
 
-LKS_PRINTF(5, 0)
-static void print(FILE *out, const char *grade, const char *check, const char *remedy,
-                  const char *format, va_list args)
+void lks_found(lks_findings *f, lks_grade grade, const char *check, const char *remedy,
+               const char *format, ...)
 {
+    static const char *const names[] = {[LKS_GRADE_OK] = "ok",
+                                        [LKS_GRADE_SKIPPED] = "skipped",
+                                        [LKS_GRADE_WARNING] = "warning",
+                                        [LKS_GRADE_FAILURE] = "FAILED"};
     char text[2048];
+    va_list args;
 
+    va_start(args, format);
     vsnprintf(text, sizeof text, format, args);
-    print_line(out, grade, check, text);
+    va_end(args);
+    f->warnings += grade == LKS_GRADE_WARNING;
+    f->failures += grade == LKS_GRADE_FAILURE;
+    print_line(f->out, names[grade], check, text);
     if (remedy)
-        print_line(out, "", "  what to do:", remedy);
-}
-
-void lks_found_ok(lks_findings *f, const char *check, const char *format, ...)
-{
-    va_list args;
-
-    va_start(args, format);
-    print(f->out, "ok", check, NULL, format, args);
-    va_end(args);
-}
-
-void lks_found_skipped(lks_findings *f, const char *check, const char *why)
-{
-    print_line(f->out, "skipped", check, why);
-}
-
-void lks_found_warning(lks_findings *f, const char *check, const char *remedy, const char *format,
-                       ...)
-{
-    va_list args;
-
-    f->warnings++;
-    va_start(args, format);
-    print(f->out, "warning", check, remedy, format, args);
-    va_end(args);
-}
-
-void lks_found_failure(lks_findings *f, const char *check, const char *remedy, const char *format,
-                       ...)
-{
-    va_list args;
-
-    f->failures++;
-    va_start(args, format);
-    print(f->out, "FAILED", check, remedy, format, args);
-    va_end(args);
+        print_line(f->out, "", "  what to do:", remedy);
 }
