@@ -7,7 +7,7 @@ target_link_libraries(lks_launch PUBLIC lks_base lks_channel lks_version Threads
 
 add_subdirectory(doctor)
 
-add_library(lks_arguments STATIC arguments.c)
+add_library(lks_arguments STATIC arguments.c commands.c flag_table.c)
 target_link_libraries(lks_arguments PUBLIC lks_launch lks_coordinator lks_serve)
 
 add_executable(lockstep main.c rank.c)

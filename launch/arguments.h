@@ -1,5 +1,5 @@
 /* Lockstep's command line: its commands, their flags, and the help text. To add a command, give it
- * a name below, a row in arguments.c's tables, and a case in main.c. */
+ * a name below, a row in commands.c, its flags in flag_table.c, and a case in main.c. */
 #pragma once
 
 #include "base/log.h"
@@ -20,6 +20,15 @@ typedef enum {
     LKS_KEYGEN,
     LKS_WORKER
 } lks_command;
+
+/* A bit for each command that takes a MODEL. */
+enum {
+    LKS_MODEL_COMMANDS =
+        1 << LKS_GENERATE | 1 << LKS_CHAT | 1 << LKS_SERVE | 1 << LKS_VERIFY | 1 << LKS_BENCH
+};
+
+/* The heading of the flags that need --url. */
+#define LKS_REMOTE_SECTION "Measuring a server"
 
 typedef LKS_VEC(lks_field_setting) lks_field_list;
 
@@ -48,6 +57,9 @@ typedef struct {
     const char *name, *operands, *summary, *details;
     size_t most_operands;
 } lks_command_info;
+
+/* For an unknown name, the error suggests a close one. */
+lks_status lks_command_find(const char *name, lks_command *out, lks_error *err);
 
 /* NULL past the last command. */
 const lks_command_info *lks_command_describe(lks_command command);
