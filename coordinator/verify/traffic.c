@@ -5,13 +5,7 @@
 #include "coordinator/engine/window.h"
 #include "coordinator/synthetic.h"
 
-enum {
-    LARGE_BATCH = 256,
-    CROWD_TEXTS = 1000,
-    SHORT_PROMPT = 32,
-    LARGE_CHUNK = 157,
-    PREEMPTION_TRIES = 4
-};
+enum { LARGE_BATCH = 256, CROWD_TEXTS = 1000, SHORT_PROMPT = 32, LARGE_CHUNK = 157 };
 
 static lks_engine_config uncached(const lks_trial *t)
 {
@@ -127,17 +121,12 @@ static void ignore_delta(void *context, const lks_delta *delta)
     (void)delta;
 }
 
-/* The crowd thins out step by step, so that the probes decode in batches of many sizes. */
-static lks_status submit_bystander(lks_trial *t, int i, lks_error *err)
+/* A request whose answer is not compared. */
+static lks_status submit_other(lks_trial *t, int i, int32_t length, int32_t max_tokens,
+                               lks_error *err)
 {
-    int32_t max_tokens = 2;
-
-    for (int left = LKS_CROWD / 2; left > i % (LKS_CROWD / 2) * 2; left = left * 2 / 3)
-        max_tokens++;
-
-    lks_request request =
-        lks_synthetic_request(t->runtime->capacity.vocab, CROWD_TEXTS + (uint64_t)i,
-                              1 + i % LKS_CROWD_PROMPT, LKS_MIN(max_tokens, t->probes->max_tokens));
+    lks_request request = lks_synthetic_request(t->runtime->capacity.vocab,
+                                                CROWD_TEXTS + (uint64_t)i, length, max_tokens);
 
     request.sampling.temperature = (float)(i % 2);
 
@@ -145,6 +134,17 @@ static lks_status submit_bystander(lks_trial *t, int i, lks_error *err)
 
     lks_request_free(&request);
     return rc;
+}
+
+/* The crowd thins out step by step, so that the probes decode in batches of many sizes. */
+static lks_status submit_bystander(lks_trial *t, int i, lks_error *err)
+{
+    int32_t max_tokens = 2;
+
+    for (int left = LKS_CROWD / 2; left > i % (LKS_CROWD / 2) * 2; left = left * 2 / 3)
+        max_tokens++;
+    return submit_other(t, i, 1 + i % LKS_CROWD_PROMPT, LKS_MIN(max_tokens, t->probes->max_tokens),
+                        err);
 }
 
 static lks_status in_crowd(lks_trial *t, lks_error *err)
@@ -273,6 +273,23 @@ lks_status lks_traffic_chunks_and_hits(lks_trial *t, lks_error *err)
     return LKS_OK;
 }
 
+/* A rival's prompt fills one page, and its second step needs another. Rivals come first, so they
+ * are served first, and there is one more of them than the prompts leave pages free. The second
+ * step is planned before any report can end a probe or move a window, so a probe must give way. */
+static lks_status run_with_rivals(lks_trial *t, lks_engine_config *config, lks_error *err)
+{
+    const int32_t page = config->page_size;
+    const int32_t rivals =
+        config->n_pages - lks_probes_pages(t->probes, t->longest_prompt, 0, page) + 1;
+
+    config->n_pages += rivals;
+    LKS_TRY(begin(t, *config, err));
+    for (int32_t i = 0; i < rivals; i++)
+        LKS_TRY(submit_other(t, i, page, 2, err));
+    LKS_TRY(submit_all(t, err));
+    return lks_service_drain(t->service, err);
+}
+
 /* With room for half of each output, all start and not all can finish. A probe that outgrows a
  * sliding window would make room for the others, so it is left out. */
 lks_status lks_traffic_preempted(lks_trial *t, lks_error *err)
@@ -286,14 +303,12 @@ lks_status lks_traffic_preempted(lks_trial *t, lks_error *err)
         t->longest_prompt = within;
     config.n_pages =
         lks_probes_pages(t->probes, t->longest_prompt, (max_tokens - 1) / 2, config.page_size);
-    for (int tries = 1;; tries++, config.n_pages--) {
-        config.max_model_len = LKS_MIN(config.max_model_len, lks_cache_room(&config));
-        LKS_TRY(run_all(t, config, err));
-        t->occurred = load_of(t).preemptions > 0;
-        /* Lucky drafts can end a probe early, which makes room. */
-        if (t->occurred || !config.speculation.tokens || tries == PREEMPTION_TRIES)
-            break;
-    }
+    config.max_model_len = LKS_MIN(config.max_model_len, lks_cache_room(&config));
+    LKS_TRY(run_all(t, config, err));
+    /* Large pages, a short window or lucky drafts can let them all finish. */
+    if (load_of(t).preemptions == 0)
+        LKS_TRY(run_with_rivals(t, &config, err));
+    t->occurred = load_of(t).preemptions > 0;
     lks_buf_printf(&t->evidence, "a cache of %d pages: %" PRIu64 " preempted and recomputed",
                    config.n_pages, load_of(t).preemptions);
     if (limited && t->answers.left_out)

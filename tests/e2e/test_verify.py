@@ -56,6 +56,20 @@ def test_every_condition_gives_the_same_bits(lockstep, checkpoint, name, flags, 
         assert "recovery" in rows
 
 
+@pytest.mark.parametrize(
+    ("window", "page"),
+    [
+        pytest.param(200, 64, id="no probe crosses a page"),
+        pytest.param(2, 1, id="the window frees what a probe takes"),
+    ],
+)
+def test_preemption_occurs_where_the_probes_alone_would_fit(lockstep, tmp_path, window, page):
+    tiny = checkpoints.Variant("mistral", layers=1, hidden=32, heads=1, kv_heads=1, vocab=600)
+    model = checkpoints.write(checkpoints.changed(tiny, sliding_window=window), tmp_path)
+    flags = ["--quick", "--tp", 1, "--block-size", page]
+    assert table(lockstep.run("verify", model, *flags))["preemption"] == "same"
+
+
 @pytest.mark.slow
 def test_a_model_that_drafts_for_itself_is_right_always_sometimes_and_never(lockstep, tmp_path):
     small = checkpoints.Variant(hidden=64, heads=4, ffn=256, vocab=600, positions=420)
