@@ -283,7 +283,8 @@ static const char *id_of(const entry *e)
 
 static lks_status claim_results(entry *e, lks_resume_verdict *verdict, lks_error *err)
 {
-    const lks_claim claim = {e->line, id_of(e), e->error ? NULL : &e->request, e->drawn_seed};
+    const lks_claim claim = {e->line, id_of(e), e->error ? NULL : &e->request, e->drawn_seed,
+                             e->error};
 
     LKS_TRY(lks_resume_claim(e->batch->resume, &claim, &e->kept, verdict, err));
     e->settled = *verdict != LKS_RESUME_RUN;

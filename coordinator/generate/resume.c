@@ -178,16 +178,17 @@ static bool has_tokens(const json_t *list, const lks_token_list *tokens)
 static const char *find_difference(const json_t *line, const lks_claim *claim, int32_t index)
 {
     const lks_request *request = claim->request;
-    const json_t *choice = json_object_get(line, "index");
+    const json_t *choice = json_object_get(line, "index"), *error = json_object_get(line, "error");
     const char *reason = json_string_value(json_object_get(line, "finish_reason"));
     const int64_t length = (int64_t)json_array_size(json_object_get(line, "token_ids"));
 
+    /* Before the id, which a line that cannot be read does not have. */
+    if (!request && !error)
+        return "that request is now refused";
     if (!has_id(line, claim->id))
         return "the id differs";
-    if (json_object_get(line, "error"))
+    if (error)
         return index == 0 ? NULL : "it is an error";
-    if (!request)
-        return "that request is now refused";
     if (!choice != (request->n == 1) || json_integer_value(choice) != index)
         return "n differs";
     if (!has_tokens(json_object_get(line, "prompt_token_ids"), &request->prompt))
@@ -220,8 +221,9 @@ static lks_status claim_line(lks_resume *r, const lks_claim *claim, int32_t inde
     if (!difference)
         return LKS_OK;
 
-    char *why = lks_format("is not the result of line %" PRIu64 " of the input (id %.100s): %s",
-                           claim->line, claim->id, difference);
+    char *why = lks_format(
+        "is not the result of line %" PRIu64 " of the input (id %.100s): %s%s%.300s", claim->line,
+        claim->id, difference, claim->refusal ? "; " : "", claim->refusal ? claim->refusal : "");
     const lks_status rc = refuse(r, r->unclaimed.number, why, err);
 
     free(why);

@@ -23,6 +23,7 @@ typedef struct {
     const char *id;       /* as JSON */
     lks_request *request; /* completed; NULL if it was refused */
     bool drawn_seed;      /* then the request gets the seed of its result */
+    const char *refusal;  /* why it was refused, with its line */
 } lks_claim;
 
 typedef enum {

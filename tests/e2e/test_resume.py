@@ -146,7 +146,7 @@ EDITS = {
     "fewer tokens": (0, {"max_tokens": 3}, 1, "max_tokens differs"),
     "more choices": (0, {"n": 2}, 1, "n differs"),
     "one choice": (6, {"n": 1}, 7, "n differs"),
-    "now bad": (0, {"top_p": 7}, 1, "now refused"),
+    "now bad": (0, {"top_p": 7}, 1, "now refused; line 1: top_p"),
     "now good": (3, {"prompt": "a"}, 4, "now accepted"),
     "temperature of a late one": (16, {"temperature": 0}, 19, "what this run computes"),
 }
@@ -174,6 +174,11 @@ def test_results_past_the_input_are_refused(batch, whole):
 def test_a_file_of_another_kind_is_refused_before_the_model_loads(batch, tmp_path, content):
     batch.model = tmp_path
     assert "line 1 is not a result" in batch.refusal(content)
+
+
+def test_an_input_line_that_is_no_longer_json_is_given_as_the_cause(batch, whole):
+    stderr = batch.refusal(whole[0], requests=[REQUESTS[0] | {"temperature": float("nan")}])
+    assert "now refused; line 1: invalid JSON" in stderr and "near 'NaN'" in stderr
 
 
 def test_a_damaged_line_in_the_middle_is_refused(batch, whole):
