@@ -84,11 +84,7 @@ lks_status lks_channel_open_tcp(const lks_tcp *tcp, int ranks, bool gives_ticket
 
 int lks_channel_port(const lks_channel *channel)
 {
-    char address[128] = ":";
-    size_t size = sizeof address;
-
-    zmq_getsockopt(channel->end.socket, ZMQ_LAST_ENDPOINT, address, &size);
-    return (int)strtol(strrchr(address, ':') + 1, NULL, 10);
+    return lks_endpoint_port(&channel->end);
 }
 
 static bool send_by(const lks_channel *channel, const void *route, size_t size, zmq_msg_t *message)
@@ -187,7 +183,7 @@ static bool admit(lks_channel *channel, uint64_t rank, zmq_msg_t *route, zmq_msg
 
     if (admitted) {
         verdict.ticket = htole32(channel->tcp.ticket);
-        channel->peers[rank].connection = lks_gate_connection(greeting);
+        channel->peers[rank].connection = lks_gate_admit(channel->gate, greeting);
     } else {
         snprintf(verdict.reason, sizeof verdict.reason, "%.*s", (int)sizeof verdict.reason - 1,
                  err.message);

@@ -19,6 +19,7 @@
 
 enum {
     LKS_MAX_MESSAGE_BYTES = 256 << 20, /* packed; a larger message fails with LKS_EFULL */
+    LKS_MAX_STRANGERS = 64, /* TCP connections that are not ranks'; past it the oldest is closed */
     LKS_WAIT_FOREVER = -1,
 };
 

@@ -103,6 +103,15 @@ void lks_endpoint_close(lks_endpoint *end)
         continue;
 }
 
+int lks_endpoint_port(const lks_endpoint *end)
+{
+    char address[128] = ":";
+    size_t size = sizeof address;
+
+    zmq_getsockopt(end->socket, ZMQ_LAST_ENDPOINT, address, &size);
+    return (int)strtol(strrchr(address, ':') + 1, NULL, 10);
+}
+
 /* Even a call that does not wait can be interrupted, as ZeroMQ polls its own threads first. */
 bool lks_frame_send(void *socket, const void *data, size_t size, int flags)
 {

@@ -48,6 +48,9 @@ lks_status lks_zmq_failure(lks_error *err, const char *action);
 lks_status lks_endpoint_open(lks_endpoint *end, int type, const lks_tcp *tcp, lks_error *err);
 void lks_endpoint_close(lks_endpoint *end);
 
+/* The TCP port at which it listens. */
+int lks_endpoint_port(const lks_endpoint *end);
+
 /* Neither waits. They leave the cause of a failure in errno. */
 bool lks_frame_send(void *socket, const void *data, size_t size, int flags);
 bool lks_frame_receive(void *socket, zmq_msg_t *frame);

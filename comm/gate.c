@@ -1,12 +1,15 @@
 #include "comm/gate.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
+#include <netinet/in.h>
 #include <stdio.h>
 #include <sys/epoll.h>
 
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/mem.h"
+#include "comm/channel.h"
 
 enum { KEY_BYTES = 32, WARNING_SECONDS = 5 };
 
@@ -14,10 +17,13 @@ struct lks_gate {
     const lks_endpoint *end;
     void *requests; /* ZAP's */
     int epoll;
+    int spare; /* a descriptor's number, kept for when none is free */
     uint8_t worker_key[KEY_BYTES];
     uint64_t time;
-    LKS_VEC(uint64_t) closed_at; /* for each descriptor, the last time */
-    double quiet_until;          /* so that a stranger cannot fill the log */
+    LKS_VEC(uint64_t) closed_at;      /* for each descriptor, the last time */
+    int strangers[LKS_MAX_STRANGERS]; /* their descriptors, oldest first */
+    size_t n_strangers;
+    double quiet_until; /* so that a stranger cannot fill the log */
 };
 
 static bool add_to_epoll(int epoll, void *socket)
@@ -37,9 +43,10 @@ lks_status lks_gate_open(const lks_endpoint *end, const lks_keys *keys, lks_gate
     *out = gate;
     gate->end = end;
     gate->epoll = epoll_create1(EPOLL_CLOEXEC);
+    gate->spare = fcntl(gate->epoll, F_DUPFD_CLOEXEC, 0);
     gate->requests = zmq_socket(end->context, ZMQ_REP);
     zmq_z85_decode(gate->worker_key, keys->worker.public);
-    if (gate->epoll < 0 || !gate->requests ||
+    if (gate->spare < 0 || !gate->requests ||
         zmq_bind(gate->requests, "inproc://zeromq.zap.01") != 0 ||
         !add_to_epoll(gate->epoll, gate->requests) || !add_to_epoll(gate->epoll, end->monitor) ||
         !add_to_epoll(gate->epoll, end->socket))
@@ -60,6 +67,42 @@ static void warn_of_wrong_key(lks_gate *gate)
     lks_warn("refused a worker whose key is not the one in --worker-key-file");
 }
 
+static void forget_stranger(lks_gate *gate, int fd)
+{
+    size_t kept = 0;
+
+    for (size_t i = 0; i < gate->n_strangers; i++) {
+        if (gate->strangers[i] != fd)
+            gate->strangers[kept++] = gate->strangers[i];
+    }
+    gate->n_strangers = kept;
+}
+
+/* ZeroMQ accepts every connection, and has no call to end one. It may close this one at any moment,
+ * and the number pass to a client of an API, so a copy is checked and shut down. */
+static void cut_off(const lks_gate *gate, int fd)
+{
+    struct sockaddr_in6 own = {0}; /* IPv4 has its port at the same place. */
+    socklen_t size = sizeof own;
+
+    if (dup3(fd, gate->spare, O_CLOEXEC) < 0)
+        return;
+    if (getsockname(gate->spare, (struct sockaddr *)&own, &size) == 0 &&
+        own.sin6_family != AF_UNIX && ntohs(own.sin6_port) == lks_endpoint_port(gate->end))
+        shutdown(gate->spare, SHUT_RDWR);
+    dup3(gate->epoll, gate->spare, O_CLOEXEC);
+}
+
+/* The oldest makes room, so that idle clients cannot keep a worker out. */
+static void add_stranger(lks_gate *gate, int fd)
+{
+    if (gate->n_strangers == LKS_MAX_STRANGERS) {
+        cut_off(gate, gate->strangers[0]);
+        forget_stranger(gate, gate->strangers[0]);
+    }
+    gate->strangers[gate->n_strangers++] = fd;
+}
+
 static void read_events(lks_gate *gate)
 {
     for (int event, value; (event = lks_endpoint_event(gate->end, &value));) {
@@ -68,7 +111,10 @@ static void read_events(lks_gate *gate)
             (event == ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL &&
              value == ZMQ_PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC))
             warn_of_wrong_key(gate);
+        if (event == ZMQ_EVENT_ACCEPTED)
+            add_stranger(gate, value);
         if (event == ZMQ_EVENT_DISCONNECTED && value >= 0) {
+            forget_stranger(gate, value);
             while (gate->closed_at.count <= (size_t)value)
                 LKS_PUSH(&gate->closed_at, 0);
             gate->closed_at.items[value] = ++gate->time;
@@ -118,12 +164,13 @@ void lks_gate_serve(lks_gate *gate)
         continue;
 }
 
-lks_connection lks_gate_connection(const zmq_msg_t *message)
+lks_connection lks_gate_admit(lks_gate *gate, const zmq_msg_t *message)
 {
     const char *time = zmq_msg_gets(message, "User-Id");
+    const int fd = zmq_msg_get(message, ZMQ_SRCFD);
 
-    return (lks_connection){(size_t)zmq_msg_get(message, ZMQ_SRCFD),
-                            time ? strtoull(time, NULL, 10) : 0};
+    forget_stranger(gate, fd);
+    return (lks_connection){(size_t)fd, time ? strtoull(time, NULL, 10) : 0};
 }
 
 uint64_t lks_gate_closed_at(const lks_gate *gate, lks_connection connection)
@@ -142,6 +189,8 @@ void lks_gate_close(lks_gate *gate)
         zmq_close(gate->requests);
     if (gate->epoll >= 0)
         close(gate->epoll);
+    if (gate->spare >= 0)
+        close(gate->spare);
     free(gate->closed_at.items);
     free(gate);
 }

@@ -1,6 +1,7 @@
 /* The gate of a step channel that listens over TCP. It lets in only clients with the workers' key,
- * as ZeroMQ's authentication handler (ZAP), and knows which connections have closed. It has no
- * thread: a client waits until the channel's owner serves the gate. */
+ * as ZeroMQ's authentication handler (ZAP), bounds the clients that are not yet ranks, and knows
+ * which connections have closed. It has no thread: a client waits until the channel's owner serves
+ * the gate. */
 #pragma once
 
 #include "comm/endpoint.h"
@@ -24,8 +25,8 @@ int lks_gate_fd(const lks_gate *gate);
 /* Never blocks. */
 void lks_gate_serve(lks_gate *gate);
 
-/* The connection that brought a message of one frame. */
-lks_connection lks_gate_connection(const zmq_msg_t *message);
+/* Takes the connection that brought a message of one frame for a rank's, which is never cut off. */
+lks_connection lks_gate_admit(lks_gate *gate, const zmq_msg_t *message);
 
 /* The time at which it closed, or 0. */
 uint64_t lks_gate_closed_at(const lks_gate *gate, lks_connection connection);

@@ -12,6 +12,7 @@
 #include "tests/comm/check.h"
 
 enum { RANKS = 2, TICKET = 77, PATIENCE_MS = 20000 };
+enum { BEFORE_TIMEOUT = 8 }; /* seconds, in which no handshake times out */
 
 #define DIGITS "000102030405060708090a0b0c0d0e0f101112131415161718191a1b1c1d1e1f"
 
@@ -187,21 +188,34 @@ static void wrong_workers_are_refused_and_harm_nothing(void **state)
     echo(f, 1);
 }
 
-/* Returns whether the channel hangs up on these bytes before a handshake could time out. */
-static bool hangs_up_on(fixture *f, const void *bytes, size_t size)
+static int connect_stranger(const fixture *f)
 {
     const struct sockaddr_in to = {
         AF_INET, htons((uint16_t)f->tcp.address.port), {htonl(INADDR_LOOPBACK)}, {0}};
     const int fd = socket(AF_INET, SOCK_STREAM, 0);
-    const double deadline = lks_now() + 8;
-    struct pollfd item = {.fd = fd, .events = POLLRDHUP};
 
     assert_int_equal(connect(fd, (const struct sockaddr *)&to, sizeof to), 0);
-    assert_int_equal(write(fd, bytes, size), size);
+    return fd;
+}
+
+/* Returns whether the channel hangs up in this time, and closes `fd`. */
+static bool is_cut_off(fixture *f, int fd, double seconds)
+{
+    const double deadline = lks_now() + seconds;
+    struct pollfd item = {.fd = fd, .events = POLLRDHUP};
+
     while (poll(&item, 1, 0) == 0 && lks_now() < deadline)
         serve_briefly(f);
     close(fd);
     return item.revents != 0;
+}
+
+static bool hangs_up_on(fixture *f, const void *bytes, size_t size)
+{
+    const int fd = connect_stranger(f);
+
+    assert_int_equal(write(fd, bytes, size), size);
+    return is_cut_off(f, fd, BEFORE_TIMEOUT);
 }
 
 static void strangers_are_cut_off_before_they_cost_memory(void **state)
@@ -218,6 +232,25 @@ static void strangers_are_cut_off_before_they_cost_memory(void **state)
     assert_true(hangs_up_on(f, large, sizeof large));
     assert_true(hangs_up_on(f, plain, sizeof plain));
     assert_true(hangs_up_on(f, http, strlen(http)));
+    echo(f, 1);
+}
+
+static void idle_strangers_make_room_and_ranks_stay(void **state)
+{
+    enum { EXCESS = 20 };
+    fixture *f = *state;
+    int fds[EXCESS + LKS_MAX_STRANGERS];
+
+    join(f, 0);
+    for (size_t i = 0; i < LKS_COUNT(fds); i++)
+        fds[i] = connect_stranger(f);
+    join(f, 1); /* which takes the place of one more */
+    for (size_t i = 0; i < LKS_COUNT(fds); i++) {
+        const bool old = i <= EXCESS;
+
+        if (is_cut_off(f, fds[i], old ? BEFORE_TIMEOUT : 0) != old)
+            fail_msg("stranger %zu is %s", i, old ? "still there" : "gone");
+    }
     echo(f, 1);
 }
 
@@ -310,6 +343,7 @@ int main(void)
         TEST(rank_0_gets_the_ticket_and_long_messages_pass),
         TEST(wrong_workers_are_refused_and_harm_nothing),
         TEST(strangers_are_cut_off_before_they_cost_memory),
+        TEST(idle_strangers_make_room_and_ranks_stay),
         TEST(each_end_notices_a_loss),
         cmocka_unit_test(key_files),
         cmocka_unit_test(addresses),
