@@ -80,9 +80,11 @@ void lks_runtime_rest(lks_runtime *rt, int seconds)
 static lks_status go_on_resting(lks_runtime *rt, int wake_fd, int timeout_ms, lks_error *err)
 {
     struct lks_runtime_state *s = rt->state;
+    struct pollfd wake = {wake_fd, POLLIN, 0};
+    const bool signalled = poll(&wake, 1, cut_to_deadline(&s->attempt, timeout_ms)) < 0;
 
-    poll(&(struct pollfd){wake_fd, POLLIN, 0}, 1, cut_to_deadline(&s->attempt, timeout_ms));
-    if (lks_now() < s->attempt.deadline)
+    /* A signal ends the rest, so that the launcher can say whether to stop. */
+    if (!signalled && lks_now() < s->attempt.deadline)
         return LKS_OK;
     add_to_epoll(s->events, rt->launcher->fd(s->group));
     return lks_runtime_restart(rt, err);

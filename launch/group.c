@@ -173,6 +173,8 @@ static lks_status group_restart(lks_group *group, lks_error *err)
 {
     lks_crew *old = group->crew;
 
+    if (!group->signals_taken) /* Without a crew there is no watch to notice one. */
+        LKS_TRY(lks_signals_check(err));
     if (old)
         detach_crew(group);
 

@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stddef.h>
+#include <string.h>
 #include <sys/eventfd.h>
 
 #include "base/macros.h"
@@ -72,6 +73,13 @@ int lks_signals_divert_interrupts(void)
 int lks_signal_caught(void)
 {
     return caught;
+}
+
+lks_status lks_signals_check(lks_error *err)
+{
+    if (!caught)
+        return LKS_OK;
+    return lks_fail(err, LKS_ECANCELLED, "stopped by SIG%s", sigabbrev_np(caught));
 }
 
 void lks_signals_reraise(void)

@@ -2,6 +2,8 @@
  * first one asks it to stop, and only a second one ends it. */
 #pragma once
 
+#include "base/error.h"
+
 /* A signal that the parent had us ignore, as nohup does, stays ignored. */
 void lks_signals_catch(void);
 void lks_signals_release(void);
@@ -16,6 +18,9 @@ int lks_signals_divert_interrupts(void);
 
 /* The signal that was caught, or 0. */
 int lks_signal_caught(void);
+
+/* Fails with LKS_ECANCELLED if one was. */
+lks_status lks_signals_check(lks_error *err);
 
 /* Dies of the signal that was caught, if any: a shell stops a script's loop only for that. */
 void lks_signals_reraise(void);

@@ -311,8 +311,8 @@ int lks_watch_fd(const lks_watch *watch)
 
 lks_status lks_watch_check(const lks_watch *watch, lks_error *err)
 {
-    if (is_cancelled(watch))
-        return lks_fail(err, LKS_ECANCELLED, "stopped by SIG%s", sigabbrev_np(lks_signal_caught()));
+    if (!watch->ignores_signals)
+        LKS_TRY(lks_signals_check(err));
     if (!watch->failed)
         return LKS_OK;
     *err = watch->failure;

@@ -396,6 +396,24 @@ def test_workers_that_cannot_start_are_tried_again_later(lockstep, model, job, g
         assert server.metrics()["worker_pause_seconds_total"] >= 1
 
 
+@pytest.mark.slow
+def test_a_signal_stops_a_chat_that_has_no_workers(lockstep, model, job, gate, tmp_path):
+    mpirun = tmp_path / "bin" / "mpirun"
+    mpirun.write_text(mpirun.read_text().replace("\n", f"\nPATH='{job.env['PATH']}'\n", 1))
+    env = job.env | {"PATH": mpirun.parent}
+    with lockstep.start("chat", model, env=env) as chat:
+        try:
+            assert any("KV cache" in line for line in chat.stderr)
+            mpirun.unlink()
+            job.await_role("rank 0").kill()
+            print("Hi", file=chat.stdin, flush=True)
+            assert any("mpirun is not on PATH" in line for line in chat.stderr)
+            chat.terminate()
+            assert chat.wait(10) == -signal.SIGTERM
+        finally:
+            chat.kill()
+
+
 def test_restarts_are_bounded(lockstep, model, job, tmp_path):
     with serve(lockstep, model, tmp_path, "--max-restarts", 1, env=job.env, status=1) as server:
         server.workers()[0].kill()
