@@ -67,6 +67,20 @@ class Scheduler:
         """The most pages that a job can hold after the next step, if it shares none."""
         return min(-(-(job.length + self.unheard) // self.page_size), self.total_pages)
 
+    def window_chunk(self) -> int | None:
+        """The tokens that fit beside a job that relies on its sliding window, if one is running.
+
+        Such a job is charged the whole cache, so it is alone. It frees pages only as results come.
+        """
+        info, cache = self.info, self.total_pages * self.page_size
+        if info.limits.max_model_len + info.lookahead_tokens <= cache:
+            return None  # Without a window, the server allows no longer context.
+        if all(self.pages(job) < self.total_pages for job in self.running):
+            return None
+        # A page more, as the window may start inside one, and a token each for forks and drafts.
+        window = max(info.sliding_window, self.page_size) + self.page_size + 2
+        return max(cache - window - info.lookahead_tokens, 1)
+
     def preempt_last(self, step: pb.StepRequest) -> int:
         """Takes the worst running job off the device, and returns the pages that this frees."""
         job = self.running.pop()
@@ -109,6 +123,7 @@ class Scheduler:
 
         # A job that decodes gets 1 token, and a prefill a chunk of what the budget has left.
         budget = self.info.limits.max_num_batched_tokens
+        budget = min(self.window_chunk() or budget, budget)
         for job in self.running:
             if job.admit is not None:
                 step.admit.append(job.admit)
@@ -144,6 +159,8 @@ class Scheduler:
         with self.session.pipeline() as steps:
             while self.jobs or self.finished or steps.in_flight:
                 while steps.in_flight < 2 and (self.jobs or self.finished):
+                    if steps.in_flight and self.window_chunk():
+                        break
                     steps.send(self.plan())
                 yield from self.take(steps.receive())
 

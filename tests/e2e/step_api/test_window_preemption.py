@@ -1,4 +1,4 @@
-"""Preempts a sequence whose first pages its sliding window has freed, which `verify` does not."""
+"""Sequences whose first pages a sliding window has freed: preempted, and longer than the cache."""
 
 import checkpoints
 import pytest
@@ -6,6 +6,7 @@ import serving
 from serving import CONTEXT, EXTERNAL, PAGE, SMALL, admit, prompt, step
 
 from lockstep import pb
+from scheduler import Scheduler
 
 WINDOW, PROMPT = 20, prompt(60)
 SAMPLING = {"max_tokens": 12, "seed": 3, "ignore_eos": True, "prompt_logprobs": 0}
@@ -69,3 +70,24 @@ def test_it_resumes_with_the_same_bits(client, session, undisturbed, computed, o
     assert [logprob for r in results for logprob in r.logprobs] == undisturbed["logprobs"]
     scores = [logprob for r in results for logprob in r.prompt_logprobs.logprobs]
     assert scores == undisturbed["prompt_logprobs"][1:]
+
+
+@pytest.mark.parametrize(
+    "drafts", [[], ["--ngram", "--fixed-speculation"]], ids=["plain", "drafts"]
+)
+def test_the_example_runs_jobs_that_outgrow_the_cache(lockstep, windowed, tmp_path, drafts):
+    requests = [
+        {"prompt": prompt(length), "max_tokens": count, "seed": length, "ignore_eos": True}
+        for length, count in [(80, 10), (3, 60), (5, 4), (70, 3), (30, 30)]
+    ]
+    # The fewest pages that the server takes for this window.
+    flags = [*EXTERNAL, *SMALL, *drafts, "--num-gpu-blocks-override", 5 if drafts else 4]
+    with serving.serve(lockstep, windowed, tmp_path, *flags) as server, server.client() as client:
+        scheduler = Scheduler(client)
+        jobs = [
+            scheduler.submit(r.pop("prompt"), pb.SamplingParams(**r)) for r in map(dict, requests)
+        ]
+        assert len(list(scheduler.run())) == len(jobs)
+    assert [(job.token_ids, job.logprobs) for job in jobs] == [
+        (want["token_ids"], want["logprobs"]) for want in lockstep.generate(windowed, requests)
+    ]
