@@ -12,6 +12,25 @@ static uint64_t mix(uint64_t digest, uint64_t a, uint64_t b)
     return XXH3_64bits_withSeed(words, sizeof words, digest);
 }
 
+/* Clients encode a map in any order, so the biases are summed. */
+static uint64_t mix_sampling(uint64_t digest, const Lockstep__V1__SamplingParams *params)
+{
+    Lockstep__V1__SamplingParams rest = LOCKSTEP__V1__SAMPLING_PARAMS__INIT;
+    lks_buf packed = {0};
+    uint64_t biases = 0;
+
+    if (params)
+        rest = *params;
+    for (size_t i = 0; i < rest.n_logit_bias; i++)
+        biases += XXH3_64bits_withSeed(&rest.logit_bias[i]->value, sizeof(float),
+                                       (uint64_t)rest.logit_bias[i]->key);
+    rest.n_logit_bias = 0;
+    lks_rpc_pack(&packed, &rest.base);
+    digest = mix(digest, biases, XXH3_64bits(packed.data, packed.size));
+    lks_buf_free(&packed);
+    return digest;
+}
+
 uint64_t lks_grpc_step_digest(const Lockstep__V1__StepRequest *r)
 {
     uint64_t digest = mix(mix(0, r->n_release, r->n_preempt), r->n_admit, r->n_fork);
@@ -24,10 +43,12 @@ uint64_t lks_grpc_step_digest(const Lockstep__V1__StepRequest *r)
         digest = XXH3_64bits_withSeed(admit->prompt_token_ids,
                                       admit->n_prompt_token_ids * sizeof(int32_t),
                                       mix(digest, admit->sequence_id, admit->choice_index));
+        digest = mix_sampling(digest, admit->sampling);
     }
     for (size_t i = 0; i < r->n_fork; i++) {
         digest = mix(digest, r->fork[i]->sequence_id, r->fork[i]->parent_id);
         digest = mix(digest, r->fork[i]->choice_index, r->fork[i]->output_tokens);
+        digest = mix(digest, r->fork[i]->optional_seed_case, (uint64_t)r->fork[i]->seed);
     }
     for (size_t i = 0; i < r->n_run; i++)
         digest = mix(digest, r->run[i]->sequence_id, r->run[i]->tokens);

@@ -5,8 +5,7 @@
 #include "coordinator/grpc/messages.h"
 #include "coordinator/runtime.h"
 
-/* Equal for a step and its repeat, however their fields were encoded. It covers the sequences,
- * their prompts and the runs, and not the sampling parameters. */
+/* Equal for a step and its repeat, however their fields were encoded. */
 uint64_t lks_grpc_step_digest(const Lockstep__V1__StepRequest *request);
 
 /* As lks_engine_step. On success it also appends the reply's first part. */

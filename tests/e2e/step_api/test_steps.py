@@ -329,6 +329,19 @@ def test_either_of_the_last_two_steps_can_be_sent_again(session, client):
     assert state(client) == before
 
 
+def test_a_step_with_other_sampling_is_no_repeat(session, client):
+    def request(fork_seed=1, **sampling):
+        fork = pb.Fork(sequence_id=2, parent_id=1, seed=fork_seed)
+        return step(admit=[admit(1, [3], **SAMPLED | sampling)], fork=[fork])
+
+    reply = session.step(request())
+    reordered = request(logit_bias={9: -100.0, 5: 3.0})
+    assert call_step(client, numbered(session, reordered, -1)) == reply
+    for other in (request(seed=8), request(logit_bias={9: 3.0, 5: -100.0}), request(fork_seed=2)):
+        with refused(Code.ALREADY_EXISTS, "a different step"):
+            call_step(client, numbered(session, other, -1))
+
+
 def test_a_step_outlives_its_deadline_and_two_are_the_limit(external, session, client):
     session.step(step(admit=[admit(1, [3])]))
     first, second, third = (numbered(session, step([(1, 1)]), ahead) for ahead in range(3))
