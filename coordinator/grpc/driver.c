@@ -373,9 +373,11 @@ static lks_status finish_step(lks_driver *d, const Lks__Wire__StepDone *done, lk
 
     record *r = oldest_running(d);
 
-    for (size_t i = 0; i < n_results; i++)
+    for (size_t i = 0; i < n_results; i++) {
+        d->server->metrics.output_tokens += (uint64_t)results[i].n_tokens;
         lks_acceptance_add(&d->server->metrics.acceptance, results[i].n_drafts,
                            results[i].n_accepted, results[i].n_tokens);
+    }
     lks_arena_reset(&d->arena);
     lks_grpc_pack_results(&r->reply, &d->arena, results, n_results);
     r->host_seconds += lks_now() - began;

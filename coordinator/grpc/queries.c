@@ -78,8 +78,8 @@ void lks_grpc_load(void *context, lks_rpc_call *call, const void *request)
         (uint64_t)(service ? lks_service_backlog(service) : lks_engine_backlog(engine));
     out.steps_in_flight = (uint32_t)load.in_flight;
     out.computed_tokens_total = load.computed_tokens;
-    /* The engine does not know what a stop string cut off. */
-    out.output_tokens_total = service ? metrics->output_tokens : load.sampled_tokens;
+    /* Not the engine's count: it does not know what a stop string cut off. */
+    out.output_tokens_total = metrics->output_tokens;
     out.preemptions_total = load.preemptions;
     out.acceptance_total = lks_grpc_write_acceptance(&grpc->arena, &metrics->acceptance);
     lks_rpc_call_reply(call, &out.base);

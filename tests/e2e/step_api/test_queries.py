@@ -50,6 +50,17 @@ def test_info_and_the_http_probes_of_an_external_server(external, client, lockst
             assert reply.status == 200
 
 
+def test_the_metrics_count_an_external_schedulers_tokens(external, session):
+    def generated():
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(external.logged(r"HTTP on (\S+)")[1] + "/metrics", timeout=60) as reply:
+            return int(re.search(rb"\nlockstep_generation_tokens_total\S* (\d+)", reply.read())[1])
+
+    before = generated()
+    session.step(step([(1, 3), (2, 3), (3, 2)], admit=[admit(i, prompt(3)) for i in (1, 2, 3)]))
+    assert generated() == before + 2
+
+
 def test_generate_is_refused_under_an_external_scheduler(client):
     with refused(Code.FAILED_PRECONDITION, "--scheduler builtin"):
         next(client.generate(pb.GenerateRequest(prompt="Hi")))
