@@ -73,25 +73,34 @@ static lks_status read_tokens(json_t *body, const lks_assets *assets, lks_token_
     return lks_tokenizer_check_decode(assets->tokenizer, "tokens", ids->items, ids->count, err);
 }
 
+static lks_status detokenize(lks_exchange *x, json_t *body, lks_request *request, lks_error *err)
+{
+    static const char *const own[] = {"tokens", NULL};
+    const lks_assets *assets = x->server->runtime->assets;
+    lks_buf text = {0};
+
+    request->skip_special_tokens = false;
+    LKS_TRY(need_tokenizer(assets, err));
+    LKS_TRY(lks_request_read(request, body, own, err));
+    LKS_TRY(read_tokens(body, assets, &request->prompt, err));
+
+    lks_tokenizer_decode(assets->tokenizer, request->prompt.items, request->prompt.count,
+                         request->skip_special_tokens, &text);
+    lks_buf_puts(&x->text, "{\"prompt\":");
+    lks_json_string(&x->text, text.data, text.size);
+    lks_buf_putc(&x->text, '}');
+    lks_buf_free(&text);
+    return LKS_OK;
+}
+
 lks_status lks_route_detokenize(lks_exchange *x, json_t *body, lks_error *err)
 {
-    const lks_assets *assets = x->server->runtime->assets;
-    lks_token_list ids = {0};
-    lks_buf text = {0};
-    bool skip_special = false;
+    lks_request request;
 
-    LKS_TRY(need_tokenizer(assets, err));
-    LKS_TRY(lks_body_boolean(body, "skip_special_tokens", &skip_special, err));
+    lks_request_init(&request, x->server->runtime->assets);
 
-    const lks_status rc = read_tokens(body, assets, &ids, err);
+    const lks_status rc = detokenize(x, body, &request, err);
 
-    if (rc == LKS_OK) {
-        lks_tokenizer_decode(assets->tokenizer, ids.items, ids.count, skip_special, &text);
-        lks_buf_puts(&x->text, "{\"prompt\":");
-        lks_json_string(&x->text, text.data, text.size);
-        lks_buf_putc(&x->text, '}');
-    }
-    lks_buf_free(&text);
-    free(ids.items);
+    lks_request_free(&request);
     return rc;
 }

@@ -88,6 +88,7 @@ OF_TOKENS = {
     "ids for text": ("/tokenize", {"prompt": [1]}, "must be a string"),
     "text and a chat": ("/tokenize", {"prompt": "a", "messages": HELLO}, "not both"),
     "no ids": ("/detokenize", {"tokens": None}, "tokens is missing"),
+    "misspelt switch": ("/detokenize", {"skip_special_token": True}, "unknown field"),
     "negative id": ("/detokenize", {"tokens": [-1]}, "from 0 to 2099"),
     "id past the end": ("/detokenize", {"tokens": [2100]}, "from 0 to 2099"),
 }
