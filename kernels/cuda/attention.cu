@@ -1,5 +1,7 @@
 /* Plans attention on the device, from the lengths that only the device knows, and picks the kernels
  * that run the plan. A plan decides who computes a span, never how. */
+#include <algorithm>
+
 #include "kernels/cuda/attention_mask.cuh"
 #include "kernels/cuda/reduce.cuh"
 
@@ -10,6 +12,14 @@ namespace
 
 constexpr int THREADS = 512;
 constexpr size_t MAX_STATE_BYTES = 128 << 20;
+constexpr int MAX_STREAMS = 5; /* of one sequence: enough for 8 drafts in groups of 8 heads */
+
+/* How many streams a sequence may become. Each reads the keys again, so this pays only while
+ * prefill, with a block for each sequence and KV head, would leave most multiprocessors idle. */
+int streams_each(const Device &d, const lks_heads &heads, int seqs)
+{
+    return std::clamp(d.multiprocessors / LKS_MAX(seqs * heads.kv_heads, 1), 1, MAX_STREAMS);
+}
 
 int most_tiles(const lks_heads &heads, int seqs, int rows)
 {
@@ -21,8 +31,10 @@ size_t lay_out(const Device &d, const lks_attention_limits &limits, void *start,
 {
     const lks_heads &heads = limits.heads;
     const size_t state_bytes = sizeof(float) * (heads.head_dim + 4);
-    const size_t all_states = size_t(limits.max_seqs) * heads.kv_heads *
-                              LKS_CEIL_DIV(limits.max_kv_len, SPAN) * DECODE_ROWS;
+    const int streams =
+        std::clamp(d.multiprocessors, limits.max_seqs, limits.max_seqs * MAX_STREAMS);
+    const size_t all_states =
+        size_t(streams) * heads.kv_heads * LKS_CEIL_DIV(limits.max_kv_len, SPAN) * DECODE_ROWS;
     size_t used = 0;
     const auto take = [&](auto *&part, size_t count) {
         part = reinterpret_cast<std::decay_t<decltype(part)>>(uintptr_t(start) + used);
@@ -33,7 +45,7 @@ size_t lay_out(const Device &d, const lks_attention_limits &limits, void *start,
     plan.n_stretches = d.multiprocessors * (heads.head_dim <= 128 ? 2 : 1);
     plan.n_states = int(LKS_MIN(all_states, MAX_STATE_BYTES / state_bytes));
     take(plan.stretches, plan.n_stretches);
-    take(plan.streams, limits.max_seqs);
+    take(plan.streams, streams);
     take(plan.seen_spans, limits.max_seqs);
     take(plan.n_merges, 1);
     take(plan.merges, plan.n_stretches);
@@ -51,6 +63,7 @@ Attention describe(const Device &d, const lks_attention_batch &batch)
 
     a.heads = batch.limits.heads;
     a.mask = m;
+    a.decode_tokens = DECODE_ROWS / a.heads.group * streams_each(d, a.heads, batch.n_seqs);
     a.row_step = m.block && m.offset_step && m.heads_per_offset < a.heads.group ? a.heads.group : 1;
     a.page_shift = __builtin_ctz(a.heads.page_size);
     a.pages = batch.pages;
@@ -81,10 +94,10 @@ __global__ void __launch_bounds__(THREADS) count_spans(const __grid_constant__ P
 
     wait_for_previous();
     const Sequence seq = sequence(args.batch, blockIdx.x);
-    if (seq.q_len == 0 || seq.q_len * a.heads.group > DECODE_ROWS)
+    if (seq.q_len == 0 || seq.q_len > a.decode_tokens)
         return;
     for (int head = threadIdx.x / 32; head < a.heads.kv_heads; head += THREADS / 32) {
-        SpanWalk walk(a.mask, Viewers(a, seq, head, 0, DECODE_ROWS, 1));
+        SpanWalk walk(a.mask, Viewers(a, seq, head, 0, seq.q_len * a.heads.group, 1));
         int count = 0;
 
         while (walk.next(a.mask).halves)
@@ -96,6 +109,14 @@ __global__ void __launch_bounds__(THREADS) count_spans(const __grid_constant__ P
         a.plan.seen_spans[blockIdx.x] = most;
 }
 
+/* At most `count` of a sequence's tokens, from `first` on. */
+__device__ Sequence some_tokens(const Sequence &seq, int first, int count)
+{
+    const int end = min(first + count, seq.q_len);
+
+    return {seq.q_start + first, end - first, seq.kv_len - seq.q_len + end, seq.page_start};
+}
+
 struct Line {
     int64_t streams, units;
 };
@@ -105,27 +126,33 @@ __device__ Line list_work(const lks_attention_batch &batch, const Attention &a)
 {
     const lks_heads &heads = a.heads;
     const Plan &plan = a.plan;
+    const int stream_tokens = DECODE_ROWS / heads.group;
     int64_t streams = 0, units = 0, states = 0, tiles = 0;
 
     for (int first = 0; first < batch.n_seqs; first += THREADS) {
         const int b = first + threadIdx.x;
         const Sequence seq = sequence(batch, b);
         const int rows = seq.q_len * heads.group, step = a.row_step;
-        const bool decodes = rows > 0 && rows <= DECODE_ROWS;
+        const bool decodes = rows > 0 && seq.q_len <= a.decode_tokens;
         const int spans = decodes && a.mask.block
                               ? plan.seen_spans[b]
                               : LKS_CEIL_DIV(seq.kv_len, SPAN) -
                                     oldest_key(a.mask, seq.kv_len - seq.q_len) / SPAN;
-        const int64_t my_units = decodes ? spans * heads.kv_heads : 0;
+        const int my_streams = decodes ? LKS_CEIL_DIV(seq.q_len, stream_tokens) : 0;
+        const int64_t units_each = decodes ? spans * heads.kv_heads : 0;
         const int my_tiles = decodes ? 0 : LKS_CEIL_DIV(rows, PREFILL_ROWS * step) * step;
-        const int64_t stream = block_offset<int64_t>(decodes, streams);
-        const int64_t unit = block_offset(my_units, units);
-        const int64_t state = block_offset(my_units * rows, states);
+        const int64_t stream = block_offset<int64_t>(my_streams, streams);
+        const int64_t unit = block_offset(units_each * my_streams, units);
+        const int64_t state = block_offset(units_each * rows, states);
         const int64_t tile = block_offset<int64_t>(my_tiles, tiles);
+        const bool has_room = state + units_each * rows <= plan.n_states;
 
-        if (decodes)
-            plan.streams[stream] = {
-                seq, spans, state + my_units * rows <= plan.n_states ? int(state) : -1, unit};
+        for (int i = 0; i < my_streams; i++) {
+            const int64_t first_state = state + units_each * i * stream_tokens * heads.group;
+
+            plan.streams[stream + i] = {some_tokens(seq, i * stream_tokens, stream_tokens), spans,
+                                        has_room ? int(first_state) : -1, unit + units_each * i};
+        }
         for (int i = 0; i < my_tiles; i++)
             plan.tiles[tile + my_tiles - 1 - i] = {seq, i / step * step * PREFILL_ROWS + i % step};
     }
@@ -240,7 +267,7 @@ void attention(lks_device *dev, const lks_attention_args *args)
     a.cache = args->cache;
     a.out = args->out;
 
-    const bool prefills = batch.max_q_len * heads.group > DECODE_ROWS;
+    const bool prefills = batch.max_q_len > a.decode_tokens;
     const bool all_alike = batch.rows == int64_t(batch.n_seqs) * batch.max_q_len;
     if (!prefills || !all_alike) {
         attend_decode(d, batch.dtype, a);

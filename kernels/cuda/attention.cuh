@@ -29,14 +29,15 @@ namespace lks
 {
 
 constexpr int SPAN = 128;
-constexpr int DECODE_ROWS = 16;   /* a sequence with at most this many rows goes to decode */
-constexpr int PREFILL_ROWS = 128; /* the others, in tiles of this many */
+constexpr int DECODE_ROWS = 16;   /* the most in a stream of decode */
+constexpr int PREFILL_ROWS = 128; /* in a tile of prefill */
 
 struct alignas(16) Sequence {
     int q_start, q_len, kv_len, page_start;
 };
 
-/* Decode's work is a line of units: each span that is seen, of each KV head of each stream. */
+/* Decode's work is a line of units: each span that is seen, of each KV head of each stream. A
+ * stream is a sequence, or a few of its tokens with the keys up to the last of them. */
 struct Stream {
     Sequence seq;
     int spans;       /* for each head; a head that sees fewer ends with empty ones */
@@ -76,6 +77,7 @@ struct Attention {
     Plan plan;
     lks_heads heads;
     lks_mask mask;
+    int decode_tokens; /* a sequence with at most this many goes to decode */
     int row_step; /* in a prefill tile: 1, or the group's size if its heads see different blocks */
     int page_shift, q_stride;
     float scale, exponent; /* the latter is c */
@@ -139,6 +141,40 @@ struct Query {
     }
 };
 
+/* A span's keys or values in shared memory, as panels of 64 columns. Chunk c of key r is stored as
+ * chunk c ^ (r % 8), which suits both ldmatrix and wgmma. Padded rows would suit ldmatrix too, but
+ * cp.async is 5% slower into rows that do not start at a multiple of 128 bytes. */
+template <int D>
+struct SpanTile {
+    static constexpr int PANEL_BYTES = SPAN * 128;
+    static constexpr int BYTES = LKS_CEIL_DIV(D, 64) * PANEL_BYTES;
+
+    uint32_t start; /* a multiple of 128 */
+
+    /* Chunk `chunk + j` of key `row + i`, for row and chunk that are multiples of 8. */
+    __device__ __forceinline__ uint32_t at(int row, int i, int chunk, int j) const
+    {
+        return ((start + row * 128 + 16 * j) ^ 16 * i) + i * 128 + chunk / 8 * PANEL_BYTES;
+    }
+
+    /* This lane's row of a 16x16 block, in the orders of lane_down() and lane_across(). */
+    __device__ __forceinline__ uint32_t down(int key, int column) const
+    {
+        return of_lane(key, column, threadIdx.x / 8 % 2, threadIdx.x / 16 % 2);
+    }
+
+    __device__ __forceinline__ uint32_t across(int key, int column) const
+    {
+        return of_lane(key, column, threadIdx.x / 16 % 2, threadIdx.x / 8 % 2);
+    }
+
+  private:
+    __device__ __forceinline__ uint32_t of_lane(int key, int column, int lower, int right) const
+    {
+        return at(key + 8 * lower, threadIdx.x % 8, column / 64 * 8, column % 64 / 8 + right);
+    }
+};
+
 /* A thread's part in loading a span: 128 threads, eight of them side by side on eight neighbouring
  * keys. A page of 8 tokens or more holds all eight, so their addresses differ by constants. */
 template <int D>
@@ -160,17 +196,16 @@ struct Keys {
         page = valid ? pages[first >> a.page_shift] : 0;
     }
 
-    /* Starts to copy from `cache`. place(row, i, chunk, j) is where chunk + j of key row + i goes,
-     * for row and chunk that are multiples of 8. */
-    template <class Place, class... Policy>
-    __device__ __forceinline__ void load(const Attention &a, const void *cache, Place place,
+    /* Starts to copy from `cache`. */
+    template <class... Policy>
+    __device__ __forceinline__ void load(const Attention &a, const void *cache, SpanTile<D> to,
                                          Policy... policy) const
     {
         const auto copy = [&](int i, const uint4 *from) {
 #pragma unroll
             for (int chunk = 0; chunk < D / 8; chunk += 8)
                 if (D % 64 == 0 || chunk + threadIdx.x % 8 < D / 8)
-                    copy_async(place(row(), i, chunk, threadIdx.x % 8), from + chunk,
+                    copy_async(to.at(row(), i, chunk, threadIdx.x % 8), from + chunk,
                                valid >> i & 1, policy...);
         };
 
@@ -209,23 +244,6 @@ struct Keys {
         const int within = (kv_head << a.page_shift) + (key & (a.heads.page_size - 1));
 
         return &half8(cache, in_page * a.cache.page_stride + within * D);
-    }
-};
-
-/* Rows in shared memory that are an odd number of chunks apart, for ldmatrix. */
-template <int COLUMNS>
-struct Padded {
-    static constexpr int PITCH = 2 * COLUMNS + 16;
-    uint32_t start;
-
-    __device__ __forceinline__ uint32_t operator()(int row, int chunk) const
-    {
-        return start + row * PITCH + 16 * chunk;
-    }
-
-    __device__ __forceinline__ uint32_t operator()(int row, int i, int chunk, int j) const
-    {
-        return (*this)(row, j) + i * PITCH + 16 * chunk;
     }
 };
 

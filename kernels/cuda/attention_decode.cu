@@ -1,4 +1,4 @@
-/* Attention for sequences with at most 16 rows for a KV head. See attention.cuh for the maths and
+/* Attention for streams of at most 16 rows for a KV head. See attention.cuh for the maths and
  * the order.
  *
  * Launch: the plan gives every block an equal stretch of the line of spans, whatever the sequences'
@@ -17,9 +17,21 @@ namespace
 
 constexpr int THREADS = SPAN, WARPS = THREADS / 32;
 
+/* Rows in shared memory that are an odd number of chunks apart, for ldmatrix. */
+template <int COLUMNS>
+struct Padded {
+    static constexpr int PITCH = 2 * COLUMNS + 16;
+    uint32_t start;
+
+    __device__ __forceinline__ uint32_t operator()(int row, int chunk) const
+    {
+        return start + row * PITCH + 16 * chunk;
+    }
+};
+
 template <int D>
 struct Shared {
-    char k[SPAN * Padded<D>::PITCH], v[SPAN * Padded<D>::PITCH];
+    char k[SpanTile<D>::BYTES], v[SpanTile<D>::BYTES];
     char q[DECODE_ROWS * Padded<D>::PITCH], p[DECODE_ROWS * Padded<SPAN>::PITCH];
     float4 most[DECODE_ROWS]; /* from each warp */
     float4 sums[2][32];       /* for each row of each lane, from each warp */
@@ -153,7 +165,8 @@ template <class T, int D>
 __device__ __forceinline__ void score(const Attention &a, const Cursor &at, Shared<D> &shared,
                                       float (&s)[16])
 {
-    const Padded<D> q = {shared_address(shared.q)}, k = {shared_address(shared.k)};
+    const Padded<D> q = {shared_address(shared.q)};
+    const SpanTile<D> k = {shared_address(shared.k)};
     const int warp = threadIdx.x / 32;
     RowMasks<false> masks;
 
@@ -164,7 +177,7 @@ __device__ __forceinline__ void score(const Attention &a, const Cursor &at, Shar
         load_matrices(queries, q(0, c / 8) + lane_down(q.PITCH));
 #pragma unroll
         for (int key = 0; key < 32; key += 16) {
-            load_matrices(keys, k(32 * warp + key, c / 8) + lane_across(k.PITCH));
+            load_matrices(keys, k.across(32 * warp + key, c));
             mma_16x16<T>(s + key / 2, queries, keys);
         }
     }
@@ -209,7 +222,7 @@ template <class T, int D>
 __device__ __forceinline__ void gather(const Shared<D> &shared, Partial<D> &span)
 {
     const Padded<SPAN> p = {shared_address(shared.p)};
-    const Padded<D> v = {shared_address(shared.v)};
+    const SpanTile<D> v = {shared_address(shared.v)};
 
 #pragma unroll
     for (int key = 0; key < SPAN; key += 16) {
@@ -217,7 +230,7 @@ __device__ __forceinline__ void gather(const Shared<D> &shared, Partial<D> &span
 
         load_matrices(weights, p(0, key / 8) + lane_down(p.PITCH));
         span.each_block([&](int i, int column) {
-            load_matrices_transposed(values, v(key, column / 8) + lane_down(v.PITCH));
+            load_matrices_transposed(values, v.down(key, column));
             mma_16x16<T>(span.o[i], weights, values);
         });
     }
@@ -233,10 +246,10 @@ template <class T, int D>
 __global__ void __launch_bounds__(THREADS, D <= 128 ? 3 : 2)
     decode_attention(const __grid_constant__ Attention a)
 {
-    extern __shared__ __align__(16) char memory[];
+    extern __shared__ __align__(128) char memory[];
     Shared<D> &shared = *reinterpret_cast<Shared<D> *>(memory);
-    const Padded<D> q = {shared_address(shared.q)}, k = {shared_address(shared.k)},
-                    v = {shared_address(shared.v)};
+    const Padded<D> q = {shared_address(shared.q)};
+    const SpanTile<D> k = {shared_address(shared.k)}, v = {shared_address(shared.v)};
     const uint64_t policy = l2_policy(true);
     const Stretch stretch = a.plan.stretches[blockIdx.x];
 
@@ -309,12 +322,15 @@ void attend_decode(Device &d, lks_dtype dtype, const Attention &a)
 {
     with_head_size(a.heads.head_dim, [&](auto size) {
         constexpr int D = decltype(size)::value;
+        /* Where three blocks just fit, some multiprocessors get three and others one, which costs a
+         * tenth. So it asks for room that only two can have. */
+        const size_t shared = LKS_MAX(sizeof(Shared<D>), D > 64 ? d.max_shared / 3 + 1024 : 0);
 
         if (sizeof(Shared<D>) > d.max_shared)
             d.fail(LKS_EUNSUPPORTED,
                    "head size %d needs %zu KiB of shared memory, and this GPU has %zu KiB", D,
                    sizeof(Shared<D>) / 1024, d.max_shared / 1024);
-        d.launch("decode attention", {a.plan.n_stretches, THREADS, sizeof(Shared<D>)},
+        d.launch("decode attention", {a.plan.n_stretches, THREADS, shared},
                  LKS_FOR_DTYPE(dtype, decode_attention<T, D>), a);
     });
 }

@@ -14,12 +14,11 @@ namespace
 {
 
 constexpr int CONSUMERS = 2 * WARPGROUP, THREADS = CONSUMERS + WARPGROUP;
-constexpr int STAGES = 6;                        /* K and V alternate */
-constexpr int HALF_BYTES = SPAN * SWIZZLE_BYTES; /* 64 elements of each key */
+constexpr int STAGES = 6; /* K and V alternate */
 
 template <int D>
 struct Ring {
-    static constexpr int STAGE_BYTES = D / SWIZZLE_COLUMNS * HALF_BYTES;
+    static constexpr int STAGE_BYTES = SpanTile<D>::BYTES;
     static constexpr int BYTES = SWIZZLE_ALIGN + 16 * STAGES + STAGES * STAGE_BYTES;
 
     uint32_t barriers, tiles;
@@ -41,10 +40,7 @@ struct Ring {
     __device__ __forceinline__ void fill(const Attention &a, const Keys<D> &keys, const void *cache)
     {
         barrier_wait(empty(), slot.lap ^ 1);
-        keys.load(a, cache, [&](int row, int i, int chunk, int j) {
-            return ((tile() + row * SWIZZLE_BYTES + 16 * j) ^ 16 * i) + i * SWIZZLE_BYTES +
-                   chunk / 8 * HALF_BYTES;
-        });
+        keys.load(a, cache, {tile()});
         barrier_arrive_after_copies(full());
         slot.advance(STAGES);
     }
@@ -57,7 +53,7 @@ struct Ring {
         fence_async_proxy();
         sync_named(1 + group, CONSUMERS);
         wgmma_begin();
-        multiply(describe_tile(tile(), HALF_BYTES));
+        multiply(describe_tile(tile(), SpanTile<D>::PANEL_BYTES));
         wgmma_commit();
         arrive_named(2 - group, CONSUMERS);
         wgmma_wait<0>();

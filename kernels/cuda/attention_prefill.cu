@@ -14,7 +14,7 @@ constexpr int THREADS = 2 * PREFILL_ROWS;
 
 template <class T, int D>
 __device__ __forceinline__ void attend_tile(const Attention &a, const RowTile &tile, int kv_head,
-                                            Padded<D> k, Padded<D> v)
+                                            SpanTile<D> k, SpanTile<D> v)
 {
     const bool loads_k = threadIdx.x < SPAN;
     const auto load = [&](Seen seen) {
@@ -42,7 +42,7 @@ __device__ __forceinline__ void attend_tile(const Attention &a, const RowTile &t
         for (int c = 0; c < D; c += 16) {
 #pragma unroll
             for (int key = 0; key < SPAN; key += 16) {
-                load_matrices(b, k(key, c / 8) + lane_across(k.PITCH));
+                load_matrices(b, k.across(key, c));
                 mma_16x16<T>(s + key / 2, rows.q + c / 4, b);
             }
         }
@@ -59,7 +59,7 @@ __device__ __forceinline__ void attend_tile(const Attention &a, const RowTile &t
 
 #pragma unroll
             for (int key = 0; key < SPAN; key += 16) {
-                load_matrices_transposed(b, v(key, c / 8) + lane_down(v.PITCH));
+                load_matrices_transposed(b, v.down(key, c));
                 mma_16x16<T>(part, p + key / 4, b);
             }
             rows.fold(folds, c, part);
@@ -71,8 +71,8 @@ __device__ __forceinline__ void attend_tile(const Attention &a, const RowTile &t
 template <class T, int D>
 __global__ void __launch_bounds__(THREADS) prefill_attention(const __grid_constant__ Attention a)
 {
-    extern __shared__ __align__(16) char memory[];
-    const Padded<D> k = {shared_address(memory)}, v = {k(SPAN, 0)};
+    extern __shared__ __align__(128) char memory[];
+    const SpanTile<D> k = {shared_address(memory)}, v = {k.start + k.BYTES};
 
     start_next();
     wait_for_previous();
@@ -87,7 +87,7 @@ void attend_prefill(Device &d, lks_dtype dtype, const Attention &a, int most_til
         constexpr int D = decltype(size)::value;
         const int blocks = LKS_MIN(most_tiles * a.heads.kv_heads, d.multiprocessors);
 
-        d.launch("prefill attention", {blocks, THREADS, 2 * SPAN * Padded<D>::PITCH},
+        d.launch("prefill attention", {blocks, THREADS, 2 * SpanTile<D>::BYTES},
                  LKS_FOR_DTYPE(dtype, prefill_attention<T, D>), a);
     });
 }

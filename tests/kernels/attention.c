@@ -151,9 +151,13 @@ static void check_shapes_of_batch(const sequence *s)
     const int n = (int)s->q.rows, chunk = n / 5 | 1;
     const batch few = around_edges("runs of 3 rows", s, 3);
     batch alone = {.name = "one decode"}, chunks = {.name = "chunks"};
+    batch drafts = {.name = "a few short runs"};
     batch crowd = {.name = "many decodes"}, dropped = {.name = "only dropped runs"};
 
     add_run(&alone, s, 1, n);
+    add_run(&drafts, s, 5, n);
+    add_run(&drafts, s, 9, n / 128 * 128 + 4);
+    add_run(&drafts, s, 33, n / 2);
     for (int done = 0; done < n; done += chunk)
         add_run(&chunks, s, LKS_MIN(chunk, n - done), LKS_MIN(done + chunk, n));
     for (int i = 0; i < (rig.size == LARGE ? MAX_RUNS : 20); i++)
@@ -162,6 +166,7 @@ static void check_shapes_of_batch(const sequence *s)
     add_run(&dropped, s, 40, 0);
 
     check_batch(rig.subject, s, &alone, (layout){.page_size = 16, .roomy = true});
+    check_batch(rig.subject, s, &drafts, (layout){.page_size = 16});
     check_batch(rig.subject, s, &chunks, (layout){.page_size = 64});
     check_batch(rig.subject, s, &few, (layout){.page_size = 4});
     check_batch(rig.subject, s, &crowd, (layout){.page_size = 16});
@@ -238,7 +243,7 @@ void test_attention(void **state)
         {"one token", SMALL, {1, 1, 1, 0, 64, 0}, 1, 2, 0},
         {"groups of 3", SMALL, {6, 2, 3, 0, 64, 0}, 131, 2, 31},
         {"groups of 4 out of phase", SMALL, {3, 2, 4, 2, 128, 0}, 70, 2, 32},
-        {"heads of 80", SMALL, {2, 2, 1, 0, 80, 0}, 70, 2, 0},
+        {"heads of 80", SMALL, {2, 2, 1, 0, 80, 0}, 86, 2, 0},
         {"heads of 96", SMALL, {3, 2, 8, 7, 96, 0}, 67, 2, 0},
         {"heads of 256", SMALL, {2, 1, 2, 0, 256, 0}, 66, 2, 0},
         {"a group of 20", SMALL, {21, 2, 20, 0, 64, 0}, 35, 2, 0},
