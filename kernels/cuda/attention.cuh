@@ -23,7 +23,7 @@
 #pragma once
 
 #include "kernels/cuda/device.cuh"
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/tile.cuh"
 
 namespace lks
 {
@@ -141,39 +141,9 @@ struct Query {
     }
 };
 
-/* A span's keys or values in shared memory, as panels of 64 columns. Chunk c of key r is stored as
- * chunk c ^ (r % 8), which suits both ldmatrix and wgmma. Padded rows would suit ldmatrix too, but
- * cp.async is 5% slower into rows that do not start at a multiple of 128 bytes. */
+/* A span's keys or values. */
 template <int D>
-struct SpanTile {
-    static constexpr int PANEL_BYTES = SPAN * 128;
-    static constexpr int BYTES = LKS_CEIL_DIV(D, 64) * PANEL_BYTES;
-
-    uint32_t start; /* a multiple of 128 */
-
-    /* Chunk `chunk + j` of key `row + i`, for row and chunk that are multiples of 8. */
-    __device__ __forceinline__ uint32_t at(int row, int i, int chunk, int j) const
-    {
-        return ((start + row * 128 + 16 * j) ^ 16 * i) + i * 128 + chunk / 8 * PANEL_BYTES;
-    }
-
-    /* This lane's row of a 16x16 block, in the orders of lane_down() and lane_across(). */
-    __device__ __forceinline__ uint32_t down(int key, int column) const
-    {
-        return of_lane(key, column, threadIdx.x / 8 % 2, threadIdx.x / 16 % 2);
-    }
-
-    __device__ __forceinline__ uint32_t across(int key, int column) const
-    {
-        return of_lane(key, column, threadIdx.x / 16 % 2, threadIdx.x / 8 % 2);
-    }
-
-  private:
-    __device__ __forceinline__ uint32_t of_lane(int key, int column, int lower, int right) const
-    {
-        return at(key + 8 * lower, threadIdx.x % 8, column / 64 * 8, column % 64 / 8 + right);
-    }
-};
+using SpanTile = SwizzledTile<SPAN, D>;
 
 /* A thread's part in loading a span: 128 threads, eight of them side by side on eight neighbouring
  * keys. A page of 8 tokens or more holds all eight, so their addresses differ by constants. */

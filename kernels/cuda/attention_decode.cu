@@ -17,7 +17,7 @@ namespace
 
 constexpr int THREADS = SPAN, WARPS = THREADS / 32;
 
-/* Rows in shared memory that are an odd number of chunks apart, for ldmatrix. */
+/* 16 rows in shared memory that are an odd number of chunks apart, for ldmatrix. */
 template <int COLUMNS>
 struct Padded {
     static constexpr int PITCH = 2 * COLUMNS + 16;
@@ -26,6 +26,12 @@ struct Padded {
     __device__ __forceinline__ uint32_t operator()(int row, int chunk) const
     {
         return start + row * PITCH + 16 * chunk;
+    }
+
+    /* This lane's address for the A operand at `column`. */
+    __device__ __forceinline__ uint32_t operand(int column) const
+    {
+        return (*this)(threadIdx.x % 16, column / 8 + threadIdx.x / 16 % 2);
     }
 };
 
@@ -174,7 +180,7 @@ __device__ __forceinline__ void score(const Attention &a, const Cursor &at, Shar
     for (int c = 0; c < D; c += 16) {
         uint32_t queries[4], keys[4];
 
-        load_matrices(queries, q(0, c / 8) + lane_down(q.PITCH));
+        load_matrices(queries, q.operand(c));
 #pragma unroll
         for (int key = 0; key < 32; key += 16) {
             load_matrices(keys, k.across(32 * warp + key, c));
@@ -228,7 +234,7 @@ __device__ __forceinline__ void gather(const Shared<D> &shared, Partial<D> &span
     for (int key = 0; key < SPAN; key += 16) {
         uint32_t weights[4], values[4];
 
-        load_matrices(weights, p(0, key / 8) + lane_down(p.PITCH));
+        load_matrices(weights, p.operand(key));
         span.each_block([&](int i, int column) {
             load_matrices_transposed(values, v.down(key, column));
             mma_16x16<T>(span.o[i], weights, values);

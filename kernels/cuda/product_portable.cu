@@ -4,6 +4,7 @@
  * Launch: a block of four warps for each (64 weight rows, TOKENS tokens, subtree). Tiles of 64 k
  *         arrive through a ring of cp.async stages. */
 #include "kernels/cuda/product.cuh"
+#include "kernels/cuda/tile.cuh"
 
 namespace lks
 {
@@ -11,19 +12,26 @@ namespace
 {
 
 constexpr int THREADS = 128;
-constexpr int PITCH = 2 * TILE_K + 16;
 
 template <int TOKENS>
 struct Ring {
+    using Stage = SwizzledTile<TILE_ROWS + TOKENS, TILE_K>; /* the weights, and then the tokens */
+
     static constexpr int STAGES = TOKENS <= 16 ? 6 : 4;
-    static constexpr int STAGE_BYTES = (TILE_ROWS + TOKENS) * PITCH;
-    static constexpr int BYTES = STAGES * STAGE_BYTES;
+    static constexpr int BYTES = STAGES * Stage::BYTES;
+
+    uint32_t start;
+
+    __device__ Stage stage(int tile) const
+    {
+        return {start + tile % STAGES * Stage::BYTES};
+    }
 };
 
 /* Rows past the matrix, and columns from `end` on, become zeros. */
-template <int ROWS>
-__device__ void load_rows(uint32_t to, const void *matrix, int first_row, int rows, int k,
-                          int column, int end)
+template <int TO_ROW, int ROWS, class Stage>
+__device__ void load_rows(Stage to, const void *matrix, int first_row, int rows, int k, int column,
+                          int end)
 {
     const int chunk = threadIdx.x % 8;
 
@@ -32,24 +40,25 @@ __device__ void load_rows(uint32_t to, const void *matrix, int first_row, int ro
         const bool valid = first_row + r < rows && column + 8 * chunk < end;
         const int64_t at = valid ? int64_t(first_row + r) * k + column + 8 * chunk : 0;
 
-        copy_async(to + r * PITCH + 16 * chunk, &half8(matrix, at), valid);
+        copy_async(to.at(TO_ROW + r / 8 * 8, threadIdx.x / 8 % 8, 0, chunk), &half8(matrix, at),
+                   valid);
     }
 }
 
 template <class T, int TOKENS>
-__device__ void sum_leaf(const Product &p, TilePlace at, int leaf, uint32_t ring,
+__device__ void sum_leaf(const Product &p, TilePlace at, int leaf, Ring<TOKENS> ring,
                          float (&sums)[TOKENS / 2])
 {
     using R = Ring<TOKENS>;
     const int begin = p.bounds[leaf], end = p.bounds[leaf + 1];
     const int tiles = LKS_CEIL_DIV(end - begin, TILE_K);
     const auto load = [&](int tile) {
-        const uint32_t stage = ring + tile % R::STAGES * R::STAGE_BYTES;
+        const auto stage = ring.stage(tile);
         const int column = begin + tile * TILE_K;
 
         if (tile < tiles) {
-            load_rows<TILE_ROWS>(stage, p.w, at.column, p.n, p.k, column, end);
-            load_rows<TOKENS>(stage + TILE_ROWS * PITCH, p.x, at.token, p.rows, p.k, column, end);
+            load_rows<0, TILE_ROWS>(stage, p.w, at.column, p.n, p.k, column, end);
+            load_rows<TILE_ROWS, TOKENS>(stage, p.x, at.token, p.rows, p.k, column, end);
         }
         commit_copies();
     };
@@ -57,9 +66,7 @@ __device__ void sum_leaf(const Product &p, TilePlace at, int leaf, uint32_t ring
     for (int tile = 0; tile < R::STAGES - 1; tile++)
         load(tile);
     for (int tile = 0; tile < tiles; tile++) {
-        const uint32_t stage = ring + tile % R::STAGES * R::STAGE_BYTES;
-        const uint32_t w = stage + threadIdx.x / 32 * 16 * PITCH + lane_down(PITCH);
-        const uint32_t x = stage + TILE_ROWS * PITCH + lane_across(PITCH);
+        const auto stage = ring.stage(tile);
 
         wait_for_copies<R::STAGES - 2>();
         __syncthreads();
@@ -70,10 +77,10 @@ __device__ void sum_leaf(const Product &p, TilePlace at, int leaf, uint32_t ring
 
             if (begin + tile * TILE_K + k >= end)
                 break;
-            load_matrices(a, w + 2 * k);
+            load_matrices(a, stage.down(threadIdx.x / 32 * 16, k));
 #pragma unroll
             for (int t = 0; t < TOKENS; t += 16) {
-                load_matrices(b, x + t * PITCH + 2 * k);
+                load_matrices(b, stage.across(TILE_ROWS + t, k));
                 mma_16x16<T>(sums + t / 2, a, b);
             }
         }
@@ -84,7 +91,7 @@ __device__ void sum_leaf(const Product &p, TilePlace at, int leaf, uint32_t ring
 template <class T, int TOKENS>
 __global__ void __launch_bounds__(THREADS) portable_product(const __grid_constant__ Product p)
 {
-    extern __shared__ __align__(16) char ring[];
+    extern __shared__ __align__(128) char ring[];
     const int first = p.subtree[blockIdx.z], count = p.subtree[blockIdx.z + 1] - first;
     const int token = blockIdx.x * TOKENS;
     const TilePlace at = {first, int(blockIdx.y) * TILE_ROWS, token, min(TOKENS, p.rows - token)};
@@ -96,7 +103,7 @@ __global__ void __launch_bounds__(THREADS) portable_product(const __grid_constan
     for (int i = 0; i < count; i++) {
         float sums[TOKENS / 2] = {};
 
-        sum_leaf<T, TOKENS>(p, at, first + i, shared_address(ring), sums);
+        sum_leaf<T, TOKENS>(p, at, first + i, {shared_address(ring)}, sums);
         if (p.output == LKS_OUT_F32)
             return store_tile<TOKENS>(p, at, sums);
         tree.add(sums, i, count, waiting);

@@ -109,19 +109,6 @@ __device__ __forceinline__ void load_matrices_transposed(uint32_t (&m)[4], uint3
                  : "memory");
 }
 
-/* Byte offsets of this lane's row, for a 16x16 block in a tile whose rows are `pitch` bytes apart.
- * `down` takes the matrices column by column: an A operand, or two transposed B operands.
- * `across` takes them row by row: two B operands. */
-__device__ __forceinline__ uint32_t lane_down(int pitch)
-{
-    return threadIdx.x % 16 * pitch + threadIdx.x / 16 % 2 * 16;
-}
-
-__device__ __forceinline__ uint32_t lane_across(int pitch)
-{
-    return (threadIdx.x % 8 + threadIdx.x / 16 % 2 * 8) * pitch + threadIdx.x / 8 % 2 * 16;
-}
-
 /* c[0..4) += a·b, for a of 16x16 and b of 16x8. */
 template <class T>
 __device__ __forceinline__ void mma(float *c, const uint32_t *a, uint32_t b0, uint32_t b1)
