@@ -102,15 +102,21 @@ static void unpack_picks(lks_engine *engine, const Lks__Wire__StepDone *done)
     }
 }
 
+_Static_assert(LKS_MAX_IN_FLIGHT == 2, "a sequence keeps its draft lag for one run back");
+
 /* For a sequence that still has its slot, and whose first `end` tokens are now in its pages. */
-static void settle_pages(lks_engine *engine, const lks_flight_run *run, int32_t end)
+static void settle_pages(lks_engine *engine, lks_sequence *seq, int32_t end)
 {
     const lks_engine_config *config = &engine->config;
     /* Under rejection the output depends on the drafts, so a hit must bring all that they need. */
     const bool needs_drafted = config->speculation.rejection && lks_has_draft_model(config);
-    lks_sequence *seq = run->seq;
+    const int32_t lag = seq->in_flight > 1 ? seq->lag_before : seq->draft_lag;
 
-    lks_sequence_mark(seq, engine->pool, end - run->lag_after);
+    if (seq->finish != LKS_REASON_NONE) { /* A run in the step behind is dropped. */
+        seq->computed = end;
+        seq->draft_lag = lag;
+    }
+    lks_sequence_mark(seq, engine->pool, end - lag);
     if (config->prefix_caching && seq->finish != LKS_REASON_NONFINITE)
         lks_sequence_publish(seq, engine->pool, needs_drafted ? seq->marked * seq->page_size : end);
     lks_sequence_slide(seq, engine->pool, lks_pages_behind(config, end - 1));
@@ -149,11 +155,7 @@ static void confirm(lks_engine *engine, const lks_flight_run *run, const Lks__Wi
     if (seq->slot == LKS_NO_SLOT)
         return; /* It was preempted meanwhile. */
     seq->computed += gained;
-    if (seq->finish != LKS_REASON_NONE) { /* A run in the step behind is dropped. */
-        seq->computed = end;
-        seq->draft_lag = LKS_MIN(LKS_MAX(seq->draft_lag, run->lag_after), end);
-    }
-    settle_pages(engine, run, end);
+    settle_pages(engine, seq, end);
 }
 
 static void count_round(lks_pace_step *paced, const lks_result *result)

@@ -158,9 +158,9 @@ void lks_sequence_publish(lks_sequence *seq, lks_pool *pool, int32_t confirmed)
     }
 }
 
-void lks_sequence_mark(lks_sequence *seq, lks_pool *pool, int32_t confirmed)
+void lks_sequence_mark(lks_sequence *seq, lks_pool *pool, int32_t drafted)
 {
-    const int32_t pages = LKS_MIN(confirmed, seq->computed - seq->draft_lag) / seq->page_size;
+    const int32_t pages = drafted / seq->page_size;
 
     for (seq->marked = LKS_MAX(seq->marked, seq->behind); seq->marked < pages; seq->marked++)
         lks_pool_mark_drafted(pool, seq->pages[seq->marked]);

@@ -27,6 +27,7 @@ typedef struct {
     int32_t computed;   /* counting steps in flight, but not their drafts */
     int32_t drafts;     /* in flight */
     int32_t draft_lag;  /* of the computed tokens, the last ones that a draft model may lack */
+    int32_t lag_before; /* draft_lag, as its latest run found it */
     int32_t next_score; /* the first prompt position that no step scores; prompt_length if none */
     int32_t prefix_hit;
 
@@ -101,8 +102,8 @@ void lks_sequence_grow(lks_sequence *seq, lks_pool *pool, int32_t n);
 /* Puts the pages that lie wholly below `confirmed` into the prefix cache. */
 void lks_sequence_publish(lks_sequence *seq, lks_pool *pool, int32_t confirmed);
 
-/* Marks the pages that lie wholly below `confirmed` as drafted, as far as they are. */
-void lks_sequence_mark(lks_sequence *seq, lks_pool *pool, int32_t confirmed);
+/* Marks the pages that lie wholly below `drafted`. */
+void lks_sequence_mark(lks_sequence *seq, lks_pool *pool, int32_t drafted);
 
 /* Gives up what it holds of its first `behind` pages. */
 void lks_sequence_slide(lks_sequence *seq, lks_pool *pool, int32_t behind);

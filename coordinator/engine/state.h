@@ -10,13 +10,12 @@
 typedef struct {
     lks_sequence *seq;
     lks_prefix prefix; /* to take from the cache first */
-    int32_t start,
-        n_tokens; /* a no-op has no tokens; a round in flight may yet move the start on */
+    int32_t start;     /* a round in flight may yet move it on */
+    int32_t n_tokens;  /* 0 for a no-op */
     int32_t n_logits;
     bool samples;     /* from its last row of logits; the other rows score the prompt */
     int32_t n_drafts; /* more tokens and rows of logits, if it is a round */
     int32_t draft_lag, draft_tokens; /* see Step */
-    int32_t lag_after;               /* the sequence's draft_lag, as this run leaves it */
     int32_t place, first_row;        /* among the runs and the rows of the message */
 } lks_flight_run;
 

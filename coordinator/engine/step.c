@@ -82,7 +82,6 @@ static void start_run(lks_engine *engine, lks_flight_run *run, bool draft_model)
     seq->pending += run->samples;
     if (lks_has_draft_model(&engine->config))
         seq->draft_lag += run->n_tokens - run->draft_tokens + (run->n_drafts > 0);
-    run->lag_after = seq->draft_lag;
 
     lks_sequence_grow(seq, engine->pool,
                       lks_sequence_reach(seq, seq->computed, run->n_drafts, &engine->config));
@@ -108,13 +107,17 @@ static void start_step(lks_engine *engine, const lks_plan *plan, lks_flight *fli
     for (size_t i = 0; i < plan->n_forks; i++)
         copy_partial_page(engine, &plan->forks[i]);
     paced->catches_up = draft_model && lks_rounds_plan_model(engine, flight);
-    for (size_t i = 0; i < flight->count; i++) /* The message has the rounds first. */
-        if (flight->items[i].n_drafts > 0)
-            start_run(engine, &flight->items[i], draft_model);
     for (size_t i = 0; i < flight->count; i++) {
         lks_flight_run *run = &flight->items[i];
 
         run->seq->in_flight++;
+        run->seq->lag_before = run->seq->draft_lag;
+        if (run->n_drafts > 0) /* The message has the rounds first. */
+            start_run(engine, run, draft_model);
+    }
+    for (size_t i = 0; i < flight->count; i++) {
+        lks_flight_run *run = &flight->items[i];
+
         if (run->n_tokens == 0)
             continue;
         if (run->n_drafts == 0)
