@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "coordinator/generate/settings.h"
 #include "coordinator/json_text.h"
 
 static void put_ids(lks_buf *out, const lks_request *request, const lks_score_list *output)
@@ -92,6 +93,7 @@ void lks_result_line(lks_buf *out, const char *id, const lks_request *request,
     if (sampling->prompt_logprobs >= 0)
         put_scores(out, &answer->prompt, true, sampling->prompt_logprobs > 0, tokenizer);
     lks_buf_printf(out, ", \"seed\": %" PRId64, (int64_t)sampling->seed);
+    lks_buf_printf(out, ", \"settings_hash\": \"%s\"", lks_hash_settings(request).hex);
     put_finish(out, request, choice);
     lks_buf_puts(out, "}\n");
 }

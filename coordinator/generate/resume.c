@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include "coordinator/generate/settings.h"
 #include "coordinator/service.h"
 
 enum { RECOMPUTED_RESULTS = 8, MAX_RESULT_BYTES = 1 << 30 };
@@ -180,6 +181,7 @@ static const char *find_difference(const json_t *line, const lks_claim *claim, i
     const lks_request *request = claim->request;
     const json_t *choice = json_object_get(line, "index"), *error = json_object_get(line, "error");
     const char *reason = json_string_value(json_object_get(line, "finish_reason"));
+    const char *settings = json_string_value(json_object_get(line, "settings_hash"));
     const int64_t length = (int64_t)json_array_size(json_object_get(line, "token_ids"));
 
     /* Before the id, which a line that cannot be read does not have. */
@@ -198,6 +200,9 @@ static const char *find_difference(const json_t *line, const lks_claim *claim, i
     if (length > request->sampling.max_tokens ||
         (length < request->sampling.max_tokens && reason && strcmp(reason, "length") == 0))
         return "max_tokens differs";
+    if (!settings || strcmp(settings, lks_hash_settings(request).hex) != 0)
+        return "temperature, stop or another such field differs, in that line or in a flag or "
+               "default that it takes";
     return NULL;
 }
 

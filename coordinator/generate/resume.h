@@ -2,8 +2,9 @@
  * the requests of this one. One thread only.
  *
  * A result does not say which model or options made it. So the last few are computed again, from
- * their seeds, and must come out the same. The others are checked by what they repeat of their
- * request. Every refusal is LKS_EEXIST, and names the line. */
+ * their seeds, and must come out the same. All are checked by what they repeat of their
+ * request, and by a hash of the rest (settings.h). Every refusal is LKS_EEXIST, and names the line.
+ */
 #pragma once
 
 #include "coordinator/request.h"

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import resource
 import shutil
 import signal
@@ -148,7 +149,7 @@ EDITS = {
     "one choice": (6, {"n": 1}, 7, "n differs"),
     "now bad": (0, {"top_p": 7}, 1, "now refused; line 1: top_p"),
     "now good": (3, {"prompt": "a"}, 4, "now accepted"),
-    "temperature of a late one": (16, {"temperature": 0}, 19, "what this run computes"),
+    "temperature": (1, {"temperature": 0.5}, 2, "temperature, stop or another such field"),
 }
 
 
@@ -159,6 +160,51 @@ def test_the_results_of_another_input_are_refused(batch, whole, edit):
     requests = [request | fields if i == index else request for i, request in enumerate(REQUESTS)]
     stderr = batch.refusal(b"".join(whole[:21]) + whole[21][:30], requests=requests)
     assert f"left as it was: line {line} " in stderr and cause in stderr
+
+
+# A value for each field that differs from its default and from FLAGS.
+HASHED = {
+    "min_tokens": 1,
+    "temperature": 0.5,
+    "top_p": 0.5,
+    "top_k": 1,
+    "min_p": 0.5,
+    "repetition_penalty": 0.5,
+    "frequency_penalty": 0.5,
+    "presence_penalty": 0.5,
+    "logit_bias": {"1": 0.5, "2": 1},
+    "stop": ["ab", "c"],
+    "stop_token_ids": [1, 2],
+    "ignore_eos": False,
+    "include_stop_str_in_output": True,
+    "skip_special_tokens": False,
+    "echo": True,
+    "logprobs": 1,
+    "prompt_logprobs": 0,
+}
+SHOWN = {"max_tokens", "seed", "n", "add_special_tokens", "chat_template_kwargs"}
+SHOWN |= {"add_generation_prompt", "continue_final_message"}
+NO_EFFECT = {"priority": 3, "cache_salt": "a"}
+
+
+def test_the_hash_tells_apart_every_field_that_a_result_does_not_show(lockstep, model):
+    section = lockstep.run("generate", "--help").stdout.split("\nRequest")[1].split("\n\n")[0]
+    flags = re.findall(r"^  --(?:no-)?([\w-]+)", section, re.MULTILINE)
+    assert {flag.replace("-", "_") for flag in flags} == {*HASHED, *SHOWN, *NO_EFFECT}
+
+    edits = [{}, *({name: value} for name, value in HASHED.items())]
+    edits += [{"logit_bias": {"1": 1, "2": 0.5}}, {"stop": ["a", "bc"]}, {"stop_token_ids": [3]}]
+    results = lockstep.generate(model, [{"prompt": "a"} | edit for edit in edits], *FLAGS)
+    assert len({result["settings_hash"] for result in results}) == len(edits)
+
+
+def test_the_same_settings_may_be_spelt_another_way(batch):
+    first = {"prompt": "a", "logit_bias": {"1": 1, "2": 2}, "top_k": 0, "temperature": 0.5}
+    batch.run(requests=[first], status=0)
+    before = batch.output.read_bytes()
+    again = {"logit_bias": {"2": 2.0, "1": 1}, "top_k": -1, "prompt": "a"} | NO_EFFECT
+    batch.run("--resume", "--temperature", 0.5, requests=[again], status=0)
+    assert batch.output.read_bytes() == before
 
 
 @pytest.mark.slow

@@ -73,7 +73,8 @@ def test_greedy_takes_the_best(result):
     + [(name, "sampled") for name in ("top_p 1", "top_k -1", "salt and priority")],
 )
 def test_edges_of_the_filters_leave_scores_alone(result, name, same_as):
-    assert result[name] | {"id": 0} == result[same_as] | {"id": 0}
+    ignored = {"id": 0, "settings_hash": 0}
+    assert result[name] | ignored == result[same_as] | ignored
 
 
 def test_seeds_matter_and_reproduce(result, lockstep, checkpoint):
