@@ -1,7 +1,7 @@
 /* Times attention and sampling alone, on Llama-3.1-8B's shapes, and prints a line of JSON for each
  * case. compare/peer/kernels.py times the peer's kernels in the same way and on the same data.
  *
- * A sample is one replay of a graph of CALLS calls. Planning is not in it. */
+ * A sample is one replay of a graph of several calls. Planning is not in it. */
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -10,7 +10,8 @@
 #include "coordinator/bench/rest.h"
 #include "kernels/kernels.h"
 
-enum { CALLS = 16, WARM_UP = 2, SAMPLES = 9 };
+enum { WARM_UP = 2, SAMPLES = 9 };
+enum { CALLS = 16, PREFILL_CALLS = 4 }; /* fewer, to end before the power limiter slows the GPU */
 enum { Q_HEADS = 32, KV_HEADS = 8, HEAD_DIM = 128, PAGE_SIZE = 16, VOCAB = 128256 };
 enum {
     QKV_WIDTH = (Q_HEADS + 2 * KV_HEADS) * HEAD_DIM,
@@ -31,6 +32,7 @@ typedef struct {
     lks_device *dev;
     LKS_VEC(void *) buffers; /* of the present case */
     float *logits;           /* [LOGIT_ROWS][LOGIT_STRIDE] on the host, made on first use */
+    int calls;               /* in a sample */
     lks_attention_args attention[CACHES];
     lks_sample_args sample;
 } bench;
@@ -154,6 +156,7 @@ static call_fn *plan_attention(bench *b, int seqs, int length, int queries, bool
         b->attention[i] = args;
     }
     b->k->attention_plan(b->dev, &args.batch);
+    b->calls = queries > 1 ? PREFILL_CALLS : CALLS;
     return call_attention;
 }
 
@@ -198,6 +201,7 @@ static call_fn *plan_sample(bench *b, int rows, int top_k)
         .workspace = allocate(b, b->k->sample_workspace(b->dev, rows, VOCAB)),
         .picks = allocate(b, (size_t)rows * sizeof(lks_pick))};
     free(seqs);
+    b->calls = CALLS;
     return call_sample;
 }
 
@@ -244,7 +248,7 @@ static call_fn *plan_case(bench *b, const char *name)
 
 static void run_calls(bench *b, call_fn *call)
 {
-    for (int i = 0; i < CALLS; i++)
+    for (int i = 0; i < b->calls; i++)
         call(b, i);
 }
 
@@ -289,7 +293,7 @@ static double time_calls(bench *b, call_fn *call)
     if (graph)
         k->graph_destroy(b->dev, graph);
     qsort(seconds, SAMPLES, sizeof *seconds, by_value);
-    return seconds[SAMPLES / 2] / CALLS;
+    return seconds[SAMPLES / 2] / b->calls;
 }
 
 static bool run_case(bench *b, const char *name)
@@ -299,7 +303,7 @@ static bool run_case(bench *b, const char *name)
     if (!call)
         return false;
     printf("{\"name\": \"%s\", \"seconds\": %.6g, \"calls\": %d, \"samples\": %d}\n", name,
-           time_calls(b, call), CALLS, SAMPLES);
+           time_calls(b, call), b->calls, SAMPLES);
     fflush(stdout);
     while (b->buffers.count > 0)
         b->k->free(b->dev, b->buffers.items[--b->buffers.count]);

@@ -91,8 +91,12 @@ class Repeats:
     samples: int
 
 
-KERNEL_CALLS = 16  # in one run
 REST_SECONDS = 0.7  # see coordinator/bench/rest.h
+
+
+def kernel_calls(case: Case) -> int:
+    """In one run. Prefill's runs are short, to end before the power limiter slows the GPU."""
+    return 4 if case.kind == "prefill-attention" else 16
 
 
 def repeats(case: Case) -> Repeats:
@@ -103,5 +107,5 @@ def repeats(case: Case) -> Repeats:
         # which are centred on the context.
         return Repeats(3 + (case.sizes[1] - 15 - 3 - 1) % 16, 31)
     if case.kind == "prefill":
-        return Repeats(1, min(max(16384 // case.sizes[0], 3), 15) | 1)
+        return Repeats(1, min(max(2048 // case.sizes[0], 3), 15) | 1)
     return Repeats(2, 9)

@@ -253,7 +253,7 @@ static lks_status time_decode(lks_runtime *rt, lks_bench_row row, bool drafting,
 static lks_status time_prefill(lks_runtime *rt, lks_bench_row row, bool profile, stopwatch *watch,
                                lks_error *err)
 {
-    const int32_t budget = rt->launcher->cuda ? 16384 : 512; /* tokens to time */
+    const int32_t budget = rt->launcher->cuda ? 2048 : 512; /* tokens to time */
     lks_engine_config config = rt->capacity;
 
     /* One prompt a step, or equal chunks of one. */

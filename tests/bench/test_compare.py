@@ -153,7 +153,7 @@ def test_kernels_are_repeated_as_often_as_the_peers(cpu_run):
     for case in chosen:
         figure = cpu_run.results.lockstep[case.name]
         assert figure["seconds"] > 0
-        assert figure["calls"] == cases.KERNEL_CALLS
+        assert figure["calls"] == cases.kernel_calls(case)
         assert figure["samples"] == cases.repeats(case).samples
 
 

@@ -4,24 +4,24 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ..cases import KERNEL_CALLS, Case, repeats
+from ..cases import Case, kernel_calls, repeats
 from . import gpu
 from .attention import Attention, Cache, Heads, upload
 from .batches import equal_spans, pages_for
 from .library import flashinfer
 
 CACHES, LOGIT_ROWS, LOGIT_DEVIATION, VOCAB = 4, 256, 3, 128256
-TOP_K, TOP_P = 50, 0.9
+TOP_K, TOP_P, MORE_INPUTS = 50, 0.9, 3
 
 
 def time_calls(case: Case, call: Callable[..., object], inputs: Sequence[object]) -> float:
     """The inputs are used in turn."""
 
     def calls() -> None:
-        for i in range(KERNEL_CALLS):
+        for i in range(kernel_calls(case)):
             call(inputs[i % len(inputs)])
 
-    return gpu.median_seconds(calls, repeats(case)) / KERNEL_CALLS
+    return gpu.median_seconds(calls, repeats(case)) / kernel_calls(case)
 
 
 def time_attention(heads: Heads, case: Case) -> float:
@@ -37,18 +37,28 @@ def time_attention(heads: Heads, case: Case) -> float:
 
 
 def time_sampling(case: Case) -> float:
+    """The peer gets the fastest of its ways, and under top-k the luckiest of a few inputs: its
+    search for the threshold takes more rounds on some rows than on others."""
     (rows,) = case.sizes
-    logits = LOGIT_DEVIATION * torch.randn(LOGIT_ROWS // rows, rows, VOCAB, device=gpu.DEVICE)
     sampling = flashinfer.sampling
+
+    def logits(batches: int) -> Sequence[torch.Tensor]:
+        return (LOGIT_DEVIATION * torch.randn(batches, rows, VOCAB, device=gpu.DEVICE)).unbind()
+
+    def top_p(probs: torch.Tensor) -> object:
+        return sampling.top_p_sampling_from_probs(probs, TOP_P)
+
     ways: list[Callable[[torch.Tensor], object]]
-    if case.kind == "top-k-top-p":  # the peer gets the faster of two ways
-        ways = [
-            lambda z: sampling.top_k_top_p_sampling_from_logits(z, TOP_K, TOP_P),
-            lambda z: sampling.top_k_top_p_sampling_from_probs(sampling.softmax(z), TOP_K, TOP_P),
-        ]
-    else:
-        ways = [
-            lambda z: sampling.top_p_sampling_from_probs(torch.softmax(z, dim=1), TOP_P),
-            lambda z: sampling.top_p_sampling_from_probs(sampling.softmax(z), TOP_P),
-        ]
-    return min(time_calls(case, way, logits.unbind()) for way in ways)
+    if case.kind == "top-p":
+        ways = [lambda z: top_p(torch.softmax(z, dim=1)), lambda z: top_p(sampling.softmax(z))]
+        inputs = logits(LOGIT_ROWS // rows)
+        return min(time_calls(case, way, inputs) for way in ways)
+    ways = [
+        lambda z: sampling.top_k_top_p_sampling_from_logits(z, TOP_K, TOP_P),
+        lambda z: sampling.top_k_top_p_sampling_from_probs(sampling.softmax(z), TOP_K, TOP_P),
+        lambda z: top_p(sampling.softmax(sampling.top_k_mask_logits(z, TOP_K))),
+    ]
+    inputs = logits(1)
+    times = {way: time_calls(case, way, inputs) for way in ways}
+    best = min(ways, key=times.__getitem__)
+    return min(times[best], *(time_calls(case, best, logits(1)) for _ in range(MORE_INPUTS)))
