@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # What bare.sh runs inside a root. The first argument names a function.
+set -euo pipefail
 checkout=/src/lockstep
 model=HuggingFaceTB/SmolLM2-135M-Instruct
 
