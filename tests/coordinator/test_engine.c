@@ -269,6 +269,47 @@ static void under_rejection_a_hit_never_costs_a_round(void **state)
     stop(&r);
 }
 
+/* Sequence 1 ends on a page whose last token is a draft, which the draft model never ran on.
+ * Sequence 2 trades its own page for that one, and stops before its run that would catch up. */
+static void a_dropped_run_marks_no_page_as_drafted(void **state)
+{
+    lks_engine_config config = fake_config(4, 8, 1, 8);
+    lks_sampling longer = sampling, stopping = sampling;
+    fake_answer first, second;
+
+    (void)state;
+    config.speculation = (lks_speculation){.tokens = 1, .model = true, .fixed = true};
+    longer.max_tokens = 3;
+    stopping.prompt_logprobs = 0; /* so that it takes no hit */
+    fake_answer_init(&first, &config, other, 2, 2, &longer);
+    fake_answer_init(&second, &config, first.tokens, 5, 5, &stopping);
+    stopping.stop_token_ids = second.tokens + 5;
+    stopping.n_stop_token_ids = 1;
+
+    rig r = {fake_engine(&config), fake_device_create(&config)};
+
+    step(&r, (lks_plan){ADMITS({1, other, 2, &longer}), RUNS({1, 2})});
+    finish(&r);
+    step(&r, (lks_plan){RUNS({1, 1})});
+    assert_int_equal(finish(&r)->n_accepted, 1);
+
+    step(&r, (lks_plan){RELEASES(1), ADMITS({2, first.tokens, 5, &stopping}), RUNS({2, 4})});
+    step(&r, (lks_plan){RUNS({2, 1})});
+    finish(&r);
+    step(&r, (lks_plan){RUNS({2, 1})});
+    assert_int_equal(finish(&r)->finish, LKS_REASON_STOP);
+    assert_true(finish(&r)->skipped);
+
+    fake_drafts = (fake_draft_counts){0};
+    step(&r, (lks_plan){RELEASES(2), ADMITS({3, first.tokens, 5, &longer}), RUNS({3, 1})});
+    assert_int_equal(finish(&r)->prefix_hit, 4);
+    step(&r, (lks_plan){RUNS({3, 1})});
+    assert_true(fake_drafts.rounds == 1 && fake_drafts.stale_rounds == 0);
+    fake_answer_free(&first);
+    fake_answer_free(&second);
+    stop(&r);
+}
+
 static void a_report_that_does_not_fit_is_refused(void **state)
 {
     enum { NUMBER, PICKS, TOPS, LOW_TOKEN, HIGH_TOKEN, UNFINISHED, UNKNOWN_FINISH, N_FAULTS };
@@ -338,6 +379,7 @@ int main(void)
         cmocka_unit_test(pages_are_cached_once_confirmed_and_not_after_a_clear),
         cmocka_unit_test(equal_pages_computed_side_by_side_become_one),
         cmocka_unit_test(under_rejection_a_hit_never_costs_a_round),
+        cmocka_unit_test(a_dropped_run_marks_no_page_as_drafted),
         cmocka_unit_test(a_report_that_does_not_fit_is_refused),
         cmocka_unit_test(a_configuration_that_cannot_work_is_refused),
     };
