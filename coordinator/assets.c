@@ -162,6 +162,18 @@ void lks_assets_describe(const lks_assets *assets, lks_buf *facts)
                        assets->draft.dir ? lks_identity_get(assets->draft.identity) : 0);
 }
 
+void lks_assets_pin_date(lks_assets *assets)
+{
+    const time_t seconds = time(NULL);
+    struct tm now;
+
+    if (assets->chat_date.tm_mday || !localtime_r(&seconds, &now))
+        return;
+    assets->chat_date =
+        (struct tm){.tm_year = now.tm_year, .tm_mon = now.tm_mon, .tm_mday = now.tm_mday};
+    timegm(&assets->chat_date);
+}
+
 int32_t lks_assets_context(const lks_assets *assets)
 {
     return assets->config.max_positions ? assets->config.max_positions : DEFAULT_CONTEXT;

@@ -45,6 +45,9 @@ lks_status lks_assets_load_tokenizer(lks_assets *assets, lks_error *err);
  * be loaded. The first call waits for the weights' hash, and only one thread may make calls. */
 void lks_assets_describe(const lks_assets *assets, lks_buf *facts);
 
+/* Unless a date is set, sets today's as --chat-template-date would. For the only thread. */
+void lks_assets_pin_date(lks_assets *assets);
+
 /* The longest context that the config allows, or the default if it names none. */
 int32_t lks_assets_context(const lks_assets *assets);
 

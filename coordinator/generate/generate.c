@@ -124,6 +124,8 @@ static lks_status prepare(generation *g, const lks_options *options, const lks_l
     LKS_TRY(lks_batch_check_defaults(g->defaults, &g->assets, err));
     LKS_TRY(lks_runtime_start(options, &g->assets, launcher, &g->runtime, err));
     lks_runtime_log(g->runtime);
+    if (generate->input) /* Results with two dates in their prompts could never be resumed. */
+        lks_assets_pin_date(&g->assets);
     g->service = lks_service_create(g->runtime);
     g->batch = lks_batch_create(g->service, g->runtime, generate, g->defaults, is_plain(generate),
                                 g->resume);

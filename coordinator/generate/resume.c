@@ -194,7 +194,8 @@ static const char *find_difference(const json_t *line, const lks_claim *claim, i
     if (!choice != (request->n == 1) || json_integer_value(choice) != index)
         return "n differs";
     if (!has_tokens(json_object_get(line, "prompt_token_ids"), &request->prompt))
-        return "the prompt's tokens differ";
+        return "the prompt's tokens differ (if a chat template wrote the date into it, give that "
+               "day with --chat-template-date)";
     if ((uint64_t)json_integer_value(json_object_get(line, "seed")) != request->sampling.seed)
         return "the seed differs";
     if (length > request->sampling.max_tokens ||

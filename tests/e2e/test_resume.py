@@ -207,6 +207,19 @@ def test_the_same_settings_may_be_spelt_another_way(batch):
     assert batch.output.read_bytes() == before
 
 
+def test_a_batch_keeps_one_date_with_which_it_can_be_resumed(batch):
+    """The time of day stands in for a midnight that passes."""
+    flags = ["--chat", "--echo", "--chat-template", "{{ strftime_now('%Y-%m-%d %a %H:%M:%S') }}"]
+    batch.run(*flags, requests=REQUESTS[:2], status=0)
+    before = batch.output.read_bytes()
+    first, _ = before.splitlines(keepends=True)
+    flags += ["--chat-template-date"]
+    stderr = batch.refusal(first, *flags, "2024-02-29", requests=REQUESTS[:2])
+    assert "--chat-template-date" in stderr
+    batch.run("--resume", *flags, json.loads(first)["text"][:10], requests=REQUESTS[:2], status=0)
+    assert batch.output.read_bytes() == before
+
+
 @pytest.mark.slow
 def test_results_past_the_input_are_refused(batch, whole):
     assert "line 7 lies past the input's end" in batch.refusal(
