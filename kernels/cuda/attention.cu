@@ -18,7 +18,7 @@ constexpr int MAX_STREAMS = 5; /* of one sequence: enough for 8 drafts in groups
  * prefill, with a block for each sequence and KV head, would leave most multiprocessors idle. */
 int streams_each(const Device &d, const lks_heads &heads, int seqs)
 {
-    return std::clamp(d.multiprocessors / LKS_MAX(seqs * heads.kv_heads, 1), 1, MAX_STREAMS);
+    return std::clamp(d.multiprocessors / 2 / LKS_MAX(seqs * heads.kv_heads, 1), 1, MAX_STREAMS);
 }
 
 int most_tiles(const lks_heads &heads, int seqs, int rows)
@@ -182,6 +182,7 @@ __device__ int64_t find_start(const Plan &plan, Line line, int index, Stretch &s
 
     stretch.head = within / of.spans;
     stretch.index = of.first_state < 0 ? 0 : within % of.spans;
+    stretch.skip = stretch.index;
     return of.first_unit + stretch.head * of.spans + stretch.index;
 }
 
@@ -224,6 +225,26 @@ __global__ void __launch_bounds__(THREADS) make_plan(const __grid_constant__ Pla
     cut_line(args.a.heads, args.a.plan, line);
 }
 
+/* Under a block-sparse mask, finding a stretch's first span takes a walk, which the layers share.
+ * Launch: a warp for each stretch. */
+__global__ void __launch_bounds__(32) skip_hidden_spans(const __grid_constant__ Attention a)
+{
+    wait_for_previous();
+
+    Stretch &stretch = a.plan.stretches[blockIdx.x];
+    if (stretch.index == 0)
+        return;
+
+    const Viewers viewers(a, a.plan.streams[stretch.stream].seq, stretch.head, 0, DECODE_ROWS, 1);
+    SpanWalk walk(a.mask, viewers);
+    for (int i = stretch.index; i > 0; i--)
+        walk.next(a.mask);
+
+    const int span = walk.next(a.mask).span;
+    if (threadIdx.x == 0)
+        stretch.skip = span - oldest_key(a.mask, viewers.first_position) / SPAN;
+}
+
 } // namespace
 
 size_t attention_workspace(lks_device *dev, const lks_attention_limits *limits)
@@ -244,6 +265,8 @@ void attention_plan(lks_device *dev, const lks_attention_batch *batch)
     if (batch->mask.block)
         d.launch("attention's plan", {batch->n_seqs, THREADS}, count_spans, args);
     d.launch("attention's plan", {1, THREADS}, make_plan, args);
+    if (batch->mask.block)
+        d.launch("attention's plan", {args.a.plan.n_stretches, 32}, skip_hidden_spans, args.a);
     d.settle();
 }
 

@@ -46,8 +46,9 @@ struct Stream {
 };
 
 /* Where one block's stretch of that line starts. */
-struct alignas(16) Stretch {
+struct Stretch {
     int stream, head, index, units;
+    int skip; /* the head's spans before this one, with those that its mask hides */
 };
 
 /* A head that was cut, and so is left as `count` states for each of its rows. */

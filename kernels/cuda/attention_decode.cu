@@ -50,10 +50,9 @@ struct Cursor {
     SpanWalk walk;
     Seen seen;
 
-    __device__ __forceinline__ Cursor(const Attention &a, const Stream &in, int number, int kv_head,
-                                      int first)
-        : of(in), stream(number), head(kv_head), index(first),
-          walk(a.mask, Viewers(a, in.seq, kv_head, 0, DECODE_ROWS, 1), first),
+    __device__ __forceinline__ Cursor(const Attention &a, const Stream &in, const Stretch &start)
+        : of(in), stream(start.stream), head(start.head), index(start.index),
+          walk(a.mask, Viewers(a, in.seq, head, 0, DECODE_ROWS, 1), start.skip),
           seen(walk.next(a.mask))
     {
     }
@@ -68,7 +67,7 @@ struct Cursor {
             head = 0;
             of = a.plan.streams[++stream];
         }
-        *this = Cursor(a, of, stream, head, 0);
+        *this = Cursor(a, of, {stream, head, 0, 0, 0});
     }
 
     template <int D>
@@ -166,15 +165,25 @@ __device__ __forceinline__ void load_queries(const Attention &a, const Cursor &a
         copy_async(to(row, chunk), mine.q(a) + 8 * chunk, mine.valid);
 }
 
+template <int D>
+__device__ __forceinline__ RowMasks<false> masks_of(const Attention &a, const Cursor &at)
+{
+    RowMasks<false> masks;
+
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+        masks.set(a, half, Query(a, at.of.seq, at.head, Partial<D>::row_of(half)));
+    return masks;
+}
+
 /* This warp's 32 keys. Leaves each row's largest score in shared memory. */
 template <class T, int D>
-__device__ __forceinline__ void score(const Attention &a, const Cursor &at, Shared<D> &shared,
-                                      float (&s)[16])
+__device__ __forceinline__ void score(const Attention &a, int span, const RowMasks<false> &masks,
+                                      Shared<D> &shared, float (&s)[16])
 {
     const Padded<D> q = {shared_address(shared.q)};
     const SpanTile<D> k = {shared_address(shared.k)};
     const int warp = threadIdx.x / 32;
-    RowMasks<false> masks;
 
 #pragma unroll
     for (int c = 0; c < D; c += 16) {
@@ -187,10 +196,7 @@ __device__ __forceinline__ void score(const Attention &a, const Cursor &at, Shar
             mma_16x16<T>(s + key / 2, queries, keys);
         }
     }
-#pragma unroll
-    for (int half = 0; half < 2; half++)
-        masks.set(a, half, Query(a, at.of.seq, at.head, Partial<D>::row_of(half)));
-    masks.apply(a, at.seen.span * SPAN + 32 * warp, s);
+    masks.apply(a, span * SPAN + 32 * warp, s);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const float most = row_max(s, half);
@@ -265,7 +271,7 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? 3 : 2)
             wait_for_previous();
         return;
     }
-    Cursor at(a, a.plan.streams[stretch.stream], stretch.stream, stretch.head, stretch.index);
+    Cursor at(a, a.plan.streams[stretch.stream], stretch);
     Keys<D> keys = at.keys<D>(a);
     keys.prefetch(a, a.cache.k);
     keys.prefetch(a, a.cache.v);
@@ -276,6 +282,7 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? 3 : 2)
     keys.load(a, a.cache.v, v, policy);
     commit_copies();
 
+    RowMasks<false> masks = masks_of<D>(a, at);
     Partial<D> total;
     bool leads = at.index == 0;
     for (int left = stretch.units; left > 0; left--) {
@@ -289,7 +296,7 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? 3 : 2)
         }
         wait_for_copies<1>();
         __syncthreads();
-        score<T>(a, at, shared, s);
+        score<T>(a, at.seen.span, masks, shared, s);
         __syncthreads();
         if (left > 1 && next.index == 0)
             load_queries(a, next, q);
@@ -315,6 +322,7 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? 3 : 2)
                 total.template store<T>(a, at);
             total = {};
             leads = true;
+            masks = masks_of<D>(a, next);
         } else if (leads && left == 1) {
             total.save(a, at);
         }

@@ -60,13 +60,10 @@ struct Seen {
 class SpanWalk
 {
   public:
+    /* Starts `skip` spans after the oldest key's. */
     __device__ __forceinline__ SpanWalk(const lks_mask &m, const Viewers &v, int skip = 0)
-        : viewers(v), base(oldest_key(m, v.first_position) / SPAN - AT_ONCE)
+        : viewers(v), base(oldest_key(m, v.first_position) / SPAN + skip - AT_ONCE)
     {
-        if (!m.block)
-            base += skip;
-        for (int i = 0; m.block && i < skip; i++)
-            next(m);
     }
 
     /* After the last, a span that lies past every viewer, with no halves. */

@@ -40,8 +40,7 @@ __device__ void load_rows(Stage to, const void *matrix, int first_row, int rows,
         const bool valid = first_row + r < rows && column + 8 * chunk < end;
         const int64_t at = valid ? int64_t(first_row + r) * k + column + 8 * chunk : 0;
 
-        copy_async(to.at(TO_ROW + r / 8 * 8, threadIdx.x / 8 % 8, 0, chunk), &half8(matrix, at),
-                   valid);
+        copy_async(to.at(TO_ROW + r, chunk), &half8(matrix, at), valid);
     }
 }
 

@@ -14,15 +14,21 @@ struct SwizzledTile {
 
     uint32_t start; /* a multiple of 128 */
 
-    /* Chunk `chunk + j` of row `row + i`, for row and chunk that are multiples of 8. */
+    __device__ __forceinline__ uint32_t at(unsigned row, unsigned chunk) const
+    {
+        return start + (row * 128 + 16 * (chunk % 8 ^ row % 8) + chunk / 8 * PANEL_BYTES);
+    }
+
+    /* at(row + i, chunk + j), for row and chunk that are multiples of 8. In a loop over i and chunk
+     * this form keeps one address in a register, and not eight. */
     __device__ __forceinline__ uint32_t at(int row, int i, int chunk, int j) const
     {
         return ((start + row * 128 + 16 * j) ^ 16 * i) + i * 128 + chunk / 8 * PANEL_BYTES;
     }
 
-    /* This lane's address for load_matrices() of the 16x16 block at (row, column). `down` takes the
-     * four matrices column by column: an A operand, or two transposed B operands. `across` takes
-     * them row by row: two B operands. */
+    /* This lane's address for load_matrices() of the 16x16 block at (row, column), both multiples
+     * of 16. `down` takes the four matrices column by column: an A operand, or two transposed B
+     * operands. `across` takes them row by row: two B operands. */
     __device__ __forceinline__ uint32_t down(int row, int column) const
     {
         return of_lane(row, column, threadIdx.x / 8 % 2, threadIdx.x / 16 % 2);
@@ -36,7 +42,7 @@ struct SwizzledTile {
   private:
     __device__ __forceinline__ uint32_t of_lane(int row, int column, int lower, int right) const
     {
-        return at(row + 8 * lower, threadIdx.x % 8, column / 64 * 8, column % 64 / 8 + right);
+        return at(8 * lower + threadIdx.x % 8, column / 8 + right) + row * 128;
     }
 };
 
