@@ -87,6 +87,12 @@ struct Attention {
     const void *q;
     lks_kv_cache cache;
     void *out;
+
+    /* Causal, and nothing else. */
+    bool plain() const
+    {
+        return !mask.window && !mask.block && !slopes;
+    }
 };
 
 void attend_decode(Device &d, lks_dtype dtype, const Attention &a);
@@ -172,21 +178,22 @@ struct Keys {
     __device__ __forceinline__ void load(const Attention &a, const void *cache, SpanTile<D> to,
                                          Policy... policy) const
     {
-        const auto copy = [&](int i, const uint4 *from) {
+        const auto copy = [&](int i, const uint4 *from, auto... hint) {
 #pragma unroll
             for (int chunk = 0; chunk < D / 8; chunk += 8)
                 if (D % 64 == 0 || chunk + threadIdx.x % 8 < D / 8)
                     copy_async(to.at(row(), i, chunk, threadIdx.x % 8), from + chunk,
-                               valid >> i & 1, policy...);
+                               valid >> i & 1, hint...);
         };
 
         if (a.heads.page_size >= 8) {
             const uint4 *from = find(a, cache, page, first) + threadIdx.x % 8;
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                copy(i, from + i * (D / 8));
+                copy(i, from + i * (D / 8), policy...);
             return;
         }
+        /* No policy, as the counter would be a uniform part of the address: see copy_async(). */
 #pragma unroll 1
         for (int i = 0; i < 8; i++) {
             const int its_page = valid >> i & 1 ? pages[(first + i) >> a.page_shift] : 0;

@@ -44,25 +44,41 @@ struct Shared {
 };
 
 /* A unit of the line. */
-struct Cursor {
+struct Unit {
     Stream of;
     int stream, head, index; /* among the head's spans */
+
+    __device__ __forceinline__ int rows(const Attention &a) const
+    {
+        return of.seq.q_len * a.heads.group;
+    }
+
+    template <int D>
+    __device__ __forceinline__ float *state(const Attention &a, int row) const
+    {
+        const int number = of.first_state + (head * of.spans + index) * rows(a) + row;
+
+        return a.plan.states + int64_t(number) * (D + 4);
+    }
+};
+
+/* Moves along the line, and knows which span a unit stands for. */
+template <bool PLAIN>
+struct Cursor : Unit {
     SpanWalk walk;
     Seen seen;
 
     __device__ __forceinline__ Cursor(const Attention &a, const Stream &in, const Stretch &start)
-        : of(in), stream(start.stream), head(start.head), index(start.index),
-          walk(a.mask, Viewers(a, in.seq, head, 0, DECODE_ROWS, 1), start.skip),
-          seen(walk.next(a.mask))
+        : Unit{in, start.stream, start.head, start.index},
+          walk(a.mask, Viewers(a, in.seq, head, 0, DECODE_ROWS, 1), start.skip)
     {
+        find_span(a);
     }
 
     __device__ __forceinline__ void advance(const Attention &a)
     {
-        if (++index < of.spans) {
-            seen = walk.next(a.mask);
-            return;
-        }
+        if (++index < of.spans)
+            return find_span(a);
         if (++head == a.heads.kv_heads) {
             head = 0;
             of = a.plan.streams[++stream];
@@ -76,17 +92,10 @@ struct Cursor {
         return Keys<D>(a, of.seq, head, seen.span, seen.halves);
     }
 
-    __device__ __forceinline__ int rows(const Attention &a) const
+  private:
+    __device__ __forceinline__ void find_span(const Attention &a)
     {
-        return of.seq.q_len * a.heads.group;
-    }
-
-    template <int D>
-    __device__ __forceinline__ float *state(const Attention &a, int row) const
-    {
-        const int number = of.first_state + (head * of.spans + index) * rows(a) + row;
-
-        return a.plan.states + int64_t(number) * (D + 4);
+        seen = PLAIN ? Seen{index, 3} : walk.next(a.mask);
     }
 };
 
@@ -124,7 +133,7 @@ struct Partial {
             o[i / 8][i % 8] = folds[i % 4 / 2](o[i / 8][i % 8], span.o[i / 8][i % 8]);
     }
 
-    __device__ __forceinline__ void save(const Attention &a, const Cursor &at) const
+    __device__ __forceinline__ void save(const Attention &a, const Unit &at) const
     {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -141,7 +150,7 @@ struct Partial {
     }
 
     template <class T>
-    __device__ __forceinline__ void store(const Attention &a, const Cursor &at) const
+    __device__ __forceinline__ void store(const Attention &a, const Unit &at) const
     {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -156,7 +165,7 @@ struct Partial {
 };
 
 template <int D>
-__device__ __forceinline__ void load_queries(const Attention &a, const Cursor &at, Padded<D> to)
+__device__ __forceinline__ void load_queries(const Attention &a, const Unit &at, Padded<D> to)
 {
     const int row = threadIdx.x / 8;
     const Query mine(a, at.of.seq, at.head, row);
@@ -165,10 +174,10 @@ __device__ __forceinline__ void load_queries(const Attention &a, const Cursor &a
         copy_async(to(row, chunk), mine.q(a) + 8 * chunk, mine.valid);
 }
 
-template <int D>
-__device__ __forceinline__ RowMasks<false> masks_of(const Attention &a, const Cursor &at)
+template <int D, bool PLAIN>
+__device__ __forceinline__ RowMasks<PLAIN> masks_of(const Attention &a, const Unit &at)
 {
-    RowMasks<false> masks;
+    RowMasks<PLAIN> masks;
 
 #pragma unroll
     for (int half = 0; half < 2; half++)
@@ -177,8 +186,8 @@ __device__ __forceinline__ RowMasks<false> masks_of(const Attention &a, const Cu
 }
 
 /* This warp's 32 keys. Leaves each row's largest score in shared memory. */
-template <class T, int D>
-__device__ __forceinline__ void score(const Attention &a, int span, const RowMasks<false> &masks,
+template <class T, int D, bool PLAIN>
+__device__ __forceinline__ void score(const Attention &a, int span, const RowMasks<PLAIN> &masks,
                                       Shared<D> &shared, float (&s)[16])
 {
     const Padded<D> q = {shared_address(shared.q)};
@@ -254,7 +263,9 @@ __device__ __forceinline__ void gather(const Shared<D> &shared, Partial<D> &span
     }
 }
 
-template <class T, int D>
+/* A short step runs each instruction about once, and waits mostly for fetching them. So the masks'
+ * code costs time even where it is jumped over, and PLAIN leaves it out. */
+template <class T, int D, bool PLAIN>
 __global__ void __launch_bounds__(THREADS, D <= 128 ? 3 : 2)
     decode_attention(const __grid_constant__ Attention a)
 {
@@ -271,7 +282,7 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? 3 : 2)
             wait_for_previous();
         return;
     }
-    Cursor at(a, a.plan.streams[stretch.stream], stretch);
+    Cursor<PLAIN> at(a, a.plan.streams[stretch.stream], stretch);
     Keys<D> keys = at.keys<D>(a);
     keys.prefetch(a, a.cache.k);
     keys.prefetch(a, a.cache.v);
@@ -282,11 +293,11 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? 3 : 2)
     keys.load(a, a.cache.v, v, policy);
     commit_copies();
 
-    RowMasks<false> masks = masks_of<D>(a, at);
+    RowMasks<PLAIN> masks = masks_of<D, PLAIN>(a, at);
     Partial<D> total;
     bool leads = at.index == 0;
     for (int left = stretch.units; left > 0; left--) {
-        Cursor next = at;
+        Cursor<PLAIN> next = at;
         Partial<D> span;
         float s[16] = {};
 
@@ -322,7 +333,7 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? 3 : 2)
                 total.template store<T>(a, at);
             total = {};
             leads = true;
-            masks = masks_of<D>(a, next);
+            masks = masks_of<D, PLAIN>(a, next);
         } else if (leads && left == 1) {
             total.save(a, at);
         }
@@ -345,7 +356,9 @@ void attend_decode(Device &d, lks_dtype dtype, const Attention &a)
                    "head size %d needs %zu KiB of shared memory, and this GPU has %zu KiB", D,
                    sizeof(Shared<D>) / 1024, d.max_shared / 1024);
         d.launch("decode attention", {a.plan.n_stretches, THREADS, shared},
-                 LKS_FOR_DTYPE(dtype, decode_attention<T, D>), a);
+                 a.plain() ? LKS_FOR_DTYPE(dtype, decode_attention<T, D, true>)
+                           : LKS_FOR_DTYPE(dtype, decode_attention<T, D, false>),
+                 a);
     });
 }
 

@@ -175,15 +175,13 @@ __global__ void __launch_bounds__(THREADS, 1) hopper_attention(const __grid_cons
 
 bool attend_prefill_hopper(Device &d, lks_dtype dtype, const Attention &a, int most_tiles)
 {
-    const bool plain = !a.mask.window && !a.mask.block && !a.slopes;
-
     return with_size<64, 128>(a.heads.head_dim, [&](auto size) {
         constexpr int D = decltype(size)::value;
         const int blocks = LKS_MIN(most_tiles * a.heads.kv_heads, d.multiprocessors);
 
         d.launch("prefill attention", {blocks, THREADS, Ring<D>::BYTES},
-                 plain ? LKS_FOR_DTYPE(dtype, hopper_attention<T, D, true>)
-                       : LKS_FOR_DTYPE(dtype, hopper_attention<T, D, false>),
+                 a.plain() ? LKS_FOR_DTYPE(dtype, hopper_attention<T, D, true>)
+                           : LKS_FOR_DTYPE(dtype, hopper_attention<T, D, false>),
                  a);
     });
 }

@@ -65,6 +65,8 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void *from, bool v
                  : "memory");
 }
 
+/* `to` must not be a sum with a term that the whole warp shares, other than a constant. CUDA 13.0's
+ * ptxas may keep that in a uniform register, and then emits an illegal LDGSTS with `desc[UR1]`. */
 __device__ __forceinline__ void copy_async(uint32_t to, const void *from, bool valid,
                                            uint64_t policy)
 {

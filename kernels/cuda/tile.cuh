@@ -23,7 +23,7 @@ struct SwizzledTile {
      * this form keeps one address in a register, and not eight. */
     __device__ __forceinline__ uint32_t at(int row, int i, int chunk, int j) const
     {
-        return ((start + row * 128 + 16 * j) ^ 16 * i) + i * 128 + chunk / 8 * PANEL_BYTES;
+        return ((start + row * 128) ^ 16 * j ^ 16 * i) + i * 128 + chunk / 8 * PANEL_BYTES;
     }
 
     /* This lane's address for load_matrices() of the 16x16 block at (row, column), both multiples
