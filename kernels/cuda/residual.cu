@@ -78,12 +78,18 @@ __global__ void __launch_bounds__(MAX_NORM_THREADS, STEP == HALF_TREE ? 2 : 1)
                 f(i, column);
         }
     };
-    Float8 h[CHUNKS];
+    /* Where registers allow, the gains are loaded while the product still runs. */
+    constexpr bool ROOMY = CHUNKS == 1 && STEP == 1;
+    Float8 h[CHUNKS], gain[CHUNKS];
+    const auto load_gain = [&](int i, int column) { gain[i] = float8(a.gain, column); };
     const float scale = a.first && a.first_scale != 0 ? a.first_scale : 1;
     float sum = 0, squares = 0;
 
     start_next();
-    each_chunk([&](int, int column) { prefetch_l2(a.gain + column); });
+    if constexpr (ROOMY)
+        each_chunk(load_gain);
+    else
+        each_chunk([&](int, int column) { prefetch_l2(a.gain + column); });
     const int64_t token = a.gather ? a.gather[blockIdx.x] : blockIdx.x, row = token * a.hidden;
     wait_for_previous();
 
@@ -107,8 +113,8 @@ __global__ void __launch_bounds__(MAX_NORM_THREADS, STEP == HALF_TREE ? 2 : 1)
         for (const float x : h[i].at)
             sum += x;
     });
-    Float8 gain[CHUNKS];
-    each_chunk([&](int i, int column) { gain[i] = float8(a.gain, column); });
+    if constexpr (!ROOMY)
+        each_chunk(load_gain);
 
     const float mean = a.norm == LKS_NORM_LAYER ? block_reduce(sum, Sum()) / a.hidden : 0;
     each_chunk([&](int i, int) {
@@ -147,7 +153,8 @@ void add_norm(lks_device *dev, const lks_add_norm_args *args)
     static_assert(LKS_MAX_HIDDEN <= 2 * 8 * MAX_NORM_THREADS);
     const int chunks = LKS_CEIL_DIV(args->hidden, 8 * MAX_NORM_THREADS);
     const int threads = LKS_ROUND_UP(LKS_CEIL_DIV(args->hidden, 8 * chunks), 32);
-    bool halves = true; /* The usual case needs so few registers that twice the rows fit. */
+    /* Prefill's usual two parts need so few registers that twice the rows fit. */
+    bool halves = args->rows > device(dev).multiprocessors;
 
     for (int i = 0; i < LKS_LEAVES; i++)
         halves &= i % HALF_TREE == 0 || !args->parts.at[i];

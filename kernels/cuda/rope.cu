@@ -40,41 +40,49 @@ __device__ void normalise(Float8 &x, float rstd, const Float8 gain)
         x.at[i] = x.at[i] * rstd * gain.at[i];
 }
 
-template <class T>
+/* All that does not need the product's output comes before the wait. */
+template <class T, bool NORM>
 __global__ void __launch_bounds__(THREADS) rotate_and_append(const lks_rope_args a)
 {
     const lks_heads &h = a.heads;
     const int heads = h.q_heads + 2 * h.kv_heads, row = blockIdx.x;
     const int index = blockIdx.y * THREADS + threadIdx.x;
     const int head = index / lanes_for(h.head_dim), piece = index % lanes_for(h.head_dim);
-    const bool live = head < heads && 16 * piece < h.head_dim;
+    const int slot = a.slots[row];
+    const bool live = slot >= 0 && head < heads && 16 * piece < h.head_dim;
     const bool is_v = head >= h.q_heads + h.kv_heads, turns = !is_v && 16 * piece < a.rotary_dim;
     const int low = turns ? 8 * piece : 16 * piece, high = low + (turns ? a.rotary_dim / 2 : 8);
-    const int slot = a.slots[row];
+    T *from = static_cast<T *>(a.qkv) + (int64_t(row) * heads + head) * h.head_dim, *to = from;
     Float8 cosine, sine;
 
     start_next();
-    if (turns && slot >= 0) {
+    if (live && turns) {
         const int64_t angles = int64_t(a.positions[row]) * a.rotary_dim;
 
         cosine = float8(a.rope, angles + low);
         sine = float8(a.rope, angles + high);
     }
+    if (head >= h.q_heads) {
+        const int kv_head = head - h.q_heads - (is_v ? h.kv_heads : 0);
+
+        to = static_cast<T *>(is_v ? a.cache.v : a.cache.k) +
+             slot / h.page_size * a.cache.page_stride +
+             (kv_head * h.page_size + slot % h.page_size) * h.head_dim;
+    }
     wait_for_previous();
-    if (slot < 0)
+    if (!NORM && !live)
         return;
 
-    T *vector = static_cast<T *>(a.qkv) + (int64_t(row) * heads + head) * h.head_dim;
-    Float8 x = unpack<T>(live ? half8(vector, low) : uint4{});
-    Float8 y = unpack<T>(live ? half8(vector, high) : uint4{});
+    Float8 x = unpack<T>(live ? half8(from, low) : uint4{});
+    Float8 y = unpack<T>(live ? half8(from, high) : uint4{});
     if (live && a.bias) {
         x += float8(a.bias, head * h.head_dim + low);
         y += float8(a.bias, head * h.head_dim + high);
     }
-    const float rstd = a.q_gain ? inverse_rms(x, y, h.head_dim, a.eps) : 1;
+    const float rstd = NORM ? inverse_rms(x, y, h.head_dim, a.eps) : 1;
     if (!live)
         return;
-    if (a.q_gain && !is_v) {
+    if (NORM && !is_v) {
         const float *gain = head < h.q_heads ? a.q_gain : a.k_gain;
 
         normalise(x, rstd, float8(gain, low));
@@ -87,15 +95,8 @@ __global__ void __launch_bounds__(THREADS) rotate_and_append(const lks_rope_args
         y.at[i] = fmaf(y.at[i], cosine.at[i], x.at[i] * sine.at[i]);
         x.at[i] = turned;
     }
-    if (head >= h.q_heads) {
-        const int kv_head = head - h.q_heads - (is_v ? h.kv_heads : 0);
-
-        vector = static_cast<T *>(is_v ? a.cache.v : a.cache.k) +
-                 slot / h.page_size * a.cache.page_stride +
-                 (kv_head * h.page_size + slot % h.page_size) * h.head_dim;
-    }
-    half8(vector, low) = pack<T>(x);
-    half8(vector, high) = pack<T>(y);
+    half8(to, low) = pack<T>(x);
+    half8(to, high) = pack<T>(y);
 }
 
 } // namespace
@@ -106,7 +107,9 @@ void rope_append(lks_device *dev, const lks_rope_args *args)
     const int pieces = (h.q_heads + 2 * h.kv_heads) * lanes_for(h.head_dim);
 
     device(dev).launch("rope_append", {dim3(args->rows, LKS_CEIL_DIV(pieces, THREADS)), THREADS},
-                       LKS_FOR_DTYPE(args->dtype, rotate_and_append<T>), *args);
+                       args->q_gain ? LKS_FOR_DTYPE(args->dtype, rotate_and_append<T, true>)
+                                    : LKS_FOR_DTYPE(args->dtype, rotate_and_append<T, false>),
+                       *args);
 }
 
 } // namespace lks
