@@ -129,7 +129,8 @@ typedef struct {
 /* Adds the bias to q, k and v; with gains, takes each head of q and k to x * rstd * gain (RMS);
  * rotates q and k; and rounds once. q stays in place, and k and v go to the cache.
  * A row whose slot is negative is left alone. For i < rotary_dim / 2, the pair
- * (a, b) at (i, i + rotary_dim / 2) becomes (a*cos - b*sin, b*cos + a*sin). */
+ * (a, b) at (i, i + rotary_dim / 2) becomes (a*cos - b*sin, b*cos + a*sin).
+ * A v that is not finite may be stored in any way that spoils just the rows that attend to it. */
 typedef struct {
     lks_dtype dtype;
     int rows;

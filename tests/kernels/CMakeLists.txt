@@ -1,6 +1,6 @@
 add_executable(test_kernels main.c harness.c arrays.c attention.c attention_batches.c batch.c
-                            chain.c device.c drafts.c operators.c products.c rounds.c rows.c
-                            sample.c sample_reference.c)
+                            chain.c device.c drafts.c operators.c overflow.c products.c
+                            rounds.c rows.c sample.c sample_reference.c)
 target_link_libraries(test_kernels PRIVATE lks_kernels PkgConfig::CMOCKA)
 set_target_properties(test_kernels PROPERTIES
                       RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/testbin)

@@ -103,6 +103,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_attention),
         cmocka_unit_test(test_attention_variants),
         cmocka_unit_test(test_attention_sparse_sweep),
+        cmocka_unit_test(test_overflow),
     };
 
     /* Reusing large blocks saves half the run, which would go to page faults. */

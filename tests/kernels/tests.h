@@ -14,6 +14,7 @@ void test_rope(void **state);
 void test_attention(void **state);
 void test_attention_variants(void **state);
 void test_attention_sparse_sweep(void **state);
+void test_overflow(void **state);
 void test_scatter(void **state);
 void test_prepare_and_commit(void **state);
 void test_commit_rounds(void **state);
