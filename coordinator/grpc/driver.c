@@ -3,7 +3,8 @@
  *
  * A step belongs to the driver, and not to the call that brought it: it runs on if that call ends,
  * and any call may wait for its reply by sending it again. Only accepted steps take a number, so
- * the step behind a refused one is refused for its number, with no race. */
+ * the step behind a refused one is refused for its number, with no race. If the refused step has a
+ * used number, one behind it may be in turn, so such a refusal ends its stream. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -37,7 +38,9 @@ typedef struct {
 typedef struct caller {
     LIST_ENTRY(caller) link;
     lks_rpc_call *call;
-    bool ended; /* it will send no more steps */
+    bool ended;        /* no more of its steps are taken */
+    lks_rpc_code code; /* to end with, and the message if that is not OK */
+    char *why;
     debt owed[KEPT];
     int n_owed;
 } caller;
@@ -105,6 +108,7 @@ static void forget_caller(void *state)
     LIST_REMOVE(c, link);
     for (int i = 0; i < KEPT; i++)
         lks_buf_free(&c->owed[i].reply);
+    free(c->why);
     free(c);
 }
 
@@ -140,9 +144,9 @@ static void pay(const lks_driver *d, caller *c)
         c->n_owed--;
     }
     if (c->ended && c->n_owed == 0)
-        lks_rpc_call_finish(c->call, LKS_RPC_OK, NULL);
+        lks_rpc_call_finish(c->call, c->code, c->why);
     else
-        lks_rpc_call_pause(c->call, c->n_owed == KEPT);
+        lks_rpc_call_pause(c->call, c->ended || c->n_owed == KEPT);
 }
 
 /* Sessions. */
@@ -344,13 +348,18 @@ void lks_grpc_steps(void *grpc, lks_rpc_call *call, const void *message)
     }
     if (!c)
         c = add_caller(d, call, true);
-    if (!request)
+    if (!request) {
         c->ended = true;
-    else if (code == LKS_RPC_OK)
+    } else if (code == LKS_RPC_OK) {
         c->owed[c->n_owed++].step = request->number;
-    else
+    } else if (request->session_id != 0 && request->number <= d->last) {
+        c->ended = true;
+        c->code = code;
+        c->why = lks_strdup(err.message);
+    } else {
         lks_grpc_pack_refusal(&c->owed[c->n_owed++].reply, request->number, code, err.message,
                               d->last + 1);
+    }
     pay(d, c);
 }
 

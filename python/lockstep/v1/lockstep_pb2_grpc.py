@@ -110,7 +110,8 @@ class LockstepServicer(object):
     def Steps(self, request_iterator, context):
         """Step as a stream, with one reply for each request, in order. Keep two steps unanswered, and the
         device never waits; a third is read when the first is done. A refusal is a reply, and the stream
-        goes on. It ends with ABORTED when another scheduler takes over. Needs --scheduler external.
+        goes on. It ends with ABORTED when another scheduler takes over, and with the refusal of a
+        number below the next, so that no step behind that one runs. Needs --scheduler external.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

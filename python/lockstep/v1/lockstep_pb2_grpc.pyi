@@ -54,7 +54,8 @@ class LockstepStub:
     Steps: _grpc.StreamStreamMultiCallable[_lockstep_pb2.StepRequest, _lockstep_pb2.StepResponse]
     """Step as a stream, with one reply for each request, in order. Keep two steps unanswered, and the
     device never waits; a third is read when the first is done. A refusal is a reply, and the stream
-    goes on. It ends with ABORTED when another scheduler takes over. Needs --scheduler external.
+    goes on. It ends with ABORTED when another scheduler takes over, and with the refusal of a
+    number below the next, so that no step behind that one runs. Needs --scheduler external.
     """
     Sequences: _grpc.UnaryUnaryMultiCallable[_lockstep_pb2.SequencesRequest, _lockstep_pb2.SequencesResponse]
     """The sequences that were admitted and not released. Needs --scheduler external."""
@@ -98,7 +99,8 @@ class LockstepAsyncStub(LockstepStub):
     Steps: _aio.StreamStreamMultiCallable[_lockstep_pb2.StepRequest, _lockstep_pb2.StepResponse]  # type: ignore[assignment]
     """Step as a stream, with one reply for each request, in order. Keep two steps unanswered, and the
     device never waits; a third is read when the first is done. A refusal is a reply, and the stream
-    goes on. It ends with ABORTED when another scheduler takes over. Needs --scheduler external.
+    goes on. It ends with ABORTED when another scheduler takes over, and with the refusal of a
+    number below the next, so that no step behind that one runs. Needs --scheduler external.
     """
     Sequences: _aio.UnaryUnaryMultiCallable[_lockstep_pb2.SequencesRequest, _lockstep_pb2.SequencesResponse]  # type: ignore[assignment]
     """The sequences that were admitted and not released. Needs --scheduler external."""
@@ -163,7 +165,8 @@ class LockstepServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_lockstep_pb2.StepResponse], _abc.AsyncIterator[_lockstep_pb2.StepResponse]]:
         """Step as a stream, with one reply for each request, in order. Keep two steps unanswered, and the
         device never waits; a third is read when the first is done. A refusal is a reply, and the stream
-        goes on. It ends with ABORTED when another scheduler takes over. Needs --scheduler external.
+        goes on. It ends with ABORTED when another scheduler takes over, and with the refusal of a
+        number below the next, so that no step behind that one runs. Needs --scheduler external.
         """
 
     @_abc_1.abstractmethod

@@ -300,6 +300,19 @@ def test_a_refusal_in_a_stream_keeps_its_place_and_refuses_the_step_behind(sessi
     assert replies[2].refusal.next_step == session.next_step + 1
 
 
+@pytest.mark.parametrize(("back", "code"), [(1, Code.ALREADY_EXISTS), (3, Code.OUT_OF_RANGE)])
+def test_a_used_number_ends_the_stream_before_the_steps_behind_it(session, client, back, code):
+    session.step(step(admit=[admit(1, [3])]))
+    session.step(step())
+    requests = [numbered(session, step([(1, 1)]))]
+    requests += [numbered(session, step(release=[1]), ahead) for ahead in range(1 - back, 2)]
+    replies = client.stub.Steps(iter(requests), metadata=client.metadata)
+    assert next(replies).results[0].length == 2
+    with refused(code, f"the next is {session.next_step + 1}"):
+        next(replies)
+    assert [sequence.length for sequence in client.sequences()] == [2]
+
+
 def test_the_pipeline_hands_back_both_refused_steps(session):
     requests = [step([(9, 1)]), step(admit=[admit(1, [1])])]
     with session.pipeline() as steps:
