@@ -197,7 +197,9 @@ static lks_status set_input(const lks_completion *c, lks_request *request,
     const lks_status rc = lks_request_complete(request, &runtime->capacity,
                                                c->chat ? INT32_MAX : DEFAULT_MAX_TOKENS, err);
 
-    if (rc != LKS_OK && is_too_long(request, &runtime->capacity))
+    /* A bad parameter is found before the length is looked at. */
+    if (rc != LKS_OK && is_too_long(request, &runtime->capacity) &&
+        lks_text_starts_with(lks_text_of(err->message), lks_text_of("prompt has")))
         *code = "context_length_exceeded";
     return rc;
 }

@@ -72,6 +72,7 @@ OF_CHATS = {
         {"messages": [*HELLO, {"role": "user", "content": [IMAGE]}]},
         "messages[1]: content[0] has the type 'image_url'",
     ),
+    "images beside the text": ({"messages": [HELLO[0] | {"images": ["AA=="]}]}, "not supported"),
     "part without text": (
         {"messages": [{"role": "user", "content": [{"type": "text"}]}]},
         "content[0] must be a part",
@@ -117,6 +118,11 @@ def test_the_client_raises_for_a_request_past_the_context(client, stream):
         client.chat.completions.create(model=NAME, messages=HELLO, max_tokens=16380, stream=stream)
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "messages")
     assert "maximum context length is 16384" in refusal.value.message
+
+
+def test_only_a_refusal_for_length_has_its_code(server):
+    error = server.post(COMPLETIONS, {"prompt": "a", "max_tokens": 16384, "top_p": 2}).error(400)
+    assert (error["param"], error["code"]) == ("top_p", None)
 
 
 BODIES = {
