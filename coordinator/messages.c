@@ -79,10 +79,13 @@ static lks_status add_message(json_t *list, json_t *given, size_t *argument_byte
 
     if (!json_is_string(json_object_get(given, "role")))
         return lks_fail(err, LKS_EINVAL, "a message must be an object whose role is a string");
-    for (size_t i = 0; i < LKS_COUNT(unsupported); i++)
-        if (lks_is_given(json_object_get(given, unsupported[i])))
+    for (size_t i = 0; i < LKS_COUNT(unsupported); i++) {
+        const json_t *value = json_object_get(given, unsupported[i]);
+
+        if (json_is_array(value) ? json_array_size(value) > 0 : lks_is_given(value))
             return lks_fail(err, LKS_EUNSUPPORTED, "%s is not supported: leave it out",
                             unsupported[i]);
+    }
 
     json_t *message = json_copy(given);
 

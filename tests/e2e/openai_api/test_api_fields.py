@@ -294,6 +294,10 @@ CHATS = {
         {"messages": [{"role": "assistant", "content": None, "refusal": None, "tool_calls": []}]},
         "<s>assistant\n</s><s>assistant\n",
     ),
+    "no images": (
+        {"messages": [HELLO[0] | {"images": []}]},
+        "<s>user\nhello</s><s>assistant\n",
+    ),
     "NUL in the text": (
         {"messages": [{"role": "user", "content": "a\0b"}]},
         "<s>user\na\0b</s><s>assistant\n",
