@@ -111,6 +111,12 @@ def test_a_draft_that_cannot_work_is_refused(lockstep, pair, tmp_path, spoil, fl
     assert re.search(f"error: --draft-model: .*{message}", done.stderr)
 
 
+def test_a_block_sparse_draft_is_refused_for_a_window(lockstep, checkpoint):
+    flags = ["--draft-model", checkpoint("phi3small")]
+    done = lockstep.run("generate", checkpoint("mistral"), "Hi", *flags, status=1)
+    assert "a block-sparse model cannot draft for one with a sliding window" in done.stderr
+
+
 def test_vocabularies_may_differ_in_padding(lockstep, tmp_path):
     """The first rows of a seeded table do not depend on its length, so the draft is perfect."""
     small, large = (
