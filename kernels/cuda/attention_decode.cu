@@ -263,8 +263,7 @@ __device__ __forceinline__ void gather(const Shared<D> &shared, Partial<D> &span
     }
 }
 
-/* A short step runs each instruction about once, and waits mostly for fetching them. So the masks'
- * code costs time even where it is jumped over, and PLAIN leaves it out. */
+/* PLAIN leaves out the masks' code, which slows a short step even where it is jumped over. */
 template <class T, int D, bool PLAIN>
 __global__ void __launch_bounds__(THREADS, D <= 128 ? 3 : 2)
     decode_attention(const __grid_constant__ Attention a)
