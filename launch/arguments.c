@@ -57,9 +57,10 @@ static lks_status take_operands(lks_arguments *out, const lks_word_list *operand
         return lks_fail(err, LKS_EINVAL, "--scheduler external needs --grpc ADDRESS");
 
     out->options.model = operands->items[0];
-    /* verify always tries n-grams, beside any draft model. */
+    /* verify tries n-grams beside any draft model, and a quick one speculates only if asked to. */
     if (out->command == LKS_VERIFY)
-        out->options.ngram = !out->options.draft_model;
+        out->options.ngram =
+            !out->options.draft_model && (out->options.ngram || !out->verify.quick);
     out->generate.prompt = operands->count > 1 ? operands->items[1] : NULL;
     if (out->command == LKS_GENERATE && !out->generate.prompt == !out->generate.input)
         return lks_fail(err, LKS_EINVAL, "give either a PROMPT or --input FILE%s",

@@ -181,7 +181,8 @@ static const lks_flag table[] = {
     {"tensor-parallel-size", "tp", "N,N,...", set_sizes, AT(verify), LKS_MAX_RANKS, VERIFY,
      "Checks", "the numbers of ranks to compare (default: those that suit this machine)"},
     {"quick", NULL, NULL, lks_set_switch, AT(verify.quick), 0, VERIFY, "Checks",
-     "keep to 200 steps, for many ranks on one GPU"},
+     "keep to about 100 steps, for many ranks on one GPU; speculation is left out unless asked "
+     "for"},
 
     {"tensor-parallel-size", "tp", "N", lks_set_count, AT(options.tensor_parallel_size),
      LKS_MAX_RANKS, DOCTOR, "Checks", "the ranks to try (default: one for each GPU, 2 on the CPU)"},

@@ -3,7 +3,7 @@
 #include "base/half.h"
 #include "coordinator/synthetic.h"
 
-enum { QUICK_PROBES = 9, QUICK_TOKENS = 4, FULL_TOKENS = 24 };
+enum { QUICK_TOKENS = 4, FULL_TOKENS = 24 };
 
 static const struct {
     const char *name;
@@ -85,10 +85,12 @@ static lks_request make_request(int i, int32_t vocab, int32_t context, int32_t m
     return request;
 }
 
-void lks_probes_init(lks_probes *probes, int32_t vocab, int32_t context, bool quick)
+void lks_probes_init(lks_probes *probes, int32_t vocab, int32_t context, bool quick, bool ngrams)
 {
+    const int few = LKS_FIRST_NGRAM_PROBE + (ngrams ? LKS_N_HITS : 0);
+
     *probes = (lks_probes){.quick = quick,
-                           .count = quick ? QUICK_PROBES : LKS_MAX_PROBES,
+                           .count = quick ? few : LKS_MAX_PROBES,
                            .max_tokens = quick ? QUICK_TOKENS : FULL_TOKENS};
     for (int i = 0; i < probes->count; i++) {
         probes->names[i] = recipes[i].name;

@@ -27,8 +27,9 @@ typedef struct {
     int32_t max_tokens; /* if not 0, in place of the probes' */
 } lks_answers;
 
-/* Prompts are cut to fit `context`, which is at least LKS_MIN_PROBE_CONTEXT. */
-void lks_probes_init(lks_probes *probes, int32_t vocab, int32_t context, bool quick);
+/* Prompts are cut to fit `context`, which is at least LKS_MIN_PROBE_CONTEXT. A quick set has the
+ * probes for n-grams only with `ngrams`. */
+void lks_probes_init(lks_probes *probes, int32_t vocab, int32_t context, bool quick, bool ngrams);
 void lks_probes_free(lks_probes *probes);
 
 /* The pages that the probes hold once each has `n_output` tokens in the cache. Prompts above

@@ -40,6 +40,11 @@ typedef struct {
     lks_status (*speculate)(verifier *v, lks_runtime *rt, const char *name, lks_error *err);
 } change;
 
+static bool speculates(const verifier *v)
+{
+    return v->options.ngram || v->options.draft_model;
+}
+
 static void print_row(const char *condition, const char *result, const char *evidence)
 {
     printf("%-20s %-14s %s\n", condition, result, evidence);
@@ -74,7 +79,7 @@ static lks_trial new_trial(const verifier *v, lks_runtime *rt)
                        .probes = &v->probes,
                        .baseline = &v->answers,
                        .longest_prompt = slow ? PORTABLE_CPU_PROMPT : 0,
-                       .answers.left_out = slow ? ngram_probes : 0};
+                       .answers.left_out = slow && speculates(v) ? ngram_probes : 0};
 }
 
 /* The cache is only as large as the trials need. */
@@ -174,6 +179,8 @@ static lks_status run_traffic(verifier *v, lks_runtime *rt, lks_error *err)
     };
 
     LKS_TRY(run_conditions(v, rt, lks_traffics, &v->answers, err));
+    if (!speculates(v))
+        return LKS_OK;
     if (rt->capacity.speculation.model)
         LKS_TRY(run_condition(v, rt, &draft_model, &v->answers, err));
     LKS_TRY(run_conditions(v, rt, matches, &v->answers, err));
@@ -258,7 +265,8 @@ static bool note_graphs(const verifier *v, const lks_runtime *rt, lks_buf *evide
 /* Graphs are recorded for one way of accepting, so this group is where match gets its own. */
 static void change_kernels(const verifier *v, lks_options *options)
 {
-    options->accept = "match";
+    if (speculates(v))
+        options->accept = "match";
     options->portable_kernels = !v->options.portable_kernels;
 }
 
@@ -342,7 +350,7 @@ static lks_status run_changes(verifier *v, lks_options options, const change *ch
         judge(v, changes[i].name, &trial);
     }
     lks_trial_free(&trial);
-    if (rc == LKS_OK && changes->speculate)
+    if (rc == LKS_OK && changes->speculate && speculates(v))
         rc = changes->speculate(v, rt, changes->name, err);
     stop_group(v, rt);
     return rc;
@@ -436,9 +444,9 @@ static lks_status prepare(verifier *v, const lks_verify_options *verify, lks_err
     options->tensor_parallel_size = choose_sizes(v, verify);
     LKS_TRY(lks_assets_open(options, v->launcher, &v->assets, err));
     /* Only now, so that the fingerprint is the one that the flags as given have anywhere. */
-    if (!options->accept)
+    if (speculates(v) && !options->accept)
         options->accept = "rejection";
-    if (!options->num_speculative_tokens)
+    if (speculates(v) && !options->num_speculative_tokens)
         options->num_speculative_tokens = LKS_MAX_DRAFTS;
     v->assets.tokenizer_optional = true;
     LKS_TRY(lks_assets_load_tokenizer(&v->assets, err));
@@ -446,7 +454,7 @@ static lks_status prepare(verifier *v, const lks_verify_options *verify, lks_err
     if (limits.max_model_len < LKS_MAX(LKS_MIN_PROBE_CONTEXT, 2 * limits.page_size))
         return lks_fail(err, LKS_EINVAL, "verify needs a context of %d tokens, not %d",
                         LKS_MAX(LKS_MIN_PROBE_CONTEXT, 2 * limits.page_size), limits.max_model_len);
-    lks_probes_init(&v->probes, v->assets.vocab, limits.max_model_len, v->quick);
+    lks_probes_init(&v->probes, v->assets.vocab, limits.max_model_len, v->quick, speculates(v));
     options->block_size = limits.page_size;
     options->max_model_len = v->probes.context;
     options->max_num_batched_tokens =

@@ -11,7 +11,7 @@ import pytest
 @pytest.mark.slow
 @pytest.mark.parametrize("name", checkpoints.ONE_OF_EACH)
 def test_verify_passes_on_one_to_four_ranks(lockstep, checkpoint, name):
-    done = lockstep.run("verify", checkpoint(name), "--quick", "--tp", "1,2,3,4")
+    done = lockstep.run("verify", checkpoint(name), "--quick", "--ngram", "--tp", "1,2,3,4")
     assert re.findall(r"^(\d) ranks +same", done.stdout, re.MULTILINE) == ["2", "3", "4"]
 
 

@@ -8,7 +8,6 @@ import pytest
 
 CONDITIONS = ["batched", "in a crowd", "arrival order", "chunked prefill", "prefill for decode"]
 CONDITIONS += ["shared prefixes", "preemption", "restart", "page size", "portable kernels"]
-CONDITIONS += ["n-grams", "rejection, alone"]
 
 
 def table(done):
@@ -31,6 +30,7 @@ def variant(lockstep, name):
     ("name", "flags", "sizes"),
     [
         pytest.param("llama-9-heads", ["--quick"], [2, 3, 4, 8], id="every size"),
+        pytest.param("llama-9-heads", ["--quick", "--ngram"], [8], id="quick with speculation"),
         pytest.param("llama-tied", ["--dtype", "bfloat16"], [3], id="full", marks=pytest.mark.slow),
         pytest.param(
             "gpt2",
@@ -43,17 +43,20 @@ def variant(lockstep, name):
 def test_every_condition_gives_the_same_bits(lockstep, checkpoint, name, flags, sizes):
     done = lockstep.run("verify", checkpoint(name), "--tp", ",".join(map(str, sizes)), *flags)
     rows = table(done)
-    assert rows.pop("1 rank") == rows.pop("rejection") == "baseline"
+    assert rows.pop("1 rank") == "baseline"
+    if "--quick" in flags and "--ngram" not in flags:
+        assert int(re.search(r"in (\d+) steps$", done.stdout)[1]) <= 100
+    else:
+        assert rows.pop("rejection") == "baseline"
+        speculation = by_size(sizes, "n-grams, ", "rejection, ")
+        assert rows.keys() >= {"n-grams", "rejection, alone", *speculation}
     assert set(rows.values()) == {"same"}
-    assert rows.keys() >= {*CONDITIONS, *by_size(sizes, "", "n-grams, ", "rejection, ")}
+    assert rows.keys() >= {*CONDITIONS, *by_size(sizes, "")}
     assert ("graphs or eager" if lockstep.device == "cuda" else "threads") in rows
     assert ("on prompts of up to 64" in done.stdout) == (
         lockstep.device == "cpu" and 64 not in flags
     )
-    if "--quick" in flags:
-        assert int(re.search(r"in (\d+) steps$", done.stdout)[1]) <= 200
-    else:
-        assert "recovery" in rows
+    assert ("recovery" in rows) == ("--quick" not in flags)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +119,7 @@ def test_the_baseline_is_the_smallest_size_that_fits(lockstep, tmp_path):
     checkpoints.write_json(tmp_path / "config.json", checkpoints.make_config(wide_head))
     flags = ["--device", "cuda", "--load-format", "dummy", "--quick", "--max-model-len", 64]
     flags += ["--tp", "1,4,8", "--gpu-memory-utilization", 0.17]
-    flags += ["--accept", "match", "--num-speculative-tokens", 1]
+    flags += ["--ngram", "--accept", "match", "--num-speculative-tokens", 1]
     done = gpu.run("verify", tmp_path, *flags, env={"SIMULATED_GPUS": 8})
     assert re.search("skipping --tp 1.*it fits with --tp 3", done.stderr)
     assert [table(done)[f"{n} ranks"] for n in (4, 8)] == ["baseline", "same"]
