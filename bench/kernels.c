@@ -1,5 +1,5 @@
 /* Times attention and sampling alone, on Llama-3.1-8B's shapes, and prints a line of JSON for each
- * case. compare/peer/kernels.py times the peer's kernels in the same way and on the same data.
+ * case. compare/peer/kernels.py times the peer's kernels, and README.md has the method of both.
  *
  * A sample is one replay of a graph of several calls. Planning is not in it. */
 #include <math.h>

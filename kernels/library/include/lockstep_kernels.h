@@ -149,7 +149,8 @@ lockstep_status lockstep_rope_table(const lockstep_rope_table_args *args);
 
 /* Adds the bias; with gains, RMS-normalises each head of q and k; rotates q and k; and rounds
  * once. q stays in place, and k and v go to the cache. For i < rotary_dim / 2, the pair (a, b) at
- * (i, i + rotary_dim / 2) becomes (a*cos - b*sin, b*cos + a*sin).
+ * (i, i + rotary_dim / 2) becomes (a*cos - b*sin, b*cos + a*sin). On CUDA, the part of a v that is
+ * not finite is stored as zeros, with a NaN in its k.
  *
  * With no KV heads this is RoPE alone, and needs no cache or slots. With no query heads and no
  * rotation it only appends. A row whose slot (without slots, position) is negative is skipped. */
@@ -179,7 +180,8 @@ lockstep_status lockstep_rope_append(lockstep_context *context, void *stream,
  * kv_last_page_len[b] tokens, at least one. Its last tokens are the query rows
  * [qo_indptr[b], qo_indptr[b + 1]). A sequence with no pages is skipped, and its rows of the output
  * are left alone. On CUDA, so is one whose lengths contradict each other, but qo_indptr must never
- * fall: rows that two sequences claim may overrun the workspace.
+ * fall: rows that two sequences claim may overrun the workspace. There, too, a cached value that is
+ * not finite spoils rows that cannot see it; lockstep_rope_append never stores one.
  *
  * A query at position p sees the keys j <= p. With a window, it also needs j > p - window. With a
  * sparse_block, it also needs, for qb = p / sparse_block and kb = j / sparse_block:
