@@ -43,7 +43,7 @@ def time_sampling(case: Case) -> float:
     sampling = flashinfer.sampling
 
     def logits(batches: int) -> Sequence[torch.Tensor]:
-        return (LOGIT_DEVIATION * torch.randn(batches, rows, VOCAB, device=gpu.DEVICE)).unbind()
+        return list(LOGIT_DEVIATION * torch.randn(batches, rows, VOCAB, device=gpu.DEVICE))
 
     def top_p(probs: torch.Tensor) -> object:
         return sampling.top_p_sampling_from_probs(probs, TOP_P)
