@@ -3,11 +3,22 @@
 #include "coordinator/http/routes.h"
 #include "coordinator/json_text.h"
 
-static lks_status need_tokenizer(const lks_assets *assets, lks_error *err)
+typedef lks_status answer_fn(lks_exchange *x, json_t *body, lks_request *request, lks_error *err);
+
+/* Both routes need the tokenizer, and an empty request to read the body into. */
+static lks_status with_request(answer_fn *answer, lks_exchange *x, json_t *body, lks_error *err)
 {
-    return assets->tokenizer
-               ? LKS_OK
-               : lks_fail(err, LKS_EINVAL, "there is no tokenizer under --skip-tokenizer-init");
+    const lks_assets *assets = x->server->runtime->assets;
+    lks_request request;
+
+    if (!assets->tokenizer)
+        return lks_fail(err, LKS_EINVAL, "there is no tokenizer under --skip-tokenizer-init");
+    lks_request_init(&request, assets);
+
+    const lks_status rc = answer(x, body, &request, err);
+
+    lks_request_free(&request);
+    return rc;
 }
 
 static void put_pieces(lks_buf *out, const lks_tokenizer *tokenizer, const lks_token_list *ids)
@@ -29,7 +40,6 @@ static lks_status tokenize(lks_exchange *x, json_t *body, lks_request *request, 
     const json_t *prompt = json_object_get(body, "prompt");
     bool pieces = false;
 
-    LKS_TRY(need_tokenizer(runtime->assets, err));
     if (lks_is_given(prompt) && !json_is_string(prompt))
         return lks_wrong_value("prompt", "a string", prompt, err);
     LKS_TRY(lks_body_boolean(body, "return_token_strs", &pieces, err));
@@ -49,14 +59,7 @@ static lks_status tokenize(lks_exchange *x, json_t *body, lks_request *request, 
 
 lks_status lks_route_tokenize(lks_exchange *x, json_t *body, lks_error *err)
 {
-    lks_request request;
-
-    lks_request_init(&request, x->server->runtime->assets);
-
-    const lks_status rc = tokenize(x, body, &request, err);
-
-    lks_request_free(&request);
-    return rc;
+    return with_request(tokenize, x, body, err);
 }
 
 static lks_status read_tokens(json_t *body, const lks_assets *assets, lks_token_list *ids,
@@ -80,7 +83,6 @@ static lks_status detokenize(lks_exchange *x, json_t *body, lks_request *request
     lks_buf text = {0};
 
     request->skip_special_tokens = false;
-    LKS_TRY(need_tokenizer(assets, err));
     LKS_TRY(lks_request_read(request, body, own, err));
     LKS_TRY(read_tokens(body, assets, &request->prompt, err));
 
@@ -95,12 +97,5 @@ static lks_status detokenize(lks_exchange *x, json_t *body, lks_request *request
 
 lks_status lks_route_detokenize(lks_exchange *x, json_t *body, lks_error *err)
 {
-    lks_request request;
-
-    lks_request_init(&request, x->server->runtime->assets);
-
-    const lks_status rc = detokenize(x, body, &request, err);
-
-    lks_request_free(&request);
-    return rc;
+    return with_request(detokenize, x, body, err);
 }
