@@ -13,7 +13,7 @@ constexpr int WARPGROUP = 128;
 
 /* A swizzled tile has rows of 128 bytes, and starts at a multiple of 1,024. The 16-byte chunk c of
  * row r is stored as chunk c ^ (r % 8). */
-constexpr int SWIZZLE_BYTES = 128, SWIZZLE_COLUMNS = 64, SWIZZLE_ALIGN = 1024;
+constexpr int SWIZZLE_BYTES = 128, SWIZZLE_ALIGN = 1024;
 
 /* Tells the compiler that the whole warp has this value, and makes it keep the value: it would work
  * a shared address out again in every loop, from a special register that is slow to read. */
