@@ -30,6 +30,11 @@ from lockstep import pb
 Event = pb.CacheEvent
 
 
+def http_get(server, route):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return opener.open(server.logged(r"HTTP on (\S+)")[1] + route, timeout=60)
+
+
 def test_info_and_the_http_probes_of_an_external_server(external, client, lockstep):
     info = client.info()
     assert (info.api_version, info.model, info.tensor_parallel_size) == (2, "tiny", 1)
@@ -43,17 +48,14 @@ def test_info_and_the_http_probes_of_an_external_server(external, client, lockst
     assert (limits.max_num_batched_tokens, limits.max_steps_in_flight) == (STEP_TOKENS, 2)
     assert limits.max_message_bytes == 64 << 20
     assert re.match(r"127\.0\.0\.1:\d+$|unix:/", external.address)
-    url = external.logged(r"HTTP on (\S+)")[1]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for route in ("/health", "/ready"):
-        with opener.open(url + route, timeout=60) as reply:
+        with http_get(external, route) as reply:
             assert reply.status == 200
 
 
 def test_the_metrics_count_an_external_schedulers_tokens(external, session):
     def generated():
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(external.logged(r"HTTP on (\S+)")[1] + "/metrics", timeout=60) as reply:
+        with http_get(external, "/metrics") as reply:
             return int(re.search(rb"\nlockstep_generation_tokens_total\S* (\d+)", reply.read())[1])
 
     before = generated()
