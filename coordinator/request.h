@@ -30,6 +30,7 @@ typedef struct {
     lks_sampling sampling; /* max_tokens is negative until it is given or completed */
     int32_t n;
     int64_t priority;
+    int32_t api_key; /* which of the server's it came with, from 0; 0 with one key or none */
     bool has_seed;
     LKS_VEC(lks_stop_string) stops;
     bool include_stop_str_in_output, skip_special_tokens;
