@@ -38,19 +38,49 @@ static lks_status parse_date(const char *text, struct tm *out, lks_error *err)
 
     /* This fills in the day of the week, and moves a 31st of June on to July. */
     timegm(out);
-    if (!end || *end || out->tm_mday != day)
+    if (!end || *end || out->tm_mday != day || out->tm_year < 1000 - 1900)
         return lks_fail(err, LKS_EINVAL,
                         "--chat-template-date must be a date such as 2025-01-31, not '%.40s'",
                         text);
     return LKS_OK;
 }
 
+/* The caller owns *out, which is NULL without the flag. */
+static lks_status parse_kwargs(const lks_options *options, json_t **out, lks_error *err)
+{
+    const char *text = options->chat_template_kwargs;
+    json_error_t error;
+
+    *out = text ? json_loads(text, JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, &error) : NULL;
+    if (text && !*out)
+        return lks_fail(err, LKS_EINVAL,
+                        "--default-chat-template-kwargs must be JSON such as "
+                        "'{\"enable_thinking\": false}': %s",
+                        error.text);
+    return LKS_OK;
+}
+
 lks_status lks_assets_check(const lks_options *options, lks_error *err)
 {
     const char *date = options->chat_template_date;
+    json_t *kwargs;
 
     LKS_TRY(lks_speculation_check(options, err));
+    LKS_TRY(parse_kwargs(options, &kwargs, err));
+    json_decref(kwargs);
     return date ? parse_date(date, &(struct tm){0}, err) : LKS_OK;
+}
+
+static lks_status set_chat_defaults(const lks_options *options, lks_chat *chat, lks_error *err)
+{
+    json_t *kwargs;
+
+    LKS_TRY(parse_kwargs(options, &kwargs, err));
+
+    const lks_status rc = lks_chat_set_defaults(chat, kwargs, err);
+
+    json_decref(kwargs);
+    return rc;
 }
 
 /* A model's own template may be missing or broken, as only a chat needs it. */
@@ -62,7 +92,9 @@ static lks_status load_chat(const lks_options *options, lks_assets *assets, lks_
     } else {
         lks_chat_load(assets->dir, options->chat_template, &assets->chat, &assets->chat_error);
     }
-    if (assets->chat || !options->chat_template)
+    if (assets->chat)
+        return set_chat_defaults(options, assets->chat, err);
+    if (!options->chat_template)
         return LKS_OK;
     *err = assets->chat_error;
     return err->status;
@@ -89,7 +121,7 @@ lks_status lks_assets_open(const lks_options *options, const lks_launcher *launc
     if (!dtype_is_auto(options))
         LKS_TRY(parse_dtype(options->dtype, cuda, &out->dtype, err));
     if (options->chat_template_date)
-        LKS_TRY(parse_date(options->chat_template_date, &out->chat_date, err));
+        LKS_TRY(lks_assets_set_date(out, options->chat_template_date, err));
     LKS_TRY(lks_hub_resolve(options->model, &hub, &out->dir, err));
     LKS_TRY(lks_config_load(out->dir, &out->config, err));
 
@@ -144,7 +176,6 @@ lks_status lks_assets_load_tokenizer(lks_assets *assets, lks_error *err)
 void lks_assets_describe(const lks_assets *assets, lks_buf *facts)
 {
     const lks_generation_config *s = &assets->config.sampling;
-    const struct tm *date = &assets->chat_date;
 
     lks_buf_printf(facts, "weights %" PRIx64 " in %s\n", lks_identity_get(assets->identity),
                    lks_dtype_name(assets->dtype));
@@ -155,23 +186,38 @@ void lks_assets_describe(const lks_assets *assets, lks_buf *facts)
     if (assets->tokenizer)
         lks_buf_printf(facts, "tokenizer %" PRIx64 "\n", lks_tokenizer_identity(assets->tokenizer));
     if (assets->chat)
-        lks_buf_printf(facts, "chat %" PRIx64 " on %d %d\n", lks_chat_identity(assets->chat),
-                       date->tm_year, date->tm_yday);
+        lks_buf_printf(facts, "chat %" PRIx64 "\n", lks_chat_identity(assets->chat));
     if (assets->speculation.rejection)
         lks_buf_printf(facts, "rejection of %d drafts by %" PRIx64 "\n", assets->speculation.tokens,
                        assets->draft.dir ? lks_identity_get(assets->draft.identity) : 0);
 }
 
-void lks_assets_pin_date(lks_assets *assets)
+struct tm lks_assets_date(const lks_assets *assets)
 {
     const time_t seconds = time(NULL);
     struct tm now;
 
     if (assets->chat_date.tm_mday || !localtime_r(&seconds, &now))
-        return;
-    assets->chat_date =
-        (struct tm){.tm_year = now.tm_year, .tm_mon = now.tm_mon, .tm_mday = now.tm_mday};
-    timegm(&assets->chat_date);
+        return assets->chat_date;
+
+    struct tm today = {.tm_year = now.tm_year, .tm_mon = now.tm_mon, .tm_mday = now.tm_mday};
+
+    timegm(&today);
+    return today;
+}
+
+lks_status lks_assets_set_date(lks_assets *assets, const char *date, lks_error *err)
+{
+    struct tm parsed = {0};
+
+    LKS_TRY(parse_date(date, &parsed, err));
+    assets->chat_date = parsed;
+    return LKS_OK;
+}
+
+void lks_assets_pin_date(lks_assets *assets)
+{
+    assets->chat_date = lks_assets_date(assets);
 }
 
 int32_t lks_assets_context(const lks_assets *assets)

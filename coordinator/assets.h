@@ -9,6 +9,8 @@
 #include "text/chat.h"
 #include "text/tokenizer.h"
 
+enum { LKS_DATE_SIZE = sizeof "2025-01-31" };
+
 typedef struct {
     char *dir;
     lks_config config;
@@ -44,6 +46,13 @@ lks_status lks_assets_load_tokenizer(lks_assets *assets, lks_error *err);
 /* Appends all that a request's result depends on here, for a fingerprint. Needs the tokenizer to
  * be loaded. The first call waits for the weights' hash, and only one thread may make calls. */
 void lks_assets_describe(const lks_assets *assets, lks_buf *facts);
+
+/* The date that a template sees: the one that is set, or else today's. The time is always midnight,
+ * so that the date is all that a prompt can take from the clock. */
+struct tm lks_assets_date(const lks_assets *assets);
+
+/* Sets a date such as "2025-01-31", as --chat-template-date does. For the only thread. */
+lks_status lks_assets_set_date(lks_assets *assets, const char *date, lks_error *err);
 
 /* Unless a date is set, sets today's as --chat-template-date would. For the only thread. */
 void lks_assets_pin_date(lks_assets *assets);

@@ -41,6 +41,7 @@ typedef struct {
     /* For messages. */
     bool add_generation_prompt, continue_final_message;
     json_t *chat_template_kwargs;
+    char chat_date[LKS_DATE_SIZE]; /* the one that the template used, or "" */
 } lks_request;
 
 void lks_request_init(lks_request *request, const lks_assets *assets);

@@ -2,6 +2,13 @@
 #include "coordinator/messages.h"
 #include "coordinator/request.h"
 
+static void clear_prompt(lks_request *request)
+{
+    request->prompt.count = 0;
+    request->chat_date[0] = '\0';
+    lks_buf_free(&request->echoed);
+}
+
 static lks_status set_text(lks_request *request, const lks_assets *assets, const char *text,
                            size_t size, bool add_special_tokens, lks_error *err)
 {
@@ -29,8 +36,7 @@ static lks_status set_ids(lks_request *request, const lks_assets *assets, const 
 lks_status lks_request_set_prompt(lks_request *request, const lks_assets *assets,
                                   const json_t *prompt, lks_error *err)
 {
-    request->prompt.count = 0;
-    lks_buf_free(&request->echoed);
+    clear_prompt(request);
     if (!lks_is_given(prompt))
         return lks_fail(err, LKS_EINVAL, "prompt is missing");
     if (json_is_array(prompt))
@@ -51,9 +57,9 @@ lks_status lks_request_set_messages(lks_request *request, const lks_assets *asse
 {
     json_t *prepared;
     lks_buf text = {0};
+    bool used_date = false;
 
-    request->prompt.count = 0;
-    lks_buf_free(&request->echoed);
+    clear_prompt(request);
     if (!lks_is_given(messages))
         return lks_fail(err, LKS_EINVAL, "messages is missing");
     if (!assets->chat || !assets->tokenizer)
@@ -64,9 +70,12 @@ lks_status lks_request_set_messages(lks_request *request, const lks_assets *asse
                                    .kwargs = request->chat_template_kwargs,
                                    .add_generation_prompt = request->add_generation_prompt,
                                    .continue_final_message = request->continue_final_message,
-                                   .now = assets->chat_date.tm_mday ? &assets->chat_date : NULL};
+                                   .now = lks_assets_date(assets),
+                                   .used_date = &used_date};
     lks_status rc = lks_chat_render(assets->chat, &chat, &text, err);
 
+    if (used_date)
+        strftime(request->chat_date, sizeof request->chat_date, "%Y-%m-%d", &chat.now);
     /* The template writes the special tokens. */
     if (rc == LKS_OK &&
         set_text(request, assets, text.data ? text.data : "", text.size, false, err) != LKS_OK)

@@ -255,6 +255,9 @@ static const lks_flag table[] = {
      GENERATE | CHAT | SERVE, "Model", "a Jinja template, or its text, in place of the model's"},
     {"chat-template-date", NULL, "YYYY-MM-DD", lks_set_text, AT(options.chat_template_date), 0,
      GENERATE | CHAT | SERVE, "Model", "the date that the chat template sees (default: today)"},
+    {"default-chat-template-kwargs", NULL, "JSON", lks_set_text, AT(options.chat_template_kwargs),
+     0, GENERATE | CHAT | SERVE, "Model",
+     "variables for the chat template, which a request's chat_template_kwargs override"},
     {"logprobs-mode", NULL, "raw_logprobs|processed_logprobs", set_processed,
      AT(options.processed_logprobs), 0, GENERATE | SERVE, "Model",
      "report the model's distribution (default), or the one that was sampled from, after "

@@ -13,6 +13,7 @@
 struct lks_chat {
     lks_template *template;
     json_t *variables; /* those that a request may override; never changed after loading */
+    json_t *defaults;  /* the ones among them that lks_chat_set_defaults gave, or NULL */
     uint64_t identity;
 };
 
@@ -84,7 +85,7 @@ lks_status lks_chat_load(const char *folder, const char *override, lks_chat **ou
     if (rc == LKS_OK && lks_template_compile(lks_buf_text(&source), &template, err) != LKS_OK)
         rc = lks_error_wrap(err, "chat template");
     if (rc == LKS_OK)
-        *out = lks_memdup(&(lks_chat){template, default_variables(settings),
+        *out = lks_memdup(&(lks_chat){template, default_variables(settings), NULL,
                                       XXH3_64bits(source.data, source.size)},
                           sizeof **out);
     lks_buf_free(&source);
@@ -98,6 +99,7 @@ void lks_chat_destroy(lks_chat *chat)
         return;
     lks_template_destroy(chat->template);
     json_decref(chat->variables);
+    json_decref(chat->defaults);
     free(chat);
 }
 
@@ -106,36 +108,71 @@ uint64_t lks_chat_identity(const lks_chat *chat)
     return chat->identity;
 }
 
-static lks_status check_request(const lks_chat_request *request, lks_error *err)
+bool lks_chat_has_name(const lks_chat *chat, const char *name)
+{
+    return lks_template_has_name(chat->template, name);
+}
+
+bool lks_chat_has_string(const lks_chat *chat, const char *string)
+{
+    return lks_template_has_string(chat->template, string);
+}
+
+static lks_status check_kwargs(const char *name, const json_t *kwargs, lks_error *err)
 {
     static const char *const reserved[] = {"messages", "add_generation_prompt",
                                            "continue_final_message"};
 
+    if (kwargs && !json_is_object(kwargs) && !json_is_null(kwargs))
+        return lks_fail(err, LKS_EINVAL, "%s must be an object", name);
+    for (size_t i = 0; i < LKS_COUNT(reserved); i++)
+        if (json_object_get(kwargs, reserved[i]))
+            return lks_fail(err, LKS_EINVAL, "%s cannot set %s: it is a field of the request", name,
+                            reserved[i]);
+    return LKS_OK;
+}
+
+lks_status lks_chat_set_defaults(lks_chat *chat, const json_t *kwargs, lks_error *err)
+{
+    LKS_TRY(check_kwargs("--default-chat-template-kwargs", kwargs, err));
+    if (json_object_size(kwargs) == 0)
+        return LKS_OK;
+    chat->defaults = json_deep_copy(kwargs);
+    json_object_update(chat->variables, chat->defaults);
+
+    /* A template sees the order of an inner object's keys, but not that of the variables. */
+    for (void *it = json_object_iter(chat->defaults); it;
+         it = json_object_iter_next(chat->defaults, it)) {
+        const char *key = json_object_iter_key(it);
+        char *value = json_dumps(json_object_iter_value(it), JSON_COMPACT | JSON_ENCODE_ANY);
+
+        chat->identity += XXH3_64bits_withSeed(value, strlen(value), XXH3_64bits(key, strlen(key)));
+        free(value);
+    }
+    return LKS_OK;
+}
+
+static lks_status check_request(const lks_chat_request *request, lks_error *err)
+{
     if (json_array_size(request->messages) == 0)
         return lks_fail(err, LKS_EINVAL, "messages must be a list of at least one message");
     for (size_t i = 0; i < json_array_size(request->messages); i++)
         if (!json_is_object(json_array_get(request->messages, i)))
             return lks_fail(err, LKS_EINVAL, "messages[%zu] must be an object", i);
-    if (request->kwargs && !json_is_object(request->kwargs) && !json_is_null(request->kwargs))
-        return lks_fail(err, LKS_EINVAL, "chat_template_kwargs must be an object");
-    for (size_t i = 0; i < LKS_COUNT(reserved); i++)
-        if (json_object_get(request->kwargs, reserved[i]))
-            return lks_fail(err, LKS_EINVAL,
-                            "chat_template_kwargs cannot set %s: it is a field of the request",
-                            reserved[i]);
+    LKS_TRY(check_kwargs("chat_template_kwargs", request->kwargs, err));
     if (request->add_generation_prompt && request->continue_final_message)
         return lks_fail(err, LKS_EINVAL,
                         "continue_final_message needs add_generation_prompt to be false");
     return LKS_OK;
 }
 
-/* Adds the entries of `from` to `to`, which shares their values. */
-static void share_entries(json_t *to, const json_t *from, bool keep_nulls)
+/* Adds the entries of `from` that are not null to `to`, which shares their values. */
+static void share_entries(json_t *to, const json_t *from)
 {
     json_t *object = (json_t *)from; /* jansson's iterators lack const */
 
     for (void *it = json_object_iter(object); it; it = json_object_iter_next(object, it))
-        if (keep_nulls || !json_is_null(json_object_iter_value(it)))
+        if (!json_is_null(json_object_iter_value(it)))
             json_object_set(to, json_object_iter_key(it), json_object_iter_value(it));
 }
 
@@ -150,7 +187,7 @@ static json_t *prepare_message(const json_t *given)
             reasoning = json_object_get(given, names[i]);
     if (reasoning)
         json_object_set(message, "thinking", reasoning);
-    share_entries(message, given, false);
+    share_entries(message, given);
     if (reasoning)
         json_object_set(message, "reasoning_content", reasoning);
     return message;
@@ -208,23 +245,35 @@ static lks_status cut_at_mark(lks_buf *text, size_t start, lks_text content, lks
     return LKS_OK;
 }
 
+static json_t *merge_kwargs(const lks_chat *chat, const json_t *given)
+{
+    json_t *variables = json_deep_copy(chat->variables), *kwargs = (json_t *)given;
+
+    for (void *it = json_object_iter(kwargs); it; it = json_object_iter_next(kwargs, it)) {
+        const char *key = json_object_iter_key(it);
+        json_t *value = json_object_iter_value(it);
+        const bool unset = json_is_null(value) || lks_field_is(kwargs, key, "auto");
+
+        if (!unset || !json_object_get(chat->defaults, key))
+            json_object_set(variables, key, value);
+    }
+    return variables;
+}
+
 static lks_status render(const lks_chat *chat, const lks_chat_request *request, json_t *messages,
                          lks_buf *text, lks_error *err)
 {
-    const time_t seconds = time(NULL);
-    json_t *variables = json_deep_copy(chat->variables);
-    struct tm local = {0};
+    json_t *variables = merge_kwargs(chat, request->kwargs);
+    lks_template_clock clock = {.now = request->now};
     lks_status rc = LKS_OK;
 
-    if (!request->now)
-        localtime_r(&seconds, &local);
-    share_entries(variables, request->kwargs, true);
     json_object_set(variables, "messages", messages);
     json_object_set_new(variables, "add_generation_prompt",
                         json_boolean(request->add_generation_prompt));
-    if (lks_template_render(chat->template, variables, request->now ? request->now : &local, text,
-                            err) != LKS_OK)
+    if (lks_template_render(chat->template, variables, &clock, text, err) != LKS_OK)
         rc = lks_error_wrap(err, "chat template");
+    if (request->used_date)
+        *request->used_date = clock.read;
     json_decref(variables);
     return rc;
 }

@@ -17,7 +17,8 @@ typedef struct {
     const json_t *kwargs;   /* an object of more variables (chat_template_kwargs), or NULL */
     bool add_generation_prompt;
     bool continue_final_message; /* the text ends with the last message's content */
-    const struct tm *now;        /* what strftime_now formats; NULL is the local time */
+    struct tm now;               /* what strftime_now formats */
+    bool *used_date;             /* unless NULL, is told whether the template called that */
 } lks_chat_request;
 
 /* The template is `override` (a file's name or the template itself) unless that is NULL, else the
@@ -28,7 +29,15 @@ lks_status lks_chat_load(const char *folder, const char *override, lks_chat **ou
 /* Accepts NULL. */
 void lks_chat_destroy(lks_chat *chat);
 
-/* For a fingerprint: a hash of the template. */
+/* Gives the variables that a request's kwargs start from, before the chat is shared. As in vLLM, a
+ * request's null or "auto" leaves such a default in force. `kwargs` is copied. */
+lks_status lks_chat_set_defaults(lks_chat *chat, const json_t *kwargs, lks_error *err);
+
+/* Whether the template's code spells this word: as a variable or an attribute, or as a string. */
+bool lks_chat_has_name(const lks_chat *chat, const char *name);
+bool lks_chat_has_string(const lks_chat *chat, const char *string);
+
+/* For a fingerprint: a hash of the template and the defaults. */
 uint64_t lks_chat_identity(const lks_chat *chat);
 
 /* Appends the prompt to *text, which a failure leaves as it was. Encode it without special

@@ -53,7 +53,7 @@ CHANGES = {
     "an EOS token": {"edit": update("generation_config.json", eos_token_id=[7])},
     "the tokenizer": {"edit": update("tokenizer.json", normalizer={"type": "NFKC"})},
     "the chat template": {"flags": ["--chat-template", "{{ messages[0].content }}"]},
-    "the template's date": {"flags": ["--chat-template-date", "2025-01-31"]},
+    "the template's defaults": {"flags": ["--default-chat-template-kwargs", '{"a": 1}']},
     "the dtype": {"flags": ["--dtype", "float16"]},
     "dummy weights": {"flags": ["--load-format", "dummy"]},
 }
@@ -64,6 +64,7 @@ def test_it_changes_with(lockstep, usual, tmp_path, name):
     assert fingerprint(lockstep, tmp_path, **CHANGES[name]) != usual
 
 
-def test_it_ignores_files_ranks_and_scheduling(lockstep, usual, tmp_path):
+def test_it_ignores_files_ranks_scheduling_and_the_date(lockstep, usual, tmp_path):
     flags = ["--tp", 3, "--block-size", 32, "--max-num-seqs", 2, "--enforce-eager"]
+    flags += ["--chat-template-date", "2025-01-31"]  # It counts only in replies that use it.
     assert fingerprint(lockstep, tmp_path, flags=flags, files=3) == usual

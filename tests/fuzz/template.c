@@ -18,7 +18,7 @@ static void check_rendering(const lks_chat *chat, const json_t *fields)
                                       .kwargs = json_object_get(fields, "kwargs"),
                                       .add_generation_prompt = !goes_on,
                                       .continue_final_message = goes_on,
-                                      .now = &(struct tm){.tm_year = 125, .tm_mday = 1}};
+                                      .now = {.tm_year = 125, .tm_mday = 1}};
     json_t *before = json_deep_copy(fields);
     lks_buf texts[2] = {0};
 

@@ -21,7 +21,7 @@ static lks_status answer(void *folder, const json_t *request, json_t *reply, lks
         .kwargs = json_object_get(request, "kwargs"),
         .add_generation_prompt = json_is_true(json_object_get(request, "add_generation_prompt")),
         .continue_final_message = json_is_true(json_object_get(request, "continue_final_message")),
-        .now = &now};
+        .now = now};
     lks_buf text = {0};
     lks_chat *chat;
 

@@ -120,18 +120,45 @@ static lks_value global_raise(lks_run *run, const lks_call *call)
     lks_run_fail(run, LKS_EINVAL, "%.*s", LKS_QUOTE(message));
 }
 
+/* Replaces the directives in which a Python datetime without a zone differs from C. Seconds since
+ * the epoch are counted in UTC, so that the host's zone cannot show. */
+static const char *format_for_c(lks_run *run, lks_text format)
+{
+    lks_builder out = {0};
+
+    lks_builder_puts(run, &out, " "); /* so that 0 from strftime means "too long" */
+    for (size_t at = 0, end; at < format.size; at = end) {
+        struct tm now = run->clock->now;
+
+        end = at + 1;
+        if (format.data[at] == '%')
+            while (end < format.size && strchr("_-^#0123456789EO", format.data[end++]))
+                ;
+        const int directive = end - at > 1 ? format.data[end - 1] : 0;
+
+        if (directive == 'f')
+            lks_builder_puts(run, &out, "000000");
+        else if (directive == 's')
+            lks_builder_printf(run, &out, "%lld", (long long)timegm(&now));
+        else if (directive != 'z' && directive != 'Z')
+            lks_builder_add(run, &out, lks_text_slice(format, at, end));
+    }
+    lks_builder_put_char(run, &out, 0);
+    return out.data;
+}
+
 static lks_value global_strftime(lks_run *run, const lks_call *call)
 {
-    lks_builder format = {0}, out = {0};
+    const lks_text given = lks_value_string(run, call->arg[0]);
+    const char *format = format_for_c(run, given);
+    lks_builder out = {0};
     char date[1024];
 
-    lks_builder_puts(run, &format, " "); /* so that 0 from strftime means "too long" */
-    lks_builder_add(run, &format, lks_value_string(run, call->arg[0]));
-    lks_builder_put_char(run, &format, 0);
-    lks_run_spend(run, sizeof date / 16 + format.size);
+    lks_run_spend(run, sizeof date / 16 + given.size);
+    run->clock->read = true;
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wformat-nonliteral" /* No format of strftime reads arguments. */
-    const size_t size = strftime(date, sizeof date, format.data, run->now);
+    const size_t size = strftime(date, sizeof date, format, &run->clock->now);
 #pragma GCC diagnostic pop
     if (size == 0)
         lks_run_fail(run, LKS_EFULL, "a date is longer than the limit of %zu bytes",

@@ -6,6 +6,7 @@
 struct lks_template {
     lks_run memory; /* the compilation's, which holds the tree */
     const lks_node *body;
+    lks_values names, strings; /* every identifier and string literal */
 };
 
 typedef struct {
@@ -19,6 +20,18 @@ typedef struct {
     lks_buf *text;
 } rendering;
 
+static void list_words(lks_run *run, lks_text source, lks_template *template)
+{
+    lks_lexer lexer = lks_lexer_start(run, source);
+
+    for (lks_lexeme word; (word = lks_lexer_next(&lexer)).kind != LKS_LEX_END;) {
+        if (word.kind == LKS_LEX_NAME)
+            lks_values_push(run, &template->names, LKS_STRING(word.text));
+        else if (word.kind == LKS_LEX_LITERAL && word.value.type == LKS_V_STRING)
+            lks_values_push(run, &template->strings, word.value);
+    }
+}
+
 static void compile(lks_run *run, void *context)
 {
     const compiling *c = context;
@@ -30,6 +43,7 @@ static void compile(lks_run *run, void *context)
     if (valid < c->source.size)
         lks_run_fail(run, LKS_EFORMAT, "it is not valid UTF-8 at byte %zu", valid);
     c->template->body = lks_parse_template(run, c->source);
+    list_words(run, c->source, c->template);
 }
 
 lks_status lks_template_compile(lks_text source, lks_template **out, lks_error *err)
@@ -50,6 +64,24 @@ void lks_template_destroy(lks_template *template)
     free(template);
 }
 
+static bool has_word(const lks_values *words, const char *word)
+{
+    for (size_t i = 0; i < words->count; i++)
+        if (lks_text_is(words->items[i].text, word))
+            return true;
+    return false;
+}
+
+bool lks_template_has_name(const lks_template *template, const char *name)
+{
+    return has_word(&template->names, name);
+}
+
+bool lks_template_has_string(const lks_template *template, const char *string)
+{
+    return has_word(&template->strings, string);
+}
+
 static void render(lks_run *run, void *context)
 {
     const rendering *r = context;
@@ -61,10 +93,10 @@ static void render(lks_run *run, void *context)
 }
 
 lks_status lks_template_render(const lks_template *template, const json_t *variables,
-                               const struct tm *now, lks_buf *text, lks_error *err)
+                               lks_template_clock *clock, lks_buf *text, lks_error *err)
 {
     rendering r = {template->body, variables, text};
-    lks_run run = {.now = now};
+    lks_run run = {.clock = clock};
     const lks_status rc = lks_run_guard(&run, render, &r, err);
 
     lks_run_free(&run);

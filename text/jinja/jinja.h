@@ -29,7 +29,16 @@ lks_status lks_template_compile(lks_text source, lks_template **out, lks_error *
 /* Accepts NULL. */
 void lks_template_destroy(lks_template *template);
 
+/* Whether the source has this identifier, or this string literal, in a tag. */
+bool lks_template_has_name(const lks_template *template, const char *name);
+bool lks_template_has_string(const lks_template *template, const char *string);
+
+typedef struct {
+    struct tm now; /* what strftime_now formats */
+    bool read;     /* set when it does */
+} lks_template_clock;
+
 /* Appends to *text, which a failure leaves as it was. `variables` is an object, and is only read.
- * `now` is what strftime_now formats. */
+ */
 lks_status lks_template_render(const lks_template *template, const json_t *variables,
-                               const struct tm *now, lks_buf *text, lks_error *err);
+                               lks_template_clock *clock, lks_buf *text, lks_error *err);

@@ -14,7 +14,7 @@ typedef struct {
     char *spare; /* the unused end of the latest shared block */
     size_t spare_size, allocated, steps;
     int depth, line;
-    const struct tm *now;
+    lks_template_clock *clock;
     lks_error *err;
     jmp_buf exit;
 } lks_run;
