@@ -16,6 +16,7 @@ def pytest_addoption(parser):
         help="where the workers run; with cuda, all ranks share one GPU",
     )
     parser.addoption("--faults", type=int, default=10, help="in the seeded fault test")
+    parser.addoption("--record-bits", action="store_true", help="rewrite tests/data/bits/")
     parser.addoption("--offline", action="store_true", help="skip tests that download a model")
 
 
