@@ -199,7 +199,7 @@ static call_fn *plan_sample(bench *b, int rows, int top_k)
         .logits = upload(b, b->logits, sizeof(float) * LOGIT_ROWS * LOGIT_STRIDE),
         .logit_rows = upload(b, logit_rows, (size_t)rows * sizeof *logit_rows),
         .workspace = allocate(b, b->k->sample_workspace(b->dev, rows, VOCAB)),
-        .picks = allocate(b, (size_t)rows * sizeof(lks_pick))};
+        .sampled = allocate(b, (size_t)rows * sizeof(lks_sampled_token))};
     free(seqs);
     b->calls = CALLS;
     return call_sample;

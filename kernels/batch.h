@@ -98,8 +98,8 @@ typedef struct {
     int32_t *kv_len;      /* [n_runs]: computed + skip + n_tokens */
     int32_t *page_start;  /* [n_runs + 1]: prefix sums of the pages that hold kv_len tokens */
     int32_t *pages;       /* padded to ragged; up to max_seqs * max_pages */
-    int32_t *tokens, *positions, *slots; /* one for each token */
-    int32_t *gather;                     /* for each row of logits, its token's row */
+    int32_t *tokens, *positions, *kv_slots; /* one for each token */
+    int32_t *gather;                        /* for each row of logits, its token's row */
     lks_logit_row *logit_rows;
 } lks_prepare_args;
 
@@ -114,13 +114,14 @@ typedef struct {
         int32_t token;
         float logprob;
     } top[LKS_MAX_TOP_LOGPROBS]; /* best first; ties go to the lowest id */
-} lks_pick;
+} lks_sampled_token;
 
-/* For each run that was not dropped, goes through its picks in order. One that is non-finite
- * finishes the sequence so. A sampled token is appended, and the sequence and the pick are marked
- * if it is a stop token or, failing that, reaches max_length. The next sampled row counts only if
- * the sequence goes on and the token was the draft at its position. Sampled rows that do not count
- * get token -1 and LKS_RUNNING. A run's first sampled row is at its sequence's length.
+/* For each run that was not dropped, goes through its sampled tokens in order. One that is
+ * non-finite finishes the sequence so. A sampled token is appended, and the sequence and the
+ * sampled token are marked if it is a stop token or, failing that, reaches max_length. The next
+ * sampled row counts only if the sequence goes on and the token was the draft at its position.
+ * Sampled rows that do not count get token -1 and LKS_RUNNING. A run's first sampled row is at its
+ * sequence's length.
  *
  * computed becomes kv_len, or length - 1 if a token was appended, which rolls the other drafts
  * back: their keys and values are stale bytes. */
@@ -129,5 +130,5 @@ typedef struct {
     int n_runs;
     const lks_run *runs;
     const int32_t *kv_len, *logit_start;
-    lks_pick *picks;
+    lks_sampled_token *sampled;
 } lks_commit_args;

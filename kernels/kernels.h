@@ -95,13 +95,13 @@ struct lks_kernels {
 
     /* Call these once for each shape before it is used, with real weights, the most rows that it
      * will see and buffers that they may overwrite (x too). They choose among library algorithms
-     * and hold each to the reference kernel's bits. Without them a product is slower, not wrong. */
-    void (*tune_linear)(lks_device *dev, const lks_linear_args *args);
-    void (*tune_leaves)(lks_device *dev, const lks_leaves_args *args);
+     * and hold each to the reference kernel's bits. Without them a GEMM is slower, not wrong. */
+    void (*tune_gemm)(lks_device *dev, const lks_gemm_args *args);
+    void (*tune_row_parallel_gemm)(lks_device *dev, const lks_row_parallel_gemm_args *args);
 
     void (*embed)(lks_device *dev, const lks_embed_args *args);
-    void (*linear)(lks_device *dev, const lks_linear_args *args);
-    unsigned (*leaves)(lks_device *dev, const lks_leaves_args *args);
+    void (*gemm)(lks_device *dev, const lks_gemm_args *args);
+    unsigned (*row_parallel_gemm)(lks_device *dev, const lks_row_parallel_gemm_args *args);
     void (*combine)(lks_device *dev, const lks_combine_args *args);
     void (*add_norm)(lks_device *dev, const lks_add_norm_args *args);
     void (*rope_append)(lks_device *dev, const lks_rope_args *args);
@@ -118,13 +118,13 @@ struct lks_kernels {
 
     void (*propose)(lks_device *dev, const lks_propose_args *args);
     void (*ngram)(lks_device *dev, const lks_ngram_args *args);
-    void (*chain)(lks_device *dev, const lks_chain_args *args);
+    void (*rejection_sample)(lks_device *dev, const lks_rejection_args *args);
 
     /* For kernels/library/. */
     void (*metadata)(lks_device *dev, const lks_metadata_args *args);
     void (*kv_lengths)(lks_device *dev, const lks_kv_lengths_args *args);
     void (*pack_rows)(lks_device *dev, const lks_pack_rows_args *args);
-    void (*unpack_picks)(lks_device *dev, const lks_unpack_picks_args *args);
+    void (*unpack_sampled)(lks_device *dev, const lks_unpack_sampled_args *args);
 };
 
 const lks_kernels *lks_cpu_kernels(void);

@@ -1,9 +1,9 @@
-/* Arguments of the kernels that make up a layer: embedding, products, norms and RoPE.
+/* Arguments of the kernels that make up a layer: embedding, GEMMs, norms and RoPE.
  *
  * Matrices are row-major and dense, weights are [out][in], and every array starts at a multiple
  * of 16 bytes. `dtype` is the type of activations, and round() rounds to it. On CUDA it is
  * bfloat16 or float16 and weights have the same type; the CPU also takes float32 activations
- * with weights of any type. Gains, biases and tables are always FP32.
+ * with weights of any type. Norm weights, biases and tables are always FP32.
  *
  * A row's result depends on that row's inputs alone, and an output column's on its own weights:
  * never on how many rows or columns the call has. A call with no rows or columns does nothing. */
@@ -27,21 +27,21 @@ typedef struct {
 
 /* What becomes of the sums s = x·wᵀ. With u = round(s) + bias: */
 typedef enum {
-    LKS_OUT_PLAIN,  /* out = round(s); no bias */
-    LKS_OUT_F32,    /* out = s, as FP32; no bias */
-    LKS_OUT_GELU,   /* out = round(gelu(u)), the tanh form */
-    LKS_OUT_SWIGLU, /* out = round(silu(u_gate) * u_up): n/2 columns; see LKS_GATE_RUN */
+    LKS_EPILOGUE_PLAIN,  /* out = round(s); no bias */
+    LKS_EPILOGUE_F32,    /* out = s, as FP32; no bias */
+    LKS_EPILOGUE_GELU,   /* out = round(gelu(u)), the tanh form */
+    LKS_EPILOGUE_SWIGLU, /* out = round(silu(u_gate) * u_up): n/2 columns; see LKS_GATE_RUN */
     /* As SWIGLU, but out = round(a * sigmoid(1.702a) * (b + 1)), with a = min(u_gate, limit) and
      * b = clamp(u_up, -limit, limit). An infinite u is not clamped. */
-    LKS_OUT_GEGELU,
-} lks_output;
+    LKS_EPILOGUE_GEGELU,
+} lks_epilogue;
 
-/* A column-split product: each sum runs over all of k, in an order that k alone fixes. */
+/* A column-parallel GEMM: each sum runs over all of k, in an order that k alone fixes. */
 typedef struct {
     lks_dtype dtype, weight_dtype;
-    lks_output output;
+    lks_epilogue epilogue;
     int rows;
-    int n;             /* a multiple of 16 (LKS_OUT_F32: any) */
+    int n;             /* a multiple of 16 (LKS_EPILOGUE_F32: any) */
     int k;             /* a multiple of 16 */
     const void *x;     /* [rows][k] */
     const void *w;     /* [n][k] */
@@ -49,10 +49,10 @@ typedef struct {
     void *out;         /* [rows][out_stride] */
     int out_stride;    /* in elements, a multiple of 8 */
     void *scratch;     /* [rows][n] of dtype, for an activation: CUDA may put round(s) here */
-    float limit;       /* of LKS_OUT_GEGELU; may be infinite */
-} lks_linear_args;
+    float limit;       /* of LKS_EPILOGUE_GEGELU; may be infinite */
+} lks_gemm_args;
 
-/* A row-split product over a rank's leaves (base/tree.h). Leaf first_leaf + i sums the columns
+/* A row-parallel GEMM over a rank's leaves (base/tree.h). Leaf first_leaf + i sums the columns
  * [bounds[i], bounds[i+1]) of x and w, and is +0 if there are none. The kernel joins leaves into
  * aligned subtrees as far as suits it, and returns the mask of those that it wrote. The one that
  * starts at leaf first_leaf + i is at out[i]. */
@@ -65,7 +65,7 @@ typedef struct {
     const void *x; /* [rows][k] */
     const void *w; /* [n][k] */
     void *out;     /* [n_leaves][rows][n] */
-} lks_leaves_args;
+} lks_row_parallel_gemm_args;
 
 /* Subtrees that tile one aligned subtree. at[i] holds the one that starts at leaf i, or NULL.
  * Their root: for gap = 1, 2, 4, each i that is a multiple of 2*gap becomes
@@ -84,10 +84,10 @@ typedef struct {
 
 typedef enum { LKS_NORM_RMS, LKS_NORM_LAYER } lks_norm;
 
-/* Finishes a row-split product and starts the next block. For output row i, with t = gather[i]:
+/* Finishes a row-parallel GEMM and starts the next block. For output row i, with t = gather[i]:
  *
  *     h = residual[t] + (root(parts)[t] + bias)                 in FP32
- *     out[i] = round((h - mean) * rstd * gain + shift)          RMS: mean = 0
+ *     out[i] = round((h - mean) * rstd * norm weight + shift)          RMS: mean = 0
  *
  * Without `gather`, t = i and h is stored back to residual[t]. With `first`, the old residual is
  * not read: position_table[positions[t]] stands for it, or zero if there is no table, and the root
@@ -98,10 +98,10 @@ typedef struct {
     int rows, hidden;
     float eps;
     bool first;
-    lks_partials parts;          /* each [][hidden]; together, all 8 leaves */
-    const float *bias;           /* [hidden], or NULL */
-    const float *gain, *shift;   /* [hidden]; shift may be NULL */
-    const float *position_table; /* [][hidden], or NULL */
+    lks_partials parts;                   /* each [][hidden]; together, all 8 leaves */
+    const float *bias;                    /* [hidden], or NULL */
+    const float *norm_weight, *norm_bias; /* [hidden]; shift may be NULL */
+    const float *position_table;          /* [][hidden], or NULL */
     const int32_t *positions;
     const int32_t *gather; /* [rows], or NULL */
     float *residual;       /* [][hidden] */
@@ -111,7 +111,7 @@ typedef struct {
 
 /* One layer's paged cache. Element c of head h for the token at offset e of page p is at
  *     p * page_stride + (h * page_size + e) * head_dim + c
- * in both `k` and `v`. A token's cache slot is p * page_size + e. */
+ * in both `k` and `v`. A token's KV slot is p * page_size + e. */
 typedef struct {
     void *k, *v;
     int64_t page_stride; /* in elements, a multiple of 8 */
@@ -126,11 +126,11 @@ typedef struct {
     int page_size; /* a power of two, up to LKS_MAX_PAGE_SIZE */
 } lks_heads;
 
-/* Adds the bias to q, k and v; with gains, takes each head of q and k to x * rstd * gain (RMS);
- * rotates q and k; and rounds once. q stays in place, and k and v go to the cache.
- * A row whose slot is negative is left alone. For i < rotary_dim / 2, the pair
- * (a, b) at (i, i + rotary_dim / 2) becomes (a*cos - b*sin, b*cos + a*sin).
- * A v that is not finite may be stored in any way that spoils just the rows that attend to it. */
+/* Adds the bias to q, k and v; with norm weights, takes each head of q and k to x * rstd * norm
+ * weight (RMS); rotates q and k; and rounds once. q stays in place, and k and v go to the cache. A
+ * row whose slot is negative is left alone. For i < rotary_dim / 2, the pair (a, b) at (i, i +
+ * rotary_dim / 2) becomes (a*cos - b*sin, b*cos + a*sin). A v that is not finite may be stored in
+ * any way that spoils just the rows that attend to it. */
 typedef struct {
     lks_dtype dtype;
     int rows;
@@ -139,9 +139,9 @@ typedef struct {
     const float *rope;        /* [position][rotary_dim]: the cosines, then the sines */
     const float *bias;        /* as a row of qkv, or NULL */
     const int32_t *positions; /* [rows] */
-    const int32_t *slots;     /* [rows] */
+    const int32_t *kv_slots;  /* [rows] */
     void *qkv;                /* [rows][q_heads + 2 * kv_heads][head_dim]: all q, all k, all v */
     lks_kv_cache cache;
-    const float *q_gain, *k_gain; /* [head_dim] each, or both NULL */
+    const float *q_norm, *k_norm; /* [head_dim] each, or both NULL */
     float eps;
 } lks_rope_args;

@@ -58,15 +58,16 @@ typedef struct {
     lks_logit_row *logit_rows;
 } lks_pack_rows_args;
 
-/* Spreads picks over arrays. Where there is no token, it is -1 and its log-probability a NaN. */
+/* Spreads sampled tokens over arrays. Where there is no token, it is -1 and its log-probability a
+ * NaN. */
 typedef struct {
     int rows, n_top;
-    const lks_pick *picks;
+    const lks_sampled_token *sampled;
     int32_t *tokens;     /* [rows], or NULL */
     float *logprobs;     /* [rows] */
     int32_t *top_tokens; /* [rows][n_top] */
     float *top_logprobs;
-} lks_unpack_picks_args;
+} lks_unpack_sampled_args;
 
 LKS_ANY_DEVICE bool lks_ints_has(lks_ints ints, int64_t i)
 {
@@ -188,18 +189,18 @@ LKS_ANY_DEVICE void lks_pack_row(const lks_pack_rows_args *a, int r)
     a->logit_rows[r].position = position;
 }
 
-LKS_ANY_DEVICE void lks_unpack_pick(const lks_unpack_picks_args *a, int r)
+LKS_ANY_DEVICE void lks_unpack_sampled_token(const lks_unpack_sampled_args *a, int r)
 {
-    const lks_pick *pick = &a->picks[r];
-    const bool picked = pick->token >= 0;
+    const lks_sampled_token *result = &a->sampled[r];
+    const bool picked = result->token >= 0;
 
     if (a->tokens)
-        a->tokens[r] = pick->token;
-    a->logprobs[r] = picked ? pick->logprob : NAN;
+        a->tokens[r] = result->token;
+    a->logprobs[r] = picked ? result->logprob : NAN;
     for (int i = 0; i < a->n_top; i++) {
-        const bool there = picked && i < pick->n_top;
+        const bool there = picked && i < result->n_top;
 
-        a->top_tokens[r * a->n_top + i] = there ? pick->top[i].token : -1;
-        a->top_logprobs[r * a->n_top + i] = there ? pick->top[i].logprob : NAN;
+        a->top_tokens[r * a->n_top + i] = there ? result->top[i].token : -1;
+        a->top_logprobs[r * a->n_top + i] = there ? result->top[i].logprob : NAN;
     }
 }

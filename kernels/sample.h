@@ -45,7 +45,7 @@ typedef struct {
     const float *logits;
     const lks_logit_row *logit_rows; /* [rows] */
     void *workspace;
-    lks_pick *picks;        /* [rows] */
+    lks_sampled_token *sampled; /* [rows] */
     const uint32_t *unused; /* or NULL. If bit v % 32 of word v / 32 is set, token v's raw logit is
                              * taken as -inf. It covers whole blocks of LKS_VOCAB_BLOCK tokens */
 

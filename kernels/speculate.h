@@ -3,7 +3,7 @@
  * A round of k drafts starts from a sequence of L tokens. A proposer writes its guesses at
  * positions L to L + k - 1 of the sequence's row of `tokens`, and leaves `length` as it is. The
  * target then computes k more tokens than it would have, with k + 1 rows of logits, and commit
- * (batch.h) keeps the picks up to the first that differs from its draft.
+ * (batch.h) keeps the sampled tokens up to the first that differs from its draft.
  *
  * The caller sees to it that L + k <= max_len, and that the sequence has pages for as many. */
 #pragma once
@@ -12,16 +12,17 @@
 
 enum {
     LKS_LONGEST_NGRAM = 8,
-    LKS_MAX_CHAIN = 256, /* chain's k, which the library does not hold to LKS_MAX_DRAFTS */
+    LKS_MAX_REJECTION_DRAFTS = 256, /* the library allows more than LKS_MAX_DRAFTS */
 };
 
-/* Makes drafts of a draft model's picks. Row r's token goes to its position in its sequence, and to
- * drafts[r * stride]. A row without a token proposes token 0; a dropped one only fills `drafts`. */
+/* Makes drafts of a draft model's sampled tokens. Row r's token goes to its position in its
+ * sequence, and to drafts[r * stride]. A row without a token proposes token 0; a dropped one only
+ * fills `drafts`. */
 typedef struct {
     lks_batch_state state;
     int rows, vocab;
     const lks_logit_row *logit_rows;
-    const lks_pick *picks;
+    const lks_sampled_token *sampled;
     int spoil; /* if not 0, a position that it divides gets (token + 1) % vocab: a wrong draft */
     int32_t *drafts;
     int stride;
@@ -65,4 +66,4 @@ typedef struct {
     const lks_logit_row *logit_rows; /* [rounds][k + 1] */
     int32_t *out;                    /* [rounds][k + 1] */
     int32_t *accepted;               /* n, [rounds]; or NULL */
-} lks_chain_args;
+} lks_rejection_args;

@@ -15,21 +15,21 @@ static const struct {
 } recipes[LKS_WEIGHT_KINDS] = {
     [LKS_W_EMBEDDING] = {1, {LKS_ROLE_EMBEDDING}, false},
     [LKS_W_POSITIONS] = {1, {LKS_ROLE_POSITIONS}, false},
-    [LKS_W_EMBEDDING_GAIN] = {1, {LKS_ROLE_EMBEDDING_GAIN}, false},
-    [LKS_W_EMBEDDING_SHIFT] = {1, {LKS_ROLE_EMBEDDING_SHIFT}, false},
-    [LKS_W_FINAL_GAIN] = {1, {LKS_ROLE_FINAL_GAIN}, false},
-    [LKS_W_FINAL_SHIFT] = {1, {LKS_ROLE_FINAL_SHIFT}, false},
+    [LKS_W_EMBEDDING_NORM] = {1, {LKS_ROLE_EMBEDDING_NORM}, false},
+    [LKS_W_EMBEDDING_NORM_BIAS] = {1, {LKS_ROLE_EMBEDDING_NORM_BIAS}, false},
+    [LKS_W_FINAL_NORM] = {1, {LKS_ROLE_FINAL_NORM}, false},
+    [LKS_W_FINAL_NORM_BIAS] = {1, {LKS_ROLE_FINAL_NORM_BIAS}, false},
     [LKS_W_HEAD] = {1, {LKS_ROLE_HEAD}, false},
-    [LKS_W_ATTN_GAIN] = {1, {LKS_ROLE_ATTN_GAIN}, false},
-    [LKS_W_ATTN_SHIFT] = {1, {LKS_ROLE_ATTN_SHIFT}, false},
+    [LKS_W_ATTN_NORM] = {1, {LKS_ROLE_ATTN_NORM}, false},
+    [LKS_W_ATTN_NORM_BIAS] = {1, {LKS_ROLE_ATTN_NORM_BIAS}, false},
     [LKS_W_QKV] = {3, {LKS_ROLE_Q, LKS_ROLE_K, LKS_ROLE_V}, false},
     [LKS_W_QKV_BIAS] = {3, {LKS_ROLE_Q_BIAS, LKS_ROLE_K_BIAS, LKS_ROLE_V_BIAS}, false},
-    [LKS_W_Q_GAIN] = {1, {LKS_ROLE_Q_GAIN}, false},
-    [LKS_W_K_GAIN] = {1, {LKS_ROLE_K_GAIN}, false},
+    [LKS_W_Q_NORM] = {1, {LKS_ROLE_Q_NORM}, false},
+    [LKS_W_K_NORM] = {1, {LKS_ROLE_K_NORM}, false},
     [LKS_W_ATTN_OUT] = {1, {LKS_ROLE_OUT}, false},
     [LKS_W_ATTN_OUT_BIAS] = {1, {LKS_ROLE_OUT_BIAS}, false},
-    [LKS_W_FFN_GAIN] = {1, {LKS_ROLE_FFN_GAIN}, false},
-    [LKS_W_FFN_SHIFT] = {1, {LKS_ROLE_FFN_SHIFT}, false},
+    [LKS_W_FFN_NORM] = {1, {LKS_ROLE_FFN_NORM}, false},
+    [LKS_W_FFN_NORM_BIAS] = {1, {LKS_ROLE_FFN_NORM_BIAS}, false},
     [LKS_W_UP] = {2, {LKS_ROLE_GATE, LKS_ROLE_UP}, true},
     [LKS_W_UP_BIAS] = {2, {LKS_ROLE_GATE_BIAS, LKS_ROLE_UP_BIAS}, true},
     [LKS_W_DOWN] = {1, {LKS_ROLE_DOWN}, false},
@@ -93,7 +93,8 @@ static slice slice_of(const lks_config *config, const lks_shard *s, lks_axis axi
     }
 }
 
-/* Uniform(-1, 1) has variance 1/3. A product then keeps its input's variance, as does a gain. */
+/* Uniform(-1, 1) has variance 1/3. A GEMM then keeps its input's variance, as does a norm weight.
+ */
 static float dummy_scale(const lks_config *config, lks_role role)
 {
     const lks_role_shape *shape = &lks_roles[role];
@@ -118,7 +119,7 @@ lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *chec
 {
     const int run =
         recipes[kind].alternate && (config->features & LKS_GATED_FFN) ? LKS_GATE_RUN : 0;
-    const bool before_head = kind == LKS_W_FINAL_GAIN || kind == LKS_W_FINAL_SHIFT;
+    const bool before_head = kind == LKS_W_FINAL_NORM || kind == LKS_W_FINAL_NORM_BIAS;
     lks_weight w = {.factor = before_head ? config->logit_scale : 1};
 
     for (int i = 0; i < recipes[kind].n_roles; i++) {

@@ -28,29 +28,29 @@ lks_shard lks_shard_plan(const lks_config *config, int rank, int ranks);
 typedef enum {
     LKS_W_EMBEDDING, /* [n_tokens][hidden] */
     LKS_W_POSITIONS, /* [max_positions][hidden] */
-    LKS_W_EMBEDDING_GAIN,
-    LKS_W_EMBEDDING_SHIFT,
-    LKS_W_FINAL_GAIN, /* This and the shift carry the config's logit_scale. */
-    LKS_W_FINAL_SHIFT,
+    LKS_W_EMBEDDING_NORM,
+    LKS_W_EMBEDDING_NORM_BIAS,
+    LKS_W_FINAL_NORM, /* This and the shift carry the config's logit_scale. */
+    LKS_W_FINAL_NORM_BIAS,
     LKS_W_HEAD, /* [n_tokens][hidden]; absent if tied */
 
-    LKS_W_ATTN_GAIN, /* From here on, one for each layer. */
-    LKS_W_ATTN_SHIFT,
+    LKS_W_ATTN_NORM, /* From here on, one for each layer. */
+    LKS_W_ATTN_NORM_BIAS,
     LKS_W_QKV, /* [(q_heads + 2 * kv_heads) * head_dim][hidden] */
     LKS_W_QKV_BIAS,
-    LKS_W_Q_GAIN, /* [head_dim], as is LKS_W_K_GAIN */
-    LKS_W_K_GAIN,
+    LKS_W_Q_NORM, /* [head_dim], as is LKS_W_K_NORM */
+    LKS_W_K_NORM,
     LKS_W_ATTN_OUT,      /* [hidden][q_heads * head_dim] */
     LKS_W_ATTN_OUT_BIAS, /* whole on every rank, as is LKS_W_DOWN_BIAS */
-    LKS_W_FFN_GAIN,
-    LKS_W_FFN_SHIFT,
+    LKS_W_FFN_NORM,
+    LKS_W_FFN_NORM_BIAS,
     LKS_W_UP, /* [ffn][hidden]; if gated [2 * ffn][hidden], in runs of LKS_GATE_RUN */
     LKS_W_UP_BIAS,
     LKS_W_DOWN, /* [hidden][ffn] */
     LKS_W_DOWN_BIAS,
 
     LKS_WEIGHT_KINDS,
-    LKS_FIRST_LAYER_WEIGHT = LKS_W_ATTN_GAIN,
+    LKS_FIRST_LAYER_WEIGHT = LKS_W_ATTN_NORM,
 } lks_weight_kind;
 
 /* A rectangle, never empty, of one of the model's tensors seen as [out][in]. It lands at column 0
@@ -65,7 +65,7 @@ typedef struct {
 
 typedef struct {
     bool present;    /* the model has it, though this rank's part may be empty */
-    bool fp32;       /* a gain, bias or table, which kernels take as FP32 */
+    bool fp32;       /* a norm weight, bias or table, which kernels take as FP32 */
     lks_dtype dtype; /* holds it exactly: float32 if `fp32`, else as stored (dummy: the config's) */
     int rows, columns;
     float factor; /* that its stored values are multiplied by; 1 unless `fp32` */

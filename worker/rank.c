@@ -2,9 +2,9 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "worker/budget.h"
-#include "worker/reduce.h"
-#include "worker/upload.h"
+#include "worker/model/reduce.h"
+#include "worker/start/budget.h"
+#include "worker/step/upload.h"
 
 enum {
     /* An allowance, since the driver does not say what a graph will take. */
@@ -17,11 +17,11 @@ static const size_t measured_gpu_bytes = 2UL << 30, measured_cpu_bytes = 1UL << 
 
 lks_status lks_rank_check(const lks_rank *rank, lks_error *err)
 {
-    const lks_place *place = rank->place;
+    const lks_device_context *context = rank->context;
 
-    if (place->group)
-        LKS_TRY(place->group->check(place->group, err));
-    return place->dev->k->check(place->dev, err);
+    if (context->group)
+        LKS_TRY(context->group->check(context->group, err));
+    return context->dev->k->check(context->dev, err);
 }
 
 static uint64_t graph_bytes(const lks_rank *rank)
@@ -42,17 +42,17 @@ static uint64_t allocated_bytes(const lks_model *model)
 
 static lks_status plan_models(lks_rank *rank, const Lks__Wire__Setup *wire, lks_error *err)
 {
-    const lks_place *place = rank->place;
+    const lks_device_context *context = rank->context;
     lks_setup *setup = &rank->target.setup;
 
-    LKS_TRY(lks_setup_read(wire, place->host->rank, place->host->ranks, setup, err));
-    LKS_TRY(lks_model_plan(&rank->target, place->dev, wire->dummy_weights ? NULL : wire->model_dir,
-                           err));
-    if (place->dev->k->graph_begin && !wire->enforce_eager)
+    LKS_TRY(lks_setup_read(wire, context->host->rank, context->host->ranks, setup, err));
+    LKS_TRY(lks_model_plan(&rank->target, context->dev,
+                           wire->dummy_weights ? NULL : wire->model_dir, err));
+    if (context->dev->k->graph_begin && !wire->enforce_eager)
         rank->graphs = lks_graphs_plan(setup);
     if (setup->has_draft_model &&
         (lks_setup_read_draft(wire, setup, &rank->draft.setup, err) != LKS_OK ||
-         lks_model_plan(&rank->draft, place->dev, wire->dummy_weights ? NULL : wire->draft_dir,
+         lks_model_plan(&rank->draft, context->dev, wire->dummy_weights ? NULL : wire->draft_dir,
                         err) != LKS_OK))
         return lks_error_wrap(err, "the draft model");
     return LKS_OK;
@@ -60,7 +60,7 @@ static lks_status plan_models(lks_rank *rank, const Lks__Wire__Setup *wire, lks_
 
 static lks_status load_models(lks_rank *rank, const lks_budget *budget, lks_error *err)
 {
-    const lks_place *place = rank->place;
+    const lks_device_context *context = rank->context;
     lks_model *target = &rank->target;
     const size_t shard_bytes = target->weights.tables_offset;
 
@@ -68,9 +68,9 @@ static lks_status load_models(lks_rank *rank, const lks_budget *budget, lks_erro
         budget, &target->setup, lks_weights_get(&target->weights, LKS_W_UP, 0)->dtype, shard_bytes,
         allocated_bytes(target) - shard_bytes + allocated_bytes(&rank->draft) + graph_bytes(rank),
         err));
-    LKS_TRY(lks_model_load(target, place->dev, NULL, place->threads, err));
+    LKS_TRY(lks_model_load(target, context->dev, NULL, context->threads, err));
     if (target->setup.has_draft_model)
-        LKS_TRY(lks_model_load(&rank->draft, place->dev, target, place->threads, err));
+        LKS_TRY(lks_model_load(&rank->draft, context->dev, target, context->threads, err));
     return LKS_OK;
 }
 
@@ -108,12 +108,12 @@ static lks_status warm_model(lks_model *model, lks_error *err)
     lks_device *dev = model->forward.dev;
     const int rows[] = {1, LKS_MIN(model->setup.max_rows, LKS_GATHER_ROWS), model->setup.max_rows};
     lks_run *pinned = dev->k->alloc_host(dev, sizeof *pinned);
-    lks_status rc = pinned ? lks_cache_create(dev, &model->setup, 1, &model->cache, err)
+    lks_status rc = pinned ? lks_kv_pool_create(dev, &model->setup, 1, &model->cache, err)
                            : lks_fail(err, LKS_EFULL, "cannot pin host memory");
 
     for (size_t i = 0; i < LKS_COUNT(rows) && rc == LKS_OK; i++)
         rc = warm_kernels(model, pinned, rows[i], err);
-    lks_cache_free(dev, &model->cache);
+    lks_kv_pool_free(dev, &model->cache);
     dev->k->free_host(dev, pinned);
     return rc;
 }
@@ -122,30 +122,31 @@ static lks_status warm_model(lks_model *model, lks_error *err)
  * measured, and should not fall to the first request. */
 static lks_status warm_up(lks_rank *rank, lks_error *err)
 {
-    lks_device *dev = rank->place->dev;
+    lks_device *dev = rank->context->dev;
 
     LKS_TRY(warm_model(&rank->target, err));
     if (rank->target.setup.has_draft_model)
         LKS_TRY(warm_model(&rank->draft, err));
-    if (rank->place->group) {
-        lks_place_sum(rank->place, 0); /* Sleep here for slower ranks, rather than spin there. */
-        warm_collectives(rank->place->group, rank);
+    if (rank->context->group) {
+        lks_device_context_sum(rank->context,
+                               0); /* Sleep here for slower ranks, rather than spin there. */
+        warm_collectives(rank->context->group, rank);
     }
     LKS_TRY(lks_rank_check(rank, err));
     return dev->k->sync(dev, err);
 }
 
-lks_status lks_rank_load(lks_rank *rank, const lks_place *place, const Lks__Wire__Setup *wire,
-                         Lks__Wire__Loaded *loaded, lks_error *err)
+lks_status lks_rank_load(lks_rank *rank, const lks_device_context *context,
+                         const Lks__Wire__Setup *wire, Lks__Wire__Loaded *loaded, lks_error *err)
 {
     const double start = lks_now();
     const lks_model *target = &rank->target, *draft = &rank->draft;
-    lks_device *dev = place->dev;
+    lks_device *dev = context->dev;
 
-    *rank = (lks_rank){.place = place};
+    *rank = (lks_rank){.context = context};
     LKS_TRY(plan_models(rank, wire, err));
 
-    const lks_budget budget = lks_budget_open(place, wire);
+    const lks_budget budget = lks_budget_open(context, wire);
 
     LKS_TRY(load_models(rank, &budget, err));
 
@@ -160,11 +161,11 @@ lks_status lks_rank_load(lks_rank *rank, const lks_place *place, const Lks__Wire
               lks_gib(budget.bytes));
 
     loaded->device = dev->name;
-    loaded->threads = (uint32_t)place->threads;
+    loaded->threads = (uint32_t)context->threads;
     loaded->portable = wire->portable;
-    loaded->page_bytes = lks_cache_page_bytes(&target->setup);
+    loaded->page_bytes = lks_kv_pool_page_bytes(&target->setup);
     if (target->setup.has_draft_model)
-        loaded->page_bytes += lks_cache_page_bytes(&draft->setup);
+        loaded->page_bytes += lks_kv_pool_page_bytes(&draft->setup);
     loaded->max_pages =
         lks_budget_pages(&budget, &target->setup, loaded->page_bytes,
                          allocated_bytes(target) + allocated_bytes(draft), graph_bytes(rank));
@@ -179,12 +180,12 @@ lks_status lks_rank_allocate(lks_rank *rank, uint32_t pages, Lks__Wire__Ready *r
 {
     const double start = lks_now();
     lks_model *target = &rank->target, *draft = &rank->draft;
-    lks_device *dev = rank->place->dev;
+    lks_device *dev = rank->context->dev;
 
-    LKS_TRY(lks_cache_create(dev, &target->setup, pages, &target->cache, err));
+    LKS_TRY(lks_kv_pool_create(dev, &target->setup, pages, &target->cache, err));
     if (target->setup.has_draft_model)
-        LKS_TRY(lks_cache_create(dev, &draft->setup, pages, &draft->cache, err));
-    LKS_TRY(lks_graphs_record(&rank->graphs, target, draft, rank->place->group, err));
+        LKS_TRY(lks_kv_pool_create(dev, &draft->setup, pages, &draft->cache, err));
+    LKS_TRY(lks_graphs_record(&rank->graphs, target, draft, rank->context->group, err));
     LKS_TRY(dev->k->sync(dev, err));
     ready->graphs = 0;
     for (int k = 0; k <= LKS_MAX_DRAFTS; k++)
@@ -194,16 +195,16 @@ lks_status lks_rank_allocate(lks_rank *rank, uint32_t pages, Lks__Wire__Ready *r
     return LKS_OK;
 }
 
-static lks_status time_reads(const lks_place *place, const void *memory, size_t bytes,
+static lks_status time_reads(const lks_device_context *context, const void *memory, size_t bytes,
                              double *bytes_per_second, lks_error *err)
 {
-    lks_device *dev = place->dev;
+    lks_device *dev = context->dev;
     lks_event *start = dev->k->event_create(dev), *end = dev->k->event_create(dev);
     lks_status rc = LKS_OK;
 
     *bytes_per_second = 0;
     for (int pass = 0; pass < MEASURE_PASSES && rc == LKS_OK; pass++) {
-        lks_place_sum(place, 0);
+        lks_device_context_sum(context, 0);
         if (dev->stream) /* The timed read is then queued before the device gets to it. */
             dev->k->read(dev, memory, bytes);
         dev->k->event_record(dev, start);
@@ -223,40 +224,41 @@ static lks_status time_reads(const lks_place *place, const void *memory, size_t 
 
 lks_status lks_rank_measure(const lks_rank *rank, double *bytes_per_second, lks_error *err)
 {
-    const lks_place *place = rank->place;
-    const lks_kernels *k = place->dev->k;
+    const lks_device_context *context = rank->context;
+    const lks_kernels *k = context->dev->k;
     const lks_model *model = &rank->target;
-    const size_t share = measured_cpu_bytes / lks_place_sharers(place);
+    const size_t share = measured_cpu_bytes / lks_device_context_sharers(context);
     size_t free_bytes, total_bytes;
 
-    k->memory(place->dev, &free_bytes, &total_bytes);
+    k->memory(context->dev, &free_bytes, &total_bytes);
 
     const size_t wanted = k->host_memory ? share : LKS_MIN(measured_gpu_bytes, total_bytes / 4);
     const size_t enough = LKS_ROUND_UP(wanted, LKS_ALIGNMENT);
 
     if (model->weights.bytes >= enough)
-        return time_reads(place, model->weights.memory, LKS_MIN(model->weights.bytes, 4 * enough),
+        return time_reads(context, model->weights.memory, LKS_MIN(model->weights.bytes, 4 * enough),
                           bytes_per_second, err);
     if (!k->host_memory && model->cache.bytes >= enough)
-        return time_reads(place, model->cache.memory, enough, bytes_per_second, err);
+        return time_reads(context, model->cache.memory, enough, bytes_per_second, err);
 
-    void *memory = k->alloc(place->dev, enough);
+    void *memory = k->alloc(context->dev, enough);
     if (!memory)
         return lks_fail(err, LKS_EFULL, "no room for %.2f GiB to measure the bandwidth on",
                         lks_gib(enough));
-    k->zero(place->dev, memory, enough); /* Host pages that were never written are all one page. */
+    k->zero(context->dev, memory,
+            enough); /* Host pages that were never written are all one page. */
 
-    const lks_status rc = time_reads(place, memory, enough, bytes_per_second, err);
-    k->free(place->dev, memory);
+    const lks_status rc = time_reads(context, memory, enough, bytes_per_second, err);
+    k->free(context->dev, memory);
     return rc;
 }
 
 void lks_rank_free(lks_rank *rank)
 {
-    if (!rank->place)
+    if (!rank->context)
         return;
 
-    lks_device *dev = rank->place->dev;
+    lks_device *dev = rank->context->dev;
     lks_graphs_free(&rank->graphs, dev);
     lks_model_free(&rank->draft, dev);
     lks_model_free(&rank->target, dev);

@@ -2,20 +2,20 @@
  * All ranks call each function together. After a failure, one is only good for lks_rank_free. */
 #pragma once
 
-#include "worker/graphs.h"
-#include "worker/place.h"
+#include "worker/start/device_context.h"
+#include "worker/step/graphs.h"
 
 /* Its parts point to one another, so it must not move. */
 typedef struct {
-    const lks_place *place; /* borrowed */
+    const lks_device_context *context; /* borrowed */
     lks_model target;
     lks_model draft; /* zero if there is none */
     lks_graphs graphs;
 } lks_rank;
 
 /* Loads the shard, tunes and warms up. `loaded` borrows from the device. */
-lks_status lks_rank_load(lks_rank *rank, const lks_place *place, const Lks__Wire__Setup *wire,
-                         Lks__Wire__Loaded *loaded, lks_error *err);
+lks_status lks_rank_load(lks_rank *rank, const lks_device_context *context,
+                         const Lks__Wire__Setup *wire, Lks__Wire__Loaded *loaded, lks_error *err);
 
 /* Makes the KV cache and records the graphs. */
 lks_status lks_rank_allocate(lks_rank *rank, uint32_t pages, Lks__Wire__Ready *ready,

@@ -5,15 +5,15 @@
 
 #include "base/host.h"
 #include "base/version.h"
-#include "worker/pipeline.h"
-#include "worker/provenance.h"
-#include "worker/selftest.h"
+#include "worker/start/provenance.h"
+#include "worker/start/selftest.h"
+#include "worker/step/pipeline.h"
 
 typedef struct {
     const lks_worker_options *options;
     lks_collective *host;
     lks_link *link;
-    lks_place place;
+    lks_device_context context;
     lks_rank rank;
     lks_pipeline *pipeline; /* from Allocate on */
     bool stopped;
@@ -44,10 +44,10 @@ static lks_status load(worker *w, const Lks__Wire__Setup *setup, lks_error *err)
 {
     Lks__Wire__Loaded loaded = LKS__WIRE__LOADED__INIT;
     lks_provenance provenance;
-    lks_status rc = lks_provenance_start(&w->place, setup, &provenance, err);
+    lks_status rc = lks_provenance_start(&w->context, setup, &provenance, err);
 
     if (rc == LKS_OK)
-        rc = lks_rank_load(&w->rank, &w->place, setup, &loaded, err);
+        rc = lks_rank_load(&w->rank, &w->context, setup, &loaded, err);
     if (rc == LKS_OK) {
         loaded.checkpoint = lks_provenance_get(&provenance);
         rc = SEND(w, LOADED, loaded, &loaded, err);
@@ -65,8 +65,8 @@ static lks_status set_up(worker *w, const Lks__Wire__Setup *sent, lks_error *err
         setup.model_dir = (char *)w->options->model_dir;
     if (w->options->draft_dir && *setup.draft_dir)
         setup.draft_dir = (char *)w->options->draft_dir;
-    LKS_TRY(lks_place_open(w->host, &setup, &w->place, err));
-    LKS_TRY(lks_selftest(&w->place, err));
+    LKS_TRY(lks_device_context_open(w->host, &setup, &w->context, err));
+    LKS_TRY(lks_selftest(&w->context, err));
     LKS_TRY(SEND(w, CONNECTED, connected, &connected, err));
     return load(w, &setup, err);
 }
@@ -107,7 +107,7 @@ static lks_status measure(worker *w, lks_error *err)
 static lks_status obey(worker *w, const Lks__Wire__Command *command, lks_error *err)
 {
     const Lks__Wire__Command__KindCase kind = command->kind_case;
-    const bool loaded = w->rank.place != NULL;
+    const bool loaded = w->rank.context != NULL;
 
     if (kind == LKS__WIRE__COMMAND__KIND_STEP && w->pipeline)
         return lks_pipeline_submit(w->pipeline, command->step, err);
@@ -165,6 +165,6 @@ lks_status lks_worker_run(const lks_worker_options *options, lks_error *err)
     }
     lks_pipeline_destroy(w.pipeline);
     lks_rank_free(&w.rank);
-    lks_place_close(&w.place);
+    lks_device_context_close(&w.context);
     return LKS_OK;
 }

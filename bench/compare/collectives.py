@@ -1,4 +1,4 @@
-"""The NCCL calls of one step, from the breakdown of a rank's share. See worker/reduce.h."""
+"""The NCCL calls of one step, from the breakdown of a rank's share. See worker/model/reduce.h."""
 
 from typing import NamedTuple
 

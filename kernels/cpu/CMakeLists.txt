@@ -1,7 +1,7 @@
 find_package(OpenMP REQUIRED COMPONENTS C)
 
 # The arithmetic is written once, over simd/vec.h, and compiled for each instruction set.
-set(simd_sources simd/attention.c simd/products.c simd/rows.c simd/scans.c simd/table.c)
+set(simd_sources simd/attention.c simd/gemm.c simd/rows.c simd/scans.c simd/table.c)
 
 target_sources(lks_kernels PRIVATE batch.c device.c memory.c operators.c plan.c sample.c speculate.c
                                    threads.c ${simd_sources})

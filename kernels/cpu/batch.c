@@ -20,7 +20,7 @@ static void prepare_dropped(const lks_prepare_args *a, int b)
     a->page_start[b + 1] = a->page_start[b];
     for (int t = a->q_start[b]; t < a->q_start[b + 1]; t++) {
         a->tokens[t] = a->positions[t] = 0;
-        a->slots[t] = -1;
+        a->kv_slots[t] = -1;
     }
     for (int i = a->logit_start[b]; i < a->logit_start[b + 1]; i++)
         a->logit_rows[i] = (lks_logit_row){.seq = -1};
@@ -44,7 +44,7 @@ static void prepare_running(const lks_prepare_args *a, int b)
     for (int t = a->q_start[b], position = start; position < kv_len; t++, position++) {
         a->tokens[t] = tokens[position];
         a->positions[t] = position;
-        a->slots[t] = pages[position / page_size] * page_size + position % page_size;
+        a->kv_slots[t] = pages[position / page_size] * page_size + position % page_size;
     }
     for (int i = a->logit_start[b]; i < a->logit_start[b + 1]; i++)
         a->logit_rows[i] = (lks_logit_row){run.seq, a->positions[a->gather[i]] + 1};
@@ -87,22 +87,22 @@ static void commit_run(const lks_commit_args *a, int b)
 
     seq->computed = kv_len;
     for (int i = 0; i < run.n_logits; i++) {
-        lks_pick *pick = &a->picks[a->logit_start[b] + i];
+        lks_sampled_token *result = &a->sampled[a->logit_start[b] + i];
         const int position = kv_len - run.n_logits + i + 1;
 
         if (position >= length && !counts) {
-            pick->token = -1;
-            pick->finish = LKS_RUNNING;
-        } else if (pick->finish == LKS_FINISH_NONFINITE) {
+            result->token = -1;
+            result->finish = LKS_RUNNING;
+        } else if (result->finish == LKS_FINISH_NONFINITE) {
             seq->finish = LKS_FINISH_NONFINITE;
             counts = false;
         } else if (position >= length) {
             assert(position == seq->length && position < a->state.max_len);
-            pick->accepted = position < kv_len && pick->token == tokens[position];
-            tokens[position] = pick->token;
+            result->accepted = position < kv_len && result->token == tokens[position];
+            tokens[position] = result->token;
             seq->computed = seq->length++;
-            seq->finish = pick->finish = finish_after(seq, pick->token);
-            counts = pick->accepted && seq->finish == LKS_RUNNING;
+            seq->finish = result->finish = finish_after(seq, result->token);
+            counts = result->accepted && seq->finish == LKS_RUNNING;
         }
     }
 }

@@ -20,7 +20,7 @@ typedef struct {
     lks_device device;
     const lks_simd *simd;
     int threads;
-    lks_scratch activations; /* a product's x, widened to FP32 */
+    lks_scratch activations; /* a GEMM's x, widened to FP32 */
     lks_scratch per_thread;
 } lks_cpu;
 
@@ -38,10 +38,10 @@ typedef struct {
     int64_t items;
     int64_t work;         /* about how many elements it touches; a small job wakes no threads */
     size_t scratch_bytes; /* for each thread; aligned, and not zeroed */
-} lks_job;
+} lks_cpu_job;
 
 /* Returns when every item is done. */
-void lks_cpu_run(lks_cpu *cpu, const lks_job *job);
+void lks_cpu_run(lks_cpu *cpu, const lks_cpu_job *job);
 
 /* memory.c */
 
@@ -69,7 +69,7 @@ void lks_cpu_commit(lks_device *dev, const lks_commit_args *args);
 void lks_cpu_metadata(lks_device *dev, const lks_metadata_args *args);
 void lks_cpu_kv_lengths(lks_device *dev, const lks_kv_lengths_args *args);
 void lks_cpu_pack_rows(lks_device *dev, const lks_pack_rows_args *args);
-void lks_cpu_unpack_picks(lks_device *dev, const lks_unpack_picks_args *args);
+void lks_cpu_unpack_sampled(lks_device *dev, const lks_unpack_sampled_args *args);
 
 /* sample.c */
 
@@ -79,4 +79,4 @@ void lks_cpu_sample(lks_device *dev, const lks_sample_args *args);
 
 void lks_cpu_propose(lks_device *dev, const lks_propose_args *args);
 void lks_cpu_ngram(lks_device *dev, const lks_ngram_args *args);
-void lks_cpu_chain(lks_device *dev, const lks_chain_args *args);
+void lks_cpu_rejection_sample(lks_device *dev, const lks_rejection_args *args);

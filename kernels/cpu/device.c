@@ -114,10 +114,10 @@ static void fill_rows(const void *context, int64_t first, int64_t end, void *scr
 
 static void fill(lks_device *dev, const lks_fill_args *a)
 {
-    lks_cpu_run(lks_cpu_of(dev), &(lks_job){.run = fill_rows,
-                                            .context = a,
-                                            .items = a->rows,
-                                            .work = (int64_t)a->rows * a->columns});
+    lks_cpu_run(lks_cpu_of(dev), &(lks_cpu_job){.run = fill_rows,
+                                                .context = a,
+                                                .items = a->rows,
+                                                .work = (int64_t)a->rows * a->columns});
 }
 
 static void embed(lks_device *dev, const lks_embed_args *a)
@@ -183,12 +183,12 @@ static void range_pop(lks_device *dev)
     (void)dev;
 }
 
-static void tune_linear(lks_device *dev, const lks_linear_args *args)
+static void tune_gemm(lks_device *dev, const lks_gemm_args *args)
 {
     (void)dev, (void)args;
 }
 
-static void tune_leaves(lks_device *dev, const lks_leaves_args *args)
+static void tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args)
 {
     (void)dev, (void)args;
 }
@@ -205,14 +205,14 @@ static void read_memory(lks_device *dev, const void *memory, size_t bytes)
     lks_cpu_of(dev)->simd->read(lks_cpu_of(dev), memory, bytes);
 }
 
-static void linear(lks_device *dev, const lks_linear_args *args)
+static void gemm(lks_device *dev, const lks_gemm_args *args)
 {
-    lks_cpu_of(dev)->simd->linear(lks_cpu_of(dev), args);
+    lks_cpu_of(dev)->simd->gemm(lks_cpu_of(dev), args);
 }
 
-static unsigned leaves(lks_device *dev, const lks_leaves_args *args)
+static unsigned row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args)
 {
-    return lks_cpu_of(dev)->simd->leaves(lks_cpu_of(dev), args);
+    return lks_cpu_of(dev)->simd->row_parallel_gemm(lks_cpu_of(dev), args);
 }
 
 static void combine(lks_device *dev, const lks_combine_args *args)
@@ -261,11 +261,11 @@ const lks_kernels *lks_cpu_kernels(void)
         .range_push = range_push,
         .range_pop = range_pop,
         .read = read_memory,
-        .tune_linear = tune_linear,
-        .tune_leaves = tune_leaves,
+        .tune_gemm = tune_gemm,
+        .tune_row_parallel_gemm = tune_row_parallel_gemm,
         .embed = embed,
-        .linear = linear,
-        .leaves = leaves,
+        .gemm = gemm,
+        .row_parallel_gemm = row_parallel_gemm,
         .combine = combine,
         .add_norm = add_norm,
         .rope_append = rope_append,
@@ -279,11 +279,11 @@ const lks_kernels *lks_cpu_kernels(void)
         .commit = lks_cpu_commit,
         .propose = lks_cpu_propose,
         .ngram = lks_cpu_ngram,
-        .chain = lks_cpu_chain,
+        .rejection_sample = lks_cpu_rejection_sample,
         .metadata = lks_cpu_metadata,
         .kv_lengths = lks_cpu_kv_lengths,
         .pack_rows = lks_cpu_pack_rows,
-        .unpack_picks = lks_cpu_unpack_picks,
+        .unpack_sampled = lks_cpu_unpack_sampled,
     };
 
     return &table;

@@ -26,9 +26,9 @@ void lks_cpu_pack_rows(lks_device *dev, const lks_pack_rows_args *a)
         lks_pack_row(a, r);
 }
 
-void lks_cpu_unpack_picks(lks_device *dev, const lks_unpack_picks_args *a)
+void lks_cpu_unpack_sampled(lks_device *dev, const lks_unpack_sampled_args *a)
 {
     (void)dev;
     for (int r = 0; r < a->rows; r++)
-        lks_unpack_pick(a, r);
+        lks_unpack_sampled_token(a, r);
 }

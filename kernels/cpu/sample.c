@@ -270,20 +270,20 @@ static int choose(const row *r, float best)
 }
 
 /* Leaves the logits of the best tokens where their log-probabilities go. */
-static void find_top(const row *r, int wanted, lks_pick *pick)
+static void find_top(const row *r, int wanted, lks_sampled_token *result)
 {
     int n = 0;
 
     for (int v = 0; v < r->vocab && wanted > 0; v++) {
-        if (n == wanted && r->z[v] <= pick->top[n - 1].logprob)
+        if (n == wanted && r->z[v] <= result->top[n - 1].logprob)
             continue;
         int at = n < wanted ? n++ : n - 1;
-        for (; at > 0 && pick->top[at - 1].logprob < r->z[v]; at--)
-            pick->top[at] = pick->top[at - 1];
-        pick->top[at].token = v;
-        pick->top[at].logprob = r->z[v];
+        for (; at > 0 && result->top[at - 1].logprob < r->z[v]; at--)
+            result->top[at] = result->top[at - 1];
+        result->top[at].token = v;
+        result->top[at].logprob = r->z[v];
     }
-    pick->n_top = n;
+    result->n_top = n;
 }
 
 static float log_sum_exp(const row *r, float best)
@@ -326,67 +326,67 @@ static int rank_of(const row *r, float value)
     return rank;
 }
 
-static const lks_pick nonfinite = {.token = -1, .finish = LKS_FINISH_NONFINITE};
+static const lks_sampled_token nonfinite = {.token = -1, .finish = LKS_FINISH_NONFINITE};
 
-static lks_pick pick_processed(const row *r)
+static lks_sampled_token sample_processed(const row *r)
 {
     const float best = process(r);
-    lks_pick pick = {0};
+    lks_sampled_token result = {0};
     uint64_t mass = 0;
 
     if (!isfinite(best))
         return nonfinite;
-    find_top(r, LKS_MIN(r->seq->n_top, LKS_MAX_TOP_LOGPROBS), &pick);
-    pick.token = choose(r, best);
+    find_top(r, LKS_MIN(r->seq->n_top, LKS_MAX_TOP_LOGPROBS), &result);
+    result.token = choose(r, best);
     for (int v = 0; v < r->vocab; v++)
         mass += mass_of(r->z[v] - best);
 
     const float log_sum = (float)log((double)mass * 0x1p-40);
-    for (int i = 0; i < pick.n_top; i++)
-        pick.top[i].logprob = (r->z[pick.top[i].token] - best) - log_sum;
-    pick.logprob = (r->z[pick.token] - best) - log_sum;
+    for (int i = 0; i < result.n_top; i++)
+        result.top[i].logprob = (r->z[result.top[i].token] - best) - log_sum;
+    result.logprob = (r->z[result.token] - best) - log_sum;
     if (r->seq->n_top >= 0)
-        pick.rank = rank_of(r, r->z[pick.token]);
-    return pick;
+        result.rank = rank_of(r, r->z[result.token]);
+    return result;
 }
 
-static lks_pick pick_from(const lks_sample_args *a, int64_t index, const row *r)
+static lks_sampled_token sample_row(const lks_sample_args *a, int64_t index, const row *r)
 {
     const bool scored = r->position < r->seq->length;
     const int wanted = scored ? r->seq->n_prompt_top : r->seq->n_top;
-    lks_pick pick = {0};
+    lks_sampled_token result = {0};
 
     load_row(a, index, r);
     const float best = r->simd->largest(r->z, r->padded);
     if (!isfinite(best))
         return nonfinite;
     if (!scored && r->seq->processed)
-        return pick_processed(r);
+        return sample_processed(r);
 
     const float log_sum = log_sum_exp(r, best);
-    find_top(r, LKS_MIN(wanted, LKS_MAX_TOP_LOGPROBS), &pick);
-    for (int i = 0; i < pick.n_top; i++)
-        pick.top[i].logprob = (pick.top[i].logprob - best) - log_sum;
+    find_top(r, LKS_MIN(wanted, LKS_MAX_TOP_LOGPROBS), &result);
+    for (int i = 0; i < result.n_top; i++)
+        result.top[i].logprob = (result.top[i].logprob - best) - log_sum;
 
     if (scored) {
-        pick.token = r->history[r->position];
+        result.token = r->history[r->position];
     } else {
         const float best_y = process(r);
 
         if (!isfinite(best_y))
             return nonfinite;
-        pick.token = choose(r, best_y);
+        result.token = choose(r, best_y);
     }
 
     /* A prompt may hold an unused id, or one from the padding past `vocab`. */
-    const float logit = is_unused(a, pick.token) ? -INFINITY : *logit_at(a, index, pick.token);
-    pick.logprob = (logit - best) - log_sum;
+    const float logit = is_unused(a, result.token) ? -INFINITY : *logit_at(a, index, result.token);
+    result.logprob = (logit - best) - log_sum;
     if (wanted >= 0) {
         if (!scored)
             load_row(a, index, r);
-        pick.rank = rank_of(r, logit);
+        result.rank = rank_of(r, logit);
     }
-    return pick;
+    return result;
 }
 
 static void sample_rows(const void *context, int64_t first, int64_t end, void *scratch)
@@ -401,7 +401,7 @@ static void sample_rows(const void *context, int64_t first, int64_t end, void *s
 
         if (seq < 0) {
             write_certain(probs, a->vocab, 0);
-            a->picks[i] = (lks_pick){.token = -1};
+            a->sampled[i] = (lks_sampled_token){.token = -1};
             continue;
         }
         const row r = {
@@ -418,8 +418,8 @@ static void sample_rows(const void *context, int64_t first, int64_t end, void *s
             .z = scratch,
             .spare = (float *)scratch + padded,
         };
-        a->picks[i] = pick_from(a, i, &r);
-        if (a->picks[i].token < 0 || r.position < r.seq->length)
+        a->sampled[i] = sample_row(a, i, &r);
+        if (a->sampled[i].token < 0 || r.position < r.seq->length)
             write_certain(probs, a->vocab, 0);
     }
 }
@@ -429,9 +429,9 @@ void lks_cpu_sample(lks_device *dev, const lks_sample_args *a)
     lks_cpu *cpu = lks_cpu_of(dev);
     const size_t padded = LKS_ROUND_UP((size_t)a->vocab, LKS_LANES);
 
-    lks_cpu_run(cpu, &(lks_job){.run = sample_rows,
-                                .context = &(sampler){a, cpu->simd},
-                                .items = a->rows,
-                                .work = (int64_t)a->rows * a->vocab,
-                                .scratch_bytes = padded * (sizeof(float) + sizeof(candidate))});
+    lks_cpu_run(cpu, &(lks_cpu_job){.run = sample_rows,
+                                    .context = &(sampler){a, cpu->simd},
+                                    .items = a->rows,
+                                    .work = (int64_t)a->rows * a->vocab,
+                                    .scratch_bytes = padded * (sizeof(float) + sizeof(candidate))});
 }

@@ -68,38 +68,38 @@ static uint64_t total_mass(const lks_residual *w, int vocab)
     return total;
 }
 
-static int32_t draw_last(const lks_chain_args *a, int64_t round, int n)
+static int32_t draw_last(const lks_rejection_args *a, int64_t round, int n)
 {
-    lks_residual w = lks_chain_residual(a, round, n, true);
+    lks_residual w = lks_rejection_residual(a, round, n, true);
     uint64_t total = total_mass(&w, a->vocab);
 
     if (total == 0) {
-        w = lks_chain_residual(a, round, n, false);
+        w = lks_rejection_residual(a, round, n, false);
         total = total_mass(&w, a->vocab);
     }
     if (total == 0)
         return 0;
 
-    const uint64_t threshold = lks_chain_threshold(a, round, n, total);
+    const uint64_t threshold = lks_rejection_threshold(a, round, n, total);
     int32_t v = 0;
     for (uint64_t sum = mass_at(&w, 0); sum <= threshold;)
         sum += mass_at(&w, ++v);
     return v;
 }
 
-static void chain_rounds(const void *context, int64_t first, int64_t end, void *scratch)
+static void reject_drafts(const void *context, int64_t first, int64_t end, void *scratch)
 {
-    const lks_chain_args *a = context;
+    const lks_rejection_args *a = context;
 
     (void)scratch;
     for (int64_t round = first; round < end; round++) {
-        int32_t *out = a->out + lks_chain_row(a, round, 0);
+        int32_t *out = a->out + lks_rejection_row(a, round, 0);
         int n = 0;
 
         for (int i = 0; i <= a->k; i++)
             out[i] = -1;
-        if (!lks_chain_dropped(a, round)) {
-            for (; n < a->k && lks_chain_passes(a, round, n); n++)
+        if (!lks_rejection_dropped(a, round)) {
+            for (; n < a->k && lks_rejection_passes(a, round, n); n++)
                 out[n] = a->drafts[round * a->k + n];
             out[n] = draw_last(a, round, n);
         }
@@ -108,10 +108,10 @@ static void chain_rounds(const void *context, int64_t first, int64_t end, void *
     }
 }
 
-void lks_cpu_chain(lks_device *dev, const lks_chain_args *a)
+void lks_cpu_rejection_sample(lks_device *dev, const lks_rejection_args *a)
 {
-    lks_cpu_run(lks_cpu_of(dev), &(lks_job){.run = chain_rounds,
-                                            .context = a,
-                                            .items = a->rounds,
-                                            .work = (int64_t)a->rounds * a->vocab});
+    lks_cpu_run(lks_cpu_of(dev), &(lks_cpu_job){.run = reject_drafts,
+                                                .context = a,
+                                                .items = a->rounds,
+                                                .work = (int64_t)a->rounds * a->vocab});
 }

@@ -10,7 +10,7 @@ enum {
     CHUNKS_PER_THREAD = 8,     /* enough to even out unlike items and cores that start late */
 };
 
-void lks_cpu_run(lks_cpu *cpu, const lks_job *job)
+void lks_cpu_run(lks_cpu *cpu, const lks_cpu_job *job)
 {
     if (job->items == 0)
         return;

@@ -1,10 +1,12 @@
-add_library(lks_cuda_hopper OBJECT attention_hopper.cu product_hopper.cu)
+add_library(lks_cuda_hopper OBJECT attention/prefill_hopper.cu gemm/hopper.cu)
 target_compile_options(lks_cuda_hopper PRIVATE ${LKS_CUDA_HOPPER})
 
-add_library(lks_cuda_portable OBJECT
-  attention.cu attention_decode.cu attention_merge.cu attention_prefill.cu batch.cu chain.cu
-  device.cu memory.cu operators.cu product.cu product_library.cu product_portable.cu
-  product_tiling.cu residual.cu rope.cu sample.cu sample_groups.cu speculate.cu table.cu)
+add_library(lks_cuda_portable OBJECT batch.cu device.cu memory.cu operators.cu table.cu
+  attention/attention.cu attention/decode.cu attention/merge.cu attention/prefill.cu
+  attention/rope.cu
+  gemm/cublaslt.cu gemm/gemm.cu gemm/portable.cu gemm/tiling.cu
+  reduce/residual.cu
+  sampling/drafts.cu sampling/groups.cu sampling/rejection.cu sampling/sample.cu)
 target_compile_options(lks_cuda_portable PRIVATE ${LKS_CUDA_PORTABLE} ${LKS_CUDA_HOPPER})
 set_target_properties(lks_cuda_hopper lks_cuda_portable PROPERTIES CUDA_VISIBILITY_PRESET hidden)
 

@@ -1,6 +1,6 @@
 /* The kernels that keep the batch's state. See kernels/batch.h. */
+#include "kernels/cuda/block_reduce.cuh"
 #include "kernels/cuda/device.cuh"
-#include "kernels/cuda/reduce.cuh"
 
 namespace lks
 {
@@ -12,7 +12,7 @@ constexpr int THREADS = 256;
 /* Launch: a block for each segment. */
 __global__ void __launch_bounds__(THREADS) scatter_segments(const lks_scatter_args a)
 {
-    wait_for_previous();
+    pdl_wait();
 
     const lks_segment s = a.segments[blockIdx.x];
     for (int j = threadIdx.x; j < s.count; j += THREADS)
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(THREADS) prepare_runs(const lks_prepare_args a
     const int b = blockIdx.x;
     int row = 0, logit = 0, page = 0;
 
-    wait_for_previous();
+    pdl_wait();
     for (int i = threadIdx.x; i < b; i += THREADS) {
         row += a.runs[i].n_tokens;
         logit += a.runs[i].n_logits;
@@ -64,9 +64,9 @@ __global__ void __launch_bounds__(THREADS) prepare_runs(const lks_prepare_args a
 
         a.tokens[row + j] = kv_len ? history[position] : 0;
         a.positions[row + j] = position;
-        a.slots[row + j] = kv_len ? table[position / state.page_size] * state.page_size +
-                                        position % state.page_size
-                                  : -1;
+        a.kv_slots[row + j] = kv_len ? table[position / state.page_size] * state.page_size +
+                                           position % state.page_size
+                                     : -1;
     }
     for (int j = threadIdx.x; j < run.n_logits; j += THREADS) {
         a.gather[logit + j] = row + run.n_tokens - run.n_logits + j;
@@ -75,15 +75,15 @@ __global__ void __launch_bounds__(THREADS) prepare_runs(const lks_prepare_args a
     }
 }
 
-/* How the sequence ends if this pick, at `position`, counts. */
-__device__ int finish_after(const lks_seq &seq, const lks_pick &pick, int position)
+/* How the sequence ends if this sampled token, at `position`, counts. */
+__device__ int finish_after(const lks_seq &seq, const lks_sampled_token &result, int position)
 {
     bool stops = false;
 
-    if (pick.finish == LKS_FINISH_NONFINITE)
+    if (result.finish == LKS_FINISH_NONFINITE)
         return LKS_FINISH_NONFINITE;
     for (int i = 0; i < seq.n_stop; i++)
-        stops |= seq.stop_ids[i] == pick.token;
+        stops |= seq.stop_ids[i] == result.token;
     if (stops)
         return LKS_FINISH_STOP;
     return position + 1 >= seq.max_length ? LKS_FINISH_LENGTH : LKS_RUNNING;
@@ -96,41 +96,41 @@ __global__ void __launch_bounds__(THREADS) commit_runs(const lks_commit_args a)
 {
     const int b = (blockIdx.x * THREADS + threadIdx.x) / 32, lane = threadIdx.x % 32;
 
-    wait_for_previous();
+    pdl_wait();
     if (b >= a.n_runs || a.kv_len[b] == 0)
         return;
 
     const lks_run run = a.runs[b];
     lks_seq &seq = a.state.seqs[run.seq];
-    lks_pick *picks = a.picks + a.logit_start[b];
+    lks_sampled_token *sampled = a.sampled + a.logit_start[b];
     int32_t *tokens = a.state.tokens + int64_t(run.seq) * a.state.max_len;
     const int kv_len = a.kv_len[b], length = seq.length, position = length + lane;
-    const int sampled = min(max(kv_len + 1 - length, 0), run.n_logits);
-    const int scored = run.n_logits - sampled;
+    const int n_sampled = min(max(kv_len + 1 - length, 0), run.n_logits);
+    const int scored = run.n_logits - n_sampled;
     int finish = LKS_RUNNING;
     bool broken = false, is_draft = false;
 
     for (int j = lane; j < scored; j += 32)
-        broken |= picks[j].finish == LKS_FINISH_NONFINITE;
-    if (lane < sampled) {
-        finish = finish_after(seq, picks[scored + lane], position);
-        is_draft = position < kv_len && picks[scored + lane].token == tokens[position];
+        broken |= sampled[j].finish == LKS_FINISH_NONFINITE;
+    if (lane < n_sampled) {
+        finish = finish_after(seq, sampled[scored + lane], position);
+        is_draft = position < kv_len && sampled[scored + lane].token == tokens[position];
     }
     broken = __any_sync(ALL_LANES, broken);
 
     /* The last row has no draft, so some lane ends the rows that count. */
     const unsigned ends = __ballot_sync(ALL_LANES, !is_draft || finish != LKS_RUNNING);
-    const int counted = broken ? 0 : min(__ffs(ends), sampled);
+    const int counted = broken ? 0 : min(__ffs(ends), n_sampled);
     const bool appends = lane < counted && finish != LKS_FINISH_NONFINITE;
     const int appended = __popc(__ballot_sync(ALL_LANES, appends));
 
     if (appends) {
-        tokens[position] = picks[scored + lane].token;
-        picks[scored + lane].finish = finish;
-        picks[scored + lane].accepted = is_draft;
-    } else if (lane >= counted && lane < sampled) {
-        picks[scored + lane].token = -1;
-        picks[scored + lane].finish = LKS_RUNNING;
+        tokens[position] = sampled[scored + lane].token;
+        sampled[scored + lane].finish = finish;
+        sampled[scored + lane].accepted = is_draft;
+    } else if (lane >= counted && lane < n_sampled) {
+        sampled[scored + lane].token = -1;
+        sampled[scored + lane].finish = LKS_RUNNING;
     }
     if (lane == max(counted - 1, 0)) {
         seq.length = length + appended;
@@ -149,7 +149,7 @@ void scatter(lks_device *dev, const lks_scatter_args *args)
 void prepare(lks_device *dev, const lks_prepare_args *args)
 {
     device(dev).launch("prepare", {args->n_runs, THREADS}, prepare_runs, *args);
-    device(dev).settle();
+    device(dev).serialize();
 }
 
 void commit(lks_device *dev, const lks_commit_args *args)

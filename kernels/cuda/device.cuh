@@ -1,11 +1,11 @@
 /* The CUDA device, and how kernels are launched on it.
  *
- * On Hopper, consecutive kernels overlap (programmatic dependent launch), so that a product loads
+ * On Hopper, consecutive kernels overlap (programmatic dependent launch), so that a GEMM loads
  * its first weights while the kernels before it finish. Every kernel keeps three rules:
- *   - Before wait_for_previous() it writes nothing, and reads only what is settled: weights,
- *     tables, and the output of a launch that was followed by Device::settle().
- *   - At least one of its blocks calls wait_for_previous(), which makes the order transitive.
- *   - It calls start_next() when the next kernel may begin to take up room. */
+ *   - Before pdl_wait() it writes nothing, and reads only what is settled: weights,
+ *     tables, and the output of a launch that was followed by Device::serialize().
+ *   - At least one of its blocks calls pdl_wait(), which makes the order transitive.
+ *   - It calls pdl_launch_dependents() when the next kernel may begin to take up room. */
 #pragma once
 
 #include <cuda_runtime.h>
@@ -18,7 +18,7 @@
 namespace lks
 {
 
-struct Library;
+struct CublasLt;
 
 struct Grid {
     dim3 blocks;
@@ -29,8 +29,8 @@ struct Grid {
 struct Device : lks_device {
     int ordinal = 0, multiprocessors = 0;
     size_t max_shared = 0;
-    bool hopper = false;        /* use wgmma, the copy engine and overlapped launches */
-    Library *library = nullptr; /* cuBLASLt, from the first tuning on */
+    bool hopper = false;          /* use wgmma, TMA and PDL */
+    CublasLt *cublaslt = nullptr; /* cuBLASLt, from the first tuning on */
 
     cudaStream_t queue() const
     {
@@ -38,7 +38,7 @@ struct Device : lks_device {
     }
 
     /* The next kernel starts only when all that is queued has finished. */
-    void settle()
+    void serialize()
     {
         overlap = false;
     }
@@ -73,11 +73,11 @@ inline Device &device(lks_device *dev)
 /* The entries of the table in kernels/kernels.h that have files of their own. */
 void fill(lks_device *dev, const lks_fill_args *args);
 void read(lks_device *dev, const void *memory, size_t bytes);
-void tune_linear(lks_device *dev, const lks_linear_args *args);
-void tune_leaves(lks_device *dev, const lks_leaves_args *args);
+void tune_gemm(lks_device *dev, const lks_gemm_args *args);
+void tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args);
 void embed(lks_device *dev, const lks_embed_args *args);
-void linear(lks_device *dev, const lks_linear_args *args);
-unsigned leaves(lks_device *dev, const lks_leaves_args *args);
+void gemm(lks_device *dev, const lks_gemm_args *args);
+unsigned row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args);
 void combine(lks_device *dev, const lks_combine_args *args);
 void add_norm(lks_device *dev, const lks_add_norm_args *args);
 void rope_append(lks_device *dev, const lks_rope_args *args);
@@ -91,12 +91,12 @@ void sample(lks_device *dev, const lks_sample_args *args);
 void commit(lks_device *dev, const lks_commit_args *args);
 void propose(lks_device *dev, const lks_propose_args *args);
 void ngram(lks_device *dev, const lks_ngram_args *args);
-void chain(lks_device *dev, const lks_chain_args *args);
+void rejection_sample(lks_device *dev, const lks_rejection_args *args);
 void metadata(lks_device *dev, const lks_metadata_args *args);
 void kv_lengths(lks_device *dev, const lks_kv_lengths_args *args);
 void pack_rows(lks_device *dev, const lks_pack_rows_args *args);
-void unpack_picks(lks_device *dev, const lks_unpack_picks_args *args);
+void unpack_sampled(lks_device *dev, const lks_unpack_sampled_args *args);
 
-void destroy(Library *library);
+void destroy(CublasLt *cublaslt);
 
 } // namespace lks

@@ -1,4 +1,4 @@
-/* Hopper's own instructions: transaction barriers, the tensor copy engine, clusters and wgmma.
+/* Hopper's own instructions: transaction barriers, TMA, clusters and wgmma.
  * Shared memory is addressed by its 32-bit offsets. */
 #pragma once
 
@@ -23,7 +23,7 @@ __device__ __forceinline__ uint32_t uniform(uint32_t value)
 }
 
 /* True in one lane. Unlike a test of the lane's number, it keeps the warp's values in uniform
- * registers, where the copy engine wants them. */
+ * registers, where TMA wants them. */
 __device__ __forceinline__ bool elect_one()
 {
     int elected;
@@ -66,7 +66,7 @@ __device__ __forceinline__ void barrier_arrive_at(uint32_t barrier, int block)
                  : "memory");
 }
 
-/* Arrives, and keeps the phase open until the copy engine has delivered `bytes`. */
+/* Arrives, and keeps the phase open until TMA has delivered `bytes`. */
 __device__ __forceinline__ void barrier_expect(uint32_t barrier, int bytes)
 {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
@@ -79,7 +79,7 @@ __device__ __forceinline__ void barrier_arrive_after_copies(uint32_t barrier)
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-/* Orders ordinary accesses to shared memory before those of wgmma and the copy engine. */
+/* Orders ordinary accesses to shared memory before those of wgmma and TMA. */
 __device__ __forceinline__ void fence_async_proxy()
 {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -108,7 +108,7 @@ struct RingSlot {
     }
 };
 
-/* The copy engine fills what lies outside the tensor with zeros, but far more slowly than it loads.
+/* TMA fills what lies outside the tensor with zeros, but far more slowly than it loads.
  */
 __device__ __forceinline__ void load_tile(uint32_t to, const CUtensorMap &map, int row, int column,
                                           uint32_t barrier, uint64_t policy)

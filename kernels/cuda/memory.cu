@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(THREADS) fill_rows(const lks_fill_args a)
     const int r = blockIdx.x;
     T *out = static_cast<T *>(a.out) + (a.run ? r + r / a.run * a.run : r) * a.stride;
 
-    wait_for_previous();
+    pdl_wait();
     for (int c = threadIdx.x; c < a.columns; c += THREADS)
         out[c] = T(a.scale * lks_dummy_weight(a.tensor, a.first_row + r, a.first_column + c));
 }
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(THREADS) read_all(const ReadArgs a)
     const size_t first = size_t(blockIdx.x) * THREADS * LOADS_IN_FLIGHT + threadIdx.x;
     uint32_t mix = 0;
 
-    wait_for_previous();
+    pdl_wait();
 #pragma unroll
     for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
         const uint4 v = __ldcg(a.memory + min(first + i * THREADS, a.count - 1));
@@ -53,7 +53,7 @@ void fill(lks_device *dev, const lks_fill_args *args)
                        args->dtype == LKS_F32 ? fill_rows<float>
                                               : LKS_FOR_DTYPE(args->dtype, fill_rows<T>),
                        *args);
-    device(dev).settle();
+    device(dev).serialize();
 }
 
 void read(lks_device *dev, const void *memory, size_t bytes)
@@ -64,7 +64,7 @@ void read(lks_device *dev, const void *memory, size_t bytes)
     if (args.count)
         read_all<<<LKS_CEIL_DIV(args.count, THREADS * LOADS_IN_FLIGHT), THREADS, 0,
                    device(dev).queue()>>>(args);
-    device(dev).settle();
+    device(dev).serialize();
 }
 
 } // namespace lks

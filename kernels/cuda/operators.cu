@@ -1,6 +1,6 @@
 /* The kernels of kernels/operators.h. */
+#include "kernels/cuda/block_reduce.cuh"
 #include "kernels/cuda/device.cuh"
-#include "kernels/cuda/reduce.cuh"
 
 namespace lks
 {
@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(THREADS)
     const int b = blockIdx.x;
     int64_t before = 0;
 
-    wait_for_previous();
+    pdl_wait();
     if (a.op == LKS_TO_RAGGED) {
         for (int i = threadIdx.x; i < b; i += THREADS)
             before += lks_metadata_length(&a, i);
@@ -37,17 +37,17 @@ __device__ void do_item(const lks_pack_rows_args &a, int r)
         lks_pack_row(&a, r);
 }
 
-__device__ void do_item(const lks_unpack_picks_args &a, int r)
+__device__ void do_item(const lks_unpack_sampled_args &a, int r)
 {
     if (r < a.rows)
-        lks_unpack_pick(&a, r);
+        lks_unpack_sampled_token(&a, r);
 }
 
 /* Launch: a thread for each item. */
 template <class Args>
 __global__ void __launch_bounds__(THREADS) each_item(const __grid_constant__ Args a)
 {
-    wait_for_previous();
+    pdl_wait();
     do_item(a, blockIdx.x * THREADS + threadIdx.x);
 }
 
@@ -55,7 +55,7 @@ template <class Args>
 void launch_items(lks_device *dev, const char *what, int items, const Args &args)
 {
     device(dev).launch(what, {LKS_CEIL_DIV(items, THREADS), THREADS}, each_item<Args>, args);
-    device(dev).settle();
+    device(dev).serialize();
 }
 
 } // namespace
@@ -63,7 +63,7 @@ void launch_items(lks_device *dev, const char *what, int items, const Args &args
 void metadata(lks_device *dev, const lks_metadata_args *args)
 {
     device(dev).launch("metadata", {args->requests, THREADS}, move_requests, *args);
-    device(dev).settle();
+    device(dev).serialize();
 }
 
 void kv_lengths(lks_device *dev, const lks_kv_lengths_args *args)
@@ -76,9 +76,9 @@ void pack_rows(lks_device *dev, const lks_pack_rows_args *args)
     launch_items(dev, "pack_rows", args->rows, *args);
 }
 
-void unpack_picks(lks_device *dev, const lks_unpack_picks_args *args)
+void unpack_sampled(lks_device *dev, const lks_unpack_sampled_args *args)
 {
-    launch_items(dev, "unpack_picks", args->rows, *args);
+    launch_items(dev, "unpack_sampled", args->rows, *args);
 }
 
 } // namespace lks

@@ -12,15 +12,15 @@ namespace lks
 
 constexpr unsigned ALL_LANES = 0xffffffff;
 
-/* See device.cuh. Without overlapped launches, stream order does the work of both. */
-__device__ __forceinline__ void wait_for_previous()
+/* See device.cuh. Without PDL, stream order does the work of both. */
+__device__ __forceinline__ void pdl_wait()
 {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-__device__ __forceinline__ void start_next()
+__device__ __forceinline__ void pdl_launch_dependents()
 {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");

@@ -37,7 +37,7 @@ void close(lks_device *dev)
 {
     if (!dev)
         return;
-    destroy(device(dev).library);
+    destroy(device(dev).cublaslt);
     cudaStreamDestroy(device(dev).queue());
     delete &device(dev);
 }
@@ -51,7 +51,7 @@ void memory(lks_device *dev, size_t *free_bytes, size_t *total_bytes)
 void zero(lks_device *dev, void *to, size_t bytes)
 {
     device(dev).ok(cudaMemsetAsync(to, 0, bytes, device(dev).queue()), "cudaMemsetAsync");
-    device(dev).settle();
+    device(dev).serialize();
 }
 
 void *alloc(lks_device *dev, size_t bytes)
@@ -87,7 +87,7 @@ void copy(lks_device *dev, void *to, const void *from, size_t bytes)
 
     if (bytes)
         d.ok(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, d.queue()), "cudaMemcpyAsync");
-    d.settle();
+    d.serialize();
 }
 
 lks_status check(lks_device *dev, lks_error *err)
@@ -98,7 +98,7 @@ lks_status check(lks_device *dev, lks_error *err)
 lks_status sync(lks_device *dev, lks_error *err)
 {
     device(dev).ok(cudaStreamSynchronize(device(dev).queue()), "a kernel");
-    device(dev).settle();
+    device(dev).serialize();
     return check(dev, err);
 }
 
@@ -119,7 +119,7 @@ void event_destroy(lks_device *, lks_event *event)
 void event_record(lks_device *dev, lks_event *event)
 {
     device(dev).ok(cudaEventRecord(handle(event), device(dev).queue()), "cudaEventRecord");
-    device(dev).settle();
+    device(dev).serialize();
 }
 
 lks_status event_wait(lks_device *dev, lks_event *event, lks_error *err)
@@ -141,14 +141,14 @@ double event_seconds(lks_device *dev, lks_event *from, lks_event *to)
 void use_stream(lks_device *dev, void *stream)
 {
     dev->stream = stream;
-    device(dev).settle();
+    device(dev).serialize();
 }
 
 void graph_begin(lks_device *dev)
 {
     device(dev).ok(cudaStreamBeginCapture(device(dev).queue(), cudaStreamCaptureModeThreadLocal),
                    "cudaStreamBeginCapture");
-    device(dev).settle();
+    device(dev).serialize();
 }
 
 lks_status graph_end(lks_device *dev, lks_graph **out, lks_error *err)
@@ -162,7 +162,7 @@ lks_status graph_end(lks_device *dev, lks_graph **out, lks_error *err)
             d.ok(cudaGraphUpload(ready, d.queue()), "cudaGraphUpload");
         cudaGraphDestroy(graph);
     }
-    d.settle();
+    d.serialize();
     *out = reinterpret_cast<lks_graph *>(ready);
     return d.status(err);
 }
@@ -171,7 +171,7 @@ void graph_launch(lks_device *dev, lks_graph *graph)
 {
     device(dev).ok(cudaGraphLaunch(reinterpret_cast<cudaGraphExec_t>(graph), device(dev).queue()),
                    "cudaGraphLaunch");
-    device(dev).settle();
+    device(dev).serialize();
 }
 
 void graph_destroy(lks_device *, lks_graph *graph)
@@ -222,11 +222,11 @@ extern "C" __attribute__((visibility("default"))) const lks_kernels lks_cuda_tab
     .range_push = lks::range_push,
     .range_pop = lks::range_pop,
     .read = lks::read,
-    .tune_linear = lks::tune_linear,
-    .tune_leaves = lks::tune_leaves,
+    .tune_gemm = lks::tune_gemm,
+    .tune_row_parallel_gemm = lks::tune_row_parallel_gemm,
     .embed = lks::embed,
-    .linear = lks::linear,
-    .leaves = lks::leaves,
+    .gemm = lks::gemm,
+    .row_parallel_gemm = lks::row_parallel_gemm,
     .combine = lks::combine,
     .add_norm = lks::add_norm,
     .rope_append = lks::rope_append,
@@ -240,11 +240,11 @@ extern "C" __attribute__((visibility("default"))) const lks_kernels lks_cuda_tab
     .commit = lks::commit,
     .propose = lks::propose,
     .ngram = lks::ngram,
-    .chain = lks::chain,
+    .rejection_sample = lks::rejection_sample,
     .metadata = lks::metadata,
     .kv_lengths = lks::kv_lengths,
     .pack_rows = lks::pack_rows,
-    .unpack_picks = lks::unpack_picks,
+    .unpack_sampled = lks::unpack_sampled,
 };
 
 namespace lks

@@ -20,7 +20,7 @@ typedef struct {
     int64_t *bytes;
 } request;
 
-static void check_sizes(lks_call *call, lockstep_attention_batch a)
+static void check_sizes(lks_op_call *call, lockstep_attention_batch a)
 {
     LKS_RANGE(sequences, 0, LKS_MAX_SEQUENCES);
     LKS_RANGE(rows, 0, LKS_MAX_STEP_TOKENS);
@@ -42,7 +42,7 @@ static void check_sizes(lks_call *call, lockstep_attention_batch a)
                 "local_blocks and vertical_stride need a sparse_block");
 }
 
-static lks_heads heads_of(lks_call *call, const lockstep_attention_batch *a)
+static lks_heads heads_of(lks_op_call *call, const lockstep_attention_batch *a)
 {
     const int group = (int)(a->group ? a->group : a->q_heads / a->kv_heads);
     const int phase = (int)(a->first_head % group);
@@ -73,7 +73,7 @@ static lks_mask mask_of(const lockstep_attention_batch *a)
 }
 
 /* Fills all of *out that needs no pointer. */
-static bool measure(lks_call *call, const lockstep_attention_batch *a, layout *out)
+static bool measure(lks_op_call *call, const lockstep_attention_batch *a, layout *out)
 {
     check_sizes(call, *a);
     if (!lks_passed(call))
@@ -101,7 +101,7 @@ static bool measure(lks_call *call, const lockstep_attention_batch *a, layout *o
     return lks_passed(call);
 }
 
-static void check_sequences(lks_call *call, const lks_kv_lengths_args *a)
+static void check_sequences(lks_op_call *call, const lks_kv_lengths_args *a)
 {
     lks_require(call, a->q_start[0] == 0 && a->q_start[a->n_seqs] == a->rows,
                 "qo_indptr runs from %d to %d, and must from 0 to %d", a->q_start[0],
@@ -118,7 +118,7 @@ static void check_sequences(lks_call *call, const lks_kv_lengths_args *a)
 }
 
 /* Returns the workspace, or NULL if the batch is wrong. */
-static char *lay_out(lks_call *call, const lockstep_attention_batch *theirs, layout *out)
+static char *lay_out(lks_op_call *call, const lockstep_attention_batch *theirs, layout *out)
 {
     lockstep_attention_batch a;
 
@@ -153,7 +153,7 @@ static char *lay_out(lks_call *call, const lockstep_attention_batch *theirs, lay
     return lks_passed(call) ? workspace : NULL;
 }
 
-static void workspace_size(lks_call *call, const void *args)
+static void workspace_size(lks_op_call *call, const void *args)
 {
     const request *r = args;
     lockstep_attention_batch a;
@@ -165,7 +165,7 @@ static void workspace_size(lks_call *call, const void *args)
         *r->bytes = (int64_t)l.bytes;
 }
 
-static void plan(lks_call *call, const void *batch)
+static void plan(lks_op_call *call, const void *batch)
 {
     layout l;
     char *workspace = lay_out(call, batch, &l);
@@ -178,7 +178,7 @@ static void plan(lks_call *call, const void *batch)
     call->dev->k->attention_plan(call->dev, &l.batch);
 }
 
-static void check_plan(lks_call *call, const layout *l, const char *workspace, int64_t pages)
+static void check_plan(lks_op_call *call, const layout *l, const char *workspace, int64_t pages)
 {
     const lks_attention_batch *batch = &l->batch;
     bool planned = memcmp(workspace, &l->sizes, sizeof l->sizes) == 0;
@@ -192,7 +192,7 @@ static void check_plan(lks_call *call, const layout *l, const char *workspace, i
                 "the workspace holds no plan for this batch; give the plan the same arguments");
 }
 
-static void run(lks_call *call, const void *args)
+static void run(lks_op_call *call, const void *args)
 {
     const request *r = args;
     lockstep_attention_args a;

@@ -29,7 +29,7 @@ const char *lockstep_last_error(void)
     return last_error.message;
 }
 
-lockstep_status lks_call_end(const char *name, lks_call *call)
+lockstep_status lks_call_end(const char *name, lks_op_call *call)
 {
     if (lks_passed(call))
         return LOCKSTEP_OK;
@@ -61,7 +61,7 @@ static lks_status open_device(const lockstep_open_args *a, lks_device **dev, lks
 
 lockstep_status lockstep_open(const lockstep_open_args *args, lockstep_context **out)
 {
-    lks_call *call = &(lks_call){0};
+    lks_op_call *call = &(lks_op_call){0};
     lockstep_open_args a;
 
     if (out)
@@ -99,7 +99,7 @@ void lockstep_close(lockstep_context *context)
 lockstep_status lks_call_run(const char *name, lockstep_context *context, void *stream,
                              lks_call_body *body, const void *args)
 {
-    lks_call call = {0};
+    lks_op_call call = {0};
 
     lks_require(&call, context, "the context is NULL");
     if (context) {
@@ -114,7 +114,7 @@ lockstep_status lks_call_run(const char *name, lockstep_context *context, void *
     return lks_call_end(name, &call);
 }
 
-void lks_require(lks_call *call, bool holds, const char *format, ...)
+void lks_require(lks_op_call *call, bool holds, const char *format, ...)
 {
     va_list args;
 
@@ -126,7 +126,7 @@ void lks_require(lks_call *call, bool holds, const char *format, ...)
     va_end(args);
 }
 
-void lks_read_args(lks_call *call, const void *theirs, void *ours, size_t size)
+void lks_read_args(lks_op_call *call, const void *theirs, void *ours, size_t size)
 {
     const uint64_t their_size = theirs ? *(const uint64_t *)theirs : 0;
 
@@ -145,7 +145,7 @@ void lks_read_args(lks_call *call, const void *theirs, void *ours, size_t size)
     }
 }
 
-void lks_check_range(lks_call *call, const char *name, int64_t value, int64_t low, int64_t high,
+void lks_check_range(lks_op_call *call, const char *name, int64_t value, int64_t low, int64_t high,
                      int multiple)
 {
     lks_require(call, value >= low && value <= high,
@@ -155,34 +155,34 @@ void lks_check_range(lks_call *call, const char *name, int64_t value, int64_t lo
                 name, value, multiple);
 }
 
-void lks_check_array(lks_call *call, const char *name, const void *array, bool needed, int align)
+void lks_check_array(lks_op_call *call, const char *name, const void *array, bool needed, int align)
 {
     lks_require(call, array || !needed, "%s is NULL", name);
     lks_require(call, (uintptr_t)array % (uintptr_t)align == 0,
                 "%s must start at a multiple of %d bytes", name, align);
 }
 
-void lks_check_workspace(lks_call *call, const void *workspace, int64_t has, size_t needs)
+void lks_check_workspace(lks_op_call *call, const void *workspace, int64_t has, size_t needs)
 {
     lks_require(call, has >= (int64_t)needs, "the workspace has %" PRId64 " bytes, and needs %zu",
                 has, needs);
     lks_check_array(call, "workspace", workspace, needs > 0, 16);
 }
 
-void lks_check_head_dim(lks_call *call, int64_t d)
+void lks_check_head_dim(lks_op_call *call, int64_t d)
 {
     lks_require(call, d == 64 || d == 80 || d == 96 || d == 128 || d == 256,
                 "head_dim is %" PRId64 ", and must be 64, 80, 96, 128 or 256", d);
 }
 
-void lks_check_page_size(lks_call *call, int64_t size)
+void lks_check_page_size(lks_op_call *call, int64_t size)
 {
     lks_require(call, size > 0 && size <= LKS_MAX_PAGE_SIZE && (size & (size - 1)) == 0,
                 "page_size is %" PRId64 ", and must be a power of two up to %d", size,
                 LKS_MAX_PAGE_SIZE);
 }
 
-void lks_check_cache(lks_call *call, const lks_heads *heads, lks_kv_cache cache, int64_t pages)
+void lks_check_cache(lks_op_call *call, const lks_heads *heads, lks_kv_cache cache, int64_t pages)
 {
     const int64_t page = (int64_t)heads->kv_heads * heads->page_size * heads->head_dim;
 
@@ -192,7 +192,7 @@ void lks_check_cache(lks_call *call, const lks_heads *heads, lks_kv_cache cache,
     lks_check_array(call, "v_cache", cache.v, true, 16);
 }
 
-lks_dtype lks_check_dtype(lks_call *call, int64_t dtype)
+lks_dtype lks_check_dtype(lks_op_call *call, int64_t dtype)
 {
     lks_check_range(call, "dtype", dtype, LOCKSTEP_FLOAT32, LOCKSTEP_FLOAT16, 1);
     lks_require(call, dtype != LOCKSTEP_FLOAT32 || call->dev->k->host_memory,

@@ -19,10 +19,10 @@ enum {
 typedef struct {
     lks_device *dev; /* NULL for a call without a context */
     lks_error err;
-} lks_call;
+} lks_op_call;
 
 /* Runs body(call, args) alone on the context, with the device's stream set to `stream`. */
-typedef void lks_call_body(lks_call *call, const void *args);
+typedef void lks_call_body(lks_op_call *call, const void *args);
 lockstep_status lks_call_run(const char *name, lockstep_context *context, void *stream,
                              lks_call_body *body, const void *args);
 
@@ -35,31 +35,32 @@ lockstep_status lks_call_run(const char *name, lockstep_context *context, void *
     }
 
 /* The call's status. A failure becomes the thread's last error. */
-lockstep_status lks_call_end(const char *name, lks_call *call);
+lockstep_status lks_call_end(const char *name, lks_op_call *call);
 
-static inline bool lks_passed(const lks_call *call)
+static inline bool lks_passed(const lks_op_call *call)
 {
     return call->err.status == LKS_OK;
 }
 
 /* Whether the checks have passed, and arrays can be checked too. */
-static inline bool lks_can_read(const lks_call *call)
+static inline bool lks_can_read(const lks_op_call *call)
 {
     return lks_passed(call) && call->dev->k->host_memory;
 }
 
 /* Copies a caller's struct, of any version, into ours. What it lacks is zero. */
-void lks_read_args(lks_call *call, const void *theirs, void *ours, size_t size);
+void lks_read_args(lks_op_call *call, const void *theirs, void *ours, size_t size);
 
-void lks_require(lks_call *call, bool holds, const char *format, ...) LKS_PRINTF(3, 4);
-void lks_check_range(lks_call *call, const char *name, int64_t value, int64_t low, int64_t high,
+void lks_require(lks_op_call *call, bool holds, const char *format, ...) LKS_PRINTF(3, 4);
+void lks_check_range(lks_op_call *call, const char *name, int64_t value, int64_t low, int64_t high,
                      int multiple);
-void lks_check_array(lks_call *call, const char *name, const void *array, bool needed, int align);
-void lks_check_workspace(lks_call *call, const void *workspace, int64_t has, size_t needs);
-void lks_check_head_dim(lks_call *call, int64_t head_dim);
-void lks_check_page_size(lks_call *call, int64_t page_size);
-void lks_check_cache(lks_call *call, const lks_heads *heads, lks_kv_cache cache, int64_t pages);
-lks_dtype lks_check_dtype(lks_call *call, int64_t dtype);
+void lks_check_array(lks_op_call *call, const char *name, const void *array, bool needed,
+                     int align);
+void lks_check_workspace(lks_op_call *call, const void *workspace, int64_t has, size_t needs);
+void lks_check_head_dim(lks_op_call *call, int64_t head_dim);
+void lks_check_page_size(lks_op_call *call, int64_t page_size);
+void lks_check_cache(lks_op_call *call, const lks_heads *heads, lks_kv_cache cache, int64_t pages);
+lks_dtype lks_check_dtype(lks_op_call *call, int64_t dtype);
 
 /* For a field of the struct `a`. LKS_DATA is for the arrays that kernels load as vectors. */
 #define LKS_RANGE(field, low, high) lks_check_range(call, #field, a.field, low, high, 1)

@@ -1,4 +1,4 @@
-/* The products, the norm, RoPE and the write to the cache. */
+/* The GEMMs, the norm, RoPE and the write to the cache. */
 #include <inttypes.h>
 
 #include "kernels/library/call.h"
@@ -7,12 +7,14 @@
 _Static_assert((int)LOCKSTEP_GATE_RUN == (int)LKS_GATE_RUN, "the weight layout is public");
 _Static_assert(LKS_LEAVES == 8, "the tree is public");
 
-static void linear(lks_call *call, const void *args)
+static void linear(lks_op_call *call, const void *args)
 {
-    static const lks_output outputs[] = {
-        [LOCKSTEP_OUTPUT_PLAIN] = LKS_OUT_PLAIN,   [LOCKSTEP_OUTPUT_FLOAT32] = LKS_OUT_F32,
-        [LOCKSTEP_OUTPUT_GELU] = LKS_OUT_GELU,     [LOCKSTEP_OUTPUT_SWIGLU] = LKS_OUT_SWIGLU,
-        [LOCKSTEP_OUTPUT_GEGELU] = LKS_OUT_GEGELU,
+    static const lks_epilogue epilogues[] = {
+        [LOCKSTEP_OUTPUT_PLAIN] = LKS_EPILOGUE_PLAIN,
+        [LOCKSTEP_OUTPUT_FLOAT32] = LKS_EPILOGUE_F32,
+        [LOCKSTEP_OUTPUT_GELU] = LKS_EPILOGUE_GELU,
+        [LOCKSTEP_OUTPUT_SWIGLU] = LKS_EPILOGUE_SWIGLU,
+        [LOCKSTEP_OUTPUT_GEGELU] = LKS_EPILOGUE_GEGELU,
     };
     lockstep_linear_args a;
 
@@ -20,7 +22,7 @@ static void linear(lks_call *call, const void *args)
     const lks_dtype dtype = lks_check_dtype(call, a.dtype);
     const bool activates = a.output >= LOCKSTEP_OUTPUT_GELU;
 
-    LKS_RANGE(output, 0, LKS_COUNT(outputs) - 1);
+    LKS_RANGE(output, 0, LKS_COUNT(epilogues) - 1);
     LKS_RANGE(rows, 0, LKS_MAX_STEP_TOKENS);
     LKS_MULTIPLE(n, a.output == LOCKSTEP_OUTPUT_FLOAT32 ? 1 : 16, 1, LKS_MAX_WIDTH);
     LKS_MULTIPLE(k, 16, 16, LKS_MAX_WIDTH);
@@ -35,37 +37,37 @@ static void linear(lks_call *call, const void *args)
     LKS_DATA(workspace, a.rows && activates);
     if (!lks_passed(call) || !a.rows)
         return;
-    call->dev->k->linear(call->dev, &(lks_linear_args){
-                                        .dtype = dtype,
-                                        .weight_dtype = dtype,
-                                        .output = outputs[a.output],
-                                        .rows = (int)a.rows,
-                                        .n = (int)a.n,
-                                        .k = (int)a.k,
-                                        .x = a.x,
-                                        .w = a.weight,
-                                        .bias = a.bias,
-                                        .out = a.out,
-                                        .out_stride = (int)a.out_stride,
-                                        .scratch = a.workspace,
-                                        .limit = a.limit > 0 ? (float)a.limit : INFINITY,
-                                    });
+    call->dev->k->gemm(call->dev, &(lks_gemm_args){
+                                      .dtype = dtype,
+                                      .weight_dtype = dtype,
+                                      .epilogue = epilogues[a.output],
+                                      .rows = (int)a.rows,
+                                      .n = (int)a.n,
+                                      .k = (int)a.k,
+                                      .x = a.x,
+                                      .w = a.weight,
+                                      .bias = a.bias,
+                                      .out = a.out,
+                                      .out_stride = (int)a.out_stride,
+                                      .scratch = a.workspace,
+                                      .limit = a.limit > 0 ? (float)a.limit : INFINITY,
+                                  });
 }
 
-static void linear_tree(lks_call *call, const void *args)
+static void linear_tree(lks_op_call *call, const void *args)
 {
     lockstep_linear_tree_args a;
 
     lks_read_args(call, args, &a, sizeof a);
     const lks_dtype dtype = lks_check_dtype(call, a.dtype);
-    lks_leaves_args leaves = {.dtype = dtype,
-                              .weight_dtype = dtype,
-                              .rows = (int)a.rows,
-                              .n = (int)a.n,
-                              .n_leaves = (int)a.leaves,
-                              .x = a.x,
-                              .w = a.weight,
-                              .out = a.workspace};
+    lks_row_parallel_gemm_args leaves = {.dtype = dtype,
+                                         .weight_dtype = dtype,
+                                         .rows = (int)a.rows,
+                                         .n = (int)a.n,
+                                         .n_leaves = (int)a.leaves,
+                                         .x = a.x,
+                                         .w = a.weight,
+                                         .out = a.workspace};
 
     LKS_RANGE(rows, 0, LKS_MAX_STEP_TOKENS);
     LKS_MULTIPLE(n, 16, 16, LKS_MAX_WIDTH);
@@ -84,7 +86,7 @@ static void linear_tree(lks_call *call, const void *args)
     if (!lks_passed(call) || !a.rows)
         return;
 
-    const unsigned written = call->dev->k->leaves(call->dev, &leaves);
+    const unsigned written = call->dev->k->row_parallel_gemm(call->dev, &leaves);
     lks_combine_args combine = {.dtype = dtype, .count = a.rows * a.n, .out = a.out};
     for (int i = 0; i < a.leaves; i++) {
         if (written >> i & 1)
@@ -93,12 +95,12 @@ static void linear_tree(lks_call *call, const void *args)
     call->dev->k->combine(call->dev, &combine);
 }
 
-static void check_eps(lks_call *call, double eps)
+static void check_eps(lks_op_call *call, double eps)
 {
     lks_require(call, eps >= 0 && eps <= 1, "eps is %g, and must be from 0 to 1", eps);
 }
 
-static void add_norm(lks_call *call, const void *args)
+static void add_norm(lks_op_call *call, const void *args)
 {
     lockstep_add_norm_args a;
 
@@ -126,14 +128,14 @@ static void add_norm(lks_call *call, const void *args)
                                .eps = (float)a.eps,
                                .parts = {{a.x}},
                                .bias = a.bias,
-                               .gain = a.gain,
-                               .shift = a.shift,
+                               .norm_weight = a.gain,
+                               .norm_bias = a.shift,
                                .residual = a.residual,
                                .out = a.out,
                            });
 }
 
-static void check_rope(lks_call *call, lockstep_rope_append_args a)
+static void check_rope(lks_op_call *call, lockstep_rope_append_args a)
 {
     LKS_RANGE(rows, 0, LKS_MAX_STEP_TOKENS);
     LKS_RANGE(q_heads, 0, LKS_MAX_HEADS);
@@ -154,7 +156,7 @@ static void check_rope(lks_call *call, lockstep_rope_append_args a)
         lks_check_page_size(call, a.page_size);
 }
 
-static void rope_append(lks_call *call, const void *args)
+static void rope_append(lks_op_call *call, const void *args)
 {
     lockstep_rope_append_args a;
 
@@ -171,21 +173,21 @@ static void rope_append(lks_call *call, const void *args)
         .rope = a.table,
         .bias = a.bias,
         .positions = a.positions,
-        .slots = a.slots ? a.slots : a.positions,
+        .kv_slots = a.slots ? a.slots : a.positions,
         .qkv = a.qkv,
         .cache = {a.k_cache, a.v_cache, a.page_stride},
-        .q_gain = a.q_gain,
-        .k_gain = a.k_gain,
+        .q_norm = a.q_gain,
+        .k_norm = a.k_gain,
         .eps = (float)a.eps,
     };
 
     check_rope(call, a);
     if (lks_passed(call) && a.kv_heads)
         lks_check_cache(call, &rope.heads, rope.cache, a.pages);
-    for (int t = 0; lks_can_read(call) && rope.slots && t < a.rows; t++) {
-        if (rope.slots[t] >= 0 && a.kv_heads)
-            lks_check_range(call, "a slot", rope.slots[t], 0, a.pages * a.page_size - 1, 1);
-        if (rope.slots[t] >= 0 && a.rotary_dim && a.positions)
+    for (int t = 0; lks_can_read(call) && rope.kv_slots && t < a.rows; t++) {
+        if (rope.kv_slots[t] >= 0 && a.kv_heads)
+            lks_check_range(call, "a slot", rope.kv_slots[t], 0, a.pages * a.page_size - 1, 1);
+        if (rope.kv_slots[t] >= 0 && a.rotary_dim && a.positions)
             lks_check_range(call, "a position", a.positions[t], 0, a.table_rows - 1, 1);
     }
     if (lks_passed(call))
@@ -199,7 +201,7 @@ LKS_ENTRY(rope_append)
 
 lockstep_status lockstep_rope_table(const lockstep_rope_table_args *args)
 {
-    lks_call *call = &(lks_call){0};
+    lks_op_call *call = &(lks_op_call){0};
     lockstep_rope_table_args a;
     lks_config config;
 

@@ -8,7 +8,7 @@
 /* The field of `a`, which has `least` items or more. */
 #define INTS(field, least) checked(call, #field, a.field, least)
 
-static lks_ints checked(lks_call *call, const char *name, lockstep_ints ints, int64_t least)
+static lks_ints checked(lks_op_call *call, const char *name, lockstep_ints ints, int64_t least)
 {
     const bool wide = ints.item_bytes == 8;
 
@@ -23,7 +23,8 @@ static lks_ints checked(lks_call *call, const char *name, lockstep_ints ints, in
 }
 
 /* Sizes that failed their checks are zero. */
-static lks_metadata_args begin(lks_call *call, lks_metadata_op op, int64_t requests, int64_t width)
+static lks_metadata_args begin(lks_op_call *call, lks_metadata_op op, int64_t requests,
+                               int64_t width)
 {
     lks_check_range(call, "requests", requests, 0, LKS_MAX_SEQUENCES, 1);
     lks_check_range(call, "width", width, 0, LKS_MAX_CONTEXT, 1);
@@ -32,13 +33,13 @@ static lks_metadata_args begin(lks_call *call, lks_metadata_op op, int64_t reque
     return (lks_metadata_args){.op = op, .requests = (int)requests, .width = width};
 }
 
-static void launch(lks_call *call, const lks_metadata_args *m)
+static void launch(lks_op_call *call, const lks_metadata_args *m)
 {
     if (lks_passed(call))
         call->dev->k->metadata(call->dev, m);
 }
 
-static void block_tables_to_padded(lks_call *call, const void *args)
+static void block_tables_to_padded(lks_op_call *call, const void *args)
 {
     lockstep_block_tables_to_padded_args a;
 
@@ -50,7 +51,7 @@ static void block_tables_to_padded(lks_call *call, const void *args)
     launch(call, &m);
 }
 
-static void block_tables_to_ragged(lks_call *call, const void *args)
+static void block_tables_to_ragged(lks_op_call *call, const void *args)
 {
     lockstep_block_tables_to_ragged_args a;
 
@@ -63,7 +64,7 @@ static void block_tables_to_ragged(lks_call *call, const void *args)
     launch(call, &m);
 }
 
-static void copy_next_input_ids(lks_call *call, const void *args)
+static void copy_next_input_ids(lks_op_call *call, const void *args)
 {
     lockstep_copy_next_input_ids_args a;
 
@@ -78,7 +79,7 @@ static void copy_next_input_ids(lks_call *call, const void *args)
     launch(call, &m);
 }
 
-static void prepare_position_slot_ids(lks_call *call, const void *args)
+static void prepare_position_slot_ids(lks_op_call *call, const void *args)
 {
     lockstep_prepare_position_slot_ids_args a;
 
@@ -92,7 +93,7 @@ static void prepare_position_slot_ids(lks_call *call, const void *args)
     launch(call, &m);
 }
 
-static void slots_filtering(lks_call *call, const void *args)
+static void slots_filtering(lks_op_call *call, const void *args)
 {
     lockstep_slots_filtering_args a;
 

@@ -8,7 +8,7 @@ enum { MAX_ROWS = 65535 }; /* the height of a CUDA grid */
 
 /* Offsets in the workspace, which starts with the sequences. */
 typedef struct {
-    size_t logit_rows, picks, sampler, end;
+    size_t logit_rows, sampled, sampler, end;
 } layout;
 
 typedef struct {
@@ -21,20 +21,20 @@ static size_t after(size_t start, int64_t count, size_t size)
     return start + LKS_ROUND_UP((size_t)count * size, LKS_WORKSPACE_ALIGN);
 }
 
-static bool measure(lks_call *call, lockstep_sample_args a, layout *l)
+static bool measure(lks_op_call *call, lockstep_sample_args a, layout *l)
 {
     LKS_RANGE(rows, 0, MAX_ROWS);
     LKS_RANGE(vocab, 1, LKS_MAX_VOCAB);
     if (!lks_passed(call))
         return false;
     l->logit_rows = after(0, a.rows, sizeof(lks_seq));
-    l->picks = after(l->logit_rows, a.rows, sizeof(lks_logit_row));
-    l->sampler = after(l->picks, a.rows, sizeof(lks_pick));
+    l->sampled = after(l->logit_rows, a.rows, sizeof(lks_logit_row));
+    l->sampler = after(l->sampled, a.rows, sizeof(lks_sampled_token));
     l->end = l->sampler + call->dev->k->sample_workspace(call->dev, (int)a.rows, (int)a.vocab);
     return true;
 }
 
-static void check_penalties(lks_call *call, lockstep_sample_args a)
+static void check_penalties(lks_op_call *call, lockstep_sample_args a)
 {
     const bool penalises = a.repetition_penalty || a.frequency_penalty || a.presence_penalty;
 
@@ -53,7 +53,7 @@ static void check_penalties(lks_call *call, lockstep_sample_args a)
     }
 }
 
-static void check_arrays(lks_call *call, lockstep_sample_args a)
+static void check_arrays(lks_op_call *call, lockstep_sample_args a)
 {
     LKS_DATA(logits, true);
     LKS_ARRAY(scored, false);
@@ -110,21 +110,21 @@ static void launch(lks_device *dev, const lockstep_sample_args *a, const layout 
         .logits = a->logits,
         .logit_rows = pack.logit_rows,
         .workspace = workspace + l->sampler,
-        .picks = (lks_pick *)(workspace + l->picks),
+        .sampled = (lks_sampled_token *)(workspace + l->sampled),
     };
 
     dev->k->pack_rows(dev, &pack);
     dev->k->sample(dev, &sample);
-    dev->k->unpack_picks(dev, &(lks_unpack_picks_args){.rows = pack.rows,
-                                                       .n_top = pack.n_top,
-                                                       .picks = sample.picks,
-                                                       .tokens = a->tokens,
-                                                       .logprobs = a->logprobs,
-                                                       .top_tokens = a->top_tokens,
-                                                       .top_logprobs = a->top_logprobs});
+    dev->k->unpack_sampled(dev, &(lks_unpack_sampled_args){.rows = pack.rows,
+                                                           .n_top = pack.n_top,
+                                                           .sampled = sample.sampled,
+                                                           .tokens = a->tokens,
+                                                           .logprobs = a->logprobs,
+                                                           .top_tokens = a->top_tokens,
+                                                           .top_logprobs = a->top_logprobs});
 }
 
-static void sample(lks_call *call, const void *args)
+static void sample(lks_op_call *call, const void *args)
 {
     lockstep_sample_args a;
     layout l;
@@ -143,7 +143,7 @@ static void sample(lks_call *call, const void *args)
 
 LKS_ENTRY(sample)
 
-static void workspace_size(lks_call *call, const void *args)
+static void workspace_size(lks_op_call *call, const void *args)
 {
     const size_request *r = args;
     lockstep_sample_args a;

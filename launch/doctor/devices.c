@@ -5,7 +5,7 @@
 #include "base/buf.h"
 #include "launch/doctor/driver.h"
 #include "launch/doctor/isolate.h"
-#include "worker/setup.h"
+#include "worker/model/setup.h"
 
 /* The oldest toolkit that Lockstep builds with is 12.3, which runs on any driver for CUDA 12. */
 enum { MIN_DRIVER = 12000, MIN_CAPABILITY = 8 };

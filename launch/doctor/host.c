@@ -10,7 +10,7 @@
 
 #include "base/mem.h"
 #include "coordinator/serve/options.h"
-#include "worker/setup.h"
+#include "worker/model/setup.h"
 
 enum {
     RANK_BYTES = 1 << 30,     /* a CUDA context's host side, or the CPU's KV cache */

@@ -144,5 +144,5 @@ def test_the_projection_adds_the_collectives(ranks, kind, rows, sent, text):
 
 
 def test_the_projection_changes_collectives_where_the_worker_does():
-    header = (cases.ROOT / "worker/reduce.h").read_text()
+    header = (cases.ROOT / "worker/model/reduce.h").read_text()
     assert int(re.search(r"LKS_GATHER_ROWS = (\d+)", header)[1]) == collectives.GATHER_ROWS

@@ -59,8 +59,8 @@ static const struct run_case {
     const char *name;
     int length, computed, finish, max_length; /* finish may be PADDING */
     int n_tokens, n_logits, skip;
-    int token;  /* of its last pick */
-    int broken; /* 1 + which of its picks is non-finite */
+    int token;  /* of its last sampled token */
+    int broken; /* 1 + which of its sampled tokens is non-finite */
     int want_kv_len, want_length, want_finish;
 } run_cases[] = {
     {"decode", 17, 16, LKS_RUNNING, 99, 1, 1, 0, 7, 0, 17, 18, LKS_RUNNING},
@@ -105,7 +105,7 @@ static lks_prepare_args make_step(int n_runs, int page_size)
                           .pages = host_alloc(most, word),
                           .tokens = host_alloc(most, word),
                           .positions = host_alloc(most, word),
-                          .slots = host_alloc(most, word),
+                          .kv_slots = host_alloc(most, word),
                           .gather = host_alloc(most, word),
                           .logit_rows = host_alloc(most, sizeof(lks_logit_row))};
 
@@ -130,7 +130,7 @@ static lks_prepare_args make_step(int n_runs, int page_size)
             const int p = a.positions[row] = live ? c->computed + c->skip + i : 0;
 
             a.tokens[row] = live ? a.state.tokens[seqs[b] * MAX_LEN + p] : 0;
-            a.slots[row] = live ? table[p / page_size] * page_size + p % page_size : -1;
+            a.kv_slots[row] = live ? table[p / page_size] * page_size + p % page_size : -1;
             if (i >= c->n_tokens - c->n_logits) {
                 a.logit_rows[logit] =
                     live ? (lks_logit_row){seqs[b], p + 1} : (lks_logit_row){-1, 0};
@@ -161,7 +161,7 @@ static lks_prepare_args check_prepare(const lks_prepare_args *want)
                                 .pages = blank_words(want->page_start[n]),
                                 .tokens = blank_words(rows),
                                 .positions = blank_words(rows),
-                                .slots = blank_words(rows),
+                                .kv_slots = blank_words(rows),
                                 .gather = blank_words(logits),
                                 .logit_rows = blank_words(2 * logits)};
 
@@ -173,7 +173,7 @@ static lks_prepare_args check_prepare(const lks_prepare_args *want)
     EXPECT_WORDS("pages", a.pages, want->pages, want->page_start[n]);
     EXPECT_WORDS("tokens", a.tokens, want->tokens, rows);
     EXPECT_WORDS("positions", a.positions, want->positions, rows);
-    EXPECT_WORDS("slots", a.slots, want->slots, rows);
+    EXPECT_WORDS("slots", a.kv_slots, want->kv_slots, rows);
     EXPECT_WORDS("gather", a.gather, want->gather, logits);
     EXPECT_WORDS("logit_rows", a.logit_rows, want->logit_rows, logits);
     expect_state(a.state, want->state);
@@ -184,19 +184,19 @@ static void check_commit(const lks_prepare_args *host, const lks_prepare_args *p
 {
     lks_device *dev = rig.subject;
     const int n = host->n_runs, logits = host->logit_start[n];
-    lks_pick *picks = host_alloc((size_t)logits, sizeof *picks);
+    lks_sampled_token *sampled = host_alloc((size_t)logits, sizeof *sampled);
     lks_seq *got = host_alloc((size_t)n, sizeof *got);
 
     for (int b = 0; b < n; b++) {
         if (case_of(b)->n_logits)
-            picks[host->logit_start[b + 1] - 1].token = case_of(b)->token;
+            sampled[host->logit_start[b + 1] - 1].token = case_of(b)->token;
         if (case_of(b)->broken)
-            picks[host->logit_start[b] + case_of(b)->broken - 1].finish = LKS_FINISH_NONFINITE;
+            sampled[host->logit_start[b] + case_of(b)->broken - 1].finish = LKS_FINISH_NONFINITE;
     }
 
     const lks_commit_args a = {prepared->state,       n,
                                prepared->runs,        prepared->kv_len,
-                               prepared->logit_start, UPLOAD(dev, picks, logits)};
+                               prepared->logit_start, UPLOAD(dev, sampled, logits)};
     dev->k->commit(dev, &a);
     download_bytes(dev, got, a.state.seqs, (size_t)n * sizeof *got);
     for (int b = 0; b < n; b++) {
@@ -210,15 +210,15 @@ static void check_commit(const lks_prepare_args *host, const lks_prepare_args *p
         host->state.seqs[s].finish = c->want_finish;
         if (c->want_length > c->length) {
             host->state.tokens[s * MAX_LEN + c->length] = c->token;
-            picks[host->logit_start[b + 1] - 1].finish = c->want_finish;
+            sampled[host->logit_start[b + 1] - 1].finish = c->want_finish;
         }
         if (c->broken)
-            picks[host->logit_start[b + 1] - 1].token = -1;
+            sampled[host->logit_start[b + 1] - 1].token = -1;
         expect_ints(c->name, (const int32_t *)&got[s], (const int32_t *)&host->state.seqs[s],
                     sizeof *got / sizeof(int32_t));
     }
     expect_state(a.state, host->state);
-    EXPECT_WORDS("the picks", a.picks, picks, logits);
+    EXPECT_WORDS("the sampled tokens", a.sampled, sampled, logits);
 }
 
 void test_prepare_and_commit(void **state)
@@ -247,7 +247,7 @@ enum { BROKEN = -1, ROUND_LENGTH = 5 };
 static const struct round_case {
     const char *name;
     int k, scored; /* the latter are rows before the sampled ones; if negative, one is broken */
-    int picks[LKS_MAX_DRAFTS + 1];
+    int sampled[LKS_MAX_DRAFTS + 1];
     int stop, room; /* its stop token, and the tokens that it may yet have */
     int want_kept, want_accepted, want_finish;
 } round_cases[] = {
@@ -271,19 +271,20 @@ static const struct round_case {
     {"broken while scoring", 2, -2, {1, 2, 9}, 50, 20, 0, 0, LKS_FINISH_NONFINITE},
 };
 
-/* What commit must make of a round. `picks` are its sampled ones. */
-static void commit_by_hand(const struct round_case *c, lks_batch_state state, lks_pick *picks)
+/* What commit must make of a round. `sampled tokens` are its sampled ones. */
+static void commit_by_hand(const struct round_case *c, lks_batch_state state,
+                           lks_sampled_token *sampled)
 {
     const int kept = c->want_kept;
     const bool breaks = c->want_finish == LKS_FINISH_NONFINITE;
 
     for (int i = 0; i < kept; i++) {
-        state.tokens[ROUND_LENGTH + i] = c->picks[i];
-        picks[i].accepted = i < c->want_accepted;
-        picks[i].finish = i == kept - 1 && !breaks ? c->want_finish : LKS_RUNNING;
+        state.tokens[ROUND_LENGTH + i] = c->sampled[i];
+        sampled[i].accepted = i < c->want_accepted;
+        sampled[i].finish = i == kept - 1 && !breaks ? c->want_finish : LKS_RUNNING;
     }
     for (int i = kept + (breaks && c->scored >= 0); i <= c->k; i++)
-        picks[i] = (lks_pick){.token = -1};
+        sampled[i] = (lks_sampled_token){.token = -1};
     state.seqs->length += kept;
     state.seqs->computed = kept ? state.seqs->length - 1 : ROUND_LENGTH + c->k;
     state.seqs->finish = c->want_finish;
@@ -296,24 +297,24 @@ static void check_round(const struct round_case *c)
     const int32_t kv_len = ROUND_LENGTH + c->k, logit_start[] = {0, rows};
     const lks_run run = {0, rows, rows, 0};
     const lks_batch_state state = host_state(1, kv_len + 1, 16);
-    lks_pick *picks = host_alloc((size_t)rows, sizeof *picks);
+    lks_sampled_token *sampled = host_alloc((size_t)rows, sizeof *sampled);
 
     *state.seqs = (lks_seq){ROUND_LENGTH, kv_len - rows, .max_length = ROUND_LENGTH + c->room,
                             .n_stop = 1, .stop_ids = {c->stop}};
-    picks[0].finish = c->scored < 0 ? LKS_FINISH_NONFINITE : LKS_RUNNING;
+    sampled[0].finish = c->scored < 0 ? LKS_FINISH_NONFINITE : LKS_RUNNING;
     for (int i = 0; i <= c->k; i++) {
         state.tokens[ROUND_LENGTH + i] = 1 + i;
-        picks[scored + i].token = c->picks[i];
-        picks[scored + i].finish = c->picks[i] == BROKEN ? LKS_FINISH_NONFINITE : LKS_RUNNING;
+        sampled[scored + i].token = c->sampled[i];
+        sampled[scored + i].finish = c->sampled[i] == BROKEN ? LKS_FINISH_NONFINITE : LKS_RUNNING;
     }
 
     const lks_commit_args a = {upload_state(dev, state),    1,
                                UPLOAD(dev, &run, 1),        UPLOAD(dev, &kv_len, 1),
-                               UPLOAD(dev, logit_start, 2), UPLOAD(dev, picks, rows)};
+                               UPLOAD(dev, logit_start, 2), UPLOAD(dev, sampled, rows)};
     dev->k->commit(dev, &a);
-    commit_by_hand(c, state, picks + scored);
+    commit_by_hand(c, state, sampled + scored);
     expect_state(a.state, state);
-    EXPECT_WORDS("the picks", a.picks, picks, rows);
+    EXPECT_WORDS("the sampled tokens", a.sampled, sampled, rows);
 }
 
 void test_commit_rounds(void **state)

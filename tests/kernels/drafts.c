@@ -9,7 +9,7 @@ static void check_propose(int rows, int spoil)
     const int32_t *seqs = random_order(rows);
     lks_batch_state state = host_state(rows, MAX_LEN, 16);
     lks_logit_row *logit_rows = host_alloc((size_t)rows, sizeof *logit_rows);
-    lks_pick *picks = host_alloc((size_t)rows, sizeof *picks);
+    lks_sampled_token *sampled = host_alloc((size_t)rows, sizeof *sampled);
     int32_t *drafts = random_order(rows * STRIDE);
 
     state.tokens = random_order(rows * MAX_LEN);
@@ -17,14 +17,14 @@ static void check_propose(int rows, int spoil)
         const bool dropped = r % 7 == 3;
 
         logit_rows[r] = (lks_logit_row){dropped ? -1 : seqs[r], dropped ? 0 : r % MAX_LEN};
-        picks[r].token = dropped ? -1 : random_below(VOCAB + 1) - 1;
+        sampled[r].token = dropped ? -1 : random_below(VOCAB + 1) - 1;
     }
 
     const lks_propose_args a = {.state = upload_state(dev, state),
                                 .rows = rows,
                                 .vocab = VOCAB,
                                 .logit_rows = UPLOAD(dev, logit_rows, rows),
-                                .picks = UPLOAD(dev, picks, rows),
+                                .sampled = UPLOAD(dev, sampled, rows),
                                 .spoil = spoil,
                                 .drafts = UPLOAD(dev, drafts, rows * STRIDE),
                                 .stride = STRIDE};
@@ -33,7 +33,7 @@ static void check_propose(int rows, int spoil)
         const lks_logit_row row = logit_rows[r];
         const bool wrong = row.seq >= 0 && spoil && row.position % spoil == 0;
 
-        drafts[r * STRIDE] = (LKS_MAX(picks[r].token, 0) + wrong) % VOCAB;
+        drafts[r * STRIDE] = (LKS_MAX(sampled[r].token, 0) + wrong) % VOCAB;
         if (row.seq >= 0)
             state.tokens[row.seq * MAX_LEN + row.position] = drafts[r * STRIDE];
     }

@@ -22,7 +22,7 @@ static sequence appended(matrix qkv, int head_dim, lks_mask mask)
         .rows = LENGTH,
         .heads = {GROUP * KV_HEADS, KV_HEADS, GROUP, 0, head_dim, 1},
         .positions = UPLOAD(dev, slots, LENGTH),
-        .slots = UPLOAD(dev, slots, LENGTH),
+        .kv_slots = UPLOAD(dev, slots, LENGTH),
         .qkv = upload(dev, qkv),
         .cache = {cache, cache + kv * lks_dtype_size(qkv.dtype), 2 * kv},
     };

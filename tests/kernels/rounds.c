@@ -70,7 +70,7 @@ static pipeline make_pipeline(lks_device *dev, method how, int n)
                    .shard_tokens = LKS_VOCAB_BLOCK,
                    .logit_rows = logit_rows,
                    .workspace = device_alloc(dev, dev->k->sample_workspace(dev, rows, VOCAB)),
-                   .picks = device_alloc(dev, (size_t)rows * sizeof(lks_pick))},
+                   .sampled = device_alloc(dev, (size_t)rows * sizeof(lks_sampled_token))},
         .runs = UPLOAD(dev, runs, rows),
         .draft_logits = upload_logits(dev, draft_logits, n),
         .target_logits = upload_logits(dev, target_logits, rows),
@@ -102,8 +102,8 @@ static void draft_with_model(const pipeline *p, int j)
     }
     prepare_pass(p, j);
     p->dev->k->sample(p->dev, &a);
-    p->dev->k->propose(p->dev, &(lks_propose_args){a.state, a.rows, VOCAB, a.logit_rows, a.picks, 0,
-                                                   p->drafts + j, p->how.k});
+    p->dev->k->propose(p->dev, &(lks_propose_args){a.state, a.rows, VOCAB, a.logit_rows, a.sampled,
+                                                   0, p->drafts + j, p->how.k});
 }
 
 static const float *one_uniform_for_each_round(const pipeline *p)
@@ -133,7 +133,7 @@ static const int32_t *without_last_tokens(const pipeline *p)
 /* Returns the tokens that the target's rows are to report. */
 static const int32_t *reject(const pipeline *p, lks_sample_args a)
 {
-    const lks_chain_args chain = {
+    const lks_rejection_args rejection = {
         .rounds = p->n_seqs,
         .k = p->how.k,
         .vocab = VOCAB,
@@ -148,7 +148,7 @@ static const int32_t *reject(const pipeline *p, lks_sample_args a)
     a.probs = p->target_probs;
     a.probs_stride = VOCAB;
     p->dev->k->sample(p->dev, &a);
-    p->dev->k->chain(p->dev, &chain);
+    p->dev->k->rejection_sample(p->dev, &rejection);
     return p->how.fault == RECOVER_FROM_TARGET ? without_last_tokens(p) : p->out;
 }
 
@@ -172,7 +172,7 @@ static void queue_round(const pipeline *p)
     }
     dev->k->sample(dev, &a);
     dev->k->commit(dev, &(lks_commit_args){a.state, p->n_seqs, runs, p->prepare.kv_len,
-                                           p->prepare.logit_start, a.picks});
+                                           p->prepare.logit_start, a.sampled});
 }
 
 /* Returns `count` tokens for each sequence, whose seeds count up from `seed`. */

@@ -58,7 +58,7 @@ void test_combine(void **state)
     end_cases();
 }
 
-enum { BIAS = 1, SHIFT = 2, FIRST = 4, TABLE = 8, OFF_CENTRE = 16, SCALED = 32, POSITIONS = 7 };
+enum { BIAS = 1, NORM_BIAS = 2, FIRST = 4, TABLE = 8, OFF_CENTRE = 16, SCALED = 32, POSITIONS = 7 };
 
 typedef struct {
     const char *name;
@@ -69,7 +69,7 @@ typedef struct {
 
 typedef struct {
     const norm_case *c;
-    matrix parts[LKS_LEAVES], bias, gain, shift, table, residual;
+    matrix parts[LKS_LEAVES], bias, norm_weight, norm_bias, table, residual;
     int32_t *positions;
 } norm_inputs;
 
@@ -93,8 +93,8 @@ static norm_outputs run_norm(lks_device *dev, const norm_inputs *in, int rows,
         .first = in->c->options & FIRST,
         .parts = upload_parts(dev, in->parts),
         .bias = upload(dev, in->bias),
-        .gain = upload(dev, in->gain),
-        .shift = upload(dev, in->shift),
+        .norm_weight = upload(dev, in->norm_weight),
+        .norm_bias = upload(dev, in->norm_bias),
         .position_table = upload(dev, in->table),
         .positions = UPLOAD(dev, in->positions, in->c->rows),
         .gather = UPLOAD(dev, gather, rows),
@@ -127,8 +127,9 @@ static void reference_norm_row(const norm_inputs *in, int t, norm_outputs want)
         variance += pow(get(want.residual, t, j) - mean, 2) / n;
     for (int j = 0; j < n; j++)
         set(want.out, t, j,
-            (get(want.residual, t, j) - mean) / sqrt(variance + NORM_EPS) * get(in->gain, 0, j) +
-                (in->shift.data ? get(in->shift, 0, j) : 0));
+            (get(want.residual, t, j) - mean) / sqrt(variance + NORM_EPS) *
+                    get(in->norm_weight, 0, j) +
+                (in->norm_bias.data ? get(in->norm_bias, 0, j) : 0));
 }
 
 static norm_outputs expected_norm(const norm_inputs *in)
@@ -147,7 +148,7 @@ static norm_inputs make_norm_inputs(const norm_case *c, lks_dtype dtype)
 {
     norm_inputs in = {
         .c = c,
-        .gain = random_matrix(LKS_F32, 1, c->hidden, 2),
+        .norm_weight = random_matrix(LKS_F32, 1, c->hidden, 2),
         .residual = c->options & FIRST ? poisoned(LKS_F32, c->rows, c->hidden)
                                        : random_matrix(LKS_F32, c->rows, c->hidden, 2),
         .positions = host_alloc((size_t)c->rows, sizeof(int32_t)),
@@ -156,8 +157,8 @@ static norm_inputs make_norm_inputs(const norm_case *c, lks_dtype dtype)
     random_parts(in.parts, c->mask, dtype, c->rows, c->hidden);
     if (c->options & BIAS)
         in.bias = random_matrix(LKS_F32, 1, c->hidden, 1);
-    if (c->options & SHIFT)
-        in.shift = random_matrix(LKS_F32, 1, c->hidden, 1);
+    if (c->options & NORM_BIAS)
+        in.norm_bias = random_matrix(LKS_F32, 1, c->hidden, 1);
     if (c->options & TABLE)
         in.table = random_matrix(LKS_F32, POSITIONS, c->hidden, 1);
     for (int t = 0; t < c->rows; t++) {
@@ -195,14 +196,14 @@ void test_add_norm(void **state)
         {"the least", LKS_NORM_RMS, 1, 16, 0x01, 0},
         {"rms", LKS_NORM_RMS, 300, 576, 0x11, 0},
         {"rms of eight leaves", LKS_NORM_RMS, 13, 4096, 0xff, BIAS},
-        {"layer", LKS_NORM_LAYER, 41, 784, 0x75, BIAS | SHIFT},
-        {"layer far from zero", LKS_NORM_LAYER, 4, 768, 0x01, SHIFT | OFF_CENTRE},
+        {"layer", LKS_NORM_LAYER, 41, 784, 0x75, BIAS | NORM_BIAS},
+        {"layer far from zero", LKS_NORM_LAYER, 4, 768, 0x01, NORM_BIAS | OFF_CENTRE},
         {"first", LKS_NORM_RMS, 5, 2064, 0x55, FIRST},
-        {"first with positions", LKS_NORM_LAYER, 14, 80, 0x11, FIRST | TABLE | SHIFT},
-        {"first and scaled", LKS_NORM_LAYER, 5, 528, 0x11, FIRST | SCALED | SHIFT},
+        {"first with positions", LKS_NORM_LAYER, 14, 80, 0x11, FIRST | TABLE | NORM_BIAS},
+        {"first and scaled", LKS_NORM_LAYER, 5, 528, 0x11, FIRST | SCALED | NORM_BIAS},
         {"a scale that is not for the first", LKS_NORM_RMS, 3, 64, 0x01, SCALED},
         {"past 8192", LKS_NORM_RMS, 2, 8208, 0x11, 0},
-        {"the widest", LKS_NORM_LAYER, 4, LKS_MAX_HIDDEN, 0xff, BIAS | SHIFT},
+        {"the widest", LKS_NORM_LAYER, 4, LKS_MAX_HIDDEN, 0xff, BIAS | NORM_BIAS},
     };
 
     (void)state;
@@ -217,7 +218,7 @@ void test_add_norm(void **state)
     end_cases();
 }
 
-enum { GAINS = 2 }; /* beside BIAS */
+enum { QK_NORM = 2 }; /* beside BIAS */
 
 typedef struct {
     const char *name;
@@ -230,7 +231,7 @@ typedef struct {
 
 typedef struct {
     const rope_case *c;
-    matrix qkv, rope, bias, q_gain, k_gain;
+    matrix qkv, rope, bias, q_norm, k_norm;
     matrix cache; /* a row is a page: its keys, its values and a gap */
     int32_t *positions, *slots;
 } rope_inputs;
@@ -265,11 +266,11 @@ static rope_outputs run_rope(lks_device *dev, const rope_inputs *in, int64_t fir
         .rope = in->c->rotary_dim ? upload(dev, in->rope) : NULL,
         .bias = upload(dev, in->bias),
         .positions = UPLOAD(dev, in->positions, rows),
-        .slots = UPLOAD(dev, slots, rows),
+        .kv_slots = UPLOAD(dev, slots, rows),
         .qkv = upload(dev, in->qkv),
         .cache = {cache, cache + value_offset(heads) * size, in->cache.columns},
-        .q_gain = upload(dev, in->q_gain),
-        .k_gain = upload(dev, in->k_gain),
+        .q_norm = upload(dev, in->q_norm),
+        .k_norm = upload(dev, in->k_norm),
         .eps = NORM_EPS,
     };
     dev->k->rope_append(dev, &a);
@@ -290,12 +291,12 @@ static double rope_input(const rope_inputs *in, int t, int head, int i)
     const lks_heads h = in->c->heads;
     double squares = 0;
 
-    if (!in->q_gain.data || head >= h.q_heads + h.kv_heads)
+    if (!in->q_norm.data || head >= h.q_heads + h.kv_heads)
         return biased_input(in, t, head, i);
     for (int c = 0; c < h.head_dim; c++)
         squares += pow(biased_input(in, t, head, c), 2);
     return biased_input(in, t, head, i) / sqrt(squares / h.head_dim + NORM_EPS) *
-           get(head < h.q_heads ? in->q_gain : in->k_gain, 0, i);
+           get(head < h.q_heads ? in->q_norm : in->k_norm, 0, i);
 }
 
 static double rotated(const rope_inputs *in, int t, int head, int i)
@@ -349,10 +350,10 @@ static void check_rope(const rope_case *c, lks_dtype dtype)
         .qkv = random_matrix(dtype, c->rows, width, 1),
         .rope = random_matrix(LKS_F32, c->rows, c->rotary_dim, 1),
         .bias = c->options & BIAS ? random_matrix(LKS_F32, 1, width, 1) : (matrix){0},
-        .q_gain =
-            c->options & GAINS ? random_matrix(LKS_F32, 1, c->heads.head_dim, 1) : (matrix){0},
-        .k_gain =
-            c->options & GAINS ? random_matrix(LKS_F32, 1, c->heads.head_dim, 1) : (matrix){0},
+        .q_norm =
+            c->options & QK_NORM ? random_matrix(LKS_F32, 1, c->heads.head_dim, 1) : (matrix){0},
+        .k_norm =
+            c->options & QK_NORM ? random_matrix(LKS_F32, 1, c->heads.head_dim, 1) : (matrix){0},
         .cache = poisoned(dtype, pages, 2 * value_offset(c->heads) + 8),
         .positions = random_order(c->rows),
         .slots = random_order(pages * c->heads.page_size),
@@ -387,11 +388,16 @@ void test_rope(void **state)
         {"a head of 80", 11, {2, 1, 2, 0, 80, 4}, 80, 0, 0},
         {"a head of 96", 11, {3, 2, 4, 3, 96, 2}, 96, 0, 0},
         {"a head of 256", 11, {2, 1, 2, 0, 256, 16}, 256, BIAS, 0},
-        {"QK norm", 9, {4, 2, 2, 0, 128, 16}, 128, GAINS, 0},
-        {"QK norm of small heads", 9, {5, 1, 5, 0, 64, 4}, 64, GAINS, 0},
-        {"QK norm after a bias, part of a head of 80", 6, {2, 2, 1, 0, 80, 1}, 32, GAINS | BIAS, 0},
-        {"QK norm of a head of 96, no rotation", 6, {3, 1, 3, 0, 96, 2}, 0, GAINS, 0},
-        {"QK norm of a head of 256", 4, {1, 1, 1, 0, 256, 16}, 256, GAINS | BIAS, 0},
+        {"QK norm", 9, {4, 2, 2, 0, 128, 16}, 128, QK_NORM, 0},
+        {"QK norm of small heads", 9, {5, 1, 5, 0, 64, 4}, 64, QK_NORM, 0},
+        {"QK norm after a bias, part of a head of 80",
+         6,
+         {2, 2, 1, 0, 80, 1},
+         32,
+         QK_NORM | BIAS,
+         0},
+        {"QK norm of a head of 96, no rotation", 6, {3, 1, 3, 0, 96, 2}, 0, QK_NORM, 0},
+        {"QK norm of a head of 256", 4, {1, 1, 1, 0, 256, 16}, 256, QK_NORM | BIAS, 0},
         {"no heads", 3, {0, 0, 1, 0, 64, 16}, 64, 0, 0},
         {"no rows", 0, {2, 1, 2, 0, 64, 16}, 64, 0, 0},
     };

@@ -214,8 +214,8 @@ static void swap_logits(float *logits, int a, int b)
 static void put_luck_at_the_edge(const sample_inputs *in, lks_logit_row row, float *logits)
 {
     const int vocab = (int)in->logits.columns;
-    const reference_pick edge = reference_sample(&in->state, row, logits, vocab,
-                                                 (reference_options){in->purpose, -1, NULL});
+    const reference_result edge = reference_sample(&in->state, row, logits, vocab,
+                                                   (reference_options){in->purpose, -1, NULL});
     float luck[2] = {-INFINITY, -INFINITY};
     int lucky[2] = {0, 0};
 
@@ -233,15 +233,15 @@ static void put_luck_at_the_edge(const sample_inputs *in, lks_logit_row row, flo
     swap_logits(logits, lucky[1], edge.last_kept == lucky[0] ? edge.first_dropped : edge.last_kept);
 }
 
-/* Fills in one row and its sequence, and returns the pick that it must give. */
-static lks_pick make_row(sample_inputs *in, int r, int seq)
+/* Fills in one row and its sequence, and returns the sampled token that it must give. */
+static lks_sampled_token make_row(sample_inputs *in, int r, int seq)
 {
     const sample_case *c = case_of(r);
     const int vocab = (int)in->logits.columns;
     const int32_t *order = random_order(vocab);
     float *logits = address(in->logits, r, 0);
     reference_options options = {in->purpose, -1, in->probs.data ? address(in->probs, r, 0) : NULL};
-    reference_pick want;
+    reference_result want;
 
     make_seq(c, &in->state, seq, order, vocab);
     in->state.seqs[seq].processed = is_processed(r);
@@ -260,20 +260,21 @@ static lks_pick make_row(sample_inputs *in, int r, int seq)
         want = reference_sample(&in->state, in->rows[r], logits, vocab, options);
     } while (want.margin < NEAR_TIE);
     if (r >= in->n_given || in->given[r] < 0)
-        return want.pick;
+        return want.result;
     if (want.last_kept >= 0) /* the least likely token that may be given */
         in->given[r] = want.last_kept;
     options.given = in->given[r];
-    return reference_sample(&in->state, in->rows[r], logits, vocab, options).pick;
+    return reference_sample(&in->state, in->rows[r], logits, vocab, options).result;
 }
 
-static lks_pick *run_sample(lks_device *dev, const sample_inputs *in, int first, int rows,
-                            int shard_tokens)
+static lks_sampled_token *run_sample(lks_device *dev, const sample_inputs *in, int first, int rows,
+                                     int shard_tokens)
 {
     const int vocab = (int)in->logits.columns, shards = LKS_CEIL_DIV(vocab, shard_tokens);
     const matrix logits = poisoned(LKS_F32, shards, (int64_t)rows * shard_tokens + 64);
     const size_t bytes = dev->k->sample_workspace(dev, rows, vocab);
-    lks_pick *picks = memset(host_alloc((size_t)rows, sizeof *picks), 0x55, rows * sizeof *picks);
+    lks_sampled_token *sampled =
+        memset(host_alloc((size_t)rows, sizeof *sampled), 0x55, rows * sizeof *sampled);
 
     for (int r = 0; r < rows; r++) {
         for (int v = 0; v < vocab; v += shard_tokens)
@@ -291,7 +292,7 @@ static lks_pick *run_sample(lks_device *dev, const sample_inputs *in, int first,
         .logits = upload(dev, logits),
         .logit_rows = UPLOAD(dev, in->rows + first, rows),
         .workspace = upload_bytes(dev, host_alloc(bytes, 1), bytes),
-        .picks = UPLOAD(dev, picks, rows),
+        .sampled = UPLOAD(dev, sampled, rows),
         .unused = UPLOAD(dev, in->unused, LKS_ROUND_UP(vocab, LKS_VOCAB_BLOCK) / 32),
         .purpose = in->purpose,
         .probs = in->probs.data ? upload(dev, poisoned(LKS_F32, rows, in->probs.columns)) : NULL,
@@ -302,11 +303,11 @@ static lks_pick *run_sample(lks_device *dev, const sample_inputs *in, int first,
     /* Twice: neither the logits nor the workspace may keep anything from the first time. */
     for (int i = 0; i < 2; i++)
         dev->k->sample(dev, &a);
-    download_bytes(dev, picks, a.picks, (size_t)rows * sizeof *picks);
+    download_bytes(dev, sampled, a.sampled, (size_t)rows * sizeof *sampled);
     if (a.probs)
         expect_close("probs", download(dev, a.probs, in->probs), in->probs,
                      (tolerance){1e-5, 1e-11});
-    return picks;
+    return sampled;
 }
 
 static bool same_logprob(float got, float want, bool exact)
@@ -316,7 +317,8 @@ static bool same_logprob(float got, float want, bool exact)
 }
 
 /* NULL if they agree. */
-static const char *difference(const lks_pick *got, const lks_pick *want, bool exact)
+static const char *difference(const lks_sampled_token *got, const lks_sampled_token *want,
+                              bool exact)
 {
     if (got->token != want->token || got->finish != want->finish)
         return label("token %d and finish %d, not %d and %d", got->token, got->finish, want->token,
@@ -337,8 +339,8 @@ static const char *difference(const lks_pick *got, const lks_pick *want, bool ex
     return NULL;
 }
 
-static void expect_picks(const char *what, const lks_pick *got, const lks_pick *want, int first,
-                         int rows, bool exact)
+static void expect_sampled(const char *what, const lks_sampled_token *got,
+                           const lks_sampled_token *want, int first, int rows, bool exact)
 {
     for (int r = 0; r < rows; r++) {
         const char *why = difference(&got[r], &want[first + r], exact);
@@ -368,15 +370,15 @@ static void check_unused(sample_inputs in)
             set(marked.logits, r, v, junk[v % LKS_COUNT(junk)]);
         }
     }
-    expect_picks("unused tokens", run_sample(rig.subject, &marked, 0, rows, LKS_VOCAB_BLOCK),
-                 run_sample(rig.subject, &in, 0, rows, LKS_VOCAB_BLOCK), 0, rows, true);
+    expect_sampled("unused tokens", run_sample(rig.subject, &marked, 0, rows, LKS_VOCAB_BLOCK),
+                   run_sample(rig.subject, &in, 0, rows, LKS_VOCAB_BLOCK), 0, rows, true);
 }
 
-/* Makes the rows, and returns the picks that they must give. */
-static const lks_pick *make_batch(sample_inputs *in, int rows, int vocab)
+/* Makes the rows, and returns the sampled tokens that they must give. */
+static const lks_sampled_token *make_batch(sample_inputs *in, int rows, int vocab)
 {
     const int32_t *seqs = random_order(rows);
-    lks_pick *want = host_alloc((size_t)rows, sizeof *want);
+    lks_sampled_token *want = host_alloc((size_t)rows, sizeof *want);
 
     in->state = host_state(rows, MAX_LEN, 16);
     in->logits = poisoned(LKS_F32, rows, vocab);
@@ -391,17 +393,17 @@ static void check_sample(int vocab, int seeds)
     const int rows = 2 * seeds * (int)LKS_COUNT(sample_cases);
     const int whole = LKS_ROUND_UP(vocab, LKS_VOCAB_BLOCK);
     sample_inputs in = {0};
-    const lks_pick *want = make_batch(&in, rows, vocab);
-    const lks_pick *got = run_sample(rig.subject, &in, 0, rows, whole);
-    expect_picks("the reference", got, want, 0, rows, false);
+    const lks_sampled_token *want = make_batch(&in, rows, vocab);
+    const lks_sampled_token *got = run_sample(rig.subject, &in, 0, rows, whole);
+    expect_sampled("the reference", got, want, 0, rows, false);
     if (rig.cpu)
-        expect_picks("the CPU", got, run_sample(rig.cpu, &in, 0, rows, whole), 0, rows, false);
-    expect_picks("the twin", run_sample(rig.twin, &in, 0, rows, whole), got, 0, rows, true);
+        expect_sampled("the CPU", got, run_sample(rig.cpu, &in, 0, rows, whole), 0, rows, false);
+    expect_sampled("the twin", run_sample(rig.twin, &in, 0, rows, whole), got, 0, rows, true);
     for (int shard = LKS_VOCAB_BLOCK; shard < whole; shard *= 3)
-        expect_picks(label("shards of %d", shard), run_sample(rig.subject, &in, 0, rows, shard),
-                     got, 0, rows, true);
+        expect_sampled(label("shards of %d", shard), run_sample(rig.subject, &in, 0, rows, shard),
+                       got, 0, rows, true);
     for (int r = 0; r < 2 * (int)LKS_COUNT(sample_cases); r += rig.size == SMALL ? 9 : 3)
-        expect_picks("alone", run_sample(rig.subject, &in, r, 1, whole), got, r, 1, true);
+        expect_sampled("alone", run_sample(rig.subject, &in, r, 1, whole), got, r, 1, true);
     run_sample(rig.subject, &in, 0, 0, whole);
     check_unused(in);
 }
@@ -436,9 +438,9 @@ static void check_for_rejection(int vocab, uint32_t purpose, bool probs, bool gi
     for (int r = 0; r < in.n_given; r++)
         in.given[r] = random_below(4) ? random_below(vocab) : -1;
 
-    const lks_pick *want = make_batch(&in, rows, vocab);
-    expect_picks("the reference", run_sample(rig.subject, &in, 0, rows, LKS_VOCAB_BLOCK), want, 0,
-                 rows, false);
+    const lks_sampled_token *want = make_batch(&in, rows, vocab);
+    expect_sampled("the reference", run_sample(rig.subject, &in, 0, rows, LKS_VOCAB_BLOCK), want, 0,
+                   rows, false);
 }
 
 void test_sample_for_rejection(void **state)
@@ -490,9 +492,9 @@ static void check_distribution(const char *coordinate)
             in.rows[r] = (lks_logit_row){r, in.state.seqs[r].length};
         }
 
-        const lks_pick *picks = run_sample(rig.subject, &in, 0, ROWS, LKS_VOCAB_BLOCK);
+        const lks_sampled_token *sampled = run_sample(rig.subject, &in, 0, ROWS, LKS_VOCAB_BLOCK);
         for (int r = 0; r < ROWS; r++)
-            counts[(unsigned)picks[r].token % VOCAB]++;
+            counts[(unsigned)sampled[r].token % VOCAB]++;
     }
     for (int v = 0; v < VOCAB; v++)
         total += exp(get(in.logits, 0, v) / temperature);

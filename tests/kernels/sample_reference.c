@@ -94,29 +94,30 @@ static void write_probs(float *probs, int vocab, const entry *sorted, int kept)
         probs[sorted[i].token] = (float)(mass(sorted, i) / total);
 }
 
-static void report_processed(lks_pick *pick, const entry *sorted, int vocab, int kept, int wanted)
+static void report_processed(lks_sampled_token *result, const entry *sorted, int vocab, int kept,
+                             int wanted)
 {
     double sum = 0;
     int at = 0;
 
     for (int i = 0; i < kept; i++)
         sum += exp((double)sorted[i].value - sorted[0].value);
-    while (sorted[at].token != pick->token)
+    while (sorted[at].token != result->token)
         at++;
-    pick->logprob = (float)((double)sorted[at].value - sorted[0].value - log(sum));
+    result->logprob = (float)((double)sorted[at].value - sorted[0].value - log(sum));
     while (at > 0 && sorted[at - 1].value == sorted[at].value)
         at--;
-    pick->rank = wanted >= 0 ? at + 1 : 0;
-    for (int i = 0; i < LKS_MIN(wanted, vocab); i++, pick->n_top++) {
-        pick->top[i].token = sorted[i].token;
-        pick->top[i].logprob =
+    result->rank = wanted >= 0 ? at + 1 : 0;
+    for (int i = 0; i < LKS_MIN(wanted, vocab); i++, result->n_top++) {
+        result->top[i].token = sorted[i].token;
+        result->top[i].logprob =
             i < kept ? (float)((double)sorted[i].value - sorted[0].value - log(sum)) : -INFINITY;
     }
 }
 
 /* Sorts the entries by y, and returns how many of them stay. */
 static int draw(const lks_batch_state *state, lks_logit_row row, entry *entries, int vocab,
-                uint32_t purpose, reference_pick *out)
+                uint32_t purpose, reference_result *out)
 {
     const lks_seq *seq = &state->seqs[row.seq];
     const bool greedy = seq->temperature < 1e-5f;
@@ -125,8 +126,8 @@ static int draw(const lks_batch_state *state, lks_logit_row row, entry *entries,
         entries[i].value = adjusted(state, row, entries[i].token, entries[i].value) /
                            (greedy ? 1 : seq->temperature);
     qsort(entries, (size_t)vocab, sizeof *entries, best_first);
-    out->pick.token = entries[0].value == -INFINITY ? -1 : entries[0].token;
-    if (greedy || out->pick.token < 0)
+    out->result.token = entries[0].value == -INFINITY ? -1 : entries[0].token;
+    if (greedy || out->result.token < 0)
         return vocab;
 
     const int kept = survivors(seq, entries, vocab);
@@ -141,20 +142,21 @@ static int draw(const lks_batch_state *state, lks_logit_row row, entry *entries,
         out->margin = score > best ? score - best : fmin(out->margin, best - score);
         if (score > best) {
             best = score;
-            out->pick.token = entries[i].token;
+            out->result.token = entries[i].token;
         }
     }
     return kept;
 }
 
-static void report_top(lks_pick *pick, const float *logits, int vocab, int wanted, double log_sum)
+static void report_top(lks_sampled_token *result, const float *logits, int vocab, int wanted,
+                       double log_sum)
 {
     entry last = {INFINITY, -1};
 
-    pick->rank = 1;
+    result->rank = 1;
     for (int v = 0; v < vocab; v++)
-        pick->rank += logits[v] > logits[pick->token];
-    for (; pick->n_top < LKS_MIN(wanted, vocab); pick->n_top++) {
+        result->rank += logits[v] > logits[result->token];
+    for (; result->n_top < LKS_MIN(wanted, vocab); result->n_top++) {
         entry next = {-INFINITY, vocab};
 
         for (int v = 0; v < vocab; v++) {
@@ -163,16 +165,16 @@ static void report_top(lks_pick *pick, const float *logits, int vocab, int wante
             if (best_first(&last, &e) < 0 && best_first(&e, &next) < 0)
                 next = e;
         }
-        pick->top[pick->n_top].token = next.token;
-        pick->top[pick->n_top].logprob = (float)(next.value - log_sum);
+        result->top[result->n_top].token = next.token;
+        result->top[result->n_top].logprob = (float)(next.value - log_sum);
         last = next;
     }
 }
 
-reference_pick reference_sample(const lks_batch_state *state, lks_logit_row row,
-                                const float *logits, int vocab, reference_options options)
+reference_result reference_sample(const lks_batch_state *state, lks_logit_row row,
+                                  const float *logits, int vocab, reference_options options)
 {
-    reference_pick out = {{.token = -1}, INFINITY, -1, -1};
+    reference_result out = {{.token = -1}, INFINITY, -1, -1};
     double most = -INFINITY, sum = 0;
 
     write_probs(options.probs, vocab, &(entry){0, 0}, 1);
@@ -193,25 +195,25 @@ reference_pick reference_sample(const lks_batch_state *state, lks_logit_row row,
     for (int v = 0; v < vocab; v++)
         sum += exp(logits[v] - most); /* NaN just when the row is unusable */
     if (!isnan(sum) && scored)
-        out.pick.token = state->tokens[(int64_t)row.seq * state->max_len + row.position];
+        out.result.token = state->tokens[(int64_t)row.seq * state->max_len + row.position];
     else if (!isnan(sum))
         kept = draw(state, row, entries, vocab, options.purpose, &out);
-    if (!scored && out.pick.token >= 0) {
+    if (!scored && out.result.token >= 0) {
         write_probs(options.probs, vocab, entries, seq->temperature < 1e-5f ? 1 : kept);
-        out.pick.token = options.given >= 0 ? options.given : out.pick.token;
+        out.result.token = options.given >= 0 ? options.given : out.result.token;
     }
-    if (processed && out.pick.token >= 0)
-        report_processed(&out.pick, entries, vocab, kept, wanted);
+    if (processed && out.result.token >= 0)
+        report_processed(&out.result, entries, vocab, kept, wanted);
     free(entries);
 
-    if (out.pick.token < 0) {
-        out.pick.finish = LKS_FINISH_NONFINITE;
+    if (out.result.token < 0) {
+        out.result.finish = LKS_FINISH_NONFINITE;
         return out;
     }
     if (processed)
         return out;
-    out.pick.logprob = (float)(logits[out.pick.token] - most - log(sum));
+    out.result.logprob = (float)(logits[out.result.token] - most - log(sum));
     if (wanted >= 0)
-        report_top(&out.pick, logits, vocab, wanted, most + log(sum));
+        report_top(&out.result, logits, vocab, wanted, most + log(sum));
     return out;
 }

@@ -4,10 +4,10 @@
 #include "kernels/kernels.h"
 
 typedef struct {
-    lks_pick pick;
+    lks_sampled_token result;
     double margin;                /* by which the drawn token's score won */
     int last_kept, first_dropped; /* at the edge of steps 6 to 8, or -1 */
-} reference_pick;
+} reference_result;
 
 /* One row's part of the arguments for rejection sampling. */
 typedef struct {
@@ -17,7 +17,7 @@ typedef struct {
 } reference_options;
 
 /* `state` is on the host. */
-reference_pick reference_sample(const lks_batch_state *state, lks_logit_row row,
-                                const float *logits, int vocab, reference_options options);
+reference_result reference_sample(const lks_batch_state *state, lks_logit_row row,
+                                  const float *logits, int vocab, reference_options options);
 
 float reference_noise(const lks_seq *seq, int position, int token, uint32_t purpose);

@@ -4,7 +4,7 @@ add_library(simulated_gpu OBJECT simulated_gpu.c)
 target_link_libraries(simulated_gpu PUBLIC lks_worker)
 
 lks_test(worker_cores SOURCES test_cores.c LIBS lks_worker)
-lks_test(worker_ledger SOURCES test_ledger.c LIBS lks_worker)
+lks_test(worker_validator SOURCES test_validator.c LIBS lks_worker)
 lks_test(worker_rank SOURCES test_rank.c LIBS simulated_gpu)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/testbin)

@@ -102,7 +102,7 @@ static void run_until(size_t end)
 
 QUEUED(fill, lks_fill_args, 0)
 QUEUED(embed, lks_embed_args, 0)
-QUEUED(linear, lks_linear_args, 0)
+QUEUED(gemm, lks_gemm_args, 0)
 QUEUED(combine, lks_combine_args, 0)
 QUEUED(add_norm, lks_add_norm_args, 0)
 QUEUED(rope_append, lks_rope_args, 0)
@@ -114,37 +114,37 @@ QUEUED(sample, lks_sample_args, 0)
 QUEUED(commit, lks_commit_args, 0)
 QUEUED(propose, lks_propose_args, 0)
 QUEUED(ngram, lks_ngram_args, 0)
-QUEUED(chain, lks_chain_args, 0)
+QUEUED(rejection_sample, lks_rejection_args, 0)
 
 static void run_joined_leaves(const void *args)
 {
-    gpu.cpu->k->leaves(gpu.cpu, args);
+    gpu.cpu->k->row_parallel_gemm(gpu.cpu, args);
 }
 
 /* The CPU's kernel joins all that it can. So each leaf is run as leaf 2, beside an empty leaf 3,
  * with the columns before and after it as leaves 1 and 4. */
 static void run_single_leaves(const void *args)
 {
-    const lks_leaves_args *a = args;
+    const lks_row_parallel_gemm_args *a = args;
     const size_t plane = lks_dtype_size(a->dtype) * a->rows * a->n;
     char *planes = aligned_alloc(16, 4 * plane);
 
     for (int i = 0; i < a->n_leaves; i++) {
         const int bounds[] = {0, a->bounds[i], a->bounds[i + 1], a->bounds[i + 1],
                               a->bounds[a->n_leaves]};
-        lks_leaves_args one = *a;
+        lks_row_parallel_gemm_args one = *a;
 
         one.first_leaf = 1;
         one.n_leaves = 4;
         one.out = planes;
         memcpy(one.bounds, bounds, sizeof bounds);
-        gpu.cpu->k->leaves(gpu.cpu, &one);
+        gpu.cpu->k->row_parallel_gemm(gpu.cpu, &one);
         memcpy((char *)a->out + i * plane, planes + plane, plane);
     }
     free(planes);
 }
 
-static unsigned leaves(lks_device *dev, const lks_leaves_args *args)
+static unsigned row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args)
 {
     const bool joined = args->rows % 3 == 0;
 
@@ -355,17 +355,17 @@ static void spoil(const void *matrix, size_t rows, size_t columns, lks_dtype dty
                                            .size = rows * columns * lks_dtype_size(dtype)});
 }
 
-static void tune_linear(lks_device *dev, const lks_linear_args *a)
+static void tune_gemm(lks_device *dev, const lks_gemm_args *a)
 {
     (void)dev;
     simulated_gpu_counts.tunings++;
     spoil(a->x, a->rows, a->k, a->dtype);
-    spoil(a->out, a->rows, a->out_stride, a->output == LKS_OUT_F32 ? LKS_F32 : a->dtype);
+    spoil(a->out, a->rows, a->out_stride, a->epilogue == LKS_EPILOGUE_F32 ? LKS_F32 : a->dtype);
     if (a->scratch)
         spoil(a->scratch, a->rows, a->n, a->dtype);
 }
 
-static void tune_leaves(lks_device *dev, const lks_leaves_args *a)
+static void tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *a)
 {
     (void)dev;
     simulated_gpu_counts.tunings++;
@@ -424,11 +424,11 @@ const lks_kernels *simulated_gpu(void)
         .range_push = cpu->range_push,
         .range_pop = cpu->range_pop,
         .read = read_memory,
-        .tune_linear = tune_linear,
-        .tune_leaves = tune_leaves,
+        .tune_gemm = tune_gemm,
+        .tune_row_parallel_gemm = tune_row_parallel_gemm,
         .embed = embed,
-        .linear = linear,
-        .leaves = leaves,
+        .gemm = gemm,
+        .row_parallel_gemm = row_parallel_gemm,
         .combine = combine,
         .add_norm = add_norm,
         .rope_append = rope_append,
@@ -442,7 +442,7 @@ const lks_kernels *simulated_gpu(void)
         .commit = commit,
         .propose = propose,
         .ngram = ngram,
-        .chain = chain,
+        .rejection_sample = rejection_sample,
     };
     return &table;
 }

@@ -2,7 +2,7 @@
 #include <unistd.h>
 
 #include "tests/launch/machine.h"
-#include "worker/cores.h"
+#include "worker/start/cores.h"
 
 #define NEAR "/sys/bus/pci/devices/0000:3b:00.0/local_cpulist="
 

@@ -5,7 +5,7 @@
 
 #include "tests/unit.h"
 #include "tests/worker/simulated_gpu.h"
-#include "worker/pipeline.h"
+#include "worker/step/pipeline.h"
 
 #define GIB (1UL << 30)
 
@@ -18,7 +18,7 @@ static const sizes tiny = {2, 128, 2, 1, 256, 300}, llama_8b = {32, 4096, 32, 8,
 
 typedef struct {
     lks_collective host;
-    lks_place place;
+    lks_device_context context;
     lks_rank rank;
     lks_pipeline *pipeline;
     Lks__Wire__Loaded loaded;
@@ -47,9 +47,9 @@ static lks_status load(fixture *f, const sizes *model, simulated_card card, Lks_
     fclose(file);
 
     *f = (fixture){.host = {.ranks = 1, .all_gather = gather_alone},
-                   .place = {.host = &f->host, .sharers = 1, .threads = 1}};
+                   .context = {.host = &f->host, .sharers = 1, .threads = 1}};
     simulated_gpu_card = card;
-    assert_int_equal(simulated_gpu()->open(&(lks_device_options){0}, &f->place.dev, &f->err),
+    assert_int_equal(simulated_gpu()->open(&(lks_device_options){0}, &f->context.dev, &f->err),
                      LKS_OK);
     wire.model_dir = folder;
     wire.draft_dir = wire.max_drafts ? folder : "";
@@ -58,7 +58,7 @@ static lks_status load(fixture *f, const sizes *model, simulated_card card, Lks_
     wire.vocab = model->vocab;
     wire.page_size = 16;
 
-    const lks_status rc = lks_rank_load(&f->rank, &f->place, &wire, &f->loaded, &f->err);
+    const lks_status rc = lks_rank_load(&f->rank, &f->context, &wire, &f->loaded, &f->err);
     unlink(path);
     rmdir(folder);
     free(path);
@@ -84,7 +84,7 @@ static void stop(fixture *f)
 {
     lks_pipeline_destroy(f->pipeline);
     lks_rank_free(&f->rank);
-    lks_place_close(&f->place);
+    lks_device_context_close(&f->context);
 }
 
 static Lks__Wire__Setup defaults(double fraction)
@@ -121,7 +121,7 @@ static void the_budget_goes_to_weights_and_pages(void **state)
         assert_in_range(f.loaded.step_weight_bytes, 15.005e9, 15.015e9);
         assert_int_equal(lks_rank_allocate(&f.rank, f.loaded.max_pages, &ready, &f.err), LKS_OK);
 
-        f.place.dev->k->memory(f.place.dev, &free_bytes, &total_bytes);
+        f.context.dev->k->memory(f.context.dev, &free_bytes, &total_bytes);
         const double used = lks_gib(total_bytes - free_bytes) - cases[i].others_gib;
         const double useful = lks_gib(f.loaded.weight_bytes + f.rank.target.cache.bytes);
         if (used > cases[i].budget_gib || useful < cases[i].least_useful * cases[i].budget_gib)
@@ -408,7 +408,7 @@ static void large_admissions_arrive_in_pieces(void **state)
     assert_int_equal(lks_pipeline_submit(f.pipeline, &step, &f.err), LKS_OK);
     assert_true(simulated_gpu_counts.scatters > 2);
 
-    lks_device *dev = f.place.dev;
+    lks_device *dev = f.context.dev;
     for (size_t i = 0; i < COUNT; i++) {
         dev->k->copy(dev, got, f.rank.target.space.step.state.tokens + i * LENGTH,
                      LENGTH * sizeof *got);

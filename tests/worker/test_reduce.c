@@ -6,7 +6,7 @@
 #include "base/mem.h"
 #include "kernels/noise.h"
 #include "tests/unit.h"
-#include "worker/reduce.h"
+#include "worker/model/reduce.h"
 
 static lks_collective *group;
 static lks_device *cpu;
@@ -48,7 +48,7 @@ typedef struct {
     const char *name;
     lks_dtype dtype;
     int rows, hidden;
-    int joined; /* the most leaves that the product has joined */
+    int joined; /* the most leaves that the GEMM has joined */
 } reduce_case;
 
 static bool reduces_rightly(const reduce_case *c)

@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "worker/pipeline.h"
-#include "worker/selftest.h"
+#include "worker/start/selftest.h"
+#include "worker/step/pipeline.h"
 
 enum { DEADLY_SEED = 666, DEADLY_POSITION = 8, FAULTY_STEP = 5 };
 
@@ -42,17 +42,17 @@ static void misdeliver(lks_collective *self, const lks_exchange *exchange)
     real_all_to_all(self, &shifted);
 }
 
-lks_status __wrap_lks_selftest(const lks_place *place, lks_error *err)
+lks_status __wrap_lks_selftest(const lks_device_context *context, lks_error *err)
 {
-    rank = place->host->rank;
-    ranks = place->host->ranks;
+    rank = context->host->rank;
+    ranks = context->host->ranks;
     if (commits("hang-in-test"))
         hang();
     if (commits("wrong-collective")) {
-        real_all_to_all = place->group->all_to_all;
-        place->group->all_to_all = misdeliver;
+        real_all_to_all = context->group->all_to_all;
+        context->group->all_to_all = misdeliver;
     }
-    return __real_lks_selftest(place, err);
+    return __real_lks_selftest(context, err);
 }
 
 static bool is_deadly(const Lks__Wire__Step *step)

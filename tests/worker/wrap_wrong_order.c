@@ -1,6 +1,6 @@
 /* Linked with --wrap, this makes several ranks add the same terms in another order than one does,
  * as most engines' do. `lockstep verify` must notice. */
-#include "worker/reduce.h"
+#include "worker/model/reduce.h"
 
 __typeof__(lks_shard_plan) __real_lks_shard_plan, __wrap_lks_shard_plan;
 __typeof__(lks_reduce) __real_lks_reduce, __wrap_lks_reduce;

@@ -267,9 +267,9 @@ void LKS_SIMD(attention)(lks_cpu *cpu, const lks_attention_args *a)
     const lks_cpu_plan *plan = a->batch.workspace;
     const size_t key_bytes = sizeof(int64_t) + (1 + LKS_TILE_QUERIES) * sizeof(float);
 
-    lks_cpu_run(cpu, &(lks_job){.run = attend_tiles,
-                                .context = a,
-                                .items = plan->n_tiles,
-                                .work = 2 * plan->pairs * a->batch.limits.heads.head_dim,
-                                .scratch_bytes = padded_keys(plan) * key_bytes});
+    lks_cpu_run(cpu, &(lks_cpu_job){.run = attend_tiles,
+                                    .context = a,
+                                    .items = plan->n_tiles,
+                                    .work = 2 * plan->pairs * a->batch.limits.heads.head_dim,
+                                    .scratch_bytes = padded_keys(plan) * key_bytes});
 }

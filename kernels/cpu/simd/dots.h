@@ -1,4 +1,4 @@
-/* The one dot product, behind the matrix products and attention's scores.
+/* The one dot product, behind the GEMMs and attention's scores.
  *
  * Order: lane l sums the terms l, l + 8, ... by FMA, from +0; the lanes then join as
  *        ((0+1)+(2+3)) + ((4+5)+(6+7)). The tile's shape only decides which sums share loads. */

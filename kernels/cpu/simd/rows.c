@@ -39,10 +39,10 @@ static void combine_runs(const void *context, int64_t first, int64_t end, void *
 
 void LKS_SIMD(combine)(lks_cpu *cpu, const lks_combine_args *a)
 {
-    lks_cpu_run(cpu, &(lks_job){.run = combine_runs,
-                                .context = a,
-                                .items = a->count / COMBINE_RUN,
-                                .work = a->count});
+    lks_cpu_run(cpu, &(lks_cpu_job){.run = combine_runs,
+                                    .context = a,
+                                    .items = a->count / COMBINE_RUN,
+                                    .work = a->count});
 }
 
 /* Writes row t of the new residual stream to h, and returns its mean. */
@@ -79,9 +79,10 @@ static void normalise_row(const lks_add_norm_args *a, const float *h, float mean
 
     const float rstd = 1 / sqrtf(vec_sum(squares) / (float)a->hidden + a->eps);
     for (int j = 0; j < a->hidden; j += LKS_LANES) {
-        const vec y = (vec_load(h, LKS_F32, j) - mean) * rstd * vec_load(a->gain, LKS_F32, j);
+        const vec y =
+            (vec_load(h, LKS_F32, j) - mean) * rstd * vec_load(a->norm_weight, LKS_F32, j);
 
-        vec_store(a->out, a->dtype, row * a->hidden + j, vec_add_optional(y, a->shift, j));
+        vec_store(a->out, a->dtype, row * a->hidden + j, vec_add_optional(y, a->norm_bias, j));
     }
 }
 
@@ -99,16 +100,16 @@ static void add_norm_rows(const void *context, int64_t first, int64_t end, void 
 
 void LKS_SIMD(add_norm)(lks_cpu *cpu, const lks_add_norm_args *a)
 {
-    lks_cpu_run(cpu, &(lks_job){.run = add_norm_rows,
-                                .context = a,
-                                .items = a->rows,
-                                .work = (int64_t)a->rows * a->hidden,
-                                .scratch_bytes = (size_t)a->hidden * sizeof(float)});
+    lks_cpu_run(cpu, &(lks_cpu_job){.run = add_norm_rows,
+                                    .context = a,
+                                    .items = a->rows,
+                                    .work = (int64_t)a->rows * a->hidden,
+                                    .scratch_bytes = (size_t)a->hidden * sizeof(float)});
 }
 
-/* Puts one head of a row of qkv in x, with its bias and, if there is a gain, normalised. The sum of
- * squares goes by lanes, as in dots.h. */
-static void load_head(const lks_rope_args *a, int64_t row, int64_t head, const float *gain,
+/* Puts one head of a row of qkv in x, with its bias and, if there is a norm weight, normalised. The
+ * sum of squares goes by lanes, as in dots.h. */
+static void load_head(const lks_rope_args *a, int64_t row, int64_t head, const float *norm_weight,
                       float *x)
 {
     const int head_dim = a->heads.head_dim;
@@ -122,12 +123,13 @@ static void load_head(const lks_rope_args *a, int64_t row, int64_t head, const f
         vec_store(x, LKS_F32, i, u);
         squares = vec_fma(u, u, squares);
     }
-    if (!gain)
+    if (!norm_weight)
         return;
 
     const float rstd = 1 / sqrtf(vec_sum(squares) / (float)head_dim + a->eps);
     for (int i = 0; i < head_dim; i += LKS_LANES)
-        vec_store(x, LKS_F32, i, vec_load(x, LKS_F32, i) * rstd * vec_load(gain, LKS_F32, i));
+        vec_store(x, LKS_F32, i,
+                  vec_load(x, LKS_F32, i) * rstd * vec_load(norm_weight, LKS_F32, i));
 }
 
 /* Rotates a head on its way to element `at` of `to`. */
@@ -157,12 +159,12 @@ static void rope_rows(const void *context, int64_t first, int64_t end, void *scr
     const int head_dim = a->heads.head_dim, page_size = a->heads.page_size;
 
     for (int64_t row = first; row < end; row++) {
-        const int64_t slot = a->slots[row];
+        const int64_t slot = a->kv_slots[row];
 
         if (slot < 0)
             continue;
         for (int h = 0; h < q_heads; h++) {
-            load_head(a, row, h, a->q_gain, scratch);
+            load_head(a, row, h, a->q_norm, scratch);
             store_head(a, row, scratch, a->rotary_dim, a->qkv,
                        (row * (q_heads + 2 * kv_heads) + h) * head_dim);
         }
@@ -170,7 +172,7 @@ static void rope_rows(const void *context, int64_t first, int64_t end, void *scr
             const int64_t at = slot / page_size * a->cache.page_stride +
                                ((int64_t)h * page_size + slot % page_size) * head_dim;
 
-            load_head(a, row, q_heads + h, a->k_gain, scratch);
+            load_head(a, row, q_heads + h, a->k_norm, scratch);
             store_head(a, row, scratch, a->rotary_dim, a->cache.k, at);
             load_head(a, row, q_heads + kv_heads + h, NULL, scratch);
             store_head(a, row, scratch, 0, a->cache.v, at);
@@ -182,9 +184,9 @@ void LKS_SIMD(rope_append)(lks_cpu *cpu, const lks_rope_args *a)
 {
     const int width = (a->heads.q_heads + 2 * a->heads.kv_heads) * a->heads.head_dim;
 
-    lks_cpu_run(cpu, &(lks_job){.run = rope_rows,
-                                .context = a,
-                                .items = width ? a->rows : 0,
-                                .work = (int64_t)a->rows * width,
-                                .scratch_bytes = (size_t)a->heads.head_dim * sizeof(float)});
+    lks_cpu_run(cpu, &(lks_cpu_job){.run = rope_rows,
+                                    .context = a,
+                                    .items = width ? a->rows : 0,
+                                    .work = (int64_t)a->rows * width,
+                                    .scratch_bytes = (size_t)a->heads.head_dim * sizeof(float)});
 }

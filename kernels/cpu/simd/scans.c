@@ -59,9 +59,9 @@ static void read_units(const void *memory, int64_t first, int64_t end, void *scr
 
 void LKS_SIMD(read)(lks_cpu *cpu, const void *memory, size_t bytes)
 {
-    lks_cpu_run(cpu, &(lks_job){.run = read_units,
-                                .context = memory,
-                                .items = (int64_t)(bytes / READ_UNIT),
-                                .work = (int64_t)(bytes / sizeof(float)),
-                                .scratch_bytes = sizeof(vec)});
+    lks_cpu_run(cpu, &(lks_cpu_job){.run = read_units,
+                                    .context = memory,
+                                    .items = (int64_t)(bytes / READ_UNIT),
+                                    .work = (int64_t)(bytes / sizeof(float)),
+                                    .scratch_bytes = sizeof(vec)});
 }

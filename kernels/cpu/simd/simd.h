@@ -7,8 +7,8 @@
 enum { LKS_LANES = 8 };
 
 struct lks_simd {
-    void (*linear)(lks_cpu *cpu, const lks_linear_args *args);
-    unsigned (*leaves)(lks_cpu *cpu, const lks_leaves_args *args);
+    void (*gemm)(lks_cpu *cpu, const lks_gemm_args *args);
+    unsigned (*row_parallel_gemm)(lks_cpu *cpu, const lks_row_parallel_gemm_args *args);
     void (*combine)(lks_cpu *cpu, const lks_combine_args *args);
     void (*add_norm)(lks_cpu *cpu, const lks_add_norm_args *args);
     void (*rope_append)(lks_cpu *cpu, const lks_rope_args *args);
@@ -29,8 +29,8 @@ extern const lks_simd lks_portable_table, lks_avx2_table;
 #define LKS_SIMD(name) lks_portable_##name
 #endif
 
-void LKS_SIMD(linear)(lks_cpu *cpu, const lks_linear_args *args);
-unsigned LKS_SIMD(leaves)(lks_cpu *cpu, const lks_leaves_args *args);
+void LKS_SIMD(gemm)(lks_cpu *cpu, const lks_gemm_args *args);
+unsigned LKS_SIMD(row_parallel_gemm)(lks_cpu *cpu, const lks_row_parallel_gemm_args *args);
 void LKS_SIMD(combine)(lks_cpu *cpu, const lks_combine_args *args);
 void LKS_SIMD(add_norm)(lks_cpu *cpu, const lks_add_norm_args *args);
 void LKS_SIMD(rope_append)(lks_cpu *cpu, const lks_rope_args *args);

@@ -1,8 +1,8 @@
 #include "kernels/cpu/simd/simd.h"
 
 const lks_simd LKS_SIMD(table) = {
-    .linear = LKS_SIMD(linear),
-    .leaves = LKS_SIMD(leaves),
+    .gemm = LKS_SIMD(gemm),
+    .row_parallel_gemm = LKS_SIMD(row_parallel_gemm),
     .combine = LKS_SIMD(combine),
     .add_norm = LKS_SIMD(add_norm),
     .rope_append = LKS_SIMD(rope_append),

@@ -1,0 +1,145 @@
+/* Bias, norm, rotation and the write to the cache, in one pass over q, k and v.
+ *
+ * Maths:  see lks_rope_args. (a, b) becomes (fma(a, cos, -(b*sin)), fma(b, cos, a*sin)).
+ * Launch: a thread for each 16 elements of a head of q or k: eight pairs, or 16 that do not turn.
+ *         A head takes a power of two of lanes. A thread of k also moves its columns of v.
+ * Order:  for the norm, a thread sums its 16 squares in turn, and lanes join at rising distances.
+ *
+ * Tensor cores multiply a hidden token's value by p = 0, so one that is not finite would spoil rows
+ * that cannot see it. It is stored as zeros, with a NaN in its key, whose score a mask replaces. */
+#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/ptx.cuh"
+
+namespace lks
+{
+namespace
+{
+
+constexpr int THREADS = 128;
+
+__host__ __device__ int lanes_for(int head_dim)
+{
+    return head_dim <= 64 ? 4 : head_dim <= 128 ? 8 : 16;
+}
+
+/* All lanes must call it. */
+__device__ float inverse_rms(const Float8 &x, const Float8 &y, int head_dim, float eps)
+{
+    float squares = 0;
+
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        squares = fmaf(y.at[i], y.at[i], fmaf(x.at[i], x.at[i], squares));
+    for (int gap = 1; gap < lanes_for(head_dim); gap *= 2)
+        squares += __shfl_xor_sync(ALL_LANES, squares, gap);
+    return rsqrtf(squares / head_dim + eps);
+}
+
+__device__ void normalise(Float8 &x, float rstd, const Float8 norm_weight)
+{
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        x.at[i] = x.at[i] * rstd * norm_weight.at[i];
+}
+
+template <class T>
+__device__ __forceinline__ Float8 biased(uint4 raw, const float *bias, int column)
+{
+    Float8 x = unpack<T>(raw);
+
+    if (bias)
+        x += float8(bias, column);
+    return x;
+}
+
+template <class T>
+__device__ __forceinline__ bool all_finite(uint4 rounded)
+{
+    float zero = 0;
+
+#pragma unroll
+    for (const float x : unpack<T>(rounded).at)
+        zero = fmaf(x, 0, zero);
+    return zero == 0;
+}
+
+/* All that does not need the GEMM's output comes before the wait. */
+template <class T, bool NORM>
+__global__ void __launch_bounds__(THREADS) rotate_and_append(const lks_rope_args a)
+{
+    const lks_heads &h = a.heads;
+    const int row = blockIdx.x, slot = a.kv_slots[row], index = blockIdx.y * THREADS + threadIdx.x;
+    const int head = index / lanes_for(h.head_dim), piece = index % lanes_for(h.head_dim);
+    const int kv_head = head - h.q_heads;
+    const bool live = slot >= 0 && kv_head < h.kv_heads && 16 * piece < h.head_dim;
+    const bool is_k = live && kv_head >= 0, turns = live && 16 * piece < a.rotary_dim;
+    const int low = turns ? 8 * piece : 16 * piece, high = low + (turns ? a.rotary_dim / 2 : 8);
+    const int first = head * h.head_dim, first_v = first + h.kv_heads * h.head_dim;
+    const int64_t in_cache = slot / h.page_size * a.cache.page_stride +
+                             (kv_head * h.page_size + slot % h.page_size) * h.head_dim;
+    T *qkv = static_cast<T *>(a.qkv) + int64_t(row) * (h.q_heads + 2 * h.kv_heads) * h.head_dim;
+    T *to = is_k ? static_cast<T *>(a.cache.k) + in_cache : qkv + first;
+    Float8 cosine, sine;
+
+    pdl_launch_dependents();
+    if (turns) {
+        const int64_t angles = int64_t(a.positions[row]) * a.rotary_dim;
+
+        cosine = float8(a.rope, angles + low);
+        sine = float8(a.rope, angles + high);
+    }
+    pdl_wait();
+    if (!NORM && !live)
+        return;
+
+    const auto load = [&](bool wanted, int column) {
+        return wanted ? half8(qkv, column) : uint4{};
+    };
+    const uint4 raw[2] = {load(live, first + low), load(live, first + high)};
+    uint4 v[2] = {load(is_k, first_v + low), load(is_k, first_v + high)};
+    Float8 x = biased<T>(raw[0], live ? a.bias : nullptr, first + low);
+    Float8 y = biased<T>(raw[1], live ? a.bias : nullptr, first + high);
+    const float rstd = NORM ? inverse_rms(x, y, h.head_dim, a.eps) : 1;
+    if (!live)
+        return;
+    if (NORM) {
+        const float *norm_weight = is_k ? a.k_norm : a.q_norm;
+
+        normalise(x, rstd, float8(norm_weight, low));
+        normalise(y, rstd, float8(norm_weight, high));
+    }
+#pragma unroll
+    for (int i = 0; turns && i < 8; i++) {
+        const float turned = fmaf(x.at[i], cosine.at[i], -(y.at[i] * sine.at[i]));
+
+        y.at[i] = fmaf(y.at[i], cosine.at[i], x.at[i] * sine.at[i]);
+        x.at[i] = turned;
+    }
+    if (is_k) {
+        v[0] = pack<T>(biased<T>(v[0], a.bias, first_v + low));
+        v[1] = pack<T>(biased<T>(v[1], a.bias, first_v + high));
+        if (!all_finite<T>(v[0]) || !all_finite<T>(v[1])) {
+            v[0] = v[1] = {};
+            x.at[0] = NAN;
+        }
+        half8(a.cache.v, in_cache + low) = v[0];
+        half8(a.cache.v, in_cache + high) = v[1];
+    }
+    half8(to, low) = pack<T>(x);
+    half8(to, high) = pack<T>(y);
+}
+
+} // namespace
+
+void rope_append(lks_device *dev, const lks_rope_args *args)
+{
+    const lks_heads &h = args->heads;
+    const int pieces = (h.q_heads + h.kv_heads) * lanes_for(h.head_dim);
+
+    device(dev).launch("rope_append", {dim3(args->rows, LKS_CEIL_DIV(pieces, THREADS)), THREADS},
+                       args->q_norm ? LKS_FOR_DTYPE(args->dtype, rotate_and_append<T, true>)
+                                    : LKS_FOR_DTYPE(args->dtype, rotate_and_append<T, false>),
+                       *args);
+}
+
+} // namespace lks

@@ -1,0 +1,85 @@
+/* Chooses an implementation for each GEMM. */
+#include <algorithm>
+
+#include "kernels/cuda/gemm/gemm.cuh"
+
+namespace lks
+{
+namespace
+{
+
+template <class Args>
+Gemm operands(const Args &a)
+{
+    Gemm p = {};
+
+    p.dtype = a.dtype;
+    p.rows = a.rows;
+    p.n = a.n;
+    p.x = a.x;
+    p.w = a.w;
+    p.out = a.out;
+    return p;
+}
+
+Gemm describe(const lks_gemm_args &a)
+{
+    Gemm p = operands(a);
+
+    p.epilogue = a.epilogue;
+    p.bias = a.bias;
+    p.limit = a.limit;
+    p.scratch = a.scratch;
+    p.out_stride = a.out_stride;
+    p.n_leaves = 1;
+    p.k = p.bounds[1] = a.k;
+    return p;
+}
+
+Gemm describe(const lks_row_parallel_gemm_args &a)
+{
+    Gemm p = operands(a);
+
+    p.epilogue = LKS_EPILOGUE_PLAIN;
+    p.out_stride = a.n;
+    p.first_leaf = a.first_leaf;
+    p.n_leaves = a.n_leaves;
+    std::copy_n(a.bounds, a.n_leaves + 1, p.bounds);
+    p.k = a.bounds[a.n_leaves];
+    return p;
+}
+
+unsigned run(Device &d, Gemm p)
+{
+    if (!p.rows || !p.n)
+        return p.join(LKS_LEAVES);
+
+    unsigned mask = d.hopper ? gemm_hopper(d, p) : 0;
+    if (!mask)
+        mask = gemm_cublaslt(d, p);
+    return mask ? mask : gemm_portable(d, p);
+}
+
+} // namespace
+
+void gemm(lks_device *dev, const lks_gemm_args *args)
+{
+    run(device(dev), describe(*args));
+}
+
+unsigned row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args)
+{
+    return run(device(dev), describe(*args));
+}
+
+void tune_gemm(lks_device *dev, const lks_gemm_args *args)
+{
+    tune_cublaslt(device(dev), describe(*args));
+}
+
+void tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args)
+{
+    tune_cublaslt(device(dev), describe(*args));
+}
+
+} // namespace lks

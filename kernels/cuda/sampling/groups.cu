@@ -1,0 +1,159 @@
+/* The sampler's pass over all the logits: steps 1 to 5 of kernels/sample.h, and a Group for each
+ * 128 tokens.
+ *
+ * Launch: a block for each LKS_VOCAB_BLOCK tokens of each row, and in it a warp for each group.
+ * Order:  a lane sums its four exponentials in ascending order, and warp_reduce joins the lanes.
+ *
+ * Penalties need no table of counts: a block finds its own tokens in the sequence's history. */
+#include "kernels/cuda/sampling/sample.cuh"
+
+namespace lks
+{
+namespace
+{
+
+constexpr int THREADS = 128, GROUPS_EACH = LKS_VOCAB_BLOCK / 4 / THREADS;
+
+struct Adjustments {
+    float bias[LKS_VOCAB_BLOCK];    /* -inf for a masked token */
+    uint32_t seen[LKS_VOCAB_BLOCK]; /* twice the count in the output, plus 1 if in the prompt */
+};
+
+__device__ bool penalises(const lks_seq &seq)
+{
+    return seq.repetition_penalty != 1 || seq.frequency_penalty != 0 || seq.presence_penalty != 0;
+}
+
+__device__ void collect(const lks_batch_state &state, lks_logit_row row, int first, Adjustments &to)
+{
+    const lks_seq &seq = state.seqs[row.seq];
+    const int32_t *history = state.tokens + int64_t(row.seq) * state.max_len;
+    const lks_logit_bias *biases = state.logit_bias + int64_t(row.seq) * LKS_MAX_LOGIT_BIAS;
+    const auto mine = [&](int token) { return unsigned(token - first) < LKS_VOCAB_BLOCK; };
+
+    for (int i = threadIdx.x; i < LKS_VOCAB_BLOCK; i += THREADS) {
+        to.bias[i] = 0;
+        to.seen[i] = 0;
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; i < seq.n_bias; i += THREADS)
+        if (mine(biases[i].token))
+            to.bias[biases[i].token - first] = biases[i].bias;
+    for (int i = threadIdx.x + (seq.repetition_penalty != 1 ? 0 : seq.prompt_length);
+         penalises(seq) && i < row.position; i += THREADS) {
+        const int token = history[i];
+
+        if (mine(token) && i < seq.prompt_length)
+            atomicOr(&to.seen[token - first], 1);
+        else if (mine(token))
+            atomicAdd(&to.seen[token - first], 2);
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; row.position < seq.min_length && i < seq.n_masked; i += THREADS)
+        if (mine(seq.stop_ids[i]))
+            atomicExch(&to.bias[seq.stop_ids[i] - first], -INFINITY);
+    __syncthreads();
+}
+
+__device__ float adjust(const lks_seq &seq, float z, float bias, uint32_t seen)
+{
+    z += bias;
+    if (seen)
+        z = z > 0 ? z / seq.repetition_penalty : z * seq.repetition_penalty;
+    if (seen / 2)
+        z = z - seq.frequency_penalty * float(seen / 2) - seq.presence_penalty;
+    return z;
+}
+
+__device__ float warp_max(const float (&x)[4])
+{
+    return from_ordered(
+        __reduce_max_sync(ALL_LANES, ordered(fmaxf(fmaxf(x[0], x[1]), fmaxf(x[2], x[3])))));
+}
+
+__device__ Ranked warp_best(Ranked r)
+{
+    const uint32_t high = __reduce_max_sync(ALL_LANES, uint32_t(r >> 32));
+
+    return Ranked(high) << 32 | __reduce_max_sync(ALL_LANES, r >> 32 == high ? uint32_t(r) : 0);
+}
+
+/* Sets y_max and best, from the adjusted logits. */
+template <bool REJECTION>
+__device__ void nominate(const Sampler &s, const lks_seq &seq, int position, int token,
+                         float (&y)[4], Group &group)
+{
+    if (!is_greedy(seq)) {
+#pragma unroll
+        for (float &x : y)
+            x /= seq.temperature;
+    }
+    if (seq.processed || truncates(seq, s.args.vocab) || (REJECTION && s.args.probs))
+        *reinterpret_cast<float4 *>(s.y_row(blockIdx.y) + token) = {y[0], y[1], y[2], y[3]};
+    if (is_greedy(seq)) {
+        group.best = warp_best(max(max(ranked(y[0], token), ranked(y[1], token + 1)),
+                                   max(ranked(y[2], token + 2), ranked(y[3], token + 3))));
+        group.y_max = value_of(group.best);
+        return;
+    }
+    group.y_max = warp_max(y);
+    /* Top-k leaves so few groups that noise for all of them would be wasted. */
+    group.best = uses_top_k(seq, s.args.vocab)
+                     ? ~Ranked(0)
+                     : warp_best(draw_four(noise_of<REJECTION>(s, seq, position), token, y,
+                                           [](float, int) { return true; }));
+}
+
+template <bool REJECTION>
+__global__ void __launch_bounds__(THREADS) summarize(const __grid_constant__ Sampler s)
+{
+    __shared__ Adjustments adjustments;
+    const int r = blockIdx.y, first = blockIdx.x * LKS_VOCAB_BLOCK;
+    float z[GROUPS_EACH][4];
+
+    pdl_launch_dependents();
+    pdl_wait();
+    const lks_logit_row row = s.args.logit_rows[r];
+    if (row.seq < 0)
+        return;
+#pragma unroll
+    for (int g = 0; g < GROUPS_EACH; g++)
+        s.load_raw(r, first + 4 * (g * THREADS + threadIdx.x), z[g]);
+
+    const lks_seq &seq = s.args.state.seqs[row.seq];
+    const bool samples = row.position >= seq.length;
+    const bool adjusts =
+        samples && (penalises(seq) || seq.n_bias > 0 || row.position < seq.min_length);
+    if (adjusts)
+        collect(s.args.state, row, first, adjustments);
+
+#pragma unroll
+    for (int g = 0; g < GROUPS_EACH; g++) {
+        const int at = 4 * (g * THREADS + threadIdx.x);
+        Group group = {warp_max(z[g]), 0, 0, 0};
+
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            /* A NaN or +inf makes the sum NaN, which is how it is noticed. */
+            group.raw_sum += z[g][i] == -INFINITY ? 0 : __expf(z[g][i] - group.raw_max);
+            if (adjusts)
+                z[g][i] = adjust(seq, z[g][i], adjustments.bias[at + i], adjustments.seen[at + i]);
+        }
+        group.raw_sum = warp_reduce(group.raw_sum, Sum());
+        if (samples)
+            nominate<REJECTION>(s, seq, row.position, first + at, z[g], group);
+        if (threadIdx.x % 32 == 0)
+            s.groups[int64_t(r) * s.n_groups + (first + at) / GROUP_TOKENS] = group;
+    }
+}
+
+} // namespace
+
+void summarize_groups(Device &d, const Sampler &s)
+{
+    d.launch("the sampler",
+             {dim3(s.n_groups * GROUP_TOKENS / LKS_VOCAB_BLOCK, s.args.rows), THREADS},
+             for_rejection(s.args) ? summarize<true> : summarize<false>, s);
+}
+
+} // namespace lks

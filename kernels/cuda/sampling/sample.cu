@@ -1,0 +1,451 @@
+/* Finishes each row from its groups: log-sum-exp, steps 6 to 9 of kernels/sample.h, and the top
+ * log-probabilities.
+ *
+ * Launch: a block for each row.
+ * Order:  thread i sums groups i, i + 1024, ... and block_reduce joins the threads. All else is
+ *         maxima and integer sums.
+ *
+ * To sample, top-p does not find its boundary. It draws from a set that contains the nucleus, and
+ * asks whether the winner is inside. If so, that token also wins among the nucleus alone. If not,
+ * the winner and all that rank below it are dropped, and the same noise draws again. The chance of
+ * another round is at most 1 - top_p, and each one halves the mass on average. Only processed
+ * log-probabilities and `probs` need the boundary, and bisect for it. */
+#include "kernels/cuda/sampling/sample.cuh"
+
+namespace lks
+{
+namespace
+{
+
+constexpr int THREADS = 1024, WARPS = THREADS / 32;
+
+/* One row's values: the raw logits, or y. */
+template <bool RAW>
+struct Values {
+    const Sampler &s;
+    const Group *groups;
+
+    static __device__ float most(const Group &group)
+    {
+        return RAW ? group.raw_max : group.y_max;
+    }
+
+    template <class F>
+    __device__ void each_group(F f) const
+    {
+        for (int g = threadIdx.x; g < s.n_groups; g += THREADS)
+            f(groups[g]);
+    }
+
+    /* Calls f(token, its four values) in the groups for which wanted(group) holds. */
+    template <class Wanted, class F>
+    __device__ void each_four(Wanted wanted, F f) const
+    {
+        constexpr int IN_FLIGHT = 4;
+        const int lane = threadIdx.x % 32;
+
+        for (int first = threadIdx.x / 32; first < s.n_groups; first += THREADS) {
+            const int mine = first + lane * WARPS;
+
+            for (unsigned todo =
+                     __ballot_sync(ALL_LANES, mine < s.n_groups && wanted(groups[mine]));
+                 todo;) {
+                float x[IN_FLIGHT][4];
+                int token[IN_FLIGHT];
+
+#pragma unroll
+                for (int i = 0; i < IN_FLIGHT; i++, todo &= todo - 1) {
+                    token[i] =
+                        todo ? (first + (__ffs(todo) - 1) * WARPS) * GROUP_TOKENS + 4 * lane : -1;
+                    if (todo)
+                        load(token[i], x[i]);
+                }
+#pragma unroll
+                for (int i = 0; i < IN_FLIGHT; i++)
+                    if (token[i] >= 0)
+                        f(token[i], x[i]);
+            }
+        }
+    }
+
+    /* Calls f(value, token) for every value of at least `floor`. */
+    template <class F>
+    __device__ void each_from(float floor, F f) const
+    {
+        each_four([&](const Group &group) { return most(group) >= floor; },
+                  [&](int token, const float(&x)[4]) {
+#pragma unroll
+                      for (int i = 0; i < 4; i++)
+                          if (x[i] >= floor)
+                              f(x[i], token + i);
+                  });
+    }
+
+  private:
+    __device__ void load(int token, float (&x)[4]) const
+    {
+        if constexpr (RAW) {
+            s.load_raw(blockIdx.x, token, x);
+        } else {
+            const float4 v = *reinterpret_cast<const float4 *>(s.y_row(blockIdx.x) + token);
+
+            x[0] = v.x, x[1] = v.y, x[2] = v.z, x[3] = v.w;
+        }
+    }
+};
+
+/* The k-th largest of the values, at least k, that each(f) passes to f. A radix select. */
+template <class Each>
+__device__ float kth_largest(int k, Each each)
+{
+    __shared__ int counts[256], digit, above;
+    uint32_t key = 0;
+
+#pragma unroll 1
+    for (int shift = 24; shift >= 0; shift -= 8) {
+        int total = 0;
+
+        if (threadIdx.x < 256)
+            counts[threadIdx.x] = 0;
+        __syncthreads();
+        each([&](float x) {
+            if ((ordered(x) ^ key) >> shift < 256)
+                atomicAdd(&counts[255 - (ordered(x) >> shift & 255)], 1);
+        });
+        __syncthreads();
+        const int count = threadIdx.x < 256 ? counts[threadIdx.x] : 0;
+        const int before = block_offset(count, total);
+        if (before < k && k <= before + count) {
+            digit = 255 - threadIdx.x;
+            above = before;
+        }
+        __syncthreads();
+        key |= uint32_t(digit) << shift;
+        k -= above;
+    }
+    return from_ordered(key);
+}
+
+/* At least k values reach this, and few others do: it is the k-th largest of the groups' maxima. */
+template <bool RAW>
+__device__ float floor_for(const Values<RAW> &values, int k)
+{
+    if (k > values.s.n_groups)
+        return -INFINITY;
+    return kth_largest(
+        k, [&](auto f) { values.each_group([&](const Group &group) { f(values.most(group)); }); });
+}
+
+using Mass = unsigned long long;
+
+/* Steps 6 to 8 for one row. What they keep is a prefix of the tokens in the order of Ranked. */
+struct Filter {
+    const Values<false> &y;
+    float y_max, log_min_p = -INFINITY;
+    Ranked lowest = ranked(-INFINITY, INT_MAX); /* that top-k keeps */
+    bool uses_top_p = false;
+    Mass total = 0; /* that top-p starts from */
+    double nucleus = 0;
+
+    __device__ Filter(const Values<false> &values, const lks_seq &seq, float most)
+        : y(values), y_max(most)
+    {
+        if (is_greedy(seq))
+            return;
+        log_min_p = logf(seq.min_p);
+        if (uses_top_k(seq, y.s.args.vocab)) {
+            const float rough = floor_for(y, seq.top_k);
+            const float floor = kth_largest(
+                seq.top_k, [&](auto f) { y.each_from(rough, [&](float x, int) { f(x); }); });
+
+            lowest = ranked(floor, INT_MAX);
+        }
+        uses_top_p = seq.top_p < 1;
+        if (uses_top_p) {
+            total = mass_from(lowest);
+            nucleus = double(seq.top_p) * double(total);
+        }
+    }
+
+    /* Whether it ranks at `from` or higher, and passes min_p. */
+    __device__ bool allows(Ranked from, float x, int token) const
+    {
+        return ranked(x, token) >= from && x - y_max >= log_min_p;
+    }
+
+    __device__ Mass mass_of(float x) const
+    {
+        return __float2ull_rz(expf(x - y_max) * 0x1p40f);
+    }
+
+    __device__ Mass mass_from(Ranked from) const
+    {
+        Mass sum = 0;
+
+        y.each_from(value_of(from), [&](float x, int token) {
+            if (allows(from, x, token))
+                sum += mass_of(x);
+        });
+        return block_reduce(sum, Sum());
+    }
+
+    /* Whether top-p keeps a token that has this mass before it. */
+    __device__ bool has_room(Mass before) const
+    {
+        return before == 0 || double(before) < nucleus;
+    }
+};
+
+/* Step 9, among the tokens that the filter allows from `lowest` on. */
+__device__ int draw(const Filter &filter, Noise noise, Ranked lowest)
+{
+    const auto allowed = [&](float x, int token) { return filter.allows(lowest, x, token); };
+    const Values<false> &y = filter.y;
+    const float *row = y.s.y_row(blockIdx.x);
+    Ranked best = 0;
+
+    y.each_group([&](const Group &group) {
+        if (~group.best && allowed(row[token_of(group.best)], token_of(group.best)))
+            best = max(best, group.best);
+    });
+    /* Only a group whose own winner was dropped can hold a better token. */
+    const Ranked so_far = block_reduce(best, Max());
+    y.each_four([&](const Group &group) { return group.best > so_far && allowed(group.y_max, 0); },
+                [&](int token, const float(&x)[4]) {
+                    best = max(best, draw_four(noise, token, x, allowed));
+                });
+    return token_of(block_reduce(best, Max()));
+}
+
+__device__ int draw_truncated(const Filter &filter, Noise noise)
+{
+    for (Ranked lowest = filter.lowest;;) {
+        const int token = draw(filter, noise, lowest);
+
+        if (!filter.uses_top_p)
+            return token;
+        lowest = ranked(filter.y.s.y_row(blockIdx.x)[token], token) + 1;
+        if (filter.has_room(filter.mass_from(lowest)))
+            return token;
+    }
+}
+
+/* The distribution that a token was drawn from. */
+struct Processed {
+    const Filter &filter;
+    Ranked lowest; /* that top-p keeps */
+    float total, log_sum;
+
+    __device__ explicit Processed(const Filter &f) : filter(f), lowest(f.lowest)
+    {
+        Mass kept = f.uses_top_p ? f.total : f.mass_from(lowest), before = 0;
+
+        /* The last token to stay ranks in [lowest, above). It is alone there once their masses,
+         * `kept` and `before`, differ by too little for two tokens. */
+        for (Ranked above = ranked(f.y_max, 0) + 1;
+             f.uses_top_p && above - lowest > 1 &&
+             2 * (kept - before) >= 3 * f.mass_of(value_of(lowest));) {
+            const Ranked middle = lowest + (above - lowest) / 2;
+            const Mass mass = f.mass_from(middle);
+
+            if (f.has_room(mass))
+                above = middle, before = mass;
+            else
+                lowest = middle, kept = mass;
+        }
+        total = float(kept);
+        log_sum = logf(total * 0x1p-40f);
+    }
+
+    __device__ float logprob(float x, int token) const
+    {
+        return filter.allows(lowest, x, token) ? x - filter.y_max - log_sum : -INFINITY;
+    }
+
+    __device__ float probability(float x, int token) const
+    {
+        return filter.allows(lowest, x, token) ? float(filter.mass_of(x)) / total : 0;
+    }
+};
+
+struct LogSumExp {
+    float most, log_sum;
+
+    __device__ explicit LogSumExp(const Values<true> &raw) : most(-INFINITY)
+    {
+        float sum = 0;
+
+        raw.each_group([&](const Group &group) { most = fmaxf(most, group.raw_max); });
+        most = block_reduce(most, Max(), -INFINITY);
+        raw.each_group([&](const Group &group) {
+            sum = fmaf(group.raw_sum, expf(group.raw_max - most), sum);
+        });
+        log_sum = logf(block_reduce(sum, Sum()));
+    }
+
+    __device__ float logprob(float z, int) const
+    {
+        return z - most - log_sum;
+    }
+};
+
+/* Fills in the sampled token of `token`, whose value is z, and unless n is -1 its rank and the n
+ * best. */
+template <bool RAW, class Distribution>
+__device__ void report(const Values<RAW> &values, const Distribution &under, int token, float z,
+                       int n, lks_sampled_token &result)
+{
+    if (threadIdx.x == 0) {
+        result.token = token;
+        result.logprob = under.logprob(z, token);
+    }
+    if (n < 0)
+        return;
+
+    const float floor = n > 0 ? floor_for(values, n) : 0;
+    Ranked previous = ~Ranked(0);
+    int larger = 0;
+
+    values.each_from(z, [&](float x, int) { larger += x > z; });
+    larger = block_reduce(larger, Sum());
+    if (threadIdx.x == 0) {
+        result.rank = larger + 1;
+        result.n_top = n;
+    }
+    for (int i = 0; i < n; i++) {
+        Ranked best = 0;
+
+        values.each_from(floor, [&](float x, int v) {
+            if (ranked(x, v) < previous)
+                best = max(best, ranked(x, v));
+        });
+        previous = block_reduce(best, Max());
+        if (threadIdx.x == 0)
+            result.top[i] = {token_of(previous),
+                             under.logprob(value_of(previous), token_of(previous))};
+    }
+}
+
+/* These two fill in the row of `probs`, if there is one. */
+__device__ void write_certain(const lks_sample_args &args, int token)
+{
+    for (int v = threadIdx.x; args.probs && v < args.vocab; v += THREADS)
+        args.probs[blockIdx.x * args.probs_stride + v] = v == token;
+}
+
+__device__ void write_probs(const lks_sample_args &args, const Filter &filter)
+{
+    if (!args.probs)
+        return;
+
+    const Processed distribution(filter);
+    float *probs = args.probs + blockIdx.x * args.probs_stride;
+    filter.y.each_four([](const Group &) { return true; },
+                       [&](int token, const float(&x)[4]) {
+#pragma unroll
+                           for (int i = 0; i < 4; i++)
+                               if (token + i < args.vocab)
+                                   probs[token + i] = distribution.probability(x[i], token + i);
+                       });
+}
+
+/* The token, or -1 if none can be sampled. If the sequence is processed, also fills in the sampled
+ * token. */
+template <bool REJECTION>
+__device__ int choose(const Values<false> &y, const lks_seq &seq, int position,
+                      lks_sampled_token &result)
+{
+    const lks_sample_args &args = y.s.args;
+    Ranked best = 0;
+    float y_max = -INFINITY;
+
+    y.each_group([&](const Group &group) {
+        best = max(best, group.best);
+        y_max = fmaxf(y_max, group.y_max);
+    });
+    y_max = block_reduce(y_max, Max(), -INFINITY);
+    if (!isfinite(y_max))
+        return -1;
+
+    const Filter filter(y, seq, y_max);
+    int token = truncates(seq, args.vocab)
+                    ? draw_truncated(filter, noise_of<REJECTION>(y.s, seq, position))
+                    : token_of(block_reduce(best, Max()));
+    if constexpr (REJECTION) {
+        if (is_greedy(seq))
+            write_certain(args, token);
+        else
+            write_probs(args, filter);
+        if (int(blockIdx.x) < args.n_given && args.given[blockIdx.x] >= 0)
+            token = args.given[blockIdx.x];
+    }
+    if (seq.processed)
+        report(y, Processed(filter), token, y.s.y_row(blockIdx.x)[token],
+               min(seq.n_top, args.vocab), result);
+    return token;
+}
+
+template <bool REJECTION>
+__global__ void __launch_bounds__(THREADS) sample_tokens(const __grid_constant__ Sampler s)
+{
+    const Group *groups = s.groups + int64_t(blockIdx.x) * s.n_groups;
+    const Values<true> raw = {s, groups};
+    const lks_batch_state &state = s.args.state;
+    lks_sampled_token &result = s.args.sampled[blockIdx.x];
+
+    pdl_launch_dependents();
+    pdl_wait();
+    const lks_logit_row row = s.args.logit_rows[blockIdx.x];
+    if (threadIdx.x == 0)
+        result = {-1, 0, LKS_RUNNING, 0, 0, 0, {}};
+    if (REJECTION && row.seq < 0)
+        write_certain(s.args, 0);
+    if (row.seq < 0)
+        return;
+
+    const lks_seq &seq = state.seqs[row.seq];
+    const bool scored = row.position < seq.length;
+    const LogSumExp lse(raw);
+    int token = -1;
+    if (isfinite(lse.log_sum))
+        token = scored ? state.tokens[int64_t(row.seq) * state.max_len + row.position]
+                       : choose<REJECTION>({s, groups}, seq, row.position, result);
+    if (REJECTION && (scored || token < 0))
+        write_certain(s.args, 0);
+    if (token < 0) {
+        if (threadIdx.x == 0)
+            result.finish = LKS_FINISH_NONFINITE;
+        return;
+    }
+    if (!scored && seq.processed)
+        return;
+
+    /* A prompt may hold a token from the padding, which has no probability. */
+    const bool used = token < s.args.vocab && !(s.unused_from(token) & 1);
+    const float z = used ? *s.logit(blockIdx.x, token) : -INFINITY;
+    report(raw, lse, token, z, min(scored ? seq.n_prompt_top : seq.n_top, s.args.vocab), result);
+}
+
+int count_groups(int vocab)
+{
+    return LKS_ROUND_UP(vocab, LKS_VOCAB_BLOCK) / GROUP_TOKENS;
+}
+
+} // namespace
+
+size_t sample_workspace(lks_device *, int max_rows, int vocab)
+{
+    return size_t(max_rows) * count_groups(vocab) * (sizeof(Group) + sizeof(float) * GROUP_TOKENS);
+}
+
+void sample(lks_device *dev, const lks_sample_args *args)
+{
+    Sampler s = {*args, count_groups(args->vocab), nullptr, static_cast<float *>(args->workspace)};
+
+    s.groups = reinterpret_cast<Group *>(s.y + int64_t(args->rows) * s.n_groups * GROUP_TOKENS);
+    summarize_groups(device(dev), s);
+    device(dev).launch("the sampler", {args->rows, THREADS},
+                       for_rejection(*args) ? sample_tokens<true> : sample_tokens<false>, s);
+}
+
+} // namespace lks

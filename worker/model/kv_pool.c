@@ -1,0 +1,66 @@
+#include "worker/model/kv_pool.h"
+
+#include <inttypes.h>
+
+uint64_t lks_kv_pool_page_bytes(const lks_setup *setup)
+{
+    return setup->heads.page_size *
+           lks_shard_token_bytes(&setup->config, &setup->shard, setup->dtype);
+}
+
+lks_status lks_kv_pool_create(lks_device *dev, const lks_setup *setup, uint32_t pages,
+                              lks_kv_pool *out, lks_error *err)
+{
+    const uint64_t page_bytes = lks_kv_pool_page_bytes(setup);
+    size_t free_bytes, total_bytes;
+
+    *out = (lks_kv_pool){0};
+    if (pages < 1 || pages > (uint32_t)lks_kv_pool_most_pages(setup))
+        return lks_fail(err, LKS_EINVAL, "the KV cache can have 1 to %d pages, not %" PRIu32,
+                        lks_kv_pool_most_pages(setup), pages);
+    *out = (lks_kv_pool){
+        .pages = (int)pages,
+        .layers = setup->config.layers,
+        .bytes = pages * page_bytes,
+        .layer_page_bytes = page_bytes / setup->config.layers,
+        .element_bytes = lks_dtype_size(setup->dtype),
+    };
+
+    /* The host would grant more than it has, and kill the process once the pages fill. */
+    dev->k->memory(dev, &free_bytes, &total_bytes);
+    if (out->bytes <= free_bytes)
+        out->memory = dev->k->alloc(dev, out->bytes);
+    if (!out->memory)
+        return lks_fail(err, LKS_EFULL,
+                        "a KV cache of %" PRIu32 " pages takes %.2f GiB, and %.2f GiB are free; "
+                        "lower --num-gpu-blocks-override or --gpu-memory-utilization",
+                        pages, lks_gib(out->bytes), lks_gib(free_bytes));
+    return LKS_OK;
+}
+
+void lks_kv_pool_free(lks_device *dev, lks_kv_pool *cache)
+{
+    dev->k->free(dev, cache->memory);
+    *cache = (lks_kv_pool){0};
+}
+
+static char *page_of(const lks_kv_pool *cache, int layer, uint32_t page)
+{
+    return cache->memory + ((size_t)layer * cache->pages + page) * cache->layer_page_bytes;
+}
+
+lks_kv_cache lks_kv_pool_layer(const lks_kv_pool *cache, int layer)
+{
+    char *k = page_of(cache, layer, 0);
+
+    return (lks_kv_cache){.k = k,
+                          .v = k + cache->layer_page_bytes / 2,
+                          .page_stride = (int64_t)(cache->layer_page_bytes / cache->element_bytes)};
+}
+
+void lks_kv_pool_copy(lks_device *dev, const lks_kv_pool *cache, uint32_t from, uint32_t to)
+{
+    for (int layer = 0; layer < cache->layers; layer++)
+        dev->k->copy(dev, page_of(cache, layer, to), page_of(cache, layer, from),
+                     cache->layer_page_bytes);
+}

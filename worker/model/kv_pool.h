@@ -1,0 +1,34 @@
+/* The pool of KV pages: [layer][page][k, v][kv head][token][head_dim].
+ * A layer's pages lie together, so that one attention call needs few TLB entries. */
+#pragma once
+
+#include "worker/model/setup.h"
+
+typedef struct {
+    char *memory;
+    int pages, layers;
+    size_t bytes;
+    size_t layer_page_bytes; /* one page of one layer */
+    size_t element_bytes;
+} lks_kv_pool;
+
+/* One page, over all layers. */
+uint64_t lks_kv_pool_page_bytes(const lks_setup *setup);
+
+/* A token's KV slot is a 32-bit number. */
+static inline int lks_kv_pool_most_pages(const lks_setup *setup)
+{
+    return INT32_MAX / setup->heads.page_size;
+}
+
+/* Free *out whether or not this succeeds. */
+lks_status lks_kv_pool_create(lks_device *dev, const lks_setup *setup, uint32_t pages,
+                              lks_kv_pool *out, lks_error *err);
+
+/* The device must be done with it. Accepts the zero value. */
+void lks_kv_pool_free(lks_device *dev, lks_kv_pool *cache);
+
+lks_kv_cache lks_kv_pool_layer(const lks_kv_pool *cache, int layer);
+
+/* Queues the copy of a page in every layer. */
+void lks_kv_pool_copy(lks_device *dev, const lks_kv_pool *cache, uint32_t from, uint32_t to);

@@ -1,0 +1,44 @@
+#include "worker/model/model.h"
+
+lks_status lks_model_plan(lks_model *model, lks_device *dev, const char *dir, lks_error *err)
+{
+    if (dir)
+        LKS_TRY(lks_checkpoint_open(dir, &model->setup.config, &model->checkpoint, err));
+    lks_weights_plan(&model->setup, model->checkpoint, &model->weights);
+    model->space = lks_workspace_layout(dev, &model->setup, NULL);
+    return LKS_OK;
+}
+
+lks_status lks_model_load(lks_model *model, lks_device *dev, const lks_model *target, int threads,
+                          lks_error *err)
+{
+    const lks_setup *setup = &model->setup;
+
+    model->weights.memory = dev->k->alloc(dev, model->weights.bytes);
+    model->space = lks_workspace_layout(dev, setup, dev->k->alloc(dev, model->space.bytes));
+    if (!model->weights.memory || !model->space.memory)
+        return lks_fail(err, LKS_EFULL,
+                        "cannot allocate %.2f GiB for the weights and workspace; another program "
+                        "may have taken the memory",
+                        lks_gib(model->weights.bytes + model->space.bytes));
+    if (target)
+        lks_workspace_share(&model->space, &target->space);
+    LKS_TRY(lks_weights_load(&model->weights, dev, setup, model->checkpoint, threads, err));
+    lks_checkpoint_close(model->checkpoint);
+    model->checkpoint = NULL;
+
+    lks_forward_build(dev, setup, &model->weights, &model->space, &model->forward);
+    lks_forward_tune(&model->forward);
+    return LKS_OK;
+}
+
+void lks_model_free(lks_model *model, lks_device *dev)
+{
+    lks_checkpoint_close(model->checkpoint);
+    lks_kv_pool_free(dev, &model->cache);
+    lks_forward_free(&model->forward);
+    dev->k->free(dev, model->space.memory);
+    dev->k->free(dev, model->weights.memory);
+    lks_weights_free(&model->weights);
+    *model = (lks_model){0};
+}

@@ -1,0 +1,26 @@
+/* One model on a rank's device: its shard of the target, or the whole of a draft model. */
+#pragma once
+
+#include "worker/model/forward.h"
+
+/* Its parts point to one another, so it must not move. Zero is no model. */
+typedef struct {
+    lks_setup setup;
+    lks_checkpoint *checkpoint; /* until it is loaded; NULL with dummy weights */
+    lks_weights weights;
+    lks_workspace space;
+    lks_forward forward;
+    lks_kv_pool cache;
+} lks_model;
+
+/* Once `setup` is set: opens the checkpoint in `dir`, which is NULL for dummy weights, and works
+ * out weights.bytes and space.bytes. */
+lks_status lks_model_plan(lks_model *model, lks_device *dev, const char *dir, lks_error *err);
+
+/* Puts the weights on the device, and builds and tunes the forward pass. A draft model works on the
+ * batch state of `target`, which is otherwise NULL. */
+lks_status lks_model_load(lks_model *model, lks_device *dev, const lks_model *target, int threads,
+                          lks_error *err);
+
+/* The device must be idle. */
+void lks_model_free(lks_model *model, lks_device *dev);

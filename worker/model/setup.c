@@ -1,0 +1,130 @@
+#include "worker/model/setup.h"
+
+#include <inttypes.h>
+
+static lks_status check_ranges(const Lks__Wire__Setup *wire, const lks_config *config, int ranks,
+                               lks_error *err)
+{
+    const bool learned = config->features & LKS_LEARNED_POSITIONS;
+    const struct {
+        const char *name;
+        uint32_t value, low, high;
+    } ranges[] = {
+        {"the dtype's number", wire->dtype, LKS_F32, LKS_F16},
+        {"the vocabulary's size", wire->vocab, 1, config->vocab},
+        {"--max-model-len", wire->max_model_len, 1,
+         learned ? config->max_positions : LKS_MAX_CONTEXT},
+        {"--max-num-seqs", wire->max_seqs, 1, LKS_MAX_SEQUENCES},
+        {"--max-num-batched-tokens", wire->max_step_tokens, 1, LKS_MAX_STEP_TOKENS},
+        {"--block-size", wire->page_size, 1, LKS_MAX_PAGE_SIZE},
+        {"--num-speculative-tokens", wire->max_drafts, wire->rejection || wire->draft_dir[0],
+         LKS_MAX_DRAFTS},
+        {"the number of ranks that one stands for", wire->share_of_ranks, 0,
+         ranks == 1 ? LKS_MAX_RANKS : 0},
+    };
+
+    for (size_t i = 0; i < LKS_COUNT(ranges); i++) {
+        if (ranges[i].value < ranges[i].low || ranges[i].value > ranges[i].high)
+            return lks_fail(err, LKS_EINVAL,
+                            "%s is %" PRIu32 ", and must be from %" PRIu32 " to %" PRIu32,
+                            ranges[i].name, ranges[i].value, ranges[i].low, ranges[i].high);
+    }
+    return LKS_OK;
+}
+
+static lks_status check_combinations(const Lks__Wire__Setup *wire, lks_error *err)
+{
+    const double share = wire->gpu_memory_utilization;
+
+    if (wire->page_size & (wire->page_size - 1))
+        return lks_fail(err, LKS_EINVAL, "--block-size is %" PRIu32 ", and must be a power of two",
+                        wire->page_size);
+    if (wire->max_seqs *
+            LKS_CEIL_DIV((uint64_t)wire->max_model_len + wire->max_drafts, wire->page_size) >
+        INT32_MAX)
+        return lks_fail(err, LKS_EINVAL,
+                        "the page tables would have over 2^31 entries; lower --max-num-seqs or "
+                        "--max-model-len, or raise --block-size");
+    if (wire->cuda && wire->dtype == LKS_F32)
+        return lks_fail(err, LKS_EUNSUPPORTED,
+                        "float32 runs on the CPU only; pass --dtype bfloat16 or float16");
+    if (wire->cuda && !(share > 0 && share <= 1))
+        return lks_fail(err, LKS_EINVAL,
+                        "--gpu-memory-utilization is %g, and must be above 0 and at most 1", share);
+    return LKS_OK;
+}
+
+void lks_setup_set_rank(lks_setup *setup, int rank, int ranks)
+{
+    setup->shard = lks_shard_plan(&setup->config, rank, ranks);
+    setup->heads = (lks_heads){
+        .q_heads = setup->shard.q_heads,
+        .kv_heads = setup->shard.kv_heads,
+        .group = setup->shard.group,
+        .phase = setup->shard.phase,
+        .head_dim = setup->config.head_dim,
+        .page_size = setup->heads.page_size,
+    };
+}
+
+lks_status lks_setup_read(const Lks__Wire__Setup *wire, int rank, int ranks, lks_setup *out,
+                          lks_error *err)
+{
+    LKS_TRY(lks_config_load(wire->model_dir, &out->config, err));
+    LKS_TRY(check_ranges(wire, &out->config, ranks, err));
+    LKS_TRY(check_combinations(wire, err));
+
+    out->config.rope.is_long = wire->long_rope && out->config.rope.type == LKS_ROPE_LONGROPE;
+    out->dtype = (lks_dtype)wire->dtype;
+    out->vocab = (int)wire->vocab;
+    out->max_seqs = (int)wire->max_seqs;
+    out->max_drafts = (int)wire->max_drafts;
+    out->max_rounds = wire->max_drafts ? (int)LKS_MIN(wire->max_seqs, wire->max_step_tokens) : 0;
+    out->rejection = wire->rejection;
+    out->has_draft_model = wire->draft_dir[0] != '\0';
+    out->max_len = (int)wire->max_model_len + out->max_drafts;
+    out->max_rows = (int)wire->max_step_tokens + out->max_rounds * out->max_drafts;
+    out->max_pages = LKS_CEIL_DIV(out->max_len, (int)wire->page_size);
+    out->heads.page_size = (int)wire->page_size;
+    lks_setup_set_rank(out, rank, LKS_MAX(ranks, (int)wire->share_of_ranks));
+    return LKS_OK;
+}
+
+lks_status lks_setup_read_draft(const Lks__Wire__Setup *wire, const lks_setup *target,
+                                lks_setup *out, lks_error *err)
+{
+    lks_config *config = &out->config;
+    const int window = target->config.window;
+
+    *out = *target;
+    LKS_TRY(lks_config_load(wire->draft_dir, config, err));
+    LKS_TRY(check_ranges(wire, config, 1, err));
+
+    config->rope.is_long = wire->draft_long_rope && config->rope.type == LKS_ROPE_LONGROPE;
+    if (window && config->sparsity.block)
+        return lks_fail(err, LKS_EUNSUPPORTED,
+                        "a block-sparse model cannot draft for one with a sliding window");
+    if (window) /* The pages behind the target's window are gone. */
+        config->window = config->window ? LKS_MIN(config->window, window) : window;
+    out->is_draft_model = true;
+    out->max_rows = (int)wire->max_step_tokens + out->max_rounds;
+    lks_setup_set_rank(out, 0, 1);
+    return LKS_OK;
+}
+
+lks_drafting lks_drafting_of(const Lks__Wire__Step *step)
+{
+    lks_drafting d = {.rounds = (int)step->rounds,
+                      .drafts = (int)step->drafts,
+                      .rejection = step->rejection,
+                      .spoil = (int)step->spoil};
+    lks_shape *shape = &d.first_pass;
+
+    for (size_t i = 0; i < step->n_draft_tokens; i++) {
+        shape->runs++;
+        shape->rows += (int)step->draft_tokens[i];
+        shape->logit_rows += i < step->rounds;
+        shape->longest_run = LKS_MAX(shape->longest_run, (int)step->draft_tokens[i]);
+    }
+    return d;
+}

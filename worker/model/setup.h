@@ -1,0 +1,83 @@
+/* What one rank is asked to run, checked against every limit. A plain value, fixed at start-up. */
+#pragma once
+
+#include "kernels/kernels.h"
+#include "model/shard.h"
+#include "proto/step.pb-c.h"
+
+enum {
+    LKS_HEAD_ROWS = 256, /* logits are made and sampled in blocks of this many rows */
+    LKS_ALIGNMENT = 256, /* of every array on the device */
+};
+
+typedef struct {
+    lks_config config;
+    lks_shard shard;
+    lks_dtype dtype;
+    int vocab; /* tokens that can be sampled */
+    int max_seqs;
+    int max_len;   /* the context, and a round's drafts past it */
+    int max_rows;  /* tokens in a step, drafts included */
+    int max_pages; /* in one sequence */
+    lks_heads heads;
+
+    int max_drafts; /* in a round */
+    int max_rounds; /* in a step */
+    bool rejection; /* steps may ask for it */
+    bool has_draft_model;
+    bool is_draft_model;
+} lks_setup;
+
+/* Of the target, without drafts. */
+static inline int lks_max_step_tokens(const lks_setup *setup)
+{
+    return setup->max_rows - setup->max_rounds * setup->max_drafts;
+}
+
+/* Reads the model's config and plans the shard of `rank`. */
+lks_status lks_setup_read(const Lks__Wire__Setup *wire, int rank, int ranks, lks_setup *out,
+                          lks_error *err);
+
+/* The same for the draft model, which every rank holds whole. */
+lks_status lks_setup_read_draft(const Lks__Wire__Setup *wire, const lks_setup *target,
+                                lks_setup *out, lks_error *err);
+
+/* Makes it the setup of another rank, with the same model and limits. */
+void lks_setup_set_rank(lks_setup *setup, int rank, int ranks);
+
+/* The size of a step. The host needs no more than this to queue the forward pass. */
+typedef struct {
+    int runs, rows, logit_rows;
+    int longest_run;
+} lks_shape;
+
+/* A step's speculation: see Step in proto/step.proto. Zero is none. */
+typedef struct {
+    int rounds, drafts;
+    bool rejection;
+    int spoil;
+    lks_shape first_pass; /* of the draft model; no runs if it does not run */
+} lks_drafting;
+
+/* Of a first pass after a round: that round's last draft, and the next token. */
+enum { LKS_STEADY_DRAFT_TOKENS = 2 };
+
+static inline int lks_draft_passes(const lks_drafting *drafting)
+{
+    return drafting->first_pass.runs ? LKS_MAX(drafting->drafts, 1) : 0;
+}
+
+/* Of a step that has been checked. */
+lks_drafting lks_drafting_of(const Lks__Wire__Step *step);
+
+/* What attention does in a step, by the host's count of lengths. */
+typedef struct {
+    uint64_t keys;                /* tokens of context, summed over the runs */
+    uint64_t pairs;               /* of a query row and a key that does not come after it */
+    uint64_t far_keys, far_pairs; /* of those, the ones behind the window or the local blocks */
+} lks_attention_work;
+
+static inline double lks_gib(uint64_t bytes)
+{
+    return (double)bytes / (1 << 30);
+}

@@ -1,0 +1,8 @@
+/* Streams a checkpoint into a rank's block of weights, with a bounded amount of host memory. */
+#pragma once
+
+#include "worker/model/weights.h"
+
+/* Uses up to `threads` threads, and returns when the device has everything. */
+lks_status lks_read_weights(const lks_weights *weights, lks_device *dev,
+                            const lks_checkpoint *checkpoint, int threads, lks_error *err);

@@ -1,0 +1,40 @@
+/* A rank's weights and the tables that its config gives, in one block of device memory. */
+#pragma once
+
+#include "worker/model/setup.h"
+
+typedef struct {
+    lks_weight source;
+    lks_dtype dtype; /* on the device */
+    size_t offset, bytes;
+    const void *data; /* NULL if the model lacks it, and until it is loaded */
+} lks_device_weight;
+
+typedef struct {
+    lks_device_weight *items; /* in the order of their offsets */
+    int count;
+    size_t tables_offset, bytes;
+    char *memory;
+
+    /* Each is NULL if the model has none. */
+    const float *rope;
+    const float *slopes;    /* ALiBi's, of the rank's query heads */
+    const uint32_t *unused; /* as lks_sample_args has it */
+} lks_weights;
+
+/* Lays the block out, and touches no device. */
+void lks_weights_plan(const lks_setup *setup, const lks_checkpoint *checkpoint, lks_weights *out);
+
+/* Fills weights->memory, which the caller owns and has set to `bytes` zeros, and waits for that. */
+lks_status lks_weights_load(lks_weights *weights, lks_device *dev, const lks_setup *setup,
+                            const lks_checkpoint *checkpoint, int threads, lks_error *err);
+
+/* `layer` is ignored below LKS_FIRST_LAYER_WEIGHT. A tied head is the embedding. */
+const lks_device_weight *lks_weights_get(const lks_weights *weights, lks_weight_kind kind,
+                                         int layer);
+
+/* What a decode step reads: all but the tables that it only looks rows up in. */
+uint64_t lks_weights_step_bytes(const lks_weights *weights);
+
+/* Accepts the zero value. */
+void lks_weights_free(lks_weights *weights);

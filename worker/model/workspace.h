@@ -1,0 +1,50 @@
+/* The batch's state and every buffer of a step, at fixed addresses in one block of device memory.
+ *
+ * Two regions serve several buffers in turn, since those are never live together:
+ *
+ *                 embedding    attention        FFN                       head
+ *     inner       embedded     qkv, attended    activated
+ *     wide        partials     partials         scratch, then partials    logits
+ */
+#pragma once
+
+#include "worker/model/setup.h"
+
+typedef struct {
+    char *memory;
+    size_t bytes;
+
+    /* The state starts the block, so that one scatter over `memory` reaches all of it. */
+    lks_prepare_args step;      /* but for n_runs and runs */
+    int32_t *inbox;             /* lks_upload_words */
+    lks_sampled_token *sampled; /* with room for a last block that is padded to whole shares */
+
+    lks_attention_limits limits;
+    void *
+        attention[2]; /* of the layers that are not block-sparse, then of those that are, or NULL */
+    void *sampler;
+
+    float *residual;
+    void *normed;
+    void *embedded; /* the output of LKS_EMBEDDING_NORM */
+    void *qkv, *attended, *activated;
+    void *partials, *scratch;
+    float *logits; /* [LKS_HEAD_ROWS][shard_tokens] */
+
+    /* Only other ranks write these two. */
+    void *received_partials;
+    float *received_logits; /* [ranks][this rank's share of a block's rows][shard_tokens] */
+
+    int32_t *drafts; /* [rounds][drafts] */
+
+    /* For rejection sampling. The last two are for this rank's share of a block's rows. */
+    float *draft_probs; /* [rounds][drafts][vocab]; NULL without a draft model */
+    float *target_probs;
+    int32_t *chosen;
+} lks_workspace;
+
+/* Lays the buffers out in `memory`, which stays the caller's. With NULL, it only finds the size. */
+lks_workspace lks_workspace_layout(lks_device *dev, const lks_setup *setup, void *memory);
+
+/* A draft model's layout leaves out what it has in common with the target. This fills that in. */
+void lks_workspace_share(lks_workspace *draft, const lks_workspace *target);

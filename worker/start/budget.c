@@ -1,0 +1,138 @@
+#include "worker/start/budget.h"
+
+#include <stdio.h>
+#include <unistd.h>
+
+#include "worker/model/kv_pool.h"
+#include "worker/model/workspace.h"
+
+enum {
+    /* CUDA does not say who holds memory. Up to this much of what is in use at the start is taken
+     * for this rank's context, and the rest for other programs'. */
+    CONTEXT_BYTES = 1 << 30,
+    GPU_MARGIN = 128 << 20, /* left free even by a fraction of 1, for kernels that load late */
+    CPU_CACHE_BYTES = 1 << 30,
+    USEFUL_TOKENS = 2048, /* the context that a suggested number of ranks must hold */
+    POLLS = 600,          /* for 30 s in all, while earlier ranks give back their memory */
+    POLL_MICROSECONDS = 50000,
+};
+
+static uint64_t less(uint64_t a, uint64_t b)
+{
+    return a > b ? a - b : 0;
+}
+
+static lks_budget measure(const lks_device_context *context, double gpu_fraction)
+{
+    const uint64_t sharers = lks_device_context_sharers(context);
+    size_t free_bytes, total_bytes;
+
+    context->dev->k->memory(context->dev, &free_bytes, &total_bytes);
+
+    lks_budget budget = {
+        .context = context, .bytes = free_bytes / sharers, .first_free = free_bytes};
+    if (!context->dev->k->host_memory) {
+        const uint64_t asked = (uint64_t)(gpu_fraction * (double)total_bytes) / sharers;
+
+        budget.overhead = LKS_MIN((total_bytes - free_bytes) / sharers, CONTEXT_BYTES);
+        budget.bytes = LKS_MIN(asked, less(budget.bytes + budget.overhead, GPU_MARGIN));
+    }
+    return budget;
+}
+
+lks_budget lks_budget_open(const lks_device_context *context, const Lks__Wire__Setup *wire)
+{
+    const uint64_t awaited =
+        context->dev->k->host_memory ? 0 : less(wire->earlier_budget_bytes, GPU_MARGIN);
+
+    /* Measure after every rank has its context, and before any allocates. */
+    lks_device_context_sum(context, 0);
+
+    lks_budget budget = measure(context, wire->gpu_memory_utilization);
+    for (int i = 0; i < POLLS && budget.bytes < awaited; i++) {
+        usleep(POLL_MICROSECONDS);
+        budget = measure(context, wire->gpu_memory_utilization);
+    }
+    lks_device_context_sum(context, 0);
+    return budget;
+}
+
+/* The most that one of `ranks` needs for its weights, its workspace and a useful cache. */
+static uint64_t largest_share(lks_device *dev, lks_setup setup, lks_dtype weight_dtype, int ranks)
+{
+    const uint64_t tokens = LKS_MIN(setup.max_len, USEFUL_TOKENS);
+    uint64_t most = 0;
+
+    for (int rank = 0; rank < ranks; rank++) {
+        lks_setup_set_rank(&setup, rank, ranks);
+
+        const uint64_t bytes =
+            lks_shard_weight_bytes(&setup.config, &setup.shard, weight_dtype) +
+            lks_workspace_layout(dev, &setup, NULL).bytes +
+            tokens * lks_shard_token_bytes(&setup.config, &setup.shard, setup.dtype);
+        most = LKS_MAX(most, bytes);
+    }
+    return most;
+}
+
+static void suggest(const lks_budget *budget, const lks_setup *setup, lks_dtype weight_dtype,
+                    uint64_t other_bytes, char *remedy, size_t size)
+{
+    lks_device *dev = budget->context->dev;
+    /* Of the other bytes, only the workspace changes with the number of ranks. */
+    const uint64_t room =
+        less(budget->bytes, other_bytes - lks_workspace_layout(dev, setup, NULL).bytes);
+    int ranks = setup->shard.ranks + 1;
+
+    while (ranks <= LKS_MAX_RANKS && largest_share(dev, *setup, weight_dtype, ranks) > room)
+        ranks++;
+    if (dev->k->host_memory)
+        snprintf(remedy, size, "free some memory, or use a smaller model");
+    else if (lks_device_context_sharers(budget->context) > 1)
+        snprintf(remedy, size, "--share-gpu divides one GPU's memory among the ranks");
+    else if (ranks <= LKS_MAX_RANKS)
+        snprintf(remedy, size, "it fits with --tp %d", ranks);
+    else
+        snprintf(remedy, size,
+                 "no --tp up to %d is enough: raise --gpu-memory-utilization, or free the GPU",
+                 LKS_MAX_RANKS);
+}
+
+lks_status lks_budget_check(const lks_budget *budget, const lks_setup *setup,
+                            lks_dtype weight_dtype, uint64_t weight_bytes, uint64_t other_bytes,
+                            lks_error *err)
+{
+    const uint64_t others = other_bytes + budget->overhead;
+    char remedy[128];
+
+    if (weight_bytes + others + lks_kv_pool_page_bytes(setup) <= budget->bytes)
+        return LKS_OK;
+    suggest(budget, setup, weight_dtype, others, remedy, sizeof remedy);
+    return lks_fail(err, LKS_EFULL,
+                    "the model does not fit: at --tp %d a rank needs %.2f GiB for weights and %.2f "
+                    "GiB to work in (which --max-num-batched-tokens, --max-num-seqs and "
+                    "--max-model-len set), and may use %.2f GiB; %s",
+                    setup->shard.ranks, lks_gib(weight_bytes), lks_gib(others),
+                    lks_gib(budget->bytes), remedy);
+}
+
+uint64_t lks_budget_pages(const lks_budget *budget, const lks_setup *setup, uint64_t page_bytes,
+                          uint64_t allocated, uint64_t reserved)
+{
+    lks_device *dev = budget->context->dev;
+    const uint64_t all_allocated = lks_device_context_sum(budget->context, allocated);
+    uint64_t room = less(budget->bytes, budget->overhead + allocated + reserved);
+    uint64_t most = lks_kv_pool_most_pages(setup);
+
+    if (dev->k->host_memory) {
+        room = LKS_MIN(room, CPU_CACHE_BYTES);
+        most = LKS_MIN(most, (uint64_t)setup->max_seqs * setup->max_pages);
+    } else {
+        size_t free_bytes, total_bytes;
+
+        dev->k->memory(dev, &free_bytes, &total_bytes);
+        room = less(room, less(budget->first_free, free_bytes + all_allocated) /
+                              lks_device_context_sharers(budget->context));
+    }
+    return page_bytes ? LKS_MIN(most, room / page_bytes) : most;
+}

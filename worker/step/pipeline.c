@@ -1,0 +1,210 @@
+#include "worker/step/pipeline.h"
+
+#include <assert.h>
+#include <inttypes.h>
+
+#include "worker/step/results.h"
+#include "worker/step/upload.h"
+#include "worker/step/validator.h"
+
+typedef struct {
+    int32_t *staging; /* pinned, as are the next two */
+    lks_sampled_token *sampled;
+    int32_t *inputs; /* the step's tokens and then their KV slots, for the checksum */
+    uint32_t *round_slots;
+    lks_event *start, *end;
+    lks_profile profile;
+    uint64_t number;
+    lks_shape shape;
+    int rounds, drafts;
+    bool graph;
+} flight;
+
+struct lks_pipeline {
+    const lks_rank *rank;
+    lks_device *dev;
+    lks_validator *validator;
+    lks_waiter *waiter;
+    flight flights[LKS_MAX_IN_FLIGHT];
+    uint64_t submitted, collected;
+    Lks__Wire__StepDone done;
+};
+
+lks_status lks_pipeline_create(const lks_rank *rank, lks_pipeline **out, lks_error *err)
+{
+    const lks_setup *setup = &rank->target.setup;
+    lks_pipeline *p = lks_alloc(1, sizeof *p);
+    lks_device *dev = rank->context->dev;
+
+    p->rank = rank;
+    p->dev = dev;
+    p->validator = lks_validator_create(setup, rank->target.cache.pages);
+    lks_results_create(&p->done, setup->max_rows);
+
+    lks_status rc = lks_waiter_create(dev, &p->waiter, err);
+    for (flight *f = p->flights; f < p->flights + LKS_MAX_IN_FLIGHT; f++) {
+        f->staging = dev->k->alloc_host(dev, lks_upload_words(setup) * sizeof *f->staging);
+        f->sampled = dev->k->alloc_host(dev, setup->max_rows * sizeof *f->sampled);
+        f->inputs = dev->k->alloc_host(dev, 2 * sizeof *f->inputs * setup->max_rows);
+        f->round_slots = lks_alloc(setup->max_rounds + 1, sizeof *f->round_slots);
+        f->start = dev->k->event_create(dev);
+        f->end = dev->k->event_create(dev);
+        if (!f->staging || !f->sampled || !f->inputs)
+            rc = lks_fail(err, LKS_EFULL, "cannot pin host memory for the steps");
+    }
+    if (rc == LKS_OK)
+        rc = dev->k->check(dev, err);
+    *out = rc == LKS_OK ? p : NULL;
+    if (rc != LKS_OK)
+        lks_pipeline_destroy(p);
+    return rc;
+}
+
+void lks_pipeline_destroy(lks_pipeline *pipeline)
+{
+    if (!pipeline)
+        return;
+
+    lks_device *dev = pipeline->dev;
+    lks_waiter_destroy(pipeline->waiter);
+    for (flight *f = pipeline->flights; f < pipeline->flights + LKS_MAX_IN_FLIGHT; f++) {
+        lks_profile_free(&f->profile, dev);
+        dev->k->event_destroy(dev, f->start);
+        dev->k->event_destroy(dev, f->end);
+        dev->k->free_host(dev, f->staging);
+        dev->k->free_host(dev, f->sampled);
+        dev->k->free_host(dev, f->inputs);
+        free(f->round_slots);
+    }
+    lks_results_free(&pipeline->done);
+    lks_validator_destroy(pipeline->validator);
+    free(pipeline);
+}
+
+int lks_pipeline_in_flight(const lks_pipeline *pipeline)
+{
+    return (int)(pipeline->submitted - pipeline->collected);
+}
+
+int lks_pipeline_fd(const lks_pipeline *pipeline)
+{
+    return lks_waiter_fd(pipeline->waiter);
+}
+
+static void queue_results(const lks_rank *rank, const flight *f)
+{
+    const lks_workspace *space = &rank->target.space;
+    const size_t bytes = f->shape.rows * sizeof *f->inputs;
+    lks_device *dev = rank->context->dev;
+
+    dev->k->copy(dev, f->sampled, space->sampled, f->shape.logit_rows * sizeof *f->sampled);
+    if (rank->context->group) {
+        dev->k->copy(dev, f->inputs, space->step.tokens, bytes);
+        dev->k->copy(dev, f->inputs + f->shape.rows, space->step.kv_slots, bytes);
+    }
+}
+
+static lks_status queue(const lks_rank *rank, flight *f, const Lks__Wire__Step *step,
+                        const lks_pass *pass, lks_error *err)
+{
+    const int graph = step->profile ? 0 : lks_graphs_find(&rank->graphs, pass);
+    const lks_model *target = &rank->target;
+    lks_device *dev = rank->context->dev;
+
+    f->number = step->number;
+    f->graph = graph > 0;
+    f->shape = pass->shape;
+    f->rounds = pass->drafting.rounds;
+    f->drafts = pass->drafting.drafts;
+    for (int i = 0; i < f->rounds; i++)
+        f->round_slots[i] = step->run_slots[i];
+
+    dev->k->event_record(dev, f->start);
+    LKS_TRY(lks_upload(dev, &target->setup, &target->space, step, graph ? graph : pass->shape.runs,
+                       f->staging, err));
+    for (size_t i = 0; i < step->n_copy_from; i++) {
+        lks_kv_pool_copy(dev, &target->cache, step->copy_from[i], step->copy_to[i]);
+        lks_kv_pool_copy(dev, &rank->draft.cache, step->copy_from[i], step->copy_to[i]);
+    }
+    if (pass->profile)
+        lks_profile_mark(pass->profile, dev, "upload", (lks_cost){0});
+
+    if (graph)
+        dev->k->graph_launch(dev, rank->graphs.by_size[f->drafts][graph]);
+    else if (pass->shape.runs)
+        lks_step_run(target, &rank->draft, *pass);
+    queue_results(rank, f);
+    dev->k->event_record(dev, f->end);
+    return lks_rank_check(rank, err);
+}
+
+lks_status lks_pipeline_submit(lks_pipeline *pipeline, const Lks__Wire__Step *step, lks_error *err)
+{
+    const lks_rank *rank = pipeline->rank;
+    flight *f = &pipeline->flights[pipeline->submitted % LKS_MAX_IN_FLIGHT];
+    lks_pass pass = {.group = rank->context->group, .profile = step->profile ? &f->profile : NULL};
+
+    assert(lks_pipeline_in_flight(pipeline) < LKS_MAX_IN_FLIGHT);
+    if (lks_validator_enter(pipeline->validator, step, &pass.shape, &pass.context, err) != LKS_OK)
+        return lks_error_wrap(err, "step %" PRIu64 " is inconsistent", step->number);
+    pass.drafting = lks_drafting_of(step);
+
+    pipeline->dev->k->range_push(pipeline->dev, "step");
+    const lks_status rc = queue(rank, f, step, &pass, err);
+    pipeline->dev->k->range_pop(pipeline->dev);
+    if (rc != LKS_OK)
+        return lks_error_wrap(err, "step %" PRIu64, step->number);
+    lks_waiter_add(pipeline->waiter, f->end);
+    pipeline->submitted++;
+    return LKS_OK;
+}
+
+static void count_rounds(lks_pipeline *pipeline, const flight *f)
+{
+    Lks__Wire__StepDone *done = &pipeline->done;
+    const lks_sampled_token *result = f->sampled;
+
+    for (int i = 0; i < f->rounds; i++) {
+        uint32_t tokens = 0;
+
+        done->accepted[i] = 0;
+        for (int j = 0; j <= f->drafts; j++, result++) {
+            tokens += result->token >= 0;
+            done->accepted[i] += result->token >= 0 && result->accepted;
+        }
+        if (tokens > 1)
+            lks_validator_accept_drafts(pipeline->validator, pipeline->collected, f->round_slots[i],
+                                        tokens - 1);
+    }
+    done->n_accepted = f->rounds;
+}
+
+lks_status lks_pipeline_collect(lks_pipeline *pipeline, bool wait, Lks__Wire__StepDone **out,
+                                lks_error *err)
+{
+    flight *f = &pipeline->flights[pipeline->collected % LKS_MAX_IN_FLIGHT];
+    Lks__Wire__StepDone *done = &pipeline->done;
+    lks_device *dev = pipeline->dev;
+
+    *out = NULL;
+    if (!lks_pipeline_in_flight(pipeline) || !lks_waiter_take(pipeline->waiter, wait))
+        return LKS_OK;
+    pipeline->collected++;
+    if (lks_rank_check(pipeline->rank, err) != LKS_OK)
+        return lks_error_wrap(err, "step %" PRIu64, f->number);
+
+    const lks_device_context *context = pipeline->rank->context;
+    const size_t n_sampled = f->shape.logit_rows;
+
+    lks_results_set(done, f->sampled, context->host->rank == 0 ? n_sampled : 0);
+    count_rounds(pipeline, f);
+    if (context->group)
+        done->checksum =
+            lks_results_checksum(f->inputs, 2 * (size_t)f->shape.rows, f->sampled, n_sampled);
+    lks_profile_report(&f->profile, dev, f->start, done);
+    done->number = f->number;
+    done->graph = f->graph;
+    done->device_seconds = dev->k->event_seconds(dev, f->start, f->end);
+    *out = done;
+    return LKS_OK;
+}

@@ -1,0 +1,15 @@
+/* All of a step's work on the device, once its runs are in the inbox.
+ *
+ *     with a draft model:   draft pass 0 | draft pass 1 | ... | draft pass k-1 | target's pass
+ *     with n-grams:         ngram | target's pass
+ *
+ * Draft pass 0 computes what the draft model lacks of every run, and draws each round's first
+ * draft. Each later one computes a draft and draws the next. Every rank drafts for itself, to the
+ * same bits, so drafting needs no collective. */
+#pragma once
+
+#include "worker/model/model.h"
+
+/* Queues it. `pass` is the target's, but for `cache` and `runs`. What is queued depends on `pass`
+ * alone, so a graph can record it. */
+void lks_step_run(const lks_model *target, const lks_model *draft, lks_pass pass);

@@ -1,0 +1,172 @@
+#include "worker/step/upload.h"
+
+#include <string.h>
+
+enum {
+    CHANGE_WORDS = 1 << 19,
+    SEGMENT_WORDS = sizeof(lks_segment) / sizeof(int32_t),
+    RUN_WORDS = sizeof(lks_run) / sizeof(int32_t),
+    LONGEST_SEGMENT = 4096, /* one block of a GPU copies a segment */
+    STRIDE = 1 << 20,       /* the workspace is addressed as rows of this many words */
+};
+
+/* Words fill the staging buffer from the front, and segments from the back until they are sent. */
+typedef struct {
+    lks_device *dev;
+    const lks_workspace *space;
+    int32_t *staging;
+    size_t capacity, run_words, used;
+    size_t n_segments;
+    lks_status status;
+    lks_error *err;
+} packer;
+
+size_t lks_upload_words(const lks_setup *setup)
+{
+    const size_t lists = 1 + (setup->has_draft_model ? setup->max_drafts : 0);
+
+    return lists * setup->max_seqs * RUN_WORDS + CHANGE_WORDS;
+}
+
+static size_t segments_start(const packer *p)
+{
+    return p->capacity - p->n_segments * SEGMENT_WORDS;
+}
+
+static void send(packer *p)
+{
+    const size_t start = LKS_ROUND_UP(p->used, SEGMENT_WORDS);
+    const size_t words = p->n_segments * SEGMENT_WORDS;
+    int32_t *inbox = p->space->inbox;
+
+    memmove(p->staging + start, p->staging + segments_start(p), words * sizeof(int32_t));
+    p->dev->k->copy(p->dev, inbox, p->staging, (start + words) * sizeof(int32_t));
+    if (p->n_segments)
+        p->dev->k->scatter(p->dev, &(lks_scatter_args){.n_segments = (int)p->n_segments,
+                                                       .segments = (lks_segment *)(inbox + start),
+                                                       .ragged = inbox,
+                                                       .table = (int32_t *)p->space->memory,
+                                                       .stride = STRIDE});
+    p->used = p->run_words;
+    p->n_segments = 0;
+}
+
+/* Has `bytes` of host memory written to `to`, which is in the state. */
+static void put(packer *p, const void *to, const void *from, size_t bytes)
+{
+    const size_t first = ((const char *)to - p->space->memory) / sizeof(int32_t);
+    const size_t words = bytes / sizeof(int32_t);
+
+    for (size_t done = 0; done < words; done += LONGEST_SEGMENT) {
+        const size_t count = LKS_MIN(LONGEST_SEGMENT, words - done), at = first + done;
+
+        if (LKS_ROUND_UP(p->used + count, SEGMENT_WORDS) + SEGMENT_WORDS > segments_start(p)) {
+            send(p);
+            p->status = p->dev->k->sync(p->dev, p->err);
+        }
+
+        const lks_segment segment = {(int32_t)(at / STRIDE), (int32_t)(at % STRIDE),
+                                     (int32_t)p->used, (int32_t)count};
+        memcpy(p->staging + p->used, (const int32_t *)from + done, count * sizeof(int32_t));
+        p->used += count;
+        p->n_segments++;
+        memcpy(p->staging + segments_start(p), &segment, sizeof segment);
+    }
+}
+
+static lks_seq seq_of(const Lks__Wire__Admit *admit)
+{
+    lks_seq seq = {
+        .length = (int32_t)admit->n_tokens,
+        .computed = (int32_t)admit->computed,
+        .finish = LKS_RUNNING,
+        .prompt_length = (int32_t)admit->prompt_length,
+        .min_length = (int32_t)LKS_MIN(admit->min_length, INT32_MAX),
+        .max_length = (int32_t)admit->max_length,
+        .seed_low = (uint32_t)admit->seed,
+        .seed_high = (uint32_t)(admit->seed >> 32),
+        .choice = admit->choice,
+        .temperature = admit->temperature,
+        .top_p = admit->top_p,
+        .min_p = admit->min_p,
+        .top_k = (int32_t)LKS_MIN(admit->top_k, LKS_MAX_VOCAB),
+        .repetition_penalty = admit->repetition_penalty,
+        .frequency_penalty = admit->frequency_penalty,
+        .presence_penalty = admit->presence_penalty,
+        .n_top = admit->n_top,
+        .n_prompt_top = admit->n_prompt_top,
+        .processed = admit->processed != 0,
+        .n_bias = (int32_t)admit->n_bias_tokens,
+        .n_stop = (int32_t)admit->n_stop,
+        .n_masked = (int32_t)admit->n_stop_ids,
+    };
+
+    for (size_t i = 0; i < admit->n_stop_ids; i++)
+        seq.stop_ids[i] = admit->stop_ids[i];
+    return seq;
+}
+
+static void put_admit(packer *p, const Lks__Wire__Admit *admit)
+{
+    const lks_batch_state *state = &p->space->step.state;
+    const lks_seq seq = seq_of(admit);
+    const size_t slot = admit->slot;
+    lks_logit_bias bias[LKS_MAX_LOGIT_BIAS];
+
+    for (size_t i = 0; i < admit->n_bias_tokens; i++)
+        bias[i] = (lks_logit_bias){admit->bias_tokens[i], admit->bias_values[i]};
+    put(p, state->seqs + slot, &seq, sizeof seq);
+    put(p, state->tokens + slot * state->max_len, admit->tokens, admit->n_tokens * sizeof(int32_t));
+    put(p, state->logit_bias + slot * LKS_MAX_LOGIT_BIAS, bias,
+        admit->n_bias_tokens * sizeof *bias);
+}
+
+static void put_pages(packer *p, const Lks__Wire__Step *step)
+{
+    const lks_batch_state *state = &p->space->step.state;
+
+    for (size_t i = 0, next = 0; i < step->n_page_slots; next += step->page_counts[i++]) {
+        const int32_t *table = state->page_table + (size_t)step->page_slots[i] * state->max_pages;
+
+        if (step->page_counts[i])
+            put(p, table + step->page_firsts[i], step->pages + next,
+                step->page_counts[i] * sizeof(int32_t));
+    }
+}
+
+/* Run i as the target sees it, in list 0, or as pass `list` - 1 of the draft model does. */
+static lks_run run_of(const Lks__Wire__Step *step, int list, size_t i)
+{
+    const int32_t seq = (int32_t)step->run_slots[i], tokens = (int32_t)step->run_tokens[i];
+    const int32_t drafts = i < step->rounds ? (int32_t)step->drafts : 0;
+
+    if (list == 0)
+        return (lks_run){seq, tokens + drafts, (int32_t)step->run_logits[i] + drafts, 0};
+    if (list == 1)
+        return (lks_run){seq, (int32_t)step->draft_tokens[i], drafts > 0,
+                         -(int32_t)step->draft_lags[i]};
+    return (lks_run){seq, 1, 1, tokens + list - 2};
+}
+
+lks_status lks_upload(lks_device *dev, const lks_setup *setup, const lks_workspace *space,
+                      const Lks__Wire__Step *step, int n_runs, int32_t *staging, lks_error *err)
+{
+    const lks_drafting drafting = lks_drafting_of(step);
+    const int lists = 1 + lks_draft_passes(&drafting);
+    const size_t run_words = (size_t)lists * n_runs * RUN_WORDS;
+    packer p = {dev, space, staging, lks_upload_words(setup), run_words, run_words, 0, LKS_OK, err};
+    lks_run *run = (lks_run *)staging;
+
+    for (int list = 0; list < lists; list++) {
+        for (size_t i = 0; i < (size_t)n_runs; i++, run++) {
+            *run = run_of(step, list, i < step->n_run_slots ? i : 0);
+            if (i >= step->n_run_slots)
+                run->seq = -1;
+        }
+    }
+    for (size_t i = 0; i < step->n_admits; i++)
+        put_admit(&p, step->admits[i]);
+    put_pages(&p, step);
+    send(&p);
+    return p.status;
+}

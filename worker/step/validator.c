@@ -1,0 +1,263 @@
+#include "worker/step/validator.h"
+
+#include <math.h>
+
+#include "base/mem.h"
+
+typedef enum { ADMITS, PAGE_CHANGES, RUNS, LISTS } list;
+
+typedef struct {
+    uint32_t length; /* 0 until a sequence is admitted */
+    uint32_t computed, max_length;
+    uint32_t pages;            /* entries of its table that are set */
+    bool finished;             /* it has certainly reached max_length */
+    uint64_t last_step[LISTS]; /* in which each list named it */
+} slot;
+
+struct lks_validator {
+    const lks_setup *setup;
+    uint32_t pages;
+    uint64_t step;
+    slot slots[];
+};
+
+lks_validator *lks_validator_create(const lks_setup *setup, int pages)
+{
+    lks_validator *validator = lks_alloc(1, sizeof *validator + setup->max_seqs * sizeof(slot));
+
+    validator->setup = setup;
+    validator->pages = (uint32_t)pages;
+    return validator;
+}
+
+void lks_validator_destroy(lks_validator *validator)
+{
+    free(validator);
+}
+
+static lks_status claim(lks_validator *validator, list in, uint32_t index, slot **out,
+                        lks_error *err)
+{
+    static const char *const names[LISTS] = {"admissions", "page changes", "runs"};
+
+    if (index >= (uint32_t)validator->setup->max_seqs)
+        return lks_fail(err, LKS_EFORMAT, "the %s name slot %u of %d", names[in], index,
+                        validator->setup->max_seqs);
+    *out = &validator->slots[index];
+    if ((*out)->last_step[in] == validator->step)
+        return lks_fail(err, LKS_EFORMAT, "the %s name slot %u twice", names[in], index);
+    if (in != ADMITS && !(*out)->length)
+        return lks_fail(err, LKS_EFORMAT, "the %s name slot %u, which is empty", names[in], index);
+    (*out)->last_step[in] = validator->step;
+    return LKS_OK;
+}
+
+/* Also takes signed numbers, of which the negative ones are too large. */
+static bool all_below(const void *numbers, size_t count, uint32_t limit)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (((const uint32_t *)numbers)[i] >= limit)
+            return false;
+    }
+    return true;
+}
+
+static uint32_t context_of(const lks_setup *setup)
+{
+    return (uint32_t)(setup->max_len - setup->max_drafts);
+}
+
+/* What is wrong with an admission, or NULL. */
+static const char *fault_of(const lks_setup *setup, const Lks__Wire__Admit *a)
+{
+    const uint32_t vocab = (uint32_t)setup->config.vocab;
+
+    if (!a->n_tokens || a->n_tokens > a->max_length || a->max_length > context_of(setup))
+        return "no tokens, or a length past its limit";
+    if (a->computed > a->n_tokens || a->prompt_length > a->n_tokens)
+        return "more computed or prompt tokens than tokens";
+    if (LKS_MIN(a->n_top, a->n_prompt_top) < -1 ||
+        LKS_MAX(a->n_top, a->n_prompt_top) > LKS_MAX_TOP_LOGPROBS)
+        return "a number of alternatives out of range";
+    if (a->n_bias_tokens != a->n_bias_values || a->n_bias_tokens > LKS_MAX_LOGIT_BIAS)
+        return "a logit bias that is uneven or too long";
+    if (a->n_stop > a->n_stop_ids || a->n_stop_ids > LKS_MAX_STOP_IDS)
+        return "too many stop tokens";
+    if (!all_below(a->tokens, a->n_tokens, vocab) ||
+        !all_below(a->bias_tokens, a->n_bias_tokens, vocab) ||
+        !all_below(a->stop_ids, a->n_stop_ids, vocab))
+        return "a token outside the vocabulary";
+    if (isnan(a->temperature) || !(a->top_p >= 0 && a->top_p <= 1) ||
+        !(a->min_p >= 0 && a->min_p <= 1))
+        return "a sampling parameter out of range";
+    return NULL;
+}
+
+static lks_status enter_admit(lks_validator *validator, const Lks__Wire__Admit *admit,
+                              lks_error *err)
+{
+    const char *fault = fault_of(validator->setup, admit);
+    slot *s;
+
+    LKS_TRY(claim(validator, ADMITS, admit->slot, &s, err));
+    if (fault)
+        return lks_fail(err, LKS_EFORMAT, "the sequence for slot %u has %s", admit->slot, fault);
+    s->length = (uint32_t)admit->n_tokens;
+    s->computed = admit->computed;
+    s->max_length = admit->max_length;
+    s->pages = 0;
+    s->finished = false;
+    return LKS_OK;
+}
+
+static lks_status enter_pages(lks_validator *validator, const Lks__Wire__Step *step, lks_error *err)
+{
+    uint64_t total = 0;
+
+    for (size_t i = 0; i < step->n_page_slots; i++) {
+        const uint64_t end = (uint64_t)step->page_firsts[i] + step->page_counts[i];
+        slot *s;
+
+        LKS_TRY(claim(validator, PAGE_CHANGES, step->page_slots[i], &s, err));
+        if (step->page_firsts[i] > s->pages || end > (uint64_t)validator->setup->max_pages)
+            return lks_fail(err, LKS_EFORMAT, "slot %u's page table would have a gap or overflow",
+                            step->page_slots[i]);
+        s->pages = LKS_MAX(s->pages, (uint32_t)end);
+        total += step->page_counts[i];
+    }
+    if (total != step->n_pages)
+        return lks_fail(err, LKS_EFORMAT, "the page counts do not add up to the pages");
+    if (!all_below(step->pages, step->n_pages, validator->pages) ||
+        !all_below(step->copy_from, step->n_copy_from, validator->pages) ||
+        !all_below(step->copy_to, step->n_copy_to, validator->pages))
+        return lks_fail(err, LKS_EFORMAT, "a page is outside the pool of %u", validator->pages);
+    return LKS_OK;
+}
+
+static uint64_t triangle(int64_t n)
+{
+    return n > 0 ? (uint64_t)(n * (n + 1) / 2) : 0;
+}
+
+static void count_context(const lks_config *config, int64_t first, int64_t end,
+                          lks_attention_work *context)
+{
+    const int near = lks_near_keys(config);
+
+    context->keys += end;
+    context->pairs += triangle(end) - triangle(first);
+    if (near) {
+        context->far_keys += LKS_MAX(0, first + 1 - near);
+        context->far_pairs += triangle(end - near) - triangle(first - near);
+    }
+}
+
+static lks_status advance(const lks_setup *setup, slot *s, uint32_t tokens, uint32_t logits,
+                          uint32_t drafts, lks_attention_work *context, lks_error *err)
+{
+    const uint32_t end = s->computed + tokens;
+
+    if (end > s->length)
+        return lks_fail(err, LKS_EFORMAT, "it would compute %u tokens of %u", end, s->length);
+    if (drafts && (end < s->length || logits != 1))
+        return lks_fail(err, LKS_EFORMAT, "it is a round, and must sample and not score");
+    if (end + drafts > (uint64_t)s->pages * setup->heads.page_size)
+        return lks_fail(err, LKS_EFORMAT, "its %u pages cannot hold %u tokens", s->pages,
+                        end + drafts);
+    if (logits && end == s->length) {
+        if (s->length == context_of(setup))
+            return lks_fail(err, LKS_EFORMAT, "it has no room for a sampled token");
+        s->finished = ++s->length >= s->max_length;
+    }
+    count_context(&setup->config, s->computed, end + drafts, context);
+    s->computed = end;
+    return LKS_OK;
+}
+
+/* What is wrong with a step's speculation, or NULL. */
+static const char *drafting_fault(const lks_validator *validator, const Lks__Wire__Step *step)
+{
+    const lks_setup *setup = validator->setup;
+    uint64_t tokens = 0;
+
+    if (step->rounds > step->n_run_slots || step->drafts > (uint32_t)setup->max_drafts ||
+        !step->rounds != !step->drafts || step->spoil > INT32_MAX)
+        return "rounds or drafts out of range";
+    if ((step->rejection && (!setup->rejection || !step->rounds)) ||
+        (step->n_draft_tokens && !setup->has_draft_model))
+        return "a kind of speculation that was not set up";
+    for (size_t i = 0; i < step->n_draft_tokens; i++) {
+        const uint64_t most = (uint64_t)step->draft_lags[i] + step->run_tokens[i];
+
+        if (step->draft_tokens[i] < (i < step->rounds ? most : 1) || step->draft_tokens[i] > most)
+            return "a run of the draft model that ends in the wrong place";
+        tokens += step->draft_tokens[i];
+    }
+    if (tokens > (uint64_t)lks_max_step_tokens(setup) + setup->max_rounds)
+        return "too many tokens for the draft model";
+    return NULL;
+}
+
+static lks_status enter_run(lks_validator *validator, const Lks__Wire__Step *step, size_t i,
+                            lks_shape *shape, lks_attention_work *context, lks_error *err)
+{
+    const uint32_t tokens = step->run_tokens[i], logits = step->run_logits[i];
+    const uint32_t drafts = i < step->rounds ? step->drafts : 0;
+    const int max_tokens = lks_max_step_tokens(validator->setup);
+    const int drafts_so_far = (int)(LKS_MIN(i, step->rounds) * step->drafts);
+    slot *s;
+
+    LKS_TRY(claim(validator, RUNS, step->run_slots[i], &s, err));
+    if (!tokens || logits > tokens)
+        return lks_fail(err, LKS_EFORMAT, "a run has %u tokens and %u rows of logits", tokens,
+                        logits);
+    if (tokens > (uint32_t)(max_tokens + drafts_so_far - shape->rows))
+        return lks_fail(err, LKS_EFORMAT, "the runs have more than %d tokens", max_tokens);
+    if (!s->finished && step->n_draft_lags && step->draft_lags[i] > s->computed)
+        return lks_fail(err, LKS_EFORMAT, "the draft model would start before slot %u does",
+                        step->run_slots[i]);
+    if (!s->finished &&
+        advance(validator->setup, s, tokens, logits, drafts, context, err) != LKS_OK)
+        return lks_error_wrap(err, "the run of slot %u", step->run_slots[i]);
+    shape->runs++;
+    shape->rows += (int)(tokens + drafts);
+    shape->logit_rows += (int)(logits + drafts);
+    shape->longest_run = LKS_MAX(shape->longest_run, (int)(tokens + drafts));
+    return LKS_OK;
+}
+
+lks_status lks_validator_enter(lks_validator *validator, const Lks__Wire__Step *step,
+                               lks_shape *shape, lks_attention_work *context, lks_error *err)
+{
+    *shape = (lks_shape){0};
+    *context = (lks_attention_work){0};
+    validator->step++;
+    if (step->n_page_firsts != step->n_page_slots || step->n_page_counts != step->n_page_slots ||
+        step->n_copy_to != step->n_copy_from || step->n_run_tokens != step->n_run_slots ||
+        step->n_run_logits != step->n_run_slots || step->n_draft_lags != step->n_draft_tokens ||
+        (step->n_draft_lags && step->n_draft_lags != step->n_run_slots))
+        return lks_fail(err, LKS_EFORMAT, "lists that belong together differ in length");
+
+    const char *fault = drafting_fault(validator, step);
+
+    if (fault)
+        return lks_fail(err, LKS_EFORMAT, "it has %s", fault);
+    for (size_t i = 0; i < step->n_admits; i++)
+        LKS_TRY(enter_admit(validator, step->admits[i], err));
+    LKS_TRY(enter_pages(validator, step, err));
+    for (size_t i = 0; i < step->n_run_slots; i++)
+        LKS_TRY(enter_run(validator, step, i, shape, context, err));
+    return LKS_OK;
+}
+
+void lks_validator_accept_drafts(lks_validator *validator, uint64_t step, uint32_t index,
+                                 uint32_t gained)
+{
+    slot *s = &validator->slots[index];
+
+    if (s->last_step[ADMITS] > step)
+        return;
+    s->length += gained;
+    s->computed += gained;
+    s->finished = s->length >= s->max_length;
+}

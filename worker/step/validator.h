@@ -1,0 +1,25 @@
+/* The host's account of each slot, kept from the steps alone. With it a step is checked before the
+ * device sees it: no step that passes can make a kernel reach outside its arrays.
+ *
+ * The host does not see stop tokens, so it may count on for a sequence that the device has
+ * finished. The device drops such runs. A round counts as one token until its result is known,
+ * which is before the coordinator knows it. */
+#pragma once
+
+#include "worker/model/setup.h"
+
+typedef struct lks_validator lks_validator;
+
+/* Borrows `setup`. `pages` is the size of the pool. */
+lks_validator *lks_validator_create(const lks_setup *setup, int pages);
+
+/* Accepts NULL. */
+void lks_validator_destroy(lks_validator *validator);
+
+/* Checks a step and enters it. After a failure the validator is only good for destroying. */
+lks_status lks_validator_enter(lks_validator *validator, const Lks__Wire__Step *step,
+                               lks_shape *shape, lks_attention_work *context, lks_error *err);
+
+/* Enters the result of a round in step `step`, counted from 1: `gained` tokens beyond the first. */
+void lks_validator_accept_drafts(lks_validator *validator, uint64_t step, uint32_t index,
+                                 uint32_t gained);
