@@ -11,7 +11,12 @@
 #include "base/log.h"
 #include "base/mem.h"
 
-enum { MAX_REDIRECTS = 10, MAX_TRIES = 5, FIRST_PAUSE_MS = 250, MAX_PAUSE_SECONDS = 60 };
+enum {
+    MAX_REDIRECTS = 10,
+    MAX_TRIES = 5,
+    FIRST_PAUSE_MS = 250,
+    MAX_PAUSE_SECONDS = 600, /* The hub counts requests in windows of five minutes. */
+};
 
 struct lks_http {
     const lks_hub_environment *env;
@@ -29,6 +34,7 @@ typedef struct {
     bool linked_etag, linked_size; /* The hub's own figures outrank those of its storage. */
     bool receiving, too_long, may_pass;
     int write_errno;
+    int64_t quota_seconds; /* until a quota that is used up is renewed; 0 if none is */
 } exchange;
 
 static long status_of(const lks_http *http)
@@ -54,6 +60,33 @@ static bool take_header(const char *line, const char *name, char *value, size_t 
     return true;
 }
 
+/* A parameter of one item of a list, such as t in "api";r=0;t=30. -1 if it is absent. */
+static int64_t parameter_of(const char *item, char name)
+{
+    for (const char *at = item; (at = strchr(at, ';'));) {
+        at += 1 + strspn(at + 1, " \t");
+        if (at[0] == name && at[1] == '=')
+            return strtoll(at + 2, NULL, 10);
+    }
+    return -1;
+}
+
+/* RateLimit lists quotas, each with the requests that remain (r) and the seconds until it is
+ * renewed (t). Those are rounded, so the wait is a second longer. */
+static void take_rate_limit(exchange *x, char *line)
+{
+    static const char name[] = "RateLimit:";
+
+    if (strncasecmp(line, name, strlen(name)) != 0)
+        return;
+    for (const char *item; (item = strsep(&line, ","));) {
+        const int64_t seconds = LKS_MIN(parameter_of(item, 't'), INT32_MAX);
+
+        if (parameter_of(item, 'r') == 0)
+            x->quota_seconds = LKS_MAX(x->quota_seconds, seconds + 1);
+    }
+}
+
 static size_t on_header(char *data, size_t one, size_t size, void *context)
 {
     exchange *x = context;
@@ -70,6 +103,7 @@ static size_t on_header(char *data, size_t one, size_t size, void *context)
         r->size = strtoll(number, NULL, 10);
         x->linked_size = true;
     }
+    take_rate_limit(x, line);
     return one * size;
 }
 
@@ -185,6 +219,9 @@ static lks_status try_once(exchange *x, const char *url, lks_error *err)
 
     const long status = x->reply.status;
     x->may_pass = status == 408 || status == 429 || status >= 500;
+    if (status == 429)
+        return lks_fail(err, LKS_EIO, "%s is limiting requests (HTTP status 429)%s", x->http->site,
+                        x->http->env->token ? "" : ", and allows more with HF_TOKEN");
     if (x->may_pass || (x->sink && status != 200 && status != 206))
         return lks_fail(err, LKS_EIO, "%s answered with HTTP status %ld", x->http->site, status);
     if (x->sink && x->sink->done < x->sink->size) {
@@ -200,15 +237,22 @@ static lks_status try_once(exchange *x, const char *url, lks_error *err)
     return LKS_OK;
 }
 
-static void pause_after(const lks_http *http, int failures, const lks_error *cause)
+/* Waits for at least as long as the server asked. If that is too long, *cause says so instead. */
+static lks_status pause_after(const exchange *x, int failures, lks_error *cause)
 {
-    curl_off_t asked = 0;
+    curl_off_t retry_after = 0;
 
-    curl_easy_getinfo(http->curl, CURLINFO_RETRY_AFTER, &asked);
-    const long ms = LKS_MAX(FIRST_PAUSE_MS << (failures - 1),
-                            1000 * (long)LKS_MIN(LKS_MAX(asked, 0), MAX_PAUSE_SECONDS));
-    lks_warn("%s; trying again in %g s", cause->message, (double)ms / 1000);
+    curl_easy_getinfo(x->http->curl, CURLINFO_RETRY_AFTER, &retry_after);
+
+    const int64_t asked = LKS_MAX(retry_after, x->reply.status == 429 ? x->quota_seconds : 0);
+    if (asked > MAX_PAUSE_SECONDS)
+        return lks_error_wrap(cause, "try again in %" PRId64 " s", asked);
+
+    const int64_t ms = LKS_MAX(FIRST_PAUSE_MS << (failures - 1), 1000 * asked);
+    lks_warn("%s; %s %g s", cause->message,
+             asked > 0 ? "waiting, as it asks, for" : "trying again in", (double)ms / 1000);
     nanosleep(&(struct timespec){.tv_sec = ms / 1000, .tv_nsec = ms % 1000 * 1000000}, NULL);
+    return LKS_OK;
 }
 
 static lks_status persist(lks_http *http, const char *url, lks_http_sink *sink, int tries,
@@ -229,7 +273,7 @@ static lks_status persist(lks_http *http, const char *url, lks_http_sink *sink, 
         }
         if (rc == LKS_OK || !x.may_pass || failures == tries)
             return rc;
-        pause_after(http, failures, err);
+        LKS_TRY(pause_after(&x, failures, err));
         if (sink && sink->done == sink->size)
             return LKS_OK; /* It broke after the last byte. */
     }

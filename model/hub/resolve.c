@@ -22,6 +22,7 @@ typedef struct {
     lks_cache cache;
     lks_http *http;                   /* NULL while the cache alone is asked */
     LKS_VEC(lks_remote_file) pending; /* on the hub, and not yet in the snapshot */
+    bool unsure; /* the cache neither has some optional file, nor knows that the hub lacks it */
 } repository;
 
 /* The hub's rule: [OWNER/]NAME, each of letters, digits and -_. with no - or . at either end. */
@@ -91,8 +92,12 @@ static lks_status want(repository *r, const char *name, bool *exists, lks_error 
     lks_http_reply reply;
 
     *exists = lks_cache_has(&r->cache, name);
-    if (*exists || !r->http || lks_cache_knows_absent(&r->cache, name))
+    if (*exists || lks_cache_knows_absent(&r->cache, name))
         return LKS_OK;
+    if (!r->http) {
+        r->unsure = true;
+        return LKS_OK;
+    }
     LKS_TRY(ask_hub(r, r->cache.commit, name, true, &reply, err));
     if (reply.status == 404) {
         if (has_code(&reply, "EntryNotFound")) /* A mirror's bare 404 may not last. */
@@ -257,7 +262,8 @@ static lks_status resolve_name(repository *r, lks_error *err)
 
     if (r->env.offline)
         return cached ? LKS_OK : lks_error_wrap(err, "HF_HUB_OFFLINE is set");
-    if (cached && lks_is_hex(r->revision, LKS_SHA1_DIGITS))
+    /* Another program may have cached the commit without, say, its generation_config.json. */
+    if (cached && !r->unsure && lks_is_hex(r->revision, LKS_SHA1_DIGITS))
         return LKS_OK;
 
     LKS_TRY(lks_http_open(&r->env, &r->http, err));

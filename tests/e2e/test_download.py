@@ -48,7 +48,9 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server.hub, urlsplit(self.path).path
         hub.tokens.append((self.server, self.headers["Authorization"]))
         if hub.refusals:
+            hub.refused_at = time.monotonic()
             return self.reply(*hub.refusals.pop(0))
+        hub.waited = hub.waited or time.monotonic() - hub.refused_at
         if path.startswith("/bytes/"):
             return self.send_file(unquote(path.removeprefix("/bytes/")))
         if not path.startswith(f"/{NAME}/resolve/"):
@@ -98,6 +100,7 @@ class Hub:
         self.repository = home / "hub" / FOLDER
         self.commit, self.gated, self.ranges = "a" * 40, False, True
         self.refusals = []  # (status, headers) for the next requests
+        self.refused_at = self.waited = 0  # from the last refusal to the next request
         self.faults = {}  # file: functions that spoil its next bodies
         self.weight_headers = {}
         self.downloads, self.tokens, self.servers = [], [], []
@@ -259,6 +262,35 @@ def test_broken_transfers_and_busy_servers_are_retried(hub, ranges, starts):
     hub.run()
     assert hub.weight_starts() == starts
     assert hub.blob(WEIGHTS).read_bytes() == hub.files[WEIGHTS]
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"RateLimit": '"api";r=0;t=1'},
+        {"ratelimit": '"pages";r=7;t=90, "resolvers"; t=1; r=0', "Retry-After": 1},
+        {"Retry-After": 2, "RateLimit-Policy": '"fixed window";"api";q=500;w=300'},
+    ],
+)
+def test_a_rate_limit_is_waited_out(hub, headers):
+    hub.refusals = [(429, headers)]
+    assert "(HTTP status 429), and allows more with HF_TOKEN; waiting" in hub.run().stderr
+    assert 2 <= hub.waited < 90
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": 3601}, {"RateLimit": '"api";r=0;t=3600'}])
+def test_a_wait_that_is_too_long_is_not_cut_short(hub, headers):
+    hub.refusals = [(429, headers)]
+    assert "try again in 3601 s" in hub.error()
+    assert len(hub.tokens) == 1
+
+
+def test_a_commit_that_was_cached_in_part_is_completed(hub):
+    hub.files["generation_config.json"] = b'{"eos_token_id": 7}'
+    hub.run()
+    hub.snapshot()["generation_config.json"].unlink()
+    hub.run("--revision", hub.commit)
+    assert "generation_config.json" in hub.snapshot()
 
 
 @pytest.mark.parametrize(
