@@ -414,14 +414,16 @@ lks_status lks_request_complete(lks_request *request, const lks_engine_config *c
         return lks_fail(err, LKS_EINVAL, "n must be from 1 to %d, not %d", LKS_MAX_CHOICES,
                         request->n);
     if (sampling->max_tokens < 0 && room == 0)
-        return lks_fail(err, LKS_EINVAL,
-                        "prompt has %d tokens, which leaves none of the context for the output",
-                        config->max_model_len);
+        return lks_fail(err, LKS_ECONTEXT,
+                        LKS_CONTEXT_IS
+                        ", and the prompt has as many, which leaves none for the output",
+                        request->prompt.count);
     if (sampling->max_tokens < 0)
         sampling->max_tokens = (int32_t)LKS_MAX(LKS_MIN(max_tokens, room), sampling->min_tokens);
     if (!request->has_seed)
         LKS_TRY(draw_seed(&sampling->seed, err));
     request->has_seed = true;
+    sampling->cache_salt.api_key = request->api_key;
     return lks_sampling_check(sampling, request->prompt.items, request->prompt.count, config, err);
 }
 

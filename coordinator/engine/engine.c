@@ -184,9 +184,10 @@ void lks_engine_listen(lks_engine *engine, lks_cache_listener *listener, void *c
     lks_pool_listen(engine->pool, listener, context);
 }
 
-uint64_t lks_engine_snapshot(const lks_engine *engine, lks_cache_listener *listener, void *context)
+uint64_t lks_engine_snapshot(const lks_engine *engine, int32_t api_key,
+                             lks_cache_listener *listener, void *context)
 {
-    return lks_pool_snapshot(engine->pool, listener, context);
+    return lks_pool_snapshot(engine->pool, api_key, listener, context);
 }
 
 void lks_engine_clear_cache(lks_engine *engine)

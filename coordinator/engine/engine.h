@@ -215,9 +215,10 @@ int64_t lks_engine_backlog(const lks_engine *engine);
 /* Sets the one listener; NULL removes it. */
 void lks_engine_listen(lks_engine *engine, lks_cache_listener *listener, void *context);
 
-/* Gives `listener` a LKS_CACHE_STORED for each cached page, parents first; it may be NULL.
- * Returns the number of the latest event, after which the snapshot stands. */
-uint64_t lks_engine_snapshot(const lks_engine *engine, lks_cache_listener *listener, void *context);
+/* Gives `listener` a LKS_CACHE_STORED for each cached page of one API key, parents first; it may
+ * be NULL. Returns the number of that key's latest event, after which the snapshot stands. */
+uint64_t lks_engine_snapshot(const lks_engine *engine, int32_t api_key,
+                             lks_cache_listener *listener, void *context);
 
 /* Empties the cache. Sequences keep the pages that they hold, and those are not cached again. */
 void lks_engine_clear_cache(lks_engine *engine);

@@ -5,8 +5,8 @@
  *     start = XXH3_64(cache_salt, seed 0), or 0 without a salt
  *     hash  = XXH3_64(the page's tokens as little-endian int32, seed = the hash before, or start)
  *
- * No two cached pages have the same hash. A page is stored after its parent. It is evicted before,
- * unless the model has a sliding window. */
+ * Each API key has pages and events of its own. No two of its pages have the same hash. A page is
+ * stored after its parent. It is evicted before, unless the model has a sliding window. */
 #pragma once
 
 #include <stdbool.h>
@@ -15,7 +15,8 @@
 typedef enum { LKS_CACHE_STORED, LKS_CACHE_EVICTED, LKS_CACHE_CLEARED } lks_cache_event_kind;
 
 typedef struct {
-    uint64_t number; /* from 1, without gaps; in a snapshot, that of the latest event */
+    int32_t api_key;
+    uint64_t number; /* the key's, from 1, without gaps; in a snapshot, that of its latest event */
     lks_cache_event_kind kind;
     uint64_t hash;
 

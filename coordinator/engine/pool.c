@@ -23,8 +23,10 @@ struct lks_pool {
     page_info *pages; /* and one more, the head of the idle ring: its `newer` is the oldest */
     int32_t *free;    /* a stack */
     int32_t n_free, n_idle, n_cached;
-    lks_id_map by_hash; /* owns the links */
-    uint64_t trial, evictions, n_events;
+    /* These own the links. In one table, a key could probe another's with colliding hashes. */
+    lks_id_map by_hash[LKS_MAX_API_KEYS];
+    int64_t n_links;
+    uint64_t trial, evictions, n_events[LKS_MAX_API_KEYS];
     lks_cache_listener *listener;
     void *context;
 };
@@ -55,10 +57,12 @@ static void free_links(lks_pool *pool)
 {
     lks_link *link;
 
-    for (size_t cursor = 0; (link = lks_id_map_next(&pool->by_hash, &cursor));)
-        free(link);
-    lks_id_map_free(&pool->by_hash);
-    pool->n_cached = 0;
+    for (int32_t api_key = 0; api_key < LKS_MAX_API_KEYS; api_key++) {
+        for (size_t cursor = 0; (link = lks_id_map_next(&pool->by_hash[api_key], &cursor));)
+            free(link);
+        lks_id_map_free(&pool->by_hash[api_key]);
+    }
+    pool->n_links = pool->n_cached = 0;
 }
 
 void lks_pool_destroy(lks_pool *pool)
@@ -87,7 +91,7 @@ static uint64_t map_id(const lks_pool *pool, uint64_t hash)
 
 static void announce(lks_pool *pool, lks_cache_event event)
 {
-    event.number = ++pool->n_events;
+    event.number = ++pool->n_events[event.api_key];
     if (pool->listener)
         pool->listener(pool->context, &event);
 }
@@ -120,7 +124,8 @@ static void prune(lks_pool *pool, lks_link *link)
 
         if (parent)
             parent->children--;
-        lks_id_map_remove(&pool->by_hash, map_id(pool, link->hash));
+        lks_id_map_remove(&pool->by_hash[link->api_key], map_id(pool, link->hash));
+        pool->n_links--;
         free(link);
         link = parent;
     }
@@ -133,7 +138,8 @@ static void evict(lks_pool *pool)
 
     const int32_t page = pool->pages[pool->n_pages].newer;
     lks_link *link = pool->pages[page].link;
-    const uint64_t hash = link->hash;
+    const lks_cache_event event = {
+        .api_key = link->api_key, .kind = LKS_CACHE_EVICTED, .hash = link->hash};
 
     leave_idle(pool, page);
     pool->pages[page].link = NULL;
@@ -142,12 +148,12 @@ static void evict(lks_pool *pool)
     prune(pool, link);
     pool->n_cached--;
     pool->evictions++;
-    announce(pool, (lks_cache_event){.kind = LKS_CACHE_EVICTED, .hash = hash});
+    announce(pool, event);
 }
 
 static bool has_too_many_links(const lks_pool *pool)
 {
-    return (int64_t)pool->by_hash.count - pool->n_cached > lks_max_bare_links(pool->n_pages);
+    return pool->n_links - pool->n_cached > lks_max_bare_links(pool->n_pages);
 }
 
 int32_t lks_pool_take(lks_pool *pool)
@@ -221,9 +227,15 @@ static size_t page_bytes(const lks_pool *pool)
 
 static lks_page_key key_of(const lks_pool *pool, const lks_link *link)
 {
-    const lks_salt salt = {(const char *)(link->tokens + pool->page_size), link->salt_size};
+    const lks_salt salt = {(const char *)(link->tokens + pool->page_size), link->salt_size,
+                           link->api_key};
 
     return (lks_page_key){link->parent, salt, link->tokens};
+}
+
+static int32_t api_key_of(lks_page_key key)
+{
+    return key.parent ? key.parent->api_key : key.salt.api_key;
 }
 
 static uint64_t hash_before(lks_page_key key)
@@ -249,14 +261,16 @@ static bool has_key(const lks_pool *pool, const lks_link *link, lks_page_key key
 
 lks_link *lks_pool_find(const lks_pool *pool, lks_page_key key)
 {
-    lks_link *link = lks_id_map_get(&pool->by_hash, map_id(pool, hash_of(pool, key)));
+    lks_link *link =
+        lks_id_map_get(&pool->by_hash[api_key_of(key)], map_id(pool, hash_of(pool, key)));
 
     return link && has_key(pool, link, key) ? link : NULL;
 }
 
 static lks_cache_event stored_event(const lks_pool *pool, const lks_link *link)
 {
-    return (lks_cache_event){.number = pool->n_events,
+    return (lks_cache_event){.api_key = link->api_key,
+                             .number = pool->n_events[link->api_key],
                              .kind = LKS_CACHE_STORED,
                              .hash = link->hash,
                              .first = !link->parent,
@@ -269,20 +283,22 @@ static lks_link *add_link(lks_pool *pool, lks_page_key key, uint64_t hash)
     const size_t salt_size = key.parent ? 0 : key.salt.size;
     lks_link *link = lks_alloc(1, sizeof *link + page_bytes(pool) + salt_size);
 
-    *link = (lks_link){key.parent, LKS_NO_PAGE, .hash = hash, .salt_size = salt_size};
+    *link = (lks_link){key.parent, LKS_NO_PAGE, .hash = hash, .api_key = api_key_of(key),
+                       .salt_size = salt_size};
     memcpy(link->tokens, key.tokens, page_bytes(pool));
     if (salt_size > 0)
         memcpy(link->tokens + pool->page_size, key.salt.data, salt_size);
     if (key.parent)
         key.parent->children++;
-    lks_id_map_add(&pool->by_hash, map_id(pool, hash), link);
+    lks_id_map_add(&pool->by_hash[link->api_key], map_id(pool, hash), link);
+    pool->n_links++;
     return link;
 }
 
 int32_t lks_pool_publish(lks_pool *pool, int32_t page, lks_page_key key)
 {
     const uint64_t hash = hash_of(pool, key);
-    lks_link *link = lks_id_map_get(&pool->by_hash, map_id(pool, hash));
+    lks_link *link = lks_id_map_get(&pool->by_hash[api_key_of(key)], map_id(pool, hash));
     page_info *info = &pool->pages[page];
 
     if (!link)
@@ -315,7 +331,10 @@ void lks_pool_clear(lks_pool *pool)
     }
     empty_idle_ring(pool);
     free_links(pool);
-    announce(pool, (lks_cache_event){.kind = LKS_CACHE_CLEARED});
+    /* Past the first, a key with no events has never had a page, and may not exist. */
+    for (int32_t api_key = 0; api_key < LKS_MAX_API_KEYS; api_key++)
+        if (api_key == 0 || pool->n_events[api_key] > 0)
+            announce(pool, (lks_cache_event){.api_key = api_key, .kind = LKS_CACHE_CLEARED});
 }
 
 void lks_pool_listen(lks_pool *pool, lks_cache_listener *listener, void *context)
@@ -331,7 +350,8 @@ static int32_t page_before(const lks_pool *pool, int32_t page)
     return parent ? parent->page : LKS_NO_PAGE;
 }
 
-uint64_t lks_pool_snapshot(const lks_pool *pool, lks_cache_listener *listener, void *context)
+uint64_t lks_pool_snapshot(const lks_pool *pool, int32_t api_key, lks_cache_listener *listener,
+                           void *context)
 {
     bool *told = lks_alloc((size_t)pool->n_pages, sizeof *told);
     int32_t *path = lks_alloc((size_t)pool->n_pages, sizeof *path);
@@ -339,7 +359,7 @@ uint64_t lks_pool_snapshot(const lks_pool *pool, lks_cache_listener *listener, v
     for (int32_t page = 0; listener && page < pool->n_pages; page++) {
         int32_t depth = 0;
 
-        if (!pool->pages[page].link)
+        if (!pool->pages[page].link || pool->pages[page].link->api_key != api_key)
             continue;
         for (int32_t up = page; up != LKS_NO_PAGE && !told[up]; up = page_before(pool, up)) {
             told[up] = true;
@@ -353,5 +373,5 @@ uint64_t lks_pool_snapshot(const lks_pool *pool, lks_cache_listener *listener, v
     }
     free(told);
     free(path);
-    return pool->n_events;
+    return pool->n_events[api_key];
 }

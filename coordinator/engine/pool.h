@@ -30,6 +30,7 @@ typedef struct lks_link {
     int32_t page;            /* or LKS_NO_PAGE */
     int32_t children;
     uint64_t hash;
+    int32_t api_key;
     size_t salt_size; /* 0 unless it starts a salted sequence */
     int32_t tokens[]; /* [page_size], and then the salt */
 } lks_link;
@@ -87,4 +88,5 @@ void lks_pool_clear(lks_pool *pool);
 
 /* See lks_engine_listen and lks_engine_snapshot. */
 void lks_pool_listen(lks_pool *pool, lks_cache_listener *listener, void *context);
-uint64_t lks_pool_snapshot(const lks_pool *pool, lks_cache_listener *listener, void *context);
+uint64_t lks_pool_snapshot(const lks_pool *pool, int32_t api_key, lks_cache_listener *listener,
+                           void *context);

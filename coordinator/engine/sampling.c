@@ -38,19 +38,21 @@ static lks_status check_numbers(const lks_sampling *s, lks_error *err)
 
     for (size_t i = 0; i < LKS_COUNT(fields); i++) {
         const double value = fields[i].value, low = fields[i].low, high = fields[i].high;
+        const char *name = fields[i].name;
 
         if (!isfinite(value))
-            return lks_fail(err, LKS_EINVAL, "%s must be a finite number", fields[i].name);
+            return lks_fail_field(err, name, LKS_EINVAL, "%s must be a finite number", name);
         if (value < low && isinf(high))
-            return lks_fail(err, LKS_EINVAL, "%s must be at least %g, not %.7g", fields[i].name,
-                            low, value);
+            return lks_fail_field(err, name, LKS_EINVAL, "%s must be at least %g, not %.7g", name,
+                                  low, value);
         if (value < low || value > high)
-            return lks_fail(err, LKS_EINVAL, "%s must be from %g to %g, not %.7g", fields[i].name,
-                            low, high, value);
+            return lks_fail_field(err, name, LKS_EINVAL, "%s must be from %g to %g, not %.7g", name,
+                                  low, high, value);
     }
     if (s->min_tokens > s->max_tokens)
-        return lks_fail(err, LKS_EINVAL, "min_tokens (%d) must not exceed max_tokens (%d)",
-                        s->min_tokens, s->max_tokens);
+        return lks_fail_field(err, "min_tokens", LKS_EINVAL,
+                              "min_tokens (%d) must not exceed max_tokens (%d)", s->min_tokens,
+                              s->max_tokens);
     return LKS_OK;
 }
 
@@ -118,19 +120,21 @@ static lks_status check_length(size_t n_prompt, int32_t max_tokens, const lks_en
     if (n_prompt == 0)
         return lks_fail(err, LKS_EINVAL, "prompt is empty: it needs at least one token");
     if (n_prompt > limit)
-        return lks_fail(err, LKS_EINVAL,
-                        "prompt has %zu tokens, but the maximum context length is %zu; shorten it",
-                        n_prompt, limit);
+        return lks_fail(err, LKS_ECONTEXT,
+                        LKS_CONTEXT_IS ", but the prompt has %zu tokens; shorten it", limit,
+                        n_prompt);
     if (n_prompt + (size_t)max_tokens > limit)
-        return lks_fail(err, LKS_EINVAL,
-                        "prompt has %zu tokens and max_tokens is %d, but the maximum context "
-                        "length is %zu; shorten the prompt or lower max_tokens to %zu",
-                        n_prompt, max_tokens, limit, limit - n_prompt);
+        return lks_fail(err, LKS_ECONTEXT,
+                        LKS_CONTEXT_IS ", but the prompt has %zu tokens and max_tokens is %d; "
+                                       "shorten the prompt or lower max_tokens to %zu",
+                        limit, n_prompt, max_tokens, limit - n_prompt);
     if (in_cache > room)
-        return lks_fail(err, LKS_EINVAL,
-                        "prompt has %zu tokens and max_tokens is %d, but the whole KV cache holds "
-                        "%zu tokens; shorten the prompt, lower max_tokens or enlarge the cache",
-                        n_prompt, max_tokens, room);
+        return lks_fail(err, LKS_ECONTEXT,
+                        LKS_CONTEXT_IS
+                        " here, as the whole KV cache holds %zu tokens, but the "
+                        "prompt has %zu tokens and max_tokens is %d; shorten the prompt, lower "
+                        "max_tokens or enlarge the cache",
+                        room + 1, room, n_prompt, max_tokens);
     return LKS_OK;
 }
 
@@ -140,11 +144,12 @@ lks_status lks_sampling_check(const lks_sampling *sampling, const int32_t *promp
     LKS_TRY(check_numbers(sampling, err));
     LKS_TRY(check_length(n_prompt, sampling->max_tokens, config, err));
     LKS_TRY(lks_check_token_ids("prompt", prompt, n_prompt, config->vocab, err));
-    LKS_TRY(check_stop_ids(sampling, config, err));
-    LKS_TRY(check_logit_bias(sampling, config->vocab, err));
+    LKS_TRY_FIELD(err, "stop_token_ids", check_stop_ids(sampling, config, err));
+    LKS_TRY_FIELD(err, "logit_bias", check_logit_bias(sampling, config->vocab, err));
     if (sampling->cache_salt.size > LKS_MAX_CACHE_SALT)
-        return lks_fail(err, LKS_EINVAL, "cache_salt has %zu bytes, but the limit is %d",
-                        sampling->cache_salt.size, LKS_MAX_CACHE_SALT);
+        return lks_fail_field(err, "cache_salt", LKS_EINVAL,
+                              "cache_salt has %zu bytes, but the limit is %d",
+                              sampling->cache_salt.size, LKS_MAX_CACHE_SALT);
     return LKS_OK;
 }
 

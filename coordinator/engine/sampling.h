@@ -10,7 +10,11 @@
 #include "base/bounds.h"
 #include "base/error.h"
 
-enum { LKS_MAX_CACHE_SALT = 1024 /* bytes */ };
+enum { LKS_MAX_CACHE_SALT = 1024 /* bytes */, LKS_MAX_API_KEYS = 32 };
+
+/* How each LKS_ECONTEXT begins. Clients such as LiteLLM know the error by these words of OpenAI's.
+ */
+#define LKS_CONTEXT_IS "This model's maximum context length is %zu tokens"
 
 /* Speculative decoding. Zero is none. */
 typedef struct {
@@ -45,15 +49,17 @@ typedef struct {
     float bias; /* clamped to [-100, 100] on use */
 } lks_token_bias;
 
-/* Sequences share cached pages only if their salts are equal. Any bytes; empty is no salt. */
+/* Sequences share cached pages only if their salts are equal. */
 typedef struct {
-    const char *data;
+    const char *data; /* the client's: any bytes, or none */
     size_t size;
+    int32_t api_key; /* the server's part, below LKS_MAX_API_KEYS; it is in no page's hash */
 } lks_salt;
 
 static inline bool lks_salt_equal(lks_salt a, lks_salt b)
 {
-    return a.size == b.size && (a.size == 0 || memcmp(a.data, b.data, a.size) == 0);
+    return a.api_key == b.api_key && a.size == b.size &&
+           (a.size == 0 || memcmp(a.data, b.data, a.size) == 0);
 }
 
 /* The arrays are borrowed: whoever keeps a lks_sampling copies it. */
@@ -82,7 +88,8 @@ typedef struct {
 /* 16 tokens at temperature 1 with seed 0, and everything else off. */
 lks_sampling lks_sampling_defaults(void);
 
-/* LKS_EINVAL, with a message that names the field, unless the engine can run this to its end. */
+/* LKS_ECONTEXT, or LKS_EINVAL with a message that names the field, unless the engine can run this
+ * to its end. */
 lks_status lks_sampling_check(const lks_sampling *sampling, const int32_t *prompt, size_t n_prompt,
                               const lks_engine_config *config, lks_error *err);
 

@@ -66,6 +66,8 @@ static void on_change(void *context, const lks_cache_event *event)
     const lks_grpc *grpc = context;
 
     for (subscriber *s = LIST_FIRST(&grpc->subscribers); s; s = LIST_NEXT(s, link)) {
+        if (lks_rpc_call_key(s->call) != event->api_key)
+            continue;
         if (s->pending.size == 0)
             event_active(s->flush, 0, 0);
         add_event(s, kinds[event->kind], event);
@@ -112,7 +114,8 @@ void lks_grpc_cache_events(void *context, lks_rpc_call *call, const void *messag
     lks_rpc_call_keep(call, s, unsubscribe);
     lks_engine_listen(engine, on_change, grpc);
 
-    end.number = lks_engine_snapshot(engine, request->omit_snapshot ? NULL : on_snapshot_page, s);
+    end.number = lks_engine_snapshot(engine, lks_rpc_call_key(call),
+                                     request->omit_snapshot ? NULL : on_snapshot_page, s);
     add_event(s, KIND(SNAPSHOT_END), &end);
     send_pending(s);
     s->allowance = lks_rpc_call_backlog(call);

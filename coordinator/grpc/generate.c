@@ -187,6 +187,7 @@ void lks_grpc_generate(void *context, lks_rpc_call *call, const void *message)
     g->grpc = grpc;
     g->tokenizer = assets->tokenizer;
     lks_request_init(&g->request, assets);
+    g->request.api_key = lks_rpc_call_key(call);
     if (read_request(g, request, &g->err) != LKS_OK || request->prompt.len == 0) {
         start(g, call);
         return;

@@ -8,6 +8,7 @@ lks_rpc_code lks_grpc_code(lks_status status)
 {
     switch (status) {
     case LKS_EINVAL:
+    case LKS_ECONTEXT:
     case LKS_EUNSUPPORTED:
         return LKS_RPC_INVALID_ARGUMENT;
     case LKS_ENOTFOUND:

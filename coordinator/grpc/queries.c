@@ -90,7 +90,8 @@ void lks_grpc_match_prefix(void *grpc, lks_rpc_call *call, const void *message)
 {
     const Lockstep__V1__MatchPrefixRequest *request = message;
     const lks_engine *engine = lks_grpc_engine(grpc);
-    const lks_salt salt = {(const char *)request->cache_salt.data, request->cache_salt.len};
+    const lks_salt salt = {(const char *)request->cache_salt.data, request->cache_salt.len,
+                           lks_rpc_call_key(call)};
     Lockstep__V1__MatchPrefixResponse out = LOCKSTEP__V1__MATCH_PREFIX_RESPONSE__INIT;
     lks_match match;
     lks_error err;

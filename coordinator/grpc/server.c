@@ -37,6 +37,10 @@ static void admit(void *context, lks_rpc_call *call, int needs)
         lks_rpc_call_finish(call, LKS_RPC_FAILED_PRECONDITION,
                             "an external scheduler drives this server: call Attach and Step, or "
                             "start it with --scheduler builtin");
+    else if ((needs & NEEDS_EXTERNAL) && lks_rpc_call_key(call) != 0)
+        lks_rpc_call_finish(call, LKS_RPC_PERMISSION_DENIED,
+                            "a scheduler sees every prompt, so only the server's first API key may "
+                            "be one");
     else if (!grpc->started)
         lks_rpc_call_finish(call, LKS_RPC_UNAVAILABLE, "the model is still loading");
     else if ((needs & NEEDS_TOKENIZER) && !grpc->server->runtime->assets->tokenizer)
@@ -44,9 +48,9 @@ static void admit(void *context, lks_rpc_call *call, int needs)
                             "there is no tokenizer under --skip-tokenizer-init");
 }
 
-static bool authorize(void *server, const char *value, size_t size)
+static int authorize(void *server, const char *value, size_t size)
 {
-    return lks_server_authorizes(server, value, size);
+    return lks_server_find_key(server, value, size);
 }
 
 static void on_accept(void *rpc, int fd)

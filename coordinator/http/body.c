@@ -109,6 +109,8 @@ void lks_body_read(lks_exchange *x)
         error->status = rc == LKS_ENOTFOUND ? 404 : rc == LKS_EIO ? 500 : 400;
     if (rc == LKS_EUNSUPPORTED)
         error->code = "unsupported_parameter";
+    if (rc == LKS_ECONTEXT)
+        error->code = "context_length_exceeded";
     if (rc != LKS_OK && json_is_object(body))
         find_param(error, body, x->route->input);
     json_decref(body);

@@ -29,7 +29,8 @@ static lks_status read_body(lks_exchange *x, bool chat, json_t *body, lks_error 
     x->state = c;
     x->free_state = free_completion;
     c->chat = chat;
-    LKS_TRY(lks_completion_read(c, x->server, body, &x->error.code, err));
+    c->api_key = x->api_key;
+    LKS_TRY(lks_completion_read(c, x->server, body, err));
     c->cursors = lks_alloc(lks_completion_choices(c), sizeof *c->cursors);
     c->answers = lks_alloc(c->requests.count, sizeof *c->answers);
     for (size_t i = 0; i < c->requests.count; i++)

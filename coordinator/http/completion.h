@@ -18,7 +18,7 @@ typedef struct {
     LKS_VEC(lks_request) requests;  /* one for each prompt, with the same parameters */
     bool chat, stream, echo;
     bool include_usage, continuous_usage, return_token_ids, tokens_as_ids;
-    int32_t n;
+    int32_t n, api_key;
     int32_t logprobs, prompt_logprobs; /* the alternatives to show, or -1 */
     lks_buf envelope;                  /* the members that the reply, or each event, starts with */
     size_t prompt_tokens;
@@ -36,10 +36,9 @@ static inline size_t lks_completion_choices(const lks_completion *completion)
     return completion->requests.count * (size_t)completion->n;
 }
 
-/* Reads a body into a zeroed completion whose `chat` is set. *code may get OpenAI's name for a
- * failure. Safe off the loop. */
+/* Reads a body into a zeroed completion whose `chat` and `api_key` are set. Safe off the loop. */
 lks_status lks_completion_read(lks_completion *completion, const lks_server *server, json_t *body,
-                               const char **code, lks_error *err);
+                               lks_error *err);
 
 void lks_completion_write_envelope(lks_completion *completion, const lks_server *server,
                                    const char *id);

@@ -179,29 +179,13 @@ static lks_status read_seed(lks_request *request, json_t *seed, size_t index, si
     return rc;
 }
 
-static bool is_too_long(const lks_request *request, const lks_engine_config *config)
-{
-    const int32_t max_tokens = request->sampling.max_tokens;
-
-    return request->prompt.count + (size_t)(max_tokens < 0 ? 1 : max_tokens) >
-           (size_t)config->max_model_len;
-}
-
 static lks_status set_input(const lks_completion *c, lks_request *request,
-                            const lks_runtime *runtime, const json_t *input, const char **code,
-                            lks_error *err)
+                            const lks_runtime *runtime, const json_t *input, lks_error *err)
 {
     LKS_TRY(c->chat ? lks_request_set_messages(request, runtime->assets, input, err)
                     : lks_request_set_prompt(request, runtime->assets, input, err));
-
-    const lks_status rc = lks_request_complete(request, &runtime->capacity,
-                                               c->chat ? INT32_MAX : DEFAULT_MAX_TOKENS, err);
-
-    /* A bad parameter is found before the length is looked at. */
-    if (rc != LKS_OK && is_too_long(request, &runtime->capacity) &&
-        lks_text_starts_with(lks_text_of(err->message), lks_text_of("prompt has")))
-        *code = "context_length_exceeded";
-    return rc;
+    return lks_request_complete(request, &runtime->capacity,
+                                c->chat ? INT32_MAX : DEFAULT_MAX_TOKENS, err);
 }
 
 static size_t prompt_bytes(const lks_completion *c, const lks_request *request)
@@ -227,7 +211,7 @@ static void drop_nulls(json_t *body)
 }
 
 lks_status lks_completion_read(lks_completion *c, const lks_server *server, json_t *body,
-                               const char **code, lks_error *err)
+                               lks_error *err)
 {
     drop_nulls(body);
 
@@ -248,10 +232,11 @@ lks_status lks_completion_read(lks_completion *c, const lks_server *server, json
         lks_request *request = &c->requests.items[i];
 
         lks_request_init(request, server->runtime->assets);
+        request->api_key = c->api_key;
         LKS_TRY(read_parameters(c, request, body, count, limits, err));
         LKS_TRY(read_seed(request, json_object_get(body, "seed"), i, count, err));
-        if (set_input(c, request, server->runtime, list ? json_array_get(input, i) : input, code,
-                      err) != LKS_OK)
+        if (set_input(c, request, server->runtime, list ? json_array_get(input, i) : input, err) !=
+            LKS_OK)
             return i > 0 ? lks_error_wrap(err, "prompt[%zu]", i) : err->status;
         c->prompt_tokens += request->prompt.count;
         c->prompt_bytes += prompt_bytes(c, request);

@@ -35,6 +35,7 @@ struct lks_exchange {
     LIST_ENTRY(lks_exchange) link;
     lks_server *server;
     const lks_route *route; /* NULL if there is none */
+    int api_key;            /* see lks_server_find_key */
 
     /* The loop's alone. All are NULL once the client has gone. */
     lks_connection *connection;

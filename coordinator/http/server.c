@@ -111,6 +111,7 @@ static void on_head(void *exchange)
     const char *key = x->message->authorization;
     lks_error err;
 
+    x->api_key = lks_server_find_key(x->server, key, key ? strlen(key) : 0);
     if (!x->route) {
         refuse_route(x);
     } else if (!x->route->id_prefix) {
@@ -120,7 +121,7 @@ static void on_head(void *exchange)
             x, 503, NULL,
             "try again soon: the server is at the limit of %d connections (--max-connections)",
             x->server->options->max_connections);
-    } else if (!lks_server_authorizes(x->server, key, key ? strlen(key) : 0)) {
+    } else if (x->api_key < 0) {
         lks_buf_puts(&x->headers, "WWW-Authenticate: Bearer\r\n");
         lks_exchange_fail(x, 401, "invalid_api_key",
                           "the API key is %s: send the header Authorization: Bearer KEY",
@@ -206,8 +207,9 @@ bool lks_http_idle(const lks_http *http)
 
 void lks_http_abort(lks_http *http, const char *why)
 {
+    /* The cause may name files, and a probe has no key. */
     for (lks_exchange *x = LIST_FIRST(&http->exchanges); x; x = LIST_NEXT(x, link))
-        lks_exchange_fail(x, 503, NULL, "%s", why);
+        lks_exchange_fail(x, 503, NULL, "%s", x->api_key < 0 ? "the server has stopped" : why);
 }
 
 void lks_http_destroy(lks_http *http)

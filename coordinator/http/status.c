@@ -1,5 +1,7 @@
 /* The routes that describe the server. */
 #include <event2/http.h>
+#include <libgen.h>
+#include <unistd.h>
 
 #include "base/version.h"
 #include "coordinator/http/routes.h"
@@ -71,11 +73,24 @@ void lks_route_health(lks_exchange *x)
         lks_route_ready(x);
 }
 
+/* A folder goes by its last part, and a name such as the hub's ORG/NAME stays whole. */
+static char *name_without_path(const char *name)
+{
+    char *copy = lks_format("%s", name);
+    const bool is_path = name[0] == '/' || access(name, F_OK) == 0;
+    char *shown = lks_format("%s", is_path ? basename(copy) : name);
+
+    free(copy);
+    return shown;
+}
+
 void lks_route_metrics(lks_exchange *x)
 {
     const lks_server *server = x->server;
 
-    lks_metrics_print(&x->text, &server->metrics, server->model_name, server->runtime,
-                      server->service);
+    char *name = name_without_path(server->model_name);
+
+    lks_metrics_print(&x->text, &server->metrics, name, server->runtime, server->service);
+    free(name);
     lks_exchange_reply(x, "text/plain; version=0.0.4; charset=utf-8");
 }

@@ -1,5 +1,6 @@
 #include "coordinator/serve/server.h"
 
+#include <assert.h>
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
 #include <strings.h>
@@ -11,25 +12,27 @@ void lks_server_wake(lks_server *server)
         evtimer_add(server->pump, &(struct timeval){0});
 }
 
-bool lks_server_authorizes(const lks_server *server, const char *value, size_t size)
+static_assert((int)LKS_MAX_NAMES <= LKS_MAX_API_KEYS, "each key needs a prefix cache of its own");
+
+int lks_server_find_key(const lks_server *server, const char *value, size_t size)
 {
     static const char scheme[] = "Bearer ";
     const lks_names *keys = &server->options->api_keys;
     unsigned char given[SHA256_DIGEST_LENGTH], wanted[SHA256_DIGEST_LENGTH];
     size_t at = sizeof scheme - 1;
-    bool found = false;
+    int found = -1;
 
     if (keys->count == 0)
-        return true;
+        return 0;
     if (!value || size < at || strncasecmp(value, scheme, at) != 0)
-        return false;
+        return -1;
     while (at < size && value[at] == ' ')
         at++;
     /* Digests have one length, so that the comparison does not give away a key's either. */
     SHA256((const unsigned char *)value + at, size - at, given);
-    for (int i = 0; i < keys->count; i++) {
+    for (int i = keys->count - 1; i >= 0; i--) {
         SHA256((const unsigned char *)keys->items[i], strlen(keys->items[i]), wanted);
-        found |= CRYPTO_memcmp(given, wanted, sizeof given) == 0;
+        found = CRYPTO_memcmp(given, wanted, sizeof given) == 0 ? i : found;
     }
     return found;
 }

@@ -35,9 +35,9 @@ typedef struct {
 /* Has the loop pump soon. Call it after sending a step. */
 void lks_server_wake(lks_server *server);
 
-/* Whether the value of an Authorization header (NULL if there was none) holds an API key, or no
- * key is needed. The time taken says nothing of the keys. */
-bool lks_server_authorizes(const lks_server *server, const char *value, size_t size);
+/* Which API key the value of an Authorization header (NULL if there was none) holds, from 0; or -1.
+ * It is 0 if no key is needed. The time taken says nothing of the keys. */
+int lks_server_find_key(const lks_server *server, const char *value, size_t size);
 
 /* Whether `name` is one of those that the model is served by. */
 bool lks_server_has_model(const lks_server *server, const char *name, size_t size);

@@ -4,8 +4,8 @@
 #include "tests/unit.h"
 
 /* A NULL message means that the request is accepted. */
-static void expect(const char *name, const lks_sampling *sampling, const int32_t *prompt,
-                   size_t n_prompt, const char *message)
+static lks_error expect(const char *name, const lks_sampling *sampling, const int32_t *prompt,
+                        size_t n_prompt, const char *message)
 {
     lks_engine_config config = fake_config(16, 8, 4, 64);
     lks_error err = {0};
@@ -13,8 +13,9 @@ static void expect(const char *name, const lks_sampling *sampling, const int32_t
 
     config.vocab = 2000;
     rc = lks_sampling_check(sampling, prompt, n_prompt, &config, &err);
-    if (rc != (message ? LKS_EINVAL : LKS_OK) || (message && !strstr(err.message, message)))
+    if ((rc == LKS_OK) != !message || (message && !strstr(err.message, message)))
         fail_msg("%s: got '%s', want '%s'", name, err.message, message ? message : "");
+    return err;
 }
 
 static const int32_t zeros[300];
@@ -70,7 +71,7 @@ static void lengths_must_fit_the_context_and_the_cache(void **state)
         {"fills the cache", 128, 1, NULL},
         {"only scored, fills the cache", 128, 0, NULL},
         {"a token over the cache", 128, 2, "KV cache holds 128 tokens"},
-        {"over the context", 257, 0, "257 tokens, but the maximum context length is 256"},
+        {"over the context", 257, 0, "context length is 256 tokens, but the prompt has 257"},
         {"grows over the context", 200, 57, "lower max_tokens to 56"},
         {"overflows 32 bits", 2, INT32_MAX, "maximum context length is 256"},
     };
@@ -80,7 +81,12 @@ static void lengths_must_fit_the_context_and_the_cache(void **state)
         lks_sampling sampling = lks_sampling_defaults();
 
         sampling.max_tokens = cases[i].max_tokens;
-        expect(cases[i].name, &sampling, zeros, (size_t)cases[i].length, cases[i].message);
+
+        const lks_error err =
+            expect(cases[i].name, &sampling, zeros, (size_t)cases[i].length, cases[i].message);
+
+        if (cases[i].message)
+            assert_int_equal(err.status, cases[i].length > 0 ? LKS_ECONTEXT : LKS_EINVAL);
     }
 }
 
@@ -137,7 +143,7 @@ static void lists_have_limits(void **state)
         sampling.stop_token_ids = ids + cases[i].first_stop;
         sampling.n_stop_token_ids = (size_t)cases[i].n_stops;
         sampling.n_logit_bias = (size_t)cases[i].n_biases;
-        sampling.cache_salt = (lks_salt){(const char *)ids, (size_t)cases[i].salt_size};
+        sampling.cache_salt = (lks_salt){(const char *)ids, (size_t)cases[i].salt_size, 0};
         expect(cases[i].name, &sampling, zeros, 1, cases[i].message);
     }
     sampling.cache_salt.size = 0;

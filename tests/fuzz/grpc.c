@@ -51,10 +51,10 @@ static void echo(void *context, lks_rpc_call *call, const void *request)
         lks_rpc_call_finish(call, LKS_RPC_OK, NULL);
 }
 
-static bool authorize(void *context, const char *value, size_t size)
+static int authorize(void *context, const char *value, size_t size)
 {
     (void)context;
-    return !value || lks_text_is((lks_text){value, size}, "key");
+    return !value || lks_text_is((lks_text){value, size}, "key") ? 0 : -1;
 }
 
 static void start_server(void)

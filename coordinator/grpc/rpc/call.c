@@ -26,7 +26,7 @@ lks_rpc_call *lks_rpc_call_create(lks_connection *connection, int32_t stream)
 
     call->connection = connection;
     call->stream = stream;
-    call->authorized = options->authorize(options->context, NULL, 0);
+    call->key = options->authorize(options->context, NULL, 0);
     call->input = lks_rpc_need(evbuffer_new());
     call->output = lks_rpc_need(evbuffer_new());
     LIST_INSERT_HEAD(&connection->calls, call, link);
@@ -221,6 +221,11 @@ void lks_rpc_call_keep(lks_rpc_call *call, void *state, void (*cleanup)(void *st
     call->cleanup = cleanup;
 }
 
+int lks_rpc_call_key(const lks_rpc_call *call)
+{
+    return call->key;
+}
+
 void *lks_rpc_call_state(const lks_rpc_call *call)
 {
     return call->state;
@@ -316,7 +321,7 @@ void lks_rpc_call_take_header(lks_rpc_call *call, nghttp2_vec name, nghttp2_vec 
     } else if (is(name, "content-type")) {
         call->is_grpc = names_grpc(value);
     } else if (is(name, "authorization") && call->metadata_size <= LKS_RPC_MAX_METADATA) {
-        call->authorized = options->authorize(options->context, text, value.len);
+        call->key = options->authorize(options->context, text, value.len);
     } else if (is(name, "grpc-timeout")) {
         call->has_timeout = true;
         call->bad_timeout = !lks_rpc_parse_timeout(text, value.len, &call->timeout);
@@ -334,7 +339,7 @@ static void start(lks_rpc_call *call)
         lks_rpc_call_fail(call, LKS_RPC_RESOURCE_EXHAUSTED,
                           "the metadata has %zu bytes, but the limit is %d", call->metadata_size,
                           LKS_RPC_MAX_METADATA);
-    else if (!call->authorized && !(service && service->open))
+    else if (call->key < 0 && !(service && service->open))
         lks_rpc_call_finish(call, LKS_RPC_UNAUTHENTICATED,
                             "the API key is missing or wrong: send 'authorization: Bearer KEY'");
     else if (!service || !call->method)

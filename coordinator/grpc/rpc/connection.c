@@ -281,7 +281,8 @@ static void say_goodbye(lks_connection *connection, const char *why)
 
     for (lks_rpc_call *call = LIST_FIRST(&connection->calls); call; call = LIST_NEXT(call, link))
         if (!call->finished)
-            lks_rpc_call_finish(call, LKS_RPC_UNAVAILABLE, why);
+            lks_rpc_call_finish(call, LKS_RPC_UNAVAILABLE,
+                                call->key < 0 ? "the server has stopped" : why);
     if (write_socket(connection) && nghttp2_session_terminate_session(session, 0) == 0)
         write_socket(connection);
 }

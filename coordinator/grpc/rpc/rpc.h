@@ -56,8 +56,9 @@ typedef struct {
 typedef struct {
     struct event_base *base;
     size_t max_message;
-    /* Judges the value of a call's "authorization" header, which is NULL if it has none. */
-    bool (*authorize)(void *context, const char *value, size_t size);
+    /* Judges the value of a call's "authorization" header, which is NULL if it has none.
+     * Returns the number of the caller's key, or -1 to refuse it. */
+    int (*authorize)(void *context, const char *value, size_t size);
     void *context;
 } lks_rpc_options;
 
@@ -75,7 +76,8 @@ void lks_rpc_accept(lks_rpc *rpc, int fd);
 /* Whether a finished call's replies are still waiting to be written. */
 bool lks_rpc_has_output(const lks_rpc *rpc);
 
-/* Ends open calls with UNAVAILABLE and `why`, and writes what the sockets take without waiting. */
+/* Ends open calls with UNAVAILABLE, and writes what the sockets take without waiting. Only those
+ * with a key are told `why`. */
 void lks_rpc_destroy(lks_rpc *rpc, const char *why);
 
 /* For objects of libevent and nghttp2, which fail only for want of memory. */
@@ -86,6 +88,9 @@ void *lks_rpc_need(void *object) LKS_NEVER_NULL;
 /* cleanup(state) runs exactly once: inside lks_rpc_call_finish, or when the call is cancelled,
  * passes its deadline or loses its connection. It must not use the call. */
 void lks_rpc_call_keep(lks_rpc_call *call, void *state, void (*cleanup)(void *state));
+
+/* What `authorize` returned. */
+int lks_rpc_call_key(const lks_rpc_call *call);
 
 /* NULL before lks_rpc_call_keep. */
 void *lks_rpc_call_state(const lks_rpc_call *call);

@@ -25,7 +25,8 @@ struct lks_rpc_call {
     const lks_rpc_method *method;
     char path[96]; /* cut short, for a message */
     size_t metadata_size;
-    bool is_post, is_grpc, authorized, has_timeout, bad_timeout;
+    int key; /* -1 if it is not authorized */
+    bool is_post, is_grpc, has_timeout, bad_timeout;
     double timeout;
     struct event *deadline;
 
