@@ -1,7 +1,9 @@
 """The template language against jinja2."""
 
+import contextlib
 import random
 import re
+import unicodedata
 
 import pytest
 from jinja_reference import render
@@ -59,6 +61,28 @@ EXPRESSIONS = {
         s.find('w'), s.find('z'), s.count('l'), '-'.join(['a', 'b']), 'a\r\nb\n\nc\n'.splitlines()
         'abc'.removeprefix('a'), 'abc'.removesuffix('bc'), 'abc'.removesuffix('x')
     """,
+    "format": """
+        '%s' | format(d), '%s and %r' | format(s, s), '%(b)03d%%' | format(**d), 1 | format
+        '%s' | format(x), '%s' | format(xs), '%s' | format((1, 2)), '%(a)s' | format(a=none)
+        '%s' % d, '%s' % xs, '%d-%d' % (1, 2.9), '%(b)s' % d, 'a' % (), '%5.1f|%-4s|' % (0.25, 'é')
+        '{} {}'.format(1, xs), '{1}{0}{1}'.format('a', 'b'), '<{i:d}>'.format(i=3), '{{}}'.format()
+        '{!r:é^9}'.format('a'), '{:}'.format(true), '{:3}'.format(true), '{b}'.format(**d)
+    """,
+    "case": """
+        'İﬁŉǆ'.upper(), 'İΣ ΟΔΟΣ. ΑΣ.Α Σ'.lower(), 'ﬁn ǆa ßΣ'.title(), 'ǆA' | capitalize
+    """,
+    "safe": """
+        (s | safe | trim | upper | lower | capitalize | indent | reverse) + '<'
+        [(s | safe)[1:] + '<', (s | safe) * 2 + '<', s | safe | title + '<'] | join
+        [s | safe | first + '<', s | safe | last + '<', (s | safe).title() + '<'] | join
+        [(s | safe).split()[0] + '<', (s | safe).splitlines()[0] + '<'] | join
+        [(s | safe).replace('l', '<') + '>', s | safe | replace('l', '<') + '>'] | join
+        ('-' | safe).join(['<', '>' | safe]) + '&'
+        (s | safe).removeprefix(' ').strip('x ') + '<'
+    """,
+    "unpacking": """
+        range(*xs[1:]) | list, dict(d, **{'b': 2, 'z': 3}), dict(a=1, **{}), s | replace(*'lL')
+    """,
     "dict methods": """
         d.get('b'), d.get('z'), d.get('z', 0), d.keys() | list, d.values() | list, d.items() | list
     """,
@@ -100,6 +124,7 @@ EXPRESSIONS = {
         range(3) | list, range(1, 4) | list, range(5, -1, -2) | list, range(0) | list
         dict(a=1), dict(d, b=2), dict([('a', 1)]), namespace(a=1).a, namespace({'a': 2}).a
         strftime_now('%d %b %Y'), strftime_now('%A %H:%M:%S %j %%'), strftime_now('')
+        strftime_now('[%z%Z] %f %-d %%z')
         strftime_now is defined, tools is none, documents is none, add_generation_prompt
     """,
 }
@@ -131,6 +156,7 @@ STATEMENTS = {
     "recursive macro": "{% macro m(n) %}{% if n %}{{ n }}{{ m(n - 1) }}{% endif %}{% endmacro %}"
     "{{ m(20) }}",
     "comments": "a {# {{ x\n #}\n  {#- c -#}  b\n  {# d #} e",
+    "raw": "{% raw %}\n{{ x }}{% if %}{# a\n  {% endraw %}\nb {%- raw -%} c {%- endraw -%} d",
     "line ends": "a\r\nb\rc{{ 'd\r\ne' }}\n\n",
     "indented blocks": "  {% if 1 %}\n\ta\n  {%+ endif +%}\n  {{ 1 }}\n x {% if 1 %} {% endif %}",
     "unknown filter not reached": "{% if false %}{{ 1 | fromjson }}{% endif %}a",
@@ -171,6 +197,8 @@ def test_white_space_control(tmp_path):
         left, right = rng.choices(["", "", "-", "+"], k=2)
         tags = [f"{{%{left} set a = 1 {right}%}}", f"{{#{left} c {right}#}}"]
         tags.append(f"{{{{{left} 1 {right.strip('+')}}}}}")
+        inner = rng.choice(["", " ", "\n", "\n x\n "])
+        tags.append(f"{{%{left} raw {right.strip('+')}%}}{inner}{{%{right} endraw {left}%}}")
         return rng.choice([*tags, " ", "  ", "\t", "\n", "\n", "\r\n", "\xa0", "x"])
 
     requests = [
@@ -187,6 +215,40 @@ def test_floats_print_as_in_python(tmp_path):
         for _ in range(3000)
     ]
     assert run(tmp_path, "{{ numbers }}", numbers=numbers) == {"text": str(numbers)}
+
+
+def test_format_specifications(tmp_path):
+    """Whatever Python formats comes out the same, but for a float's precision without a type."""
+    rng, requests, wanted = random.Random(4), [], []
+    values = [0, 7, -255, -(2**63), True, 0.0, -0.0, 2.5, -1e-7, 1e22, 1234.5678, "", "né", None]
+    while len(requests) < 3000:
+        value, width = rng.choice(values), rng.choice(["", "1", "12"])
+        precision, kind = rng.choice(["", "", ".0", ".3"]), rng.choice("sdoxXeEfFgG")
+        flags = "".join(rng.choices("-+ #0", k=rng.randint(0, 3)))
+        start = "".join(map(rng.choice, [["", "", "<", "é^", "*=", ">>"], [*"+- ", "", "", ""]]))
+        start += rng.choice(["", "", "#", "0", "#0"])
+        percent = rng.random() < 0.5
+        if percent:
+            spec = f"%{flags}{width}{precision}{kind}"
+        else:
+            kind = kind if precision or "#" in start else rng.choice([kind, "b", ""])
+            spec = f"{{:{start}{width}{precision}{kind}}}"
+        with contextlib.suppress(TypeError, ValueError):
+            if value != 1e22 or kind != "d":  # That needs more than 64 bits.
+                wanted.append(spec % (value,) if percent else spec.format(value))
+                template = "{{ f % (v,) }}" if percent else "{{ f.format(v) }}"
+                requests.append(request(template, f=spec, v=value))
+    for sent, reply, want in zip(requests, drive("chat", requests, tmp_path), wanted, strict=True):
+        assert reply == {"text": want}, sent["kwargs"]
+
+
+def test_every_letter_changes_case_as_in_python(tmp_path):
+    old = [chr(c) for c in range(0x10000) if unicodedata.ucd_3_2_0.category(chr(c))[0] == "L"]
+    # Later versions of Unicode gave these two a capital, and Python may not know of it yet.
+    text = " ".join(c for c in old if c not in "\u019b\u0264")
+    for method in ["upper", "lower"]:
+        got = run(tmp_path, f"{{{{ t.{method}() }}}}", t=text)["text"]
+        assert got.split() == getattr(text, method)().split()
 
 
 def test_gathering_text_in_a_variable_takes_linear_memory(tmp_path):
@@ -227,16 +289,23 @@ ERRORS = {
     "open tag": ("{{ 1", "the template ends"),
     "open string": ("{{ 'a }}", "string is not closed"),
     "open comment": ("{# a", "comment is not closed"),
+    "open raw block": ("{% raw %}a{% endra %}", "raw block is not closed"),
+    "too few values": ("{{ '%s %s' % 1 }}", "too few values"),
+    "too many values": ("{{ '%s' | format(1, 2) }}", "too many values"),
+    "unnamed value": ("{{ '{a}'.format(b=1) }}", "no value named 'a'"),
+    "open field": ("{{ 'a{'.format(1) }}", "the format 'a{' is malformed"),
+    "text as a number": ("{{ '%d' % 'a' }}", "expected an integer"),
+    "stars on a list": ("{{ dict(**xs) }}", "cannot apply ** to a list"),
     "stray break": ("{% break %}", "outside a loop"),
     "stray symbol": ("{{ 1 § 2 }}", "not '§'"),
 }
 # jinja2 would render these, or try for ever.
 REFUSALS = {
-    **{tag: (f"{{% {tag} %}}", f"the tag '{tag}'") for tag in ["include", "raw", "call", "with"]},
+    **{tag: (f"{{% {tag} %}}", f"the tag '{tag}'") for tag in ["include", "call", "with"]},
     "recursive loop": ("{% for a in xs recursive %}{% endfor %}", "recursive loop"),
-    "percent": ("{{ '%d' % 1 }}", "formatting a string"),
-    "format": ("{{ '{}'.format(1) }}", "the method 'format'"),
-    "star": ("{{ range(*xs) }}", "unpacking arguments"),
+    "grouped digits": ("{{ '{:,}'.format(1000) }}", "the format '{:,}'"),
+    "wide field": ("{{ '%99999999999d' % 1 }}", "the format '%9"),
+    "safe format": ("{{ '%s' | safe | format('<') }}", "marked safe"),
     "cycle": ("{% for a in xs %}{{ loop.cycle(1) }}{% endfor %}", "loop.cycle"),
     "overflow": ("{{ 9 ** 99 }}", "more than 64 bits"),
     "steps": (

@@ -82,12 +82,12 @@ static lks_value take(lks_run *run, lks_value value, int64_t start, int64_t step
     lks_builder out = {0};
 
     if (step == 1)
-        return LKS_STRING(lks_text_slice(text, at, move_over(text, at, count)));
+        return lks_string_like(value, lks_text_slice(text, at, move_over(text, at, count)));
     for (int64_t i = 0; i < count; i++) {
         at = move_over(text, at, i > 0 ? step : 0);
         lks_builder_add(run, &out, lks_text_slice(text, at, move_over(text, at, 1)));
     }
-    return LKS_STRING(lks_builder_text(&out));
+    return lks_string_like(value, lks_builder_text(&out));
 }
 
 lks_value lks_value_item(lks_run *run, lks_value value, lks_value key)

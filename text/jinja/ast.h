@@ -15,6 +15,7 @@ typedef enum {
     LKS_N_FILTER,    /* a | name(b, ...) */
     LKS_N_TEST,      /* a is name(b, ...) */
     LKS_N_NAMED,     /* name=a, among arguments or parameters; a parameter's a may be NULL */
+    LKS_N_UNPACK,    /* among arguments: *a if `variant` is 1, and **a if it is 2 */
     LKS_N_NOT,       /* not a */
     LKS_N_SIGN,      /* a times `variant`, which is 1 or -1 */
     LKS_N_AND,       /* a and b */

@@ -53,6 +53,9 @@ lks_value lks_string_case(lks_run *run, const lks_call *call);    /* the variant
 lks_value lks_string_strip(lks_run *run, const lks_call *call);   /* the variant is an lks_ends */
 lks_value lks_string_replace(lks_run *run, const lks_call *call); /* old, new, count */
 
+/* Python's str.format(). */
+lks_value lks_string_format(lks_run *run, const lks_call *call);
+
 /* Python's splitlines(), and its join() after str() of each item. */
 lks_value lks_string_lines(lks_run *run, lks_text text);
 lks_value lks_string_join(lks_run *run, lks_text separator, const lks_values *items);

@@ -30,6 +30,22 @@ static lks_value make_container(lks_run *run, lks_scope *scope, const lks_node *
     return result;
 }
 
+static void unpack(lks_run *run, lks_value value, bool by_name, lks_arguments *arguments)
+{
+    if (by_name && value.type != LKS_V_DICT)
+        lks_value_refuse(run, "apply ** to", value);
+
+    const lks_values *items = by_name ? value.values : lks_value_items(run, value);
+
+    for (size_t i = 0; i < items->count; i += 1 + by_name) {
+        if (by_name)
+            lks_dict_set(run, &arguments->named, LKS_STRING(lks_value_string(run, items->items[i])),
+                         items->items[i + 1]);
+        else
+            lks_values_push(run, &arguments->positional, items->items[i]);
+    }
+}
+
 static lks_arguments gather(lks_run *run, lks_scope *scope, const lks_node *list)
 {
     lks_arguments arguments = {0};
@@ -38,6 +54,8 @@ static lks_arguments gather(lks_run *run, lks_scope *scope, const lks_node *list
         if (list->kind == LKS_N_NAMED)
             lks_dict_set(run, &arguments.named, LKS_STRING(list->name),
                          lks_evaluate(run, scope, list->a));
+        else if (list->kind == LKS_N_UNPACK)
+            unpack(run, lks_evaluate(run, scope, list->a), list->variant == 2, &arguments);
         else
             lks_values_push(run, &arguments.positional, lks_evaluate(run, scope, list));
     }

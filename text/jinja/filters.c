@@ -88,8 +88,9 @@ static lks_value filter_items(lks_run *run, const lks_call *call)
 
 static lks_value filter_end(lks_run *run, const lks_call *call)
 {
-    const lks_value items = call->self.type == LKS_V_STRING ? call->self : filter_list(run, call);
+    lks_value items = call->self.type == LKS_V_STRING ? call->self : filter_list(run, call);
 
+    items.markup &= call->variant < 0; /* jinja2 indexes for the last, but iterates for the first */
     return lks_value_item(run, items, LKS_INT(call->variant));
 }
 
@@ -302,7 +303,19 @@ static lks_value filter_indent(lks_run *run, const lks_call *call)
             lks_builder_add(run, &out, indent);
         lks_builder_add(run, &out, line);
     }
-    return LKS_STRING(lks_builder_text(&out));
+    return lks_string_like(call->self, lks_builder_text(&out));
+}
+
+static lks_value filter_format(lks_run *run, const lks_call *call)
+{
+    lks_arguments given = *call->given;
+
+    if (given.named.count > 0 && given.positional.count > 0)
+        lks_run_fail(run, LKS_EINVAL, "format takes named or unnamed arguments, not both");
+    return lks_string_percent(run, filter_string(run, call),
+                              given.named.count > 0
+                                  ? (lks_value){.type = LKS_V_DICT, .values = &given.named}
+                                  : (lks_value){.type = LKS_V_TUPLE, .values = &given.positional});
 }
 
 static lks_value filter_tojson(lks_run *run, const lks_call *call)
@@ -332,6 +345,7 @@ const lks_builtin lks_filters[] = {
     {"dictsort", filter_dictsort, {"case_sensitive", "by", "reverse"}, 0, 0},
     {"first", filter_end, {0}, 0, 0},
     {"float", filter_float, {"default"}, 0, 0},
+    {"format", filter_format, {"*"}, 0, 0},
     {"indent", filter_indent, {"width", "first", "blank"}, 0, 0},
     {"int", filter_int, {"default"}, 0, 0},
     {"items", filter_items, {0}, 0, 0},

@@ -84,6 +84,42 @@ static lks_lexeme read_data(lks_lexer *l, size_t tag)
     return data;
 }
 
+/* If the block tag at `tag` holds `word` alone, where it ends. Otherwise 0. */
+static size_t bare_tag_end(const lks_lexer *l, size_t tag, const char *word)
+{
+    const char *s = l->source.data;
+    lks_lexer ahead = *l;
+
+    ahead.at = tag + (s[tag + 2] == '-' || s[tag + 2] == '+' ? 3 : 2);
+    skip_spaces(&ahead);
+    if (!lks_text_starts_with(rest(&ahead), lks_text_of(word)))
+        return 0;
+    ahead.at += strlen(word);
+    skip_spaces(&ahead);
+    ahead.at += s[ahead.at] == '-' || s[ahead.at] == '+';
+    return lks_text_starts_with(rest(&ahead), lks_text_of("%}")) ? ahead.at + 2 : 0;
+}
+
+/* The text from `start` to the next endraw tag. Unlike other tags, raw keeps its line end. */
+static lks_lexeme read_raw(lks_lexer *l, size_t start)
+{
+    size_t tag = start, end = 0;
+
+    l->at = start;
+    close_tag(l, l->source.data[start - 3], false);
+    for (; (tag = lks_text_find(l->source, tag, lks_text_of("{%"))) < l->source.size; tag += 2)
+        if ((end = bare_tag_end(l, tag, "endraw")) > 0)
+            break;
+    if (end == 0)
+        lks_run_fail(l->run, LKS_EFORMAT, "a raw block is not closed");
+
+    const lks_lexeme data = read_data(l, tag);
+
+    l->at = end;
+    close_tag(l, l->source.data[end - 3], true);
+    return data;
+}
+
 static lks_lexeme read_outside(lks_lexer *l)
 {
     const char *s = l->source.data;
@@ -98,6 +134,9 @@ static lks_lexeme read_outside(lks_lexer *l)
             return take(l, LKS_LEX_END, 0);
         const char kind = s[tag + 1];
         const size_t size = s[tag + 2] == '-' || s[tag + 2] == '+' ? 3 : 2;
+        const size_t raw = kind == '%' ? bare_tag_end(l, tag, "raw") : 0;
+        if (raw > 0)
+            return read_raw(l, raw);
         if (kind != '#') {
             l->closer = kind == '{' ? '}' : '%';
             return take(l, kind == '{' ? LKS_LEX_PRINT_START : LKS_LEX_BLOCK_START, size);

@@ -1,6 +1,4 @@
 /* Python's methods of strings and dicts. None of them changes its owner. */
-#include <utf8proc.h>
-
 #include "text/jinja/builtins.h"
 
 /* `self` as text, paid for as if it were read once. */
@@ -19,38 +17,6 @@ static uint64_t how_many(lks_run *run, lks_value count)
                                               : (uint64_t)lks_value_integer(run, count);
 }
 
-static bool next_is_capital(lks_case style, uint32_t c)
-{
-    if (style == LKS_CASE_TITLE_METHOD) {
-        const utf8proc_category_t category = utf8proc_category((int32_t)c);
-
-        return category < UTF8PROC_CATEGORY_LU || category > UTF8PROC_CATEGORY_LT;
-    }
-    if (style == LKS_CASE_TITLE_FILTER)
-        return lks_char_is_python_space(c) || (c > 0 && c < 0x80 && strchr("-({[<", (int)c));
-    return style == LKS_CASE_UPPER;
-}
-
-lks_value lks_string_case(lks_run *run, const lks_call *call)
-{
-    const lks_text text = subject(run, call);
-    const lks_case style = (lks_case)call->variant;
-    bool capital = style != LKS_CASE_LOWER;
-    lks_builder out = {0};
-
-    for (size_t at = 0; at < text.size;) {
-        const int32_t c = (int32_t)lks_utf8_next(text.data, &at);
-
-        if (capital && c == 0xDF)
-            lks_builder_puts(run, &out, style == LKS_CASE_UPPER ? "SS" : "Ss");
-        else
-            lks_builder_put_char(run, &out,
-                                 (uint32_t)(capital ? utf8proc_toupper(c) : utf8proc_tolower(c)));
-        capital = next_is_capital(style, (uint32_t)c);
-    }
-    return LKS_STRING(lks_builder_text(&out));
-}
-
 static bool is_among(lks_run *run, lks_text set, lks_text character)
 {
     lks_run_spend_bytes(run, set.size);
@@ -63,7 +29,7 @@ lks_value lks_string_strip(lks_run *run, const lks_call *call)
     size_t start = 0, end = text.size;
 
     if (lks_value_is(call->arg[0], LKS_NOT_GIVEN))
-        return LKS_STRING(lks_text_strip(text, (lks_ends)call->variant));
+        return lks_string_like(call->self, lks_text_strip(text, (lks_ends)call->variant));
     const lks_text set = lks_value_string(run, call->arg[0]);
     for (size_t at = start; call->variant & LKS_LEFT && start < end; start = at) {
         lks_utf8_next(text.data, &at);
@@ -75,7 +41,7 @@ lks_value lks_string_strip(lks_run *run, const lks_call *call)
         if (!is_among(run, set, lks_text_slice(text, at, end)))
             break;
     }
-    return LKS_STRING(lks_text_slice(text, start, end));
+    return lks_string_like(call->self, lks_text_slice(text, start, end));
 }
 
 static void push_text(lks_run *run, lks_value list, lks_text text, size_t start, size_t end)
@@ -124,13 +90,30 @@ static lks_value split_words(lks_run *run, lks_text text, uint64_t cuts)
     return words;
 }
 
+/* Gives a new list of strings the mark of the one that they came from. */
+static lks_value parts_of(lks_value source, lks_value parts)
+{
+    for (size_t i = 0; i < parts.values->count; i++)
+        parts.values->items[i].markup = source.markup;
+    return parts;
+}
+
+/* A string that one of `owner`'s methods puts into its result. */
+static lks_value taken_in(lks_run *run, lks_value owner, lks_value string)
+{
+    lks_value_string(run, string);
+    return owner.markup ? lks_string_as_markup(run, string) : string;
+}
+
 static lks_value method_split(lks_run *run, const lks_call *call)
 {
     if (lks_value_is(call->arg[0], LKS_NOT_GIVEN))
-        return split_words(run, subject(run, call), how_many(run, call->arg[1]));
+        return parts_of(call->self,
+                        split_words(run, subject(run, call), how_many(run, call->arg[1])));
     if (lks_value_string(run, call->arg[0]).size == 0)
         lks_run_fail(run, LKS_EINVAL, "split was given an empty separator");
-    return split_at(run, subject(run, call), call->arg[0].text, how_many(run, call->arg[1]));
+    return parts_of(call->self, split_at(run, subject(run, call), call->arg[0].text,
+                                         how_many(run, call->arg[1])));
 }
 
 lks_value lks_string_lines(lks_run *run, lks_text text)
@@ -156,7 +139,7 @@ lks_value lks_string_lines(lks_run *run, lks_text text)
 
 static lks_value method_splitlines(lks_run *run, const lks_call *call)
 {
-    return lks_string_lines(run, subject(run, call));
+    return parts_of(call->self, lks_string_lines(run, subject(run, call)));
 }
 
 lks_value lks_string_join(lks_run *run, lks_text separator, const lks_values *items)
@@ -175,10 +158,11 @@ lks_value lks_string_join(lks_run *run, lks_text separator, const lks_values *it
 static lks_value method_join(lks_run *run, const lks_call *call)
 {
     const lks_values *items = lks_value_items(run, call->arg[0]);
+    lks_values *strings = lks_value_container(run, LKS_V_LIST).values;
 
     for (size_t i = 0; i < items->count; i++)
-        lks_value_string(run, items->items[i]);
-    return lks_string_join(run, call->self.text, items);
+        lks_values_push(run, strings, taken_in(run, call->self, items->items[i]));
+    return lks_string_like(call->self, lks_string_join(run, call->self.text, strings).text);
 }
 
 lks_value lks_string_replace(lks_run *run, const lks_call *call)
@@ -187,6 +171,14 @@ lks_value lks_string_replace(lks_run *run, const lks_call *call)
                                      how_many(run, call->arg[2]));
 
     return lks_string_join(run, lks_value_print(run, call->arg[1]), parts.values);
+}
+
+static lks_value method_replace(lks_run *run, const lks_call *call)
+{
+    lks_call plain = *call;
+
+    plain.arg[1] = taken_in(run, call->self, call->arg[1]);
+    return lks_string_like(call->self, lks_string_replace(run, &plain).text);
 }
 
 static lks_value method_count(lks_run *run, const lks_call *call)
@@ -231,8 +223,9 @@ static lks_value method_remove_affix(lks_run *run, const lks_call *call)
     const lks_text text = call->self.text;
     const size_t cut = has_affix(run, call, call->arg[0]) ? call->arg[0].text.size : 0;
 
-    return LKS_STRING(call->variant == LKS_LEFT ? lks_text_slice(text, cut, text.size)
-                                                : lks_text_slice(text, 0, text.size - cut));
+    return lks_string_like(call->self, call->variant == LKS_LEFT
+                                           ? lks_text_slice(text, cut, text.size)
+                                           : lks_text_slice(text, 0, text.size - cut));
 }
 
 static lks_value method_get(lks_run *run, const lks_call *call)
@@ -262,12 +255,13 @@ static const lks_builtin string_methods[] = {
     {"count", method_count, {"sub"}, 1, 0},
     {"endswith", method_has_affix, {"suffix"}, 1, LKS_RIGHT},
     {"find", method_find, {"sub"}, 1, 0},
+    {"format", lks_string_format, {"*"}, 0, 0},
     {"join", method_join, {"iterable"}, 1, 0},
     {"lower", lks_string_case, {0}, 0, LKS_CASE_LOWER},
     {"lstrip", lks_string_strip, {"chars"}, 0, LKS_LEFT},
     {"removeprefix", method_remove_affix, {"prefix"}, 1, LKS_LEFT},
     {"removesuffix", method_remove_affix, {"suffix"}, 1, LKS_RIGHT},
-    {"replace", lks_string_replace, {"old", "new", "count"}, 2, 0},
+    {"replace", method_replace, {"old", "new", "count"}, 2, 0},
     {"rstrip", lks_string_strip, {"chars"}, 0, LKS_RIGHT},
     {"split", method_split, {"sep", "maxsplit"}, 0, 0},
     {"splitlines", method_splitlines, {0}, 0, 0},

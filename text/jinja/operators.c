@@ -16,8 +16,7 @@ static lks_value join_strings(lks_run *run, lks_value left, lks_text right)
     return left;
 }
 
-/* Adding a plain string to one marked `safe` escapes it for HTML, even with autoescape off. */
-static lks_value as_markup(lks_run *run, lks_value string)
+lks_value lks_string_as_markup(lks_run *run, lks_value string)
 {
     static const char special[] = "&<>'\"";
     static const char *const entities[] = {"&amp;", "&lt;", "&gt;", "&#39;", "&#34;"};
@@ -43,8 +42,8 @@ static void append_items(lks_run *run, lks_values *to, const lks_values *from)
 
 static lks_value add_sequences(lks_run *run, lks_value a, lks_value b)
 {
-    if (a.type == LKS_V_STRING && (a.markup || b.markup))
-        return join_strings(run, as_markup(run, a), as_markup(run, b).text);
+    if (a.type == LKS_V_STRING && (a.markup || b.markup)) /* even with autoescape off */
+        return join_strings(run, lks_string_as_markup(run, a), lks_string_as_markup(run, b).text);
     if (a.type == LKS_V_STRING)
         return join_strings(run, a, b.text);
 
@@ -57,8 +56,8 @@ static lks_value add_sequences(lks_run *run, lks_value a, lks_value b)
 static lks_value repeat(lks_run *run, lks_value sequence, int64_t times)
 {
     const bool is_string = sequence.type == LKS_V_STRING;
-    lks_value result =
-        is_string ? LKS_STRING(lks_text_of("")) : lks_value_container(run, sequence.type);
+    lks_value result = is_string ? lks_string_like(sequence, lks_text_of(""))
+                                 : lks_value_container(run, sequence.type);
 
     for (int64_t i = 0; i < times; i++) {
         lks_run_spend(run, 1);
@@ -154,7 +153,7 @@ static lks_value arithmetic(lks_run *run, lks_operator op, lks_value a, lks_valu
     if (op == LKS_OP_MULTIPLY && lks_value_is(b, sequences) && lks_value_is(a, LKS_INTEGERS))
         return repeat(run, b, a.integer);
     if (op == LKS_OP_MODULO && a.type == LKS_V_STRING)
-        lks_run_fail(run, LKS_EUNSUPPORTED, "formatting a string with %% is not supported");
+        return lks_string_percent(run, a, b);
     if (a.type == LKS_V_UNDEFINED || b.type == LKS_V_UNDEFINED)
         lks_value_refuse(run, "use", a.type == LKS_V_UNDEFINED ? a : b);
     lks_run_fail(run, LKS_EINVAL, "cannot apply %s to %s and %s", symbols[op],

@@ -72,9 +72,14 @@ static lks_node *parse_pair(lks_parser *p)
 static lks_node *parse_argument(lks_parser *p)
 {
     lks_parser ahead = *p;
+    const int stars = lks_parser_accept(p, "**") ? 2 : lks_parser_accept(p, "*");
 
-    if (lks_parser_sees(p, "*") || lks_parser_sees(p, "**"))
-        lks_run_fail(p->run, LKS_EUNSUPPORTED, "unpacking arguments with * or ** is not supported");
+    if (stars > 0) {
+        lks_node *unpack = lks_parser_node(p, LKS_N_UNPACK, lks_parse_expression(p));
+
+        unpack->variant = stars;
+        return unpack;
+    }
     if (p->current.kind == LKS_LEX_NAME)
         lks_parser_advance(&ahead);
     if (p->current.kind != LKS_LEX_NAME || !lks_parser_accept(&ahead, "="))

@@ -166,13 +166,14 @@ lks_text lks_value_to_json(lks_run *run, lks_value value, const lks_json_style *
     return lks_builder_text(&p.out);
 }
 
+lks_text lks_value_repr(lks_run *run, lks_value value)
+{
+    return lks_value_to_json(run, value, NULL);
+}
+
 lks_text lks_value_print(lks_run *run, lks_value value)
 {
-    printer p = {.run = run};
-
     if (value.type == LKS_V_STRING)
         return value.text;
-    if (value.type != LKS_V_UNDEFINED)
-        print_value(&p, value);
-    return lks_builder_text(&p.out);
+    return value.type == LKS_V_UNDEFINED ? lks_text_of("") : lks_value_repr(run, value);
 }

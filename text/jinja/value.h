@@ -75,6 +75,12 @@ static inline bool lks_value_is(lks_value value, unsigned types)
     return types >> value.type & 1;
 }
 
+/* A string made from `source`, whose mark it keeps. */
+static inline lks_value lks_string_like(lks_value source, lks_text text)
+{
+    return (lks_value){.type = LKS_V_STRING, .markup = source.markup, .text = text};
+}
+
 /* ---- value.c ---- */
 
 /* An empty list, tuple, generator, dict or namespace, and the ways to fill one. */
@@ -108,8 +114,9 @@ lks_text lks_value_string(lks_run *run, lks_value value);
 
 /* ---- print.c ---- */
 
-/* Python's str(). */
+/* Python's str() and repr(). */
 lks_text lks_value_print(lks_run *run, lks_value value);
+lks_text lks_value_repr(lks_run *run, lks_value value);
 
 /* The arguments of Python's json.dumps(). */
 typedef struct {
@@ -119,6 +126,11 @@ typedef struct {
 } lks_json_style;
 
 lks_text lks_value_to_json(lks_run *run, lks_value value, const lks_json_style *style);
+
+/* ---- format.c ---- */
+
+/* format % given, where `format` is a string. */
+lks_value lks_string_percent(lks_run *run, lks_value format, lks_value given);
 
 /* ---- operators.c ---- */
 
@@ -142,6 +154,10 @@ typedef enum {
 } lks_operator;
 
 lks_value lks_value_operate(lks_run *run, lks_operator op, lks_value a, lks_value b);
+
+/* As a string that is marked `safe` takes this one in: escaped for HTML, unless it is marked too.
+ */
+lks_value lks_string_as_markup(lks_run *run, lks_value string);
 
 /* A stable sort of `items` by keys[items->count], into a new list. */
 lks_value lks_values_sort(lks_run *run, const lks_values *items, const lks_value *keys,
