@@ -11,10 +11,10 @@
 #define END_MARK "CONTINUE_FINAL_MESSAGE_TAG"
 
 struct lks_chat {
+    lks_buf source;
     lks_template *template;
     json_t *variables; /* those that a request may override; never changed after loading */
     json_t *defaults;  /* the ones among them that lks_chat_set_defaults gave, or NULL */
-    uint64_t identity;
 };
 
 static lks_status read_override(const char *override, lks_buf *source, lks_error *err)
@@ -71,25 +71,38 @@ static json_t *default_variables(const json_t *settings)
     return variables;
 }
 
+/* A tokenizer_config.json would compile, and put its braces and quotes into every prompt. */
+static lks_status compile(lks_chat *chat, lks_error *err)
+{
+    const lks_text source = lks_buf_text(&chat->source);
+    json_t *json = json_loadb(source.data, source.size, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
+    const bool wrapped = json_is_string(json) || json_object_get(json, "chat_template");
+
+    json_decref(json);
+    if (wrapped)
+        return lks_fail(err, LKS_EFORMAT, "it is JSON: give the template alone, without quotes");
+    return lks_template_compile(source, &chat->template, err);
+}
+
 lks_status lks_chat_load(const char *folder, const char *override, lks_chat **out, lks_error *err)
 {
-    lks_template *template = NULL;
-    lks_buf source = {0};
     json_t *settings;
-    lks_status rc;
 
     *out = NULL;
     LKS_TRY(lks_text_read_settings(folder, &settings, err));
-    rc = override ? read_override(override, &source, err)
-                  : read_source(folder, settings, &source, err);
-    if (rc == LKS_OK && lks_template_compile(lks_buf_text(&source), &template, err) != LKS_OK)
+
+    lks_chat *chat = lks_alloc(1, sizeof *chat);
+    lks_status rc = override ? read_override(override, &chat->source, err)
+                             : read_source(folder, settings, &chat->source, err);
+
+    chat->variables = default_variables(settings);
+    json_decref(settings);
+    if (rc == LKS_OK && compile(chat, err) != LKS_OK)
         rc = lks_error_wrap(err, "chat template");
     if (rc == LKS_OK)
-        *out = lks_memdup(&(lks_chat){template, default_variables(settings), NULL,
-                                      XXH3_64bits(source.data, source.size)},
-                          sizeof **out);
-    lks_buf_free(&source);
-    json_decref(settings);
+        *out = chat;
+    else
+        lks_chat_destroy(chat);
     return rc;
 }
 
@@ -97,6 +110,7 @@ void lks_chat_destroy(lks_chat *chat)
 {
     if (!chat)
         return;
+    lks_buf_free(&chat->source);
     lks_template_destroy(chat->template);
     json_decref(chat->variables);
     json_decref(chat->defaults);
@@ -105,7 +119,24 @@ void lks_chat_destroy(lks_chat *chat)
 
 uint64_t lks_chat_identity(const lks_chat *chat)
 {
-    return chat->identity;
+    uint64_t hash = XXH3_64bits(chat->source.data, chat->source.size);
+
+    /* A sum, as a template cannot see the order of its variables. */
+    for (void *it = json_object_iter(chat->variables); it;
+         it = json_object_iter_next(chat->variables, it)) {
+        const char *key = json_object_iter_key(it);
+        char *value = json_dumps(json_object_iter_value(it), JSON_COMPACT | JSON_ENCODE_ANY);
+
+        hash += XXH3_64bits_withSeed(value, strlen(value), XXH3_64bits(key, strlen(key)));
+        free(value);
+    }
+    return hash;
+}
+
+const char *lks_chat_source(const lks_chat *chat, size_t *size)
+{
+    *size = chat->source.size;
+    return lks_buf_text(&chat->source).data;
 }
 
 bool lks_chat_has_name(const lks_chat *chat, const char *name)
@@ -139,16 +170,6 @@ lks_status lks_chat_set_defaults(lks_chat *chat, const json_t *kwargs, lks_error
         return LKS_OK;
     chat->defaults = json_deep_copy(kwargs);
     json_object_update(chat->variables, chat->defaults);
-
-    /* A template sees the order of an inner object's keys, but not that of the variables. */
-    for (void *it = json_object_iter(chat->defaults); it;
-         it = json_object_iter_next(chat->defaults, it)) {
-        const char *key = json_object_iter_key(it);
-        char *value = json_dumps(json_object_iter_value(it), JSON_COMPACT | JSON_ENCODE_ANY);
-
-        chat->identity += XXH3_64bits_withSeed(value, strlen(value), XXH3_64bits(key, strlen(key)));
-        free(value);
-    }
     return LKS_OK;
 }
 

@@ -33,11 +33,14 @@ void lks_chat_destroy(lks_chat *chat);
  * request's null or "auto" leaves such a default in force. `kwargs` is copied. */
 lks_status lks_chat_set_defaults(lks_chat *chat, const json_t *kwargs, lks_error *err);
 
+/* The template as it was read, which the chat owns. */
+const char *lks_chat_source(const lks_chat *chat, size_t *size);
+
 /* Whether the template's code spells this word: as a variable or an attribute, or as a string. */
 bool lks_chat_has_name(const lks_chat *chat, const char *name);
 bool lks_chat_has_string(const lks_chat *chat, const char *string);
 
-/* For a fingerprint: a hash of the template and the defaults. */
+/* For a fingerprint: a hash of the template and of the variables that it starts with. */
 uint64_t lks_chat_identity(const lks_chat *chat);
 
 /* Appends the prompt to *text, which a failure leaves as it was. Encode it without special

@@ -25,6 +25,7 @@ static const struct {
 lks_status lks_text_read_file(const char *path, lks_buf *contents, lks_error *err)
 {
     lks_status rc = LKS_OK;
+    const lks_text mark = lks_text_of("\xEF\xBB\xBF");
     char block[1 << 14];
     FILE *file = fopen(path, "rbe");
 
@@ -32,8 +33,10 @@ lks_status lks_text_read_file(const char *path, lks_buf *contents, lks_error *er
         rc = errno == ENOENT ? LKS_ENOTFOUND : LKS_EIO;
         return lks_fail(err, rc, "cannot read %s: %s", path, strerror(errno));
     }
-    while (rc == LKS_OK && !feof(file)) {
+    for (bool first = true; rc == LKS_OK && !feof(file); first = false) {
         const size_t got = fread(block, 1, sizeof block, file);
+        const size_t skip =
+            first && lks_text_starts_with((lks_text){block, got}, mark) ? mark.size : 0;
 
         if (ferror(file))
             rc = lks_fail(err, LKS_EIO, "cannot read %s: %s", path, strerror(errno));
@@ -41,7 +44,7 @@ lks_status lks_text_read_file(const char *path, lks_buf *contents, lks_error *er
             rc = lks_fail(err, LKS_EFULL, "%s is larger than the limit of %d MiB", path,
                           LKS_MAX_TOKENIZER_FILE >> 20);
         else
-            lks_buf_add(contents, block, got);
+            lks_buf_add(contents, block + skip, got - skip);
     }
     fclose(file);
     return rc;

@@ -86,6 +86,19 @@ def test_order_of_sources(tmp_path):
     assert "not valid UTF-8 at byte 1" in ask(tmp_path)
 
 
+def test_byte_order_mark_stays_out_of_the_prompt(tmp_path):
+    config = json.dumps({"chat_template": "config"})
+    (tmp_path / "tokenizer_config.json").write_text(config, encoding="utf-8-sig")
+    assert ask(tmp_path) == "config"
+    (tmp_path / "chat_template.jinja").write_text("file\r\n", encoding="utf-8-sig")
+    assert ask(tmp_path) == "file"
+
+
+@pytest.mark.parametrize("wrapped", ["{{ messages }}", {"chat_template": "{{ messages }}"}])
+def test_template_inside_json_is_refused(tmp_path, wrapped):
+    assert "it is JSON" in ask(tmp_path, template=json.dumps(wrapped))
+
+
 def test_special_tokens_are_variables(tmp_path):
     config = {
         "chat_template": "{{ bos_token, eos_token, pad_token is defined, image_token }}",
