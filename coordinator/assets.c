@@ -131,7 +131,7 @@ lks_status lks_assets_open(const lks_options *options, const lks_launcher *launc
 
     lks_rope_fit(&out->config.rope, context);
     if (!options->dummy_weights)
-        LKS_TRY(lks_checkpoint_open(out->dir, config, &checkpoint, err));
+        LKS_TRY(lks_checkpoint_open(out->dir, &out->config, &checkpoint, err));
     if (dtype_is_auto(options))
         out->dtype = default_dtype(lks_checkpoint_dtype(config, checkpoint), cuda);
     out->identity = lks_identity_start(config, checkpoint);

@@ -37,13 +37,30 @@ int lks_runtime_time_limit(const lks_runtime *rt)
     }
 }
 
+/* The caller frees config.data. */
+static Lks__Wire__Model describe_model(char *dir, const lks_config *config,
+                                       const lks_identity *identity)
+{
+    const lks_file_names files = lks_identity_files(identity);
+    Lks__Wire__Model model = LKS__WIRE__MODEL__INIT;
+
+    model.dir = dir;
+    model.config.data = lks_config_pack(config, &model.config.len);
+    model.weight_files = files.items;
+    model.n_weight_files = files.count;
+    return model;
+}
+
 lks_status lks_runtime_send_setup(lks_runtime *rt, lks_error *err)
 {
     const lks_options *options = &rt->state->options;
+    const lks_assets *assets = rt->assets;
+    Lks__Wire__Model model = describe_model(assets->dir, &assets->config, assets->identity);
+    Lks__Wire__Model draft = LKS__WIRE__MODEL__INIT;
     Lks__Wire__Setup setup = LKS__WIRE__SETUP__INIT;
     Lks__Wire__Command command = LKS__WIRE__COMMAND__INIT;
 
-    setup.model_dir = rt->assets->dir;
+    setup.model = &model;
     setup.dummy_weights = options->dummy_weights;
     setup.cuda = rt->launcher->cuda;
     setup.dtype = rt->assets->dtype;
@@ -53,7 +70,6 @@ lks_status lks_runtime_send_setup(lks_runtime *rt, lks_error *err)
     setup.enforce_eager = options->enforce_eager;
     setup.vocab = (uint32_t)rt->capacity.vocab;
     setup.max_model_len = (uint32_t)rt->capacity.max_model_len;
-    setup.long_rope = rt->assets->config.rope.is_long;
     setup.max_seqs = (uint32_t)rt->capacity.max_seqs;
     setup.max_step_tokens = (uint32_t)rt->capacity.max_step_tokens;
     setup.page_size = (uint32_t)rt->capacity.page_size;
@@ -63,13 +79,19 @@ lks_status lks_runtime_send_setup(lks_runtime *rt, lks_error *err)
     setup.share_of_ranks = (uint32_t)options->share_of_ranks;
     setup.max_drafts = (uint32_t)rt->capacity.speculation.tokens;
     setup.rejection = rt->capacity.speculation.rejection;
-    if (rt->assets->draft.dir)
-        setup.draft_dir = rt->assets->draft.dir;
-    setup.draft_long_rope = rt->assets->draft.config.rope.is_long;
+    if (assets->draft.dir) {
+        draft = describe_model(assets->draft.dir, &assets->draft.config, assets->draft.identity);
+        setup.draft = &draft;
+    }
     setup.earlier_budget_bytes = rt->state->first_budget;
     command.kind_case = LKS__WIRE__COMMAND__KIND_SETUP;
     command.setup = &setup;
-    return lks_runtime_command(rt, &command, err);
+
+    const lks_status rc = lks_runtime_command(rt, &command, err);
+
+    free(model.config.data);
+    free(draft.config.data);
+    return rc;
 }
 
 static lks_status take_hello(lks_runtime *rt, uint32_t r, const Lks__Wire__Hello *hello,
@@ -89,12 +111,29 @@ static lks_status take_hello(lks_runtime *rt, uint32_t r, const Lks__Wire__Hello
     return LKS_OK;
 }
 
+/* The folder of the model or the draft of which a rank loaded other bytes, or NULL. */
+static const char *find_other_weights(const lks_runtime *rt, int rank,
+                                      const Lks__Wire__Loaded *loaded)
+{
+    const lks_assets *assets = rt->assets;
+    const int ranks = LKS_MAX(rt->n_ranks, rt->state->options.share_of_ranks);
+    lks_shard shard = lks_shard_plan(&assets->config, rank, ranks);
+
+    if (loaded->digest != lks_identity_digest(assets->identity, &shard))
+        return assets->dir;
+    if (!assets->draft.dir)
+        return NULL;
+    shard = lks_shard_plan(&assets->draft.config, 0, 1);
+    return loaded->draft_digest == lks_identity_digest(assets->draft.identity, &shard)
+               ? NULL
+               : assets->draft.dir;
+}
+
 /* With the build, these make the fingerprint, which thus holds for every rank of every group. */
 static lks_status check_identity(lks_runtime *rt, uint32_t r, const Lks__Wire__Loaded *loaded,
                                  lks_error *err)
 {
     const char *host = rt->state->attempt.ranks[r].host;
-    char checkpoint[LKS_IDENTITY_TEXT_BYTES];
 
     if (!rt->device[0])
         snprintf(rt->device, sizeof rt->device, "%s", loaded->device);
@@ -103,12 +142,14 @@ static lks_status check_identity(lks_runtime *rt, uint32_t r, const Lks__Wire__L
                         "the ranks are on different devices (%s, and %s for rank %u on %s), whose "
                         "bits may differ: choose GPUs of one model with CUDA_VISIBLE_DEVICES",
                         rt->device, loaded->device, r, host);
-    lks_identity_describe(rt->assets->identity, rt->assets->draft.identity, checkpoint);
-    if (loaded->checkpoint[0] && strcmp(loaded->checkpoint, checkpoint) != 0)
+
+    const char *changed = find_other_weights(rt, (int)r, loaded);
+
+    if (changed)
         return lks_fail(err, LKS_EUNSUPPORTED,
-                        "rank %u on %s read other weights or another config than the coordinator "
-                        "did in %s: give every host the same files, and do not change them",
-                        r, host, rt->assets->dir);
+                        "rank %u on %s read other weights than the coordinator did in %s: give "
+                        "every host the same files, and do not change them",
+                        r, host, changed);
     return LKS_OK;
 }
 

@@ -6,16 +6,17 @@
 #include <sys/mman.h>
 
 #include "base/buf.h"
+#include "base/log.h"
 #include "model/arch.h"
 #include "model/safetensors.h"
+#include "model/shard.h"
 #include "model/stored.h"
 
 enum { MAX_NAME = 256 };
 
 struct lks_checkpoint {
     lks_tensor_set set;
-    lks_stored *stored;         /* by tensor number */
-    const lks_tensor **sources; /* by tensor number; NULL for a role that the model lacks */
+    lks_stored *stored; /* by tensor number */
 };
 
 /* What binding roles to tensors needs. */
@@ -125,6 +126,19 @@ static size_t count_groups(const lks_config *config, lks_layout layout, size_t r
     return layout == LKS_BY_ROW ? rows : 1;
 }
 
+static void cut_into_cells(const lks_config *config, lks_axis columns, lks_stored *stored)
+{
+    const lks_shard whole = lks_shard_plan(config, 0, 1);
+    const int one_cell[] = {0, stored->columns};
+    const int *bounds = columns == LKS_AXIS_QUERY ? whole.attention_bounds
+                        : columns == LKS_AXIS_FFN ? whole.ffn_bounds
+                                                  : one_cell;
+
+    stored->n_cells = bounds == one_cell ? 1 : LKS_LEAVES;
+    for (int i = 0; i <= stored->n_cells; i++)
+        stored->cell_bounds[i] = LKS_MIN(bounds[i], stored->columns);
+}
+
 static lks_status bind_role(const binder *b, lks_role role, int layer, lks_error *err)
 {
     const uint32_t number = lks_tensor_number(role, layer);
@@ -147,7 +161,10 @@ static lks_status bind_role(const binder *b, lks_role role, int layer, lks_error
     stored->group_rows = own_rows / groups;
     stored->group_step = rows / groups * stored->row_step;
     stored->data = t->data + stacked_rows(b->config, role, role) / groups * stored->row_step;
-    b->checkpoint->sources[number] = t;
+    stored->tensor = number;
+    stored->rows = (int)own_rows;
+    stored->columns = (int)columns;
+    cut_into_cells(b->config, lks_roles[role].columns, stored);
     b->used[t - b->checkpoint->set.tensors.items] = true;
     return LKS_OK;
 }
@@ -190,15 +207,11 @@ static lks_status bind_all(const binder *b, lks_error *err)
     return LKS_OK;
 }
 
-lks_status lks_checkpoint_open(const char *dir, const lks_config *config, lks_checkpoint **out,
-                               lks_error *err)
+/* Takes over `c`, whose tensor set was opened with the status `rc`. */
+static lks_status bind_set(lks_checkpoint *c, lks_status rc, const char *dir,
+                           const lks_config *config, lks_checkpoint **out, lks_error *err)
 {
-    lks_checkpoint *c = lks_alloc(1, sizeof *c);
-    lks_status rc = lks_tensor_set_open(dir, &c->set, err);
-    const size_t count = lks_tensor_number(0, config->layers);
-
-    c->stored = lks_alloc(count, sizeof *c->stored);
-    c->sources = lks_alloc(count, sizeof(const lks_tensor *));
+    c->stored = lks_alloc(lks_tensor_number(0, config->layers), sizeof *c->stored);
     if (rc == LKS_OK) {
         const binder b = {c, config, dir, find_prefix(&c->set, config->arch),
                           lks_alloc(c->set.tensors.count, sizeof(bool))};
@@ -212,13 +225,61 @@ lks_status lks_checkpoint_open(const char *dir, const lks_config *config, lks_ch
     return rc;
 }
 
+/* A fine-tune that trains the head apart is often saved with its base model's config. */
+static void untie_trained_head(lks_checkpoint *c, const char *dir, lks_config *config)
+{
+    const binder b = {c, config, dir, find_prefix(&c->set, config->arch), NULL};
+    const lks_tensor *head, *embedding;
+    lks_error absent;
+
+    if (find_tensor(&b, LKS_ROLE_HEAD, 0, &head, &absent) != LKS_OK ||
+        find_tensor(&b, LKS_ROLE_EMBEDDING, 0, &embedding, &absent) != LKS_OK || head == embedding)
+        return;
+    if (strcmp(head->dtype, embedding->dtype) != 0 || head->bytes != embedding->bytes ||
+        memcmp(head->data, embedding->data, head->bytes) != 0) {
+        config->features &= ~LKS_TIED_HEAD;
+        lks_info("%s: using the stored %s, which differs from the embedding, in spite of "
+                 "tie_word_embeddings",
+                 dir, head->name);
+    }
+    lks_checkpoint_drop_pages(c);
+}
+
+lks_status lks_checkpoint_open(const char *dir, lks_config *config, lks_checkpoint **out,
+                               lks_error *err)
+{
+    lks_checkpoint *c = lks_alloc(1, sizeof *c);
+    const lks_status rc = lks_tensor_set_open(dir, &c->set, err);
+
+    if (rc == LKS_OK && (config->features & LKS_TIED_HEAD))
+        untie_trained_head(c, dir, config);
+    if (rc == LKS_OK && lks_file_exists(dir, "adapter_model.safetensors"))
+        lks_warn("%s also holds a PEFT adapter, which is not applied: unless the weights have it "
+                 "merged in already, save them after merge_and_unload()",
+                 dir);
+    return bind_set(c, rc, dir, config, out, err);
+}
+
+lks_status lks_checkpoint_reopen(const char *dir, lks_file_names files, const lks_config *config,
+                                 lks_checkpoint **out, lks_error *err)
+{
+    lks_checkpoint *c = lks_alloc(1, sizeof *c);
+    bool has_all = files.count > 0;
+
+    for (size_t i = 0; i < files.count; i++)
+        has_all &= lks_file_exists(dir, files.items[i]);
+    return bind_set(c,
+                    has_all ? lks_tensor_set_open_files(dir, files.items, files.count, &c->set, err)
+                            : lks_tensor_set_open(dir, &c->set, err),
+                    dir, config, out, err);
+}
+
 void lks_checkpoint_close(lks_checkpoint *checkpoint)
 {
     if (!checkpoint)
         return;
     lks_tensor_set_close(&checkpoint->set);
     free(checkpoint->stored);
-    free(checkpoint->sources);
     free(checkpoint);
 }
 
@@ -236,9 +297,14 @@ const lks_stored *lks_checkpoint_stored(const lks_checkpoint *checkpoint, uint32
     return &checkpoint->stored[tensor];
 }
 
-const lks_tensor *lks_checkpoint_source(const lks_checkpoint *checkpoint, uint32_t tensor)
+lks_file_names lks_checkpoint_files(const lks_checkpoint *checkpoint)
 {
-    return checkpoint->sources[tensor];
+    const size_t count = checkpoint->set.files.count;
+    const lks_file_names names = {lks_alloc(count, sizeof(char *)), count};
+
+    for (size_t i = 0; i < count; i++)
+        names.items[i] = lks_strdup(checkpoint->set.files.items[i].name);
+    return names;
 }
 
 lks_dtype lks_checkpoint_dtype(const lks_config *config, const lks_checkpoint *checkpoint)

@@ -7,10 +7,25 @@
 
 typedef struct lks_checkpoint lks_checkpoint;
 
-/* Checks every file's header and every tensor that `config` calls for, and reads no weights: it
- * takes milliseconds, and nothing can fail afterwards. The caller owns *out, NULL on failure. */
-lks_status lks_checkpoint_open(const char *dir, const lks_config *config, lks_checkpoint **out,
+/* Within a model's folder. */
+typedef struct {
+    char **items;
+    size_t count;
+} lks_file_names;
+
+/* Checks every file's header and every tensor that `config` calls for, so that nothing can fail
+ * afterwards. A stored head that differs from the embedding unties them in *config, as in
+ * transformers; it reads no other weights. The caller owns *out, NULL on failure. */
+lks_status lks_checkpoint_open(const char *dir, lks_config *config, lks_checkpoint **out,
                                lks_error *err);
+
+/* The same in another process, with the config and the files that the first one found. The index is
+ * read only if `dir` lacks one of those files, as a copy that is sharded otherwise does. */
+lks_status lks_checkpoint_reopen(const char *dir, lks_file_names files, const lks_config *config,
+                                 lks_checkpoint **out, lks_error *err);
+
+/* The caller frees each name, and the list. */
+lks_file_names lks_checkpoint_files(const lks_checkpoint *checkpoint);
 
 /* Accepts NULL. */
 void lks_checkpoint_close(lks_checkpoint *checkpoint);

@@ -269,3 +269,38 @@ lks_status lks_config_load(const char *dir, lks_config *out, lks_error *err)
         LKS_TRY(read_file(dir, "generation_config.json", read_generation, out, err));
     return LKS_OK;
 }
+
+/* Addresses differ between processes, so the family goes by its place in the table. */
+typedef struct {
+    ptrdiff_t arch;
+    lks_config config;
+} packed_config;
+
+void *lks_config_pack(const lks_config *config, size_t *size)
+{
+    packed_config *packed = lks_alloc(1, sizeof *packed);
+
+    packed->arch = config->arch - lks_archs;
+    packed->config = *config;
+    packed->config.arch = NULL;
+    packed->config.architecture = NULL;
+    *size = sizeof *packed;
+    return packed;
+}
+
+lks_status lks_config_unpack(const void *bytes, size_t size, lks_config *out, lks_error *err)
+{
+    packed_config packed = {.arch = -1};
+
+    if (size == sizeof packed)
+        memcpy(&packed, bytes, size);
+    for (const lks_arch *arch = lks_archs; arch->name; arch++) {
+        if (arch - lks_archs == packed.arch) {
+            *out = packed.config;
+            out->arch = arch;
+            out->architecture = arch->name;
+            return LKS_OK;
+        }
+    }
+    return lks_fail(err, LKS_EFORMAT, "the model's config came from another build");
+}

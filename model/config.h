@@ -1,8 +1,10 @@
 /* What a checkpoint's config.json and generation_config.json say, in one form for every
- * architecture. A plain value: it owns nothing and may be copied. */
+ * architecture. A plain value: it owns nothing and may be copied, even to another process, so it
+ * must gain no pointers. */
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #include "base/bounds.h"
@@ -93,6 +95,10 @@ typedef struct {
 
 /* Reads the files in `dir`. Refuses by name what Lockstep cannot compute as transformers would. */
 lks_status lks_config_load(const char *dir, lks_config *out, lks_error *err);
+
+/* For another process of the same build. The caller frees the bytes. */
+void *lks_config_pack(const lks_config *config, size_t *size);
+lks_status lks_config_unpack(const void *bytes, size_t size, lks_config *out, lks_error *err);
 
 /* Layers count from 0. */
 static inline bool lks_layer_is_sparse(const lks_config *config, int layer)

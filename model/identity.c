@@ -1,11 +1,10 @@
-/* The identity is a sum of hashes, each of one block of a tensor with its place. So threads may
- * take the blocks in any order. */
+/* The identity is the sum of the hashes of all cells (model/stored.h), so threads may take them in
+ * any order. The sums over each band of rows are kept, to add up any shard's digest from. */
 #include "model/identity.h"
 
-#include <inttypes.h>
+#include <assert.h>
+#include <signal.h>
 #include <stdatomic.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -15,22 +14,55 @@
 #include "model/arch.h"
 #include "model/stored.h"
 
-enum { BLOCK_BYTES = 8 << 20, MAX_THREADS = 8 };
+enum {
+    BAND_ROWS = 16, /* Heads, FFN tiles and blocks of the vocabulary are all whole bands. */
+    BLOCK_BYTES = 8 << 20,
+    MAX_THREADS = 8,
+};
 
 typedef struct {
-    const char *data;
-    size_t size;
-    uint64_t seed;
+    lks_stored stored; /* Its data is gone once the checkpoint is closed. */
+    uint64_t *sums;    /* [band][cell] */
+} hashed_tensor;
+
+/* One thread's work at a time: whole bands. */
+typedef struct {
+    const hashed_tensor *tensor;
+    int first_row, end_row;
 } block;
 
 struct lks_identity {
+    lks_config config;
     lks_checkpoint *checkpoint;
+    lks_file_names files;
+    hashed_tensor *tensors; /* by number; none for dummy weights */
+    uint32_t n_tensors;
     LKS_VEC(block) blocks;
     atomic_size_t next;
     _Atomic uint64_t sum;
     pthread_t threads[MAX_THREADS];
     int n_threads;
 };
+
+/* To read a mapped page past the end of its file raises SIGBUS. */
+static void report_shrunken_file(int signal)
+{
+    static const char message[] = "lockstep: error: a file of weights shrank while it was being "
+                                  "read; start again when nothing is writing to it\n";
+
+    (void)signal;
+    (void)!write(STDERR_FILENO, message, sizeof message - 1);
+    _exit(EXIT_FAILURE);
+}
+
+/* `change` is 1 when a checkpoint's hashing starts, and -1 when it is over. */
+static void count_hashing(int change)
+{
+    static int count;
+
+    count += change;
+    signal(SIGBUS, count ? report_shrunken_file : SIG_DFL);
+}
 
 static uint64_t hash_maths(const lks_config *c, lks_dtype dtype)
 {
@@ -62,30 +94,72 @@ static uint64_t hash_maths(const lks_config *c, lks_dtype dtype)
     return XXH3_64bits_withSeed(c->unused_ids, c->n_unused * sizeof *c->unused_ids, hash);
 }
 
-static void add_blocks(lks_identity *identity, const lks_tensor *t, uint64_t number)
+static void add_tensor(lks_identity *identity, const lks_stored *m)
 {
-    for (size_t at = 0; at < t->bytes; at += BLOCK_BYTES) {
-        const uint64_t place = number << 32 | at / BLOCK_BYTES;
+    hashed_tensor *tensor = &identity->tensors[m->tensor];
+    const size_t band_bytes = lks_dtype_size(m->dtype) * BAND_ROWS * m->columns;
+    /* The rows of a transposed tensor share their pages. */
+    const int rows = lks_stored_is_transposed(m)
+                         ? m->rows
+                         : BAND_ROWS * (int)LKS_CEIL_DIV(BLOCK_BYTES, band_bytes);
 
-        LKS_PUSH(&identity->blocks,
-                 (block){t->data + at, LKS_MIN(t->bytes - at, BLOCK_BYTES),
-                         XXH3_64bits_withSeed(t->dtype, strlen(t->dtype), place)});
+    tensor->stored = *m;
+    tensor->sums = lks_alloc(LKS_CEIL_DIV(m->rows, BAND_ROWS), m->n_cells * sizeof *tensor->sums);
+    for (int row = 0; row < m->rows; row += rows)
+        LKS_PUSH(&identity->blocks, (block){tensor, row, LKS_MIN(row + rows, m->rows)});
+}
+
+/* `spare` holds a band, and is NULL if the rows can be hashed where they lie. */
+static uint64_t hash_band(const hashed_tensor *tensor, int first_row, char *spare)
+{
+    const lks_stored *m = &tensor->stored;
+    const int rows = LKS_MIN(BAND_ROWS, m->rows - first_row);
+    const size_t size = lks_dtype_size(m->dtype), row_bytes = m->columns * size;
+    uint64_t *sums = tensor->sums + (size_t)(first_row / BAND_ROWS) * m->n_cells, total = 0;
+
+    if (spare)
+        lks_stored_copy(m, first_row, rows, 0, m->columns, spare, row_bytes);
+    for (int r = 0; r < rows; r++) {
+        const char *row = spare ? spare + r * row_bytes : lks_stored_at(m, first_row + r, 0);
+
+        for (int cell = 0; cell < m->n_cells; cell++)
+            sums[cell] +=
+                lks_stored_hash(m, first_row + r, cell, row + m->cell_bounds[cell] * size);
     }
+    for (int cell = 0; cell < m->n_cells; cell++)
+        total += sums[cell];
+    return total;
+}
+
+static uint64_t hash_block(const block *b)
+{
+    const lks_stored *m = &b->tensor->stored;
+    const char *start = lks_stored_at(m, b->first_row, 0);
+    char *spare = lks_stored_is_transposed(m)
+                      ? lks_alloc((size_t)BAND_ROWS * m->columns, lks_dtype_size(m->dtype))
+                      : NULL;
+    uint64_t sum = 0;
+
+    for (int row = b->first_row; row < b->end_row; row += BAND_ROWS)
+        sum += hash_band(b->tensor, row, spare);
+    free(spare);
+
+    /* Or the whole model would count as this process's memory. */
+    start -= (uintptr_t)start % (size_t)sysconf(_SC_PAGESIZE);
+    madvise((void *)start, lks_stored_at(m, b->end_row - 1, m->columns - 1) - start, MADV_DONTNEED);
+    return sum;
 }
 
 static void *hash_blocks(void *argument)
 {
     lks_identity *identity = argument;
-    const size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    sigset_t bus;
 
-    for (size_t i; (i = identity->next++) < identity->blocks.count;) {
-        const block *b = &identity->blocks.items[i];
-        const size_t lead = (uintptr_t)b->data % page;
-
-        identity->sum += XXH3_64bits_withSeed(b->data, b->size, b->seed);
-        /* Or the whole model would count as this process's memory. */
-        madvise((void *)(b->data - lead), lead + b->size, MADV_DONTNEED);
-    }
+    sigemptyset(&bus);
+    sigaddset(&bus, SIGBUS);
+    pthread_sigmask(SIG_UNBLOCK, &bus, NULL);
+    for (size_t i; (i = identity->next++) < identity->blocks.count;)
+        identity->sum += hash_block(&identity->blocks.items[i]);
     return NULL;
 }
 
@@ -94,15 +168,21 @@ lks_identity *lks_identity_start(const lks_config *config, lks_checkpoint *check
     lks_identity *identity = lks_alloc(1, sizeof *identity);
     lks_error ignored; /* lks_identity_get does what no thread has. */
 
+    identity->config = *config;
     identity->checkpoint = checkpoint;
     identity->sum = hash_maths(config, lks_checkpoint_dtype(config, checkpoint));
-    for (uint32_t i = 0; checkpoint && i < lks_tensor_number(0, config->layers); i++) {
-        const lks_tensor *t = lks_checkpoint_source(checkpoint, i);
+    if (!checkpoint)
+        return identity;
 
-        if (t)
-            add_blocks(identity, t, i);
+    identity->files = lks_checkpoint_files(checkpoint);
+    identity->n_tensors = lks_tensor_number(0, config->layers);
+    identity->tensors = lks_alloc(identity->n_tensors, sizeof *identity->tensors);
+    for (uint32_t i = 0; i < identity->n_tensors; i++) {
+        if (lks_checkpoint_stored(checkpoint, i)->data)
+            add_tensor(identity, lks_checkpoint_stored(checkpoint, i));
     }
-    while (checkpoint && identity->n_threads < MAX_THREADS &&
+    count_hashing(1);
+    while (identity->n_threads < MAX_THREADS &&
            lks_start_thread(&identity->threads[identity->n_threads], hash_blocks, identity,
                             &ignored) == LKS_OK)
         identity->n_threads++;
@@ -111,19 +191,53 @@ lks_identity *lks_identity_start(const lks_config *config, lks_checkpoint *check
 
 uint64_t lks_identity_get(lks_identity *identity)
 {
+    if (!identity->checkpoint)
+        return identity->sum;
     hash_blocks(identity);
     while (identity->n_threads > 0)
         pthread_join(identity->threads[--identity->n_threads], NULL);
+    count_hashing(-1);
     lks_checkpoint_close(identity->checkpoint);
     identity->checkpoint = NULL;
     return identity->sum;
 }
 
-void lks_identity_describe(lks_identity *model, lks_identity *draft,
-                           char text[LKS_IDENTITY_TEXT_BYTES])
+static uint64_t piece_digest(const hashed_tensor *tensor, const lks_piece *piece)
 {
-    snprintf(text, LKS_IDENTITY_TEXT_BYTES, "%016" PRIx64 " %016" PRIx64, lks_identity_get(model),
-             draft ? lks_identity_get(draft) : 0);
+    const lks_stored *m = &tensor->stored;
+    const int end = piece->first_row + piece->rows;
+    uint64_t sum = 0;
+
+    assert(piece->first_row % BAND_ROWS == 0 && (end % BAND_ROWS == 0 || end == m->rows));
+    for (int band = piece->first_row / BAND_ROWS; band * BAND_ROWS < end; band++) {
+        for (int cell = 0; cell < m->n_cells; cell++) {
+            if (lks_stored_has_cell(m, cell, piece->first_column, piece->columns))
+                sum += tensor->sums[band * m->n_cells + cell];
+        }
+    }
+    return sum;
+}
+
+uint64_t lks_identity_digest(lks_identity *identity, const lks_shard *shard)
+{
+    const lks_config *config = &identity->config;
+    uint64_t sum = 0;
+
+    lks_identity_get(identity);
+    for (int layer = 0; identity->tensors && layer < config->layers; layer++) {
+        for (int kind = layer ? LKS_FIRST_LAYER_WEIGHT : 0; kind < LKS_WEIGHT_KINDS; kind++) {
+            const lks_weight w = lks_shard_weight(config, NULL, shard, kind, layer);
+
+            for (int i = 0; i < w.n_pieces; i++)
+                sum += piece_digest(&identity->tensors[w.pieces[i].tensor], &w.pieces[i]);
+        }
+    }
+    return sum;
+}
+
+lks_file_names lks_identity_files(const lks_identity *identity)
+{
+    return identity->files;
 }
 
 void lks_identity_destroy(lks_identity *identity)
@@ -132,6 +246,12 @@ void lks_identity_destroy(lks_identity *identity)
         return;
     identity->next = identity->blocks.count;
     lks_identity_get(identity);
+    for (uint32_t i = 0; i < identity->n_tensors; i++)
+        free(identity->tensors[i].sums);
+    for (size_t i = 0; i < identity->files.count; i++)
+        free(identity->files.items[i]);
+    free(identity->files.items);
+    free(identity->tensors);
     free(identity->blocks.items);
     free(identity);
 }

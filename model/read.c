@@ -1,93 +1,72 @@
-/* Copies rows of a rank's weight out of the mapped checkpoint. */
+/* Copies rows of a rank's weight out of the mapped checkpoint. A file can change under its mapping,
+ * so each byte is read from it once, and both the hash and the weight come from that copy. */
 #include <assert.h>
 #include <string.h>
 
 #include "model/shard.h"
 #include "model/stored.h"
 
-/* A transposed tensor is read in squares, so that each cache line is fetched once. */
-enum { TILE = 32 };
+/* A transposed tensor is read in bands, so that each cache line is fetched once. */
+enum { TRANSPOSED_ROWS = 32 };
 
+/* It holds the weight's rows from `first` up to `end`. */
 typedef struct {
     char *data;
     lks_dtype dtype;
     size_t row_step;
+    int first, end;
 } target;
 
-static void copy_tile(target to, lks_stored from, size_t rows, size_t columns)
+static uint64_t hash_row(const lks_stored *from, const lks_piece *piece, int row, const char *bytes)
 {
-    const size_t size = lks_dtype_size(from.dtype);
-    char tile[TILE][TILE * sizeof(float)];
+    const size_t size = lks_dtype_size(from->dtype);
+    uint64_t sum = 0;
 
-    for (size_t c = 0; c < columns; c++) {
-        const char *column = from.data + c * from.column_step;
-
-        for (size_t r = 0; r < rows; r++) {
-            if (size == 4) /* A constant size makes the copy one instruction. */
-                memcpy(&tile[r][c * 4], column + r * 4, 4);
-            else
-                memcpy(&tile[r][c * 2], column + r * 2, 2);
-        }
+    for (int cell = 0; cell < from->n_cells; cell++) {
+        if (lks_stored_has_cell(from, cell, piece->first_column, piece->columns))
+            sum += lks_stored_hash(from, row, cell,
+                                   bytes + (from->cell_bounds[cell] - piece->first_column) * size);
     }
-    for (size_t r = 0; r < rows; r++)
-        lks_convert(to.data + r * to.row_step, to.dtype, tile[r], from.dtype, columns);
+    return sum;
 }
 
-/* Moves within one group of rows. */
-static lks_stored stored_at(lks_stored matrix, size_t row, size_t column)
+/* `spare` is NULL if the types are the same, and otherwise holds `rows` rows as they are stored. */
+static uint64_t copy_rows(const target *to, int to_row, const lks_stored *from, int from_row,
+                          int rows, const lks_piece *piece, char *spare)
 {
-    matrix.data += row * matrix.row_step + column * matrix.column_step;
-    return matrix;
-}
+    char *out = to->data + (to_row - to->first) * to->row_step, *copy = spare ? spare : out;
+    const size_t step = spare ? piece->columns * lks_dtype_size(from->dtype) : to->row_step;
+    uint64_t sum = 0;
 
-static target target_at(target matrix, size_t row, size_t column)
-{
-    matrix.data += row * matrix.row_step + column * lks_dtype_size(matrix.dtype);
-    return matrix;
-}
-
-static void copy_block(target to, lks_stored from, size_t rows, size_t columns)
-{
-    if (from.column_step == lks_dtype_size(from.dtype)) {
-        for (size_t r = 0; r < rows; r++)
-            lks_convert(target_at(to, r, 0).data, to.dtype, stored_at(from, r, 0).data, from.dtype,
-                        columns);
-        return;
+    lks_stored_copy(from, from_row, rows, piece->first_column, piece->columns, copy, step);
+    for (int r = 0; r < rows; r++) {
+        sum += hash_row(from, piece, from_row + r, copy + r * step);
+        if (spare)
+            lks_convert(out + r * to->row_step, to->dtype, copy + r * step, from->dtype,
+                        piece->columns);
     }
-    for (size_t r = 0; r < rows; r += TILE) {
-        for (size_t c = 0; c < columns; c += TILE)
-            copy_tile(target_at(to, r, c), stored_at(from, r, c), LKS_MIN(TILE, rows - r),
-                      LKS_MIN(TILE, columns - c));
-    }
+    return sum;
 }
 
-static void copy_rows(target to, lks_stored from, size_t first, size_t end, const lks_piece *piece)
-{
-    for (size_t row = first, rows; row < end; row += rows) {
-        lks_stored group = from;
-
-        group.data += row / from.group_rows * from.group_step;
-        rows = LKS_MIN(from.group_rows - row % from.group_rows, end - row);
-        copy_block(target_at(to, row - first, 0),
-                   stored_at(group, row % from.group_rows, piece->first_column), rows,
-                   piece->columns);
-    }
-}
-
-/* `to` holds the weight's rows from `first` up to `end`. */
-static void copy_piece(target to, int first, int end, lks_stored from, const lks_piece *piece)
+static uint64_t copy_piece(const target *to, const lks_stored *from, const lks_piece *piece)
 {
     const int run = piece->run ? piece->run : piece->rows;
+    const int band = lks_stored_is_transposed(from) ? TRANSPOSED_ROWS : 1;
+    char *spare = to->dtype == from->dtype
+                      ? NULL
+                      : lks_alloc((size_t)band * piece->columns, lks_dtype_size(from->dtype));
+    uint64_t sum = 0;
 
     for (int row = 0; row < piece->rows; row += run) {
         const int lands = piece->to_row + 2 * row;
-        const int low = LKS_MAX(lands, first);
-        const int high = LKS_MIN(lands + LKS_MIN(run, piece->rows - row), end);
+        const int high = LKS_MIN(lands + LKS_MIN(run, piece->rows - row), to->end);
         const int shift = piece->first_row + row - lands;
 
-        if (low < high)
-            copy_rows(target_at(to, low - first, 0), from, low + shift, high + shift, piece);
+        for (int low = LKS_MAX(lands, to->first); low < high; low += band)
+            sum += copy_rows(to, low, from, low + shift, LKS_MIN(band, high - low), piece, spare);
     }
+    free(spare);
+    return sum;
 }
 
 static bool has_padding(const lks_weight *weight)
@@ -99,10 +78,12 @@ static bool has_padding(const lks_weight *weight)
     return covered < (int64_t)weight->rows * weight->columns;
 }
 
-void lks_weight_read(const lks_checkpoint *checkpoint, const lks_weight *weight, int first_row,
-                     int n_rows, lks_dtype dtype, void *out)
+uint64_t lks_weight_read(const lks_checkpoint *checkpoint, const lks_weight *weight, int first_row,
+                         int n_rows, lks_dtype dtype, void *out)
 {
-    const target to = {out, dtype, weight->columns * lks_dtype_size(dtype)};
+    const target to = {out, dtype, weight->columns * lks_dtype_size(dtype), first_row,
+                       first_row + n_rows};
+    uint64_t digest = 0;
 
     assert(first_row >= 0 && n_rows >= 0 && first_row + n_rows <= weight->rows);
     if (has_padding(weight))
@@ -110,10 +91,10 @@ void lks_weight_read(const lks_checkpoint *checkpoint, const lks_weight *weight,
     for (int i = 0; i < weight->n_pieces; i++) {
         const lks_piece *piece = &weight->pieces[i];
 
-        copy_piece(to, first_row, first_row + n_rows,
-                   *lks_checkpoint_stored(checkpoint, piece->tensor), piece);
+        digest += copy_piece(&to, lks_checkpoint_stored(checkpoint, piece->tensor), piece);
     }
     assert(weight->factor == 1 || dtype == LKS_F32);
     for (int i = 0; weight->factor != 1 && i < n_rows * weight->columns; i++)
         ((float *)out)[i] *= weight->factor;
+    return digest;
 }

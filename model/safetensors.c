@@ -144,6 +144,7 @@ static lks_status add_file(lks_tensor_set *set, const char *dir, const char *nam
     LKS_PUSH(&set->files, (lks_tensor_file){.path = lks_format("%s/%s", dir, name)});
     lks_tensor_file *file = &set->files.items[set->files.count - 1];
 
+    file->name = file->path + strlen(dir) + 1;
     LKS_TRY(lks_map_file(file->path, &file->mapping, err));
     if (read_tensors(set, file, err) != LKS_OK)
         return lks_error_wrap(err, "%s", file->path);
@@ -243,6 +244,19 @@ static lks_status explain_no_weights(const char *dir, lks_error *err)
                     LKS_WEIGHTS_FILE, LKS_INDEX_FILE);
 }
 
+static lks_status sort_by_name(lks_tensor_set *set, lks_error *err)
+{
+    lks_tensor *tensors = set->tensors.items;
+
+    qsort(tensors, set->tensors.count, sizeof *tensors, by_name);
+    for (size_t i = 1; i < set->tensors.count; i++) {
+        if (by_name(&tensors[i - 1], &tensors[i]) == 0)
+            return lks_fail(err, LKS_EFORMAT, "tensor %s is in both %s and %s", tensors[i].name,
+                            tensors[i - 1].path, tensors[i].path);
+    }
+    return LKS_OK;
+}
+
 lks_status lks_tensor_set_open(const char *dir, lks_tensor_set *out, lks_error *err)
 {
     *out = (lks_tensor_set){0};
@@ -250,17 +264,16 @@ lks_status lks_tensor_set_open(const char *dir, lks_tensor_set *out, lks_error *
         LKS_TRY(add_file(out, dir, LKS_WEIGHTS_FILE, NULL, err));
     else if (lks_file_exists(dir, LKS_INDEX_FILE))
         LKS_TRY(add_shards(out, dir, err));
-    if (out->tensors.count == 0)
-        return explain_no_weights(dir, err);
+    return out->tensors.count ? sort_by_name(out, err) : explain_no_weights(dir, err);
+}
 
-    lks_tensor *tensors = out->tensors.items;
-    qsort(tensors, out->tensors.count, sizeof *tensors, by_name);
-    for (size_t i = 1; i < out->tensors.count; i++) {
-        if (by_name(&tensors[i - 1], &tensors[i]) == 0)
-            return lks_fail(err, LKS_EFORMAT, "tensor %s is in both %s and %s", tensors[i].name,
-                            tensors[i - 1].path, tensors[i].path);
-    }
-    return LKS_OK;
+lks_status lks_tensor_set_open_files(const char *dir, char *const *names, size_t count,
+                                     lks_tensor_set *out, lks_error *err)
+{
+    *out = (lks_tensor_set){0};
+    for (size_t i = 0; i < count; i++)
+        LKS_TRY(add_file(out, dir, names[i], NULL, err));
+    return out->tensors.count ? sort_by_name(out, err) : explain_no_weights(dir, err);
 }
 
 void lks_tensor_set_close(lks_tensor_set *set)

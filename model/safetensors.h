@@ -28,6 +28,7 @@ typedef struct {
 
 typedef struct {
     char *path;
+    const char *name; /* the end of the path, from the folder on */
     lks_mapping mapping;
     json_t *header;
 } lks_tensor_file;
@@ -37,8 +38,10 @@ typedef struct {
     LKS_VEC(lks_tensor) tensors; /* sorted by name, each name once */
 } lks_tensor_set;
 
-/* Close *out whether or not this succeeds. */
+/* Close *out whether or not these succeed. The second reads no index. */
 lks_status lks_tensor_set_open(const char *dir, lks_tensor_set *out, lks_error *err);
+lks_status lks_tensor_set_open_files(const char *dir, char *const *names, size_t count,
+                                     lks_tensor_set *out, lks_error *err);
 void lks_tensor_set_close(lks_tensor_set *set);
 
 /* NULL if there is none. */

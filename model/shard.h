@@ -78,9 +78,10 @@ lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *chec
                             const lks_shard *shard, lks_weight_kind kind, int layer);
 
 /* Writes all of out[n_rows][weight->columns], padding included, from the weight's rows that start
- * at `first_row`. `checkpoint` is not NULL. Touches only the pages of the files that hold them. */
-void lks_weight_read(const lks_checkpoint *checkpoint, const lks_weight *weight, int first_row,
-                     int n_rows, lks_dtype dtype, void *out);
+ * at `first_row`. `checkpoint` is not NULL. Touches only the pages of the files that hold them.
+ * Returns a digest of the stored bytes that it used. Digests add up: see lks_identity_digest. */
+uint64_t lks_weight_read(const lks_checkpoint *checkpoint, const lks_weight *weight, int first_row,
+                         int n_rows, lks_dtype dtype, void *out);
 
 /* What a rank's weights take with matrices of `dtype`. */
 uint64_t lks_shard_weight_bytes(const lks_config *config, const lks_shard *shard, lks_dtype dtype);

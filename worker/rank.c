@@ -46,13 +46,13 @@ static lks_status plan_models(lks_rank *rank, const Lks__Wire__Setup *wire, lks_
     lks_setup *setup = &rank->target.setup;
 
     LKS_TRY(lks_setup_read(wire, context->host->rank, context->host->ranks, setup, err));
-    LKS_TRY(lks_model_plan(&rank->target, context->dev,
-                           wire->dummy_weights ? NULL : wire->model_dir, err));
+    LKS_TRY(
+        lks_model_plan(&rank->target, context->dev, wire->dummy_weights ? NULL : wire->model, err));
     if (context->dev->k->graph_begin && !wire->enforce_eager)
         rank->graphs = lks_graphs_plan(setup);
     if (setup->has_draft_model &&
         (lks_setup_read_draft(wire, setup, &rank->draft.setup, err) != LKS_OK ||
-         lks_model_plan(&rank->draft, context->dev, wire->dummy_weights ? NULL : wire->draft_dir,
+         lks_model_plan(&rank->draft, context->dev, wire->dummy_weights ? NULL : wire->draft,
                         err) != LKS_OK))
         return lks_error_wrap(err, "the draft model");
     return LKS_OK;
@@ -161,6 +161,8 @@ lks_status lks_rank_load(lks_rank *rank, const lks_device_context *context,
               lks_gib(budget.bytes));
 
     loaded->device = dev->name;
+    loaded->digest = target->weights.digest;
+    loaded->draft_digest = draft->weights.digest;
     loaded->threads = (uint32_t)context->threads;
     loaded->portable = wire->portable;
     loaded->page_bytes = lks_kv_pool_page_bytes(&target->setup);

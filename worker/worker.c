@@ -5,7 +5,6 @@
 
 #include "base/host.h"
 #include "base/version.h"
-#include "worker/start/provenance.h"
 #include "worker/start/selftest.h"
 #include "worker/step/pipeline.h"
 
@@ -40,35 +39,31 @@ static lks_status say_hello(worker *w, lks_error *err)
     return SEND(w, HELLO, hello, &hello, err);
 }
 
-static lks_status load(worker *w, const Lks__Wire__Setup *setup, lks_error *err)
+/* A host may keep a model in a folder of its own. */
+static Lks__Wire__Model *relocate(const Lks__Wire__Model *sent, const char *dir,
+                                  Lks__Wire__Model *copy)
 {
-    Lks__Wire__Loaded loaded = LKS__WIRE__LOADED__INIT;
-    lks_provenance provenance;
-    lks_status rc = lks_provenance_start(&w->context, setup, &provenance, err);
-
-    if (rc == LKS_OK)
-        rc = lks_rank_load(&w->rank, &w->context, setup, &loaded, err);
-    if (rc == LKS_OK) {
-        loaded.checkpoint = lks_provenance_get(&provenance);
-        rc = SEND(w, LOADED, loaded, &loaded, err);
-    }
-    lks_provenance_end(&provenance);
-    return rc;
+    if (!sent)
+        return NULL;
+    *copy = *sent;
+    copy->dir = dir ? (char *)dir : sent->dir;
+    return copy;
 }
 
 static lks_status set_up(worker *w, const Lks__Wire__Setup *sent, lks_error *err)
 {
     Lks__Wire__Connected connected = LKS__WIRE__CONNECTED__INIT;
     Lks__Wire__Setup setup = *sent;
+    Lks__Wire__Loaded loaded = LKS__WIRE__LOADED__INIT;
+    Lks__Wire__Model model, draft;
 
-    if (w->options->model_dir)
-        setup.model_dir = (char *)w->options->model_dir;
-    if (w->options->draft_dir && *setup.draft_dir)
-        setup.draft_dir = (char *)w->options->draft_dir;
+    setup.model = relocate(sent->model, w->options->model_dir, &model);
+    setup.draft = relocate(sent->draft, w->options->draft_dir, &draft);
     LKS_TRY(lks_device_context_open(w->host, &setup, &w->context, err));
     LKS_TRY(lks_selftest(&w->context, err));
     LKS_TRY(SEND(w, CONNECTED, connected, &connected, err));
-    return load(w, &setup, err);
+    LKS_TRY(lks_rank_load(&w->rank, &w->context, &setup, &loaded, err));
+    return SEND(w, LOADED, loaded, &loaded, err);
 }
 
 static lks_status allocate(worker *w, uint32_t pages, lks_error *err)

@@ -147,7 +147,7 @@ def widen(name):
 
 # name: (the model, a change to its tensors that must not change its output)
 HARMLESS = {
-    "tied, and ships a head": (TIED, add("lm_head.weight", EMBEDDING)),
+    "tied, and ships a head": (TIED, lambda t: t.update({"lm_head.weight": t[EMBEDDING]})),
     "tied, under the head's name": (TIED, lambda t: t.update({"lm_head.weight": t.pop(EMBEDDING)})),
     "RoPE buffer": (TIED, add("model.layers.0.self_attn.rotary_emb.inv_freq", "model.norm.weight")),
     "value head": (TIED, add("v_head.weight", "model.norm.weight")),
@@ -167,6 +167,18 @@ def test_harmless_differences_change_nothing(lockstep, tmp_path, name):
     usual = lockstep.generate(folder, [REQUEST])
     edit_tensors(change, variant)(folder)
     assert lockstep.generate(folder, [REQUEST]) == usual
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gpt2"])
+def test_a_head_that_was_trained_apart_is_used(lockstep, tmp_path, name):
+    """transformers unties the two when both are stored and differ."""
+    variant = dataclasses.replace(checkpoints.VARIANTS[name], tied=False, vocab=300)
+    folder = checkpoints.write(variant, tmp_path)
+    untied = lockstep.generate(folder, [REQUEST])
+    config(tie_word_embeddings=True)(folder)
+    done = lockstep.run("generate", folder, "--input", "-", "--tp", 2, input=json.dumps(REQUEST))
+    assert [json.loads(done.stdout)] == untied
+    assert done.stderr.count("using the stored lm_head.weight") == 1
 
 
 def test_eos_listed_only_in_generation_config_stops(lockstep, tmp_path):

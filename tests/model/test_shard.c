@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "model/shard.h"
+#include "model/identity.h"
 #include "tests/model/folder.h"
 
 enum { HIDDEN = 192, HEADS = 3, HEAD_DIM = 64, FFN = 100, VOCAB = 2100, POSITIONS = 40 };
@@ -291,6 +291,87 @@ static void weights_hold_the_right_elements(void **state)
     }
 }
 
+static uint64_t read_shard(const lks_config *config, const lks_checkpoint *checkpoint,
+                           const lks_shard *shard, lks_dtype dtype)
+{
+    uint64_t digest = 0;
+
+    for (lks_weight_kind kind = 0; kind < LKS_WEIGHT_KINDS; kind++) {
+        const lks_weight w = lks_shard_weight(config, checkpoint, shard, kind, 0);
+        float *rows = lks_alloc((size_t)w.rows * w.columns, sizeof *rows);
+        const int some = w.rows / 3;
+
+        digest += lks_weight_read(checkpoint, &w, 0, some, dtype, rows);
+        digest += lks_weight_read(checkpoint, &w, some, w.rows - some, dtype, rows);
+        free(rows);
+    }
+    return digest;
+}
+
+/* In place, as `cp` does it, so that an open mapping shows the change. */
+static void flip_bit(const char *dir, long element)
+{
+    char *path = lks_format("%s/model.safetensors", dir);
+    FILE *file = fopen(path, "r+b");
+    uint64_t header;
+
+    assert_int_equal(fread(&header, sizeof header, 1, file), 1);
+    fseek(file, (long)(sizeof header + header + element * sizeof(float)), SEEK_SET);
+    const int byte = fgetc(file);
+    fseek(file, -1, SEEK_CUR);
+    fputc(byte ^ 1, file);
+    fclose(file);
+    free(path);
+}
+
+static void a_digest_differs_just_where_a_changed_byte_was_loaded(void **state)
+{
+    static const struct {
+        const char *name;
+        const stored_tensor *tensors;
+        int element;  /* -1 for none */
+        bool for_all; /* else one rank holds it */
+    } cases[] = {
+        {"nothing, in GPT-2", gpt2_tensors, -1, false},
+        {"nothing, in Llama", llama_tensors, -1, false},
+        {"transposed Q", gpt2_tensors, 70, false},
+        {"transposed down", gpt2_tensors, (3 * HIDDEN + FFN) * HIDDEN - 1, false},
+        {"the last row of up", llama_tensors, 2 * FFN * HIDDEN - 1, false},
+        {"a column of down", llama_tensors, 2 * FFN * HIDDEN + 64, false},
+        {"the embedding", llama_tensors, (3 * FFN + VOCAB) * HIDDEN - 1, false},
+        {"a norm", llama_tensors, (3 * FFN + VOCAB) * HIDDEN, true},
+    };
+
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        lks_config config;
+        lks_checkpoint *checkpoint = open_counting(*state, cases[i].tensors, 1, &config);
+        lks_identity *identity = lks_identity_start(&config, checkpoint);
+        lks_error err;
+
+        lks_identity_get(identity);
+        assert_int_equal(
+            lks_checkpoint_reopen(*state, lks_identity_files(identity), &config, &checkpoint, &err),
+            LKS_OK);
+        if (cases[i].element >= 0)
+            flip_bit(*state, cases[i].element);
+        for (int ranks = 1; ranks <= LKS_MAX_RANKS; ranks++) {
+            const int want = cases[i].for_all ? ranks : cases[i].element >= 0;
+            int differ = 0;
+
+            for (int rank = 0; rank < ranks; rank++) {
+                const lks_shard s = lks_shard_plan(&config, rank, ranks);
+
+                differ += read_shard(&config, checkpoint, &s, rank % 2 ? LKS_BF16 : LKS_F32) !=
+                          lks_identity_digest(identity, &s);
+            }
+            if (differ != want)
+                fail_msg("%s: %d of %d ranks differ", cases[i].name, differ, ranks);
+        }
+        lks_checkpoint_close(checkpoint);
+        lks_identity_destroy(identity);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -298,6 +379,7 @@ int main(void)
         cmocka_unit_test(ranks_tile_the_model),
         cmocka_unit_test(sizes_are_those_of_llama_8b),
         cmocka_unit_test(weights_hold_the_right_elements),
+        cmocka_unit_test(a_digest_differs_just_where_a_changed_byte_was_loaded),
     };
 
     return cmocka_run_group_tests(tests, folder_create, folder_remove);

@@ -34,6 +34,8 @@ static void gather_alone(lks_collective *self, const void *send, void *receive, 
 static lks_status load(fixture *f, const sizes *model, simulated_card card, Lks__Wire__Setup wire)
 {
     char folder[] = "/tmp/lockstep-rank-XXXXXX";
+    Lks__Wire__Model sent = LKS__WIRE__MODEL__INIT;
+    lks_config config;
 
     assert_non_null(mkdtemp(folder));
     char *path = lks_format("%s/config.json", folder);
@@ -51,8 +53,10 @@ static lks_status load(fixture *f, const sizes *model, simulated_card card, Lks_
     simulated_gpu_card = card;
     assert_int_equal(simulated_gpu()->open(&(lks_device_options){0}, &f->context.dev, &f->err),
                      LKS_OK);
-    wire.model_dir = folder;
-    wire.draft_dir = wire.max_drafts ? folder : "";
+    assert_int_equal(lks_config_load(folder, &config, &f->err), LKS_OK);
+    sent.config.data = lks_config_pack(&config, &sent.config.len);
+    wire.model = &sent;
+    wire.draft = wire.max_drafts ? &sent : NULL;
     wire.dummy_weights = wire.cuda = true;
     wire.dtype = LKS_BF16;
     wire.vocab = model->vocab;
@@ -62,6 +66,7 @@ static lks_status load(fixture *f, const sizes *model, simulated_card card, Lks_
     unlink(path);
     rmdir(folder);
     free(path);
+    free(sent.config.data);
     return rc;
 }
 

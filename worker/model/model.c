@@ -1,9 +1,12 @@
 #include "worker/model/model.h"
 
-lks_status lks_model_plan(lks_model *model, lks_device *dev, const char *dir, lks_error *err)
+lks_status lks_model_plan(lks_model *model, lks_device *dev, const Lks__Wire__Model *stored,
+                          lks_error *err)
 {
-    if (dir)
-        LKS_TRY(lks_checkpoint_open(dir, &model->setup.config, &model->checkpoint, err));
+    if (stored)
+        LKS_TRY(lks_checkpoint_reopen(
+            stored->dir, (lks_file_names){stored->weight_files, stored->n_weight_files},
+            &model->setup.config, &model->checkpoint, err));
     lks_weights_plan(&model->setup, model->checkpoint, &model->weights);
     model->space = lks_workspace_layout(dev, &model->setup, NULL);
     return LKS_OK;

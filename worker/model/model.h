@@ -13,9 +13,10 @@ typedef struct {
     lks_kv_pool cache;
 } lks_model;
 
-/* Once `setup` is set: opens the checkpoint in `dir`, which is NULL for dummy weights, and works
+/* Once `setup` is set: opens the checkpoint of `stored`, which is NULL for dummy weights, and works
  * out weights.bytes and space.bytes. */
-lks_status lks_model_plan(lks_model *model, lks_device *dev, const char *dir, lks_error *err);
+lks_status lks_model_plan(lks_model *model, lks_device *dev, const Lks__Wire__Model *stored,
+                          lks_error *err);
 
 /* Puts the weights on the device, and builds and tunes the forward pass. A draft model works on the
  * batch state of `target`, which is otherwise NULL. */

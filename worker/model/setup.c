@@ -17,7 +17,7 @@ static lks_status check_ranges(const Lks__Wire__Setup *wire, const lks_config *c
         {"--max-num-seqs", wire->max_seqs, 1, LKS_MAX_SEQUENCES},
         {"--max-num-batched-tokens", wire->max_step_tokens, 1, LKS_MAX_STEP_TOKENS},
         {"--block-size", wire->page_size, 1, LKS_MAX_PAGE_SIZE},
-        {"--num-speculative-tokens", wire->max_drafts, wire->rejection || wire->draft_dir[0],
+        {"--num-speculative-tokens", wire->max_drafts, wire->rejection || wire->draft,
          LKS_MAX_DRAFTS},
         {"the number of ranks that one stands for", wire->share_of_ranks, 0,
          ranks == 1 ? LKS_MAX_RANKS : 0},
@@ -67,21 +67,27 @@ void lks_setup_set_rank(lks_setup *setup, int rank, int ranks)
     };
 }
 
+static lks_status take_config(const Lks__Wire__Model *model, lks_config *out, lks_error *err)
+{
+    if (!model)
+        return lks_fail(err, LKS_EINVAL, "the coordinator named no model");
+    return lks_config_unpack(model->config.data, model->config.len, out, err);
+}
+
 lks_status lks_setup_read(const Lks__Wire__Setup *wire, int rank, int ranks, lks_setup *out,
                           lks_error *err)
 {
-    LKS_TRY(lks_config_load(wire->model_dir, &out->config, err));
+    LKS_TRY(take_config(wire->model, &out->config, err));
     LKS_TRY(check_ranges(wire, &out->config, ranks, err));
     LKS_TRY(check_combinations(wire, err));
 
-    out->config.rope.is_long = wire->long_rope && out->config.rope.type == LKS_ROPE_LONGROPE;
     out->dtype = (lks_dtype)wire->dtype;
     out->vocab = (int)wire->vocab;
     out->max_seqs = (int)wire->max_seqs;
     out->max_drafts = (int)wire->max_drafts;
     out->max_rounds = wire->max_drafts ? (int)LKS_MIN(wire->max_seqs, wire->max_step_tokens) : 0;
     out->rejection = wire->rejection;
-    out->has_draft_model = wire->draft_dir[0] != '\0';
+    out->has_draft_model = wire->draft != NULL;
     out->max_len = (int)wire->max_model_len + out->max_drafts;
     out->max_rows = (int)wire->max_step_tokens + out->max_rounds * out->max_drafts;
     out->max_pages = LKS_CEIL_DIV(out->max_len, (int)wire->page_size);
@@ -97,10 +103,9 @@ lks_status lks_setup_read_draft(const Lks__Wire__Setup *wire, const lks_setup *t
     const int window = target->config.window;
 
     *out = *target;
-    LKS_TRY(lks_config_load(wire->draft_dir, config, err));
+    LKS_TRY(take_config(wire->draft, config, err));
     LKS_TRY(check_ranges(wire, config, 1, err));
 
-    config->rope.is_long = wire->draft_long_rope && config->rope.type == LKS_ROPE_LONGROPE;
     if (window && config->sparsity.block)
         return lks_fail(err, LKS_EUNSUPPORTED,
                         "a block-sparse model cannot draft for one with a sliding window");

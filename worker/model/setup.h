@@ -34,7 +34,7 @@ static inline int lks_max_step_tokens(const lks_setup *setup)
     return setup->max_rows - setup->max_rounds * setup->max_drafts;
 }
 
-/* Reads the model's config and plans the shard of `rank`. */
+/* Takes the model's config and plans the shard of `rank`. */
 lks_status lks_setup_read(const Lks__Wire__Setup *wire, int rank, int ranks, lks_setup *out,
                           lks_error *err);
 

@@ -29,6 +29,7 @@ typedef struct {
     size_t count;
     char *out; /* where the first slice goes */
     atomic_size_t next;
+    _Atomic uint64_t digest;
 } window;
 
 typedef struct {
@@ -63,8 +64,8 @@ static void *read_slices(void *argument)
     for (size_t i; (i = atomic_fetch_add(&w->next, 1)) < w->count;) {
         const slice *s = &w->slices[i];
 
-        lks_weight_read(w->checkpoint, &s->weight->source, s->first_row, s->rows, s->weight->dtype,
-                        w->out + (s->offset - w->slices[0].offset));
+        w->digest += lks_weight_read(w->checkpoint, &s->weight->source, s->first_row, s->rows,
+                                     s->weight->dtype, w->out + (s->offset - w->slices[0].offset));
     }
     return NULL;
 }
@@ -83,15 +84,15 @@ static void read_window(window *w, int threads)
 }
 
 /* Without buffers, the rows go straight to their place. */
-static lks_status read_windows(const lks_weights *weights, lks_device *dev,
+static lks_status read_windows(lks_weights *weights, lks_device *dev,
                                const lks_checkpoint *checkpoint, int threads,
                                const slice_list *list, const staging buffers[2], lks_error *err)
 {
     for (size_t first = 0, turn = 0; first < list->count; turn++) {
         const staging *buffer = &buffers[turn % 2];
         const slice *slices = list->items + first;
-        char *context = weights->memory + slices->offset;
-        window w = {checkpoint, slices, 1, buffer->memory ? buffer->memory : context, 0};
+        char *destination = weights->memory + slices->offset;
+        window w = {checkpoint, slices, 1, buffer->memory ? buffer->memory : destination, 0, 0};
 
         while (first + w.count < list->count &&
                slices[w.count].end - slices->offset <= WINDOW_BYTES)
@@ -99,8 +100,10 @@ static lks_status read_windows(const lks_weights *weights, lks_device *dev,
         if (buffer->memory && turn >= 2)
             LKS_TRY(dev->k->event_wait(dev, buffer->copied, err));
         read_window(&w, threads);
+        weights->digest += w.digest;
         if (buffer->memory) {
-            dev->k->copy(dev, context, buffer->memory, slices[w.count - 1].end - slices->offset);
+            dev->k->copy(dev, destination, buffer->memory,
+                         slices[w.count - 1].end - slices->offset);
             dev->k->event_record(dev, buffer->copied);
         }
         if ((turn + 1) % WINDOWS_MAPPED == 0)
@@ -110,8 +113,8 @@ static lks_status read_windows(const lks_weights *weights, lks_device *dev,
     return dev->k->sync(dev, err);
 }
 
-lks_status lks_read_weights(const lks_weights *weights, lks_device *dev,
-                            const lks_checkpoint *checkpoint, int threads, lks_error *err)
+lks_status lks_read_weights(lks_weights *weights, lks_device *dev, const lks_checkpoint *checkpoint,
+                            int threads, lks_error *err)
 {
     const int n_buffers = dev->k->host_memory ? 0 : 2;
     slice_list list = cut(weights);

@@ -3,6 +3,7 @@
 
 #include "worker/model/weights.h"
 
-/* Uses up to `threads` threads, and returns when the device has everything. */
-lks_status lks_read_weights(const lks_weights *weights, lks_device *dev,
-                            const lks_checkpoint *checkpoint, int threads, lks_error *err);
+/* Uses up to `threads` threads, sets weights->digest, and returns when the device has everything.
+ */
+lks_status lks_read_weights(lks_weights *weights, lks_device *dev, const lks_checkpoint *checkpoint,
+                            int threads, lks_error *err);

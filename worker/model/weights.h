@@ -15,6 +15,7 @@ typedef struct {
     int count;
     size_t tables_offset, bytes;
     char *memory;
+    uint64_t digest; /* of the stored bytes that were loaded: see lks_weight_read */
 
     /* Each is NULL if the model has none. */
     const float *rope;

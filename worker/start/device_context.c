@@ -117,7 +117,6 @@ lks_status lks_device_context_open(lks_collective *host, const Lks__Wire__Setup 
     *out = (lks_device_context){
         .host = host,
         .sharers = near.mask,
-        .first_on_host = near.rank == 0,
         .threads = wire->threads ? (int)LKS_MIN(wire->threads, INT32_MAX) : near.threads,
     };
     if (wire->cuda)

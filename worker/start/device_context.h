@@ -11,7 +11,6 @@ typedef struct {
     lks_collective *group; /* over the device's memory; NULL for one rank */
     unsigned sharers; /* a mask of the ranks that draw on this device's memory, with this one */
     int threads;      /* this rank's share of the cores, or what the user chose */
-    bool first_on_host;
 } lks_device_context;
 
 /* Opens the device, and NCCL if there are several GPU ranks. All ranks call it together. */
