@@ -201,18 +201,18 @@ static void use_pages(fake_device *device, const fake_slot *slot, int32_t end)
     }
 }
 
-static void add_pick(fake_report *report, const lks_pick *pick)
+static void add_row(fake_report *report, const lks_sampled_token *sampled)
 {
-    LKS_PUSH(&report->tokens, pick->token);
-    LKS_PUSH(&report->logprobs, pick->logprob);
-    LKS_PUSH(&report->finishes, (uint32_t)pick->finish);
-    LKS_PUSH(&report->ranks, (uint32_t)pick->rank);
-    LKS_PUSH(&report->top_counts, (uint32_t)pick->n_top);
-    for (int32_t i = 0; i < pick->n_top; i++) {
-        LKS_PUSH(&report->top_tokens, pick->top[i].token);
-        LKS_PUSH(&report->top_logprobs, pick->top[i].logprob);
+    LKS_PUSH(&report->tokens, sampled->token);
+    LKS_PUSH(&report->logprobs, sampled->logprob);
+    LKS_PUSH(&report->finishes, (uint32_t)sampled->finish);
+    LKS_PUSH(&report->ranks, (uint32_t)sampled->rank);
+    LKS_PUSH(&report->top_counts, (uint32_t)sampled->n_top);
+    for (int32_t i = 0; i < sampled->n_top; i++) {
+        LKS_PUSH(&report->top_tokens, sampled->top[i].token);
+        LKS_PUSH(&report->top_logprobs, sampled->top[i].logprob);
     }
-    report->ranked |= pick->rank > 0;
+    report->ranked |= sampled->rank > 0;
 }
 
 /* Computes the entries from `start` to `end`, and returns the context that the last one leaves. */
@@ -281,31 +281,32 @@ static uint64_t propose(fake_device *device, fake_slot *slot, const Lks__Wire__S
 }
 
 /* Sets *drafted if the token was the draft, and so the next row counts too. */
-static lks_pick pick_at(const fake_device *device, fake_slot *slot, int32_t position,
-                        uint64_t context, bool *drafted)
+static lks_sampled_token next_token(const fake_device *device, fake_slot *slot, int32_t position,
+                                    uint64_t context, bool *drafted)
 {
     lks_seq *seq = &slot->seq;
 
     *drafted = false;
     if (!is_finite(context)) {
         seq->finish = LKS_FINISH_NONFINITE;
-        return (lks_pick){.token = -1, .finish = LKS_FINISH_NONFINITE};
+        return (lks_sampled_token){.token = -1, .finish = LKS_FINISH_NONFINITE};
     }
     if (position < seq->length)
         return describe(context, slot->tokens[position], seq->n_prompt_top);
     assert_true(position < seq->max_length);
 
-    lks_pick pick = describe(context, sample_at(device, slot, position, context), seq->n_top);
+    lks_sampled_token sampled =
+        describe(context, sample_at(device, slot, position, context), seq->n_top);
 
     if (seq->finish != LKS_RUNNING)
-        return pick;
-    *drafted = pick.token == slot->tokens[position];
-    slot->tokens[seq->length++] = pick.token;
-    if (among(pick.token, seq->stop_ids, (size_t)seq->n_stop))
-        pick.finish = seq->finish = LKS_FINISH_STOP;
+        return sampled;
+    *drafted = sampled.token == slot->tokens[position];
+    slot->tokens[seq->length++] = sampled.token;
+    if (among(sampled.token, seq->stop_ids, (size_t)seq->n_stop))
+        sampled.finish = seq->finish = LKS_FINISH_STOP;
     else if (seq->length == seq->max_length)
-        pick.finish = seq->finish = LKS_FINISH_LENGTH;
-    return pick;
+        sampled.finish = seq->finish = LKS_FINISH_LENGTH;
+    return sampled;
 }
 
 static void check_round(const fake_device *device, const lks_seq *seq, int32_t end,
@@ -345,9 +346,9 @@ static void run(fake_device *device, const Lks__Wire__Step *step, size_t i, fake
                 break;
 
             const uint64_t context = device->contexts[p];
-            const lks_pick pick = pick_at(device, slot, p + 1, context, &drafted);
+            const lks_sampled_token sampled = next_token(device, slot, p + 1, context, &drafted);
 
-            add_pick(report, &pick);
+            add_row(report, &sampled);
             accepted += drafted && p + 1 < end + n_drafts;
             if (n_drafts > 0 && p == end - 1 && step->n_draft_tokens > 0)
                 fake_drafts.stale_rounds += context != draft_context;
@@ -356,7 +357,7 @@ static void run(fake_device *device, const Lks__Wire__Step *step, size_t i, fake
         fake_drafts.rounds += n_drafts > 0;
     }
     while (report->tokens.count < last_row)
-        add_pick(report, &(lks_pick){.token = -1});
+        add_row(report, &(lks_sampled_token){.token = -1});
     if (n_drafts)
         LKS_PUSH(&report->accepted, accepted);
 }

@@ -76,14 +76,14 @@ static inline float logprob_of(uint64_t context, int32_t token)
     return -(float)(mix(context, (uint64_t)token) >> 40);
 }
 
-static inline lks_pick describe(uint64_t context, int32_t token, int32_t n_top)
+static inline lks_sampled_token describe(uint64_t context, int32_t token, int32_t n_top)
 {
-    lks_pick pick = {.token = token, .logprob = logprob_of(context, token)};
+    lks_sampled_token sampled = {.token = token, .logprob = logprob_of(context, token)};
 
-    pick.rank = n_top < 0 ? 0 : 1 + (int32_t)(context % 40);
-    for (; pick.n_top < n_top; pick.n_top++) {
-        pick.top[pick.n_top].token = draw(context, 0, pick.n_top, 50);
-        pick.top[pick.n_top].logprob = logprob_of(context, pick.n_top);
+    sampled.rank = n_top < 0 ? 0 : 1 + (int32_t)(context % 40);
+    for (; sampled.n_top < n_top; sampled.n_top++) {
+        sampled.top[sampled.n_top].token = draw(context, 0, sampled.n_top, 50);
+        sampled.top[sampled.n_top].logprob = logprob_of(context, sampled.n_top);
     }
-    return pick;
+    return sampled;
 }

@@ -78,7 +78,7 @@ static void random_prompt(fake_request *r, uint64_t *random, int32_t most)
 
 void fake_request_random(fake_request *r, uint64_t *random, const lks_engine_config *config)
 {
-    static const lks_salt salts[] = {{NULL, 0}, {NULL, 0}, {NULL, 0}, {"a", 1}, {"a\0", 2}};
+    static const lks_salt salts[] = {{0}, {0}, {0}, {"a", 1, 0}, {"a\0", 2, 0}};
     const int32_t room = LKS_MIN(96, lks_cache_room(config));
     lks_sampling *s = &r->sampling;
 

@@ -188,7 +188,7 @@ static void a_finished_sequence_stays_known_and_running_it_is_a_no_op(void **sta
 
 static int32_t matched(const rig *r, const int32_t *tokens, size_t n, const char *salt)
 {
-    return lks_engine_match_prefix(r->engine, tokens, n, (lks_salt){salt, strlen(salt)}).tokens;
+    return lks_engine_match_prefix(r->engine, tokens, n, (lks_salt){salt, strlen(salt), 0}).tokens;
 }
 
 static void pages_are_cached_once_confirmed_and_not_after_a_clear(void **state)

@@ -139,7 +139,7 @@ static void check_snapshot(const world *w)
 {
     router fresh = {.page_size = w->config.page_size, .window = w->config.window};
 
-    assert_int_equal(lks_engine_snapshot(w->engine, router_apply, &fresh), w->router.number);
+    assert_int_equal(lks_engine_snapshot(w->engine, 0, router_apply, &fresh), w->router.number);
     assert_int_equal(fresh.count, w->router.count);
     for (int32_t i = 0; i < fresh.count; i++)
         assert_true(router_find(&w->router, fresh.hashes[i]) >= 0);

@@ -61,7 +61,7 @@ static lks_link *link_of(const lks_pool *pool, int32_t page)
 
 static void hold_a_path(world *w, user *u)
 {
-    static const lks_salt salts[] = {{NULL, 0}, {"x", 1}, {"y", 1}};
+    static const lks_salt salts[] = {{0}, {"x", 1, 0}, {"y", 1, 0}};
     const int32_t salt = fake_between(&w->random, 0, 2), depth = fake_between(&w->random, 1, DEPTH);
     uint32_t prefix = (uint32_t)salt + 1;
 
@@ -155,8 +155,8 @@ static void hashes_are_those_that_a_router_computes(void **state)
         lks_salt salt;
         uint64_t hashes[2];
     } cases[] = {
-        {"no salt", {NULL, 0}, {0x6fc1ebd4f4d6ea31, 0x96f7702355316ef2}},
-        {"salted", {"tenant", 6}, {0xde40d2bc4e2a6738, 0x69deff9e9d596f58}},
+        {"no salt", {0}, {0x6fc1ebd4f4d6ea31, 0x96f7702355316ef2}},
+        {"salted", {"tenant", 6, 0}, {0xde40d2bc4e2a6738, 0x69deff9e9d596f58}},
     };
     static const int32_t tokens[] = {1, 2, 3, 4, 5, 6, 7, 70000};
 
@@ -182,7 +182,7 @@ static void hashes_are_those_that_a_router_computes(void **state)
 static void equal_hashes_are_not_a_hit(void **state)
 {
     static const int32_t first[] = {1, 2, 3, 4}, second[] = {5, 6, 7, 8};
-    const lks_page_key twin = {NULL, {(const char *)first, sizeof first}, second};
+    const lks_page_key twin = {NULL, {(const char *)first, sizeof first, 0}, second};
     lks_pool *pool = lks_pool_create(3, 4);
     int32_t page = lks_pool_take(pool);
     uint64_t hash = 0;
