@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "base/log.h"
-#include "coordinator/bench/workload.h"
+#include "coordinator/bench/lengths.h"
 #include "coordinator/json_text.h"
 #include "coordinator/synthetic.h"
 #include "model/hub.h"

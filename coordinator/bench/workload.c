@@ -1,93 +1,12 @@
 #include "coordinator/bench/workload.h"
 
 #include <inttypes.h>
-#include <string.h>
 
 #include "base/clock.h"
 #include "base/progress.h"
 #include "coordinator/bench/rest.h"
-#include "coordinator/lines.h"
 #include "coordinator/service.h"
 #include "coordinator/synthetic.h"
-
-static const char separators[] = " \t,;\"";
-
-static bool parse_lengths(const char *text, lks_lengths *out)
-{
-    int32_t *columns[] = {&out->prompt_tokens, &out->output_tokens};
-
-    for (size_t i = 0; i < LKS_COUNT(columns); i++) {
-        char *end;
-        const long number = strtol(text + strspn(text, separators), &end, 10);
-
-        if (number < 1 || number > LKS_MAX_WORKLOAD_TOKENS)
-            return false;
-        *columns[i] = (int32_t)number;
-        text = end;
-    }
-    text += strspn(text, separators);
-    out->prompt_logprobs = -1;
-    if (*text >= '0' && *text <= '9') {
-        char *end;
-        const long number = strtol(text, &end, 10);
-
-        out->prompt_logprobs = (int32_t)LKS_MIN(number, INT32_MAX); /* checked as a request's is */
-        text = end;
-    }
-    return text[strspn(text, separators)] == '\0';
-}
-
-static lks_status add_line(const lks_line *line, lks_workload *workload, lks_error *err)
-{
-    char *text = lks_format("%.*s", (int)line->size, line->text ? line->text : "");
-    const char *prompt = strstr(text, "prompt_tokens"), *output = strstr(text, "output_tokens");
-    const bool heading = workload->count == 0 && prompt && output && prompt < output;
-    lks_lengths lengths = {.line = line->number};
-    const bool valid = parse_lengths(text, &lengths);
-
-    free(text);
-    if (valid)
-        LKS_PUSH(workload, lengths);
-    else if (!heading)
-        return lks_fail(err, LKS_EFORMAT,
-                        "line %" PRIu64 " must hold prompt_tokens and output_tokens: two whole "
-                        "numbers from 1, or those headings; prompt_logprobs may follow",
-                        line->number);
-    return LKS_OK;
-}
-
-static lks_status read_lines(lks_lines *lines, lks_workload *workload, lks_error *err)
-{
-    uint64_t tokens = 0;
-    lks_line line;
-
-    for (;;) {
-        LKS_TRY(lks_lines_next(lines, true, &line, err));
-        if (line.kind == LKS_LINE_END)
-            break;
-        if (add_line(&line, workload, err) != LKS_OK)
-            return lks_error_wrap(err, "%s", lines->name);
-        if (workload->count > 0)
-            tokens += (uint64_t)workload->items[workload->count - 1].prompt_tokens;
-        if (workload->count > LKS_MAX_WORKLOAD_REQUESTS || tokens > LKS_MAX_WORKLOAD_TOKENS)
-            return lks_fail(err, LKS_EFULL, "%s has more than %d requests or %d prompt tokens",
-                            lines->name, LKS_MAX_WORKLOAD_REQUESTS, LKS_MAX_WORKLOAD_TOKENS);
-    }
-    if (workload->count == 0)
-        return lks_fail(err, LKS_EFORMAT, "%s holds no requests", lines->name);
-    return LKS_OK;
-}
-
-lks_status lks_workload_read(const char *path, lks_workload *out, lks_error *err)
-{
-    lks_lines lines;
-    lks_status rc = lks_lines_open(&lines, path, err);
-
-    if (rc == LKS_OK)
-        rc = read_lines(&lines, out, err);
-    lks_lines_close(&lines);
-    return rc;
-}
 
 typedef struct {
     lks_progress progress;

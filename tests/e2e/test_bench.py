@@ -60,10 +60,45 @@ def test_bad_rows_are_refused(lockstep, checkpoint, rows):
     assert "--rows" in lockstep.run("bench", checkpoint("llama"), "--rows", rows, status=2).stderr
 
 
-def test_a_bad_workload_names_its_line(lockstep, checkpoint):
-    flags = ["--workload", "-"]
-    done = lockstep.run("bench", checkpoint("llama"), *flags, input="3\t4\n5\t1.5\n", status=1)
-    assert "line 2" in done.stderr
+HEADING = "prompt_tokens{0}output_tokens"
+# name: a table whose one request has 1,200 tokens of prompt and 7 of output, and those scored
+TABLES = {
+    "thousands": ("1,200\t7", 0),
+    "thousands in CSV": (HEADING.format(",") + '\n"1,200",7\n,\n', 0),
+    "aligned": ("# " + HEADING.format("  ") + "\n1200\t\t7\t\t0", 1199),
+    "data frame": (",output_tokens,Prompt_Tokens,prompt_logprobs\n0,7,1200,1.0", 1199),
+    "other columns": ("id;" + HEADING.format(";") + ";count\n5;1200;7;3", 0),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_workload_is_read_as_people_type_it(lockstep, tmp_path, name):
+    text, scored = TABLES[name]
+    model = checkpoints.write(checkpoints.Variant(layers=1, heads=2, ffn=64, vocab=300), tmp_path)
+    done = lockstep.run("bench", model, "--workload", "-", "--output", "-", input=text)
+    workload = json.loads(done.stdout)["workload"]
+    counts = [workload.get(f"{key}_tokens", 0) for key in ("prompt", "output", "scored")]
+    assert counts == [1200, 7, scored]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("3\t4\n5\t1.5", "not '1.5'"),
+        ("3\t4\n1.200\t7", "not '1.200'"),
+        ("3\t4\n1 200\t7", "not '1 200'"),
+        ("3\t4\n12,00\t7", "not '12,00'"),
+        ("3\t4\n1,200", "not separated as the first"),
+        ("3,4\n1,200,7", "1,200 could be one number or two"),
+        ("3 4\n1 200 7", "1 200 could be one number or two"),
+        ("3,4\n7,1,020", "not '020'"),
+        ("3,4\n7,,5", "output_tokens must be"),
+        ("3;4\n7;5;1;2", "4 columns"),
+    ],
+)
+def test_a_bad_workload_names_its_line(lockstep, checkpoint, text, cause):
+    done = lockstep.run("bench", checkpoint("llama"), "--workload", "-", input=text, status=1)
+    assert "line 2: " in done.stderr and cause in done.stderr
 
 
 def test_earlier_figures_are_not_replaced_unasked(lockstep, checkpoint, tmp_path):
