@@ -19,7 +19,7 @@ add_library(lks_coordinator STATIC
             bench/bench.c bench/client.c bench/dataset.c bench/lengths.c bench/remote.c bench/reply.c bench/report.c
             bench/rows.c bench/workload.c
             generate/batch.c generate/chat.c generate/conversation.c generate/generate.c
-            generate/result.c generate/resume.c generate/settings.c
+            generate/repeats.c generate/result.c generate/resume.c generate/settings.c
             verify/probes.c verify/speculation.c verify/traffic.c verify/verify.c)
 target_link_libraries(lks_coordinator
                       PUBLIC lks_engine lks_model lks_text PkgConfig::JANSSON

@@ -30,9 +30,10 @@ typedef struct {
     const char *output; /* --output: results as JSON lines; NULL or "-" for standard output */
     bool overwrite;     /* --overwrite: replace an --output that holds something */
     bool resume;        /* --resume: go on with it instead */
-    bool chat;          /* --chat: a text prompt is a user's message */
-    const char *system_prompt; /* --system-prompt, or NULL */
-    int shutdown_timeout;      /* --shutdown-timeout, in seconds */
+    bool allow_mixed_fingerprints; /* --allow-mixed-fingerprints: whatever made its results */
+    bool chat;                     /* --chat: a text prompt is a user's message */
+    const char *system_prompt;     /* --system-prompt, or NULL */
+    int shutdown_timeout;          /* --shutdown-timeout, in seconds */
     const lks_field_setting *fields;
     size_t n_fields;
 } lks_generate_options;

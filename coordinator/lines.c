@@ -2,12 +2,22 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <xxhash.h>
+
+#include "base/mem.h"
 
 enum { READ_BYTES = 1 << 16 };
+
+struct lks_lines_watch {
+    int64_t start, end; /* of what has been read */
+    XXH3_state_t *hash; /* of that */
+    struct stat seen;   /* the file, when it last was known to hold that */
+};
 
 lks_status lks_lines_open(lks_lines *lines, const char *path, lks_error *err)
 {
@@ -46,6 +56,57 @@ static lks_status check_encoding(const char *name, const char *text, size_t size
     return LKS_OK;
 }
 
+static XXH3_state_t *start_hash(void)
+{
+    XXH3_state_t *state = XXH3_createState();
+
+    if (XXH3_64bits_reset(state) != XXH_OK)
+        abort(); /* out of memory */
+    return state;
+}
+
+/* Reads it all again, so that `touch` or a further line does not stop a long run. */
+static bool holds_what_was_read(const lks_lines *lines)
+{
+    const struct lks_lines_watch *watch = lines->watch;
+    XXH3_state_t *hash = start_hash();
+    char chunk[READ_BYTES];
+
+    for (int64_t at = watch->start, got; at < watch->end; at += got) {
+        got = pread(lines->fd, chunk, (size_t)LKS_MIN(watch->end - at, READ_BYTES), at);
+        if (got <= 0)
+            break;
+        XXH3_64bits_update(hash, chunk, (size_t)got);
+    }
+
+    const bool same = XXH3_64bits_digest(hash) == XXH3_64bits_digest(watch->hash);
+
+    XXH3_freeState(hash);
+    return same;
+}
+
+/* Takes note of what was just read, which may be nothing. */
+static lks_status check_unchanged(lks_lines *lines, const char *chunk, size_t size, lks_error *err)
+{
+    struct lks_lines_watch *watch = lines->watch;
+    struct stat now;
+
+    XXH3_64bits_update(watch->hash, chunk, size);
+    watch->end += (int64_t)size;
+    if (fstat(lines->fd, &now) != 0)
+        return lks_fail(err, LKS_EIO, "cannot read %s: %s", lines->name, strerror(errno));
+    if (now.st_size == watch->seen.st_size && now.st_ctim.tv_sec == watch->seen.st_ctim.tv_sec &&
+        now.st_ctim.tv_nsec == watch->seen.st_ctim.tv_nsec)
+        return LKS_OK;
+    if (!holds_what_was_read(lines))
+        return lks_fail(err, LKS_ESTATE,
+                        "another program rewrote %s during the run: the results are those of the "
+                        "first %" PRIu64 " lines as they were before",
+                        lines->name, lines->number);
+    watch->seen = now;
+    return LKS_OK;
+}
+
 /* *ready is false if there was nothing to read yet. */
 static lks_status fill(lks_lines *lines, bool wait, bool *ready, lks_error *err)
 {
@@ -60,6 +121,8 @@ static lks_status fill(lks_lines *lines, bool wait, bool *ready, lks_error *err)
 
     if (got < 0 && errno != EINTR && errno != EAGAIN)
         return lks_fail(err, LKS_EIO, "cannot read %s: %s", lines->name, strerror(errno));
+    if (got >= 0 && lines->watch)
+        LKS_TRY(check_unchanged(lines, chunk, (size_t)got, err));
     lines->at_end = got == 0;
     if (got <= 0)
         return LKS_OK;
@@ -147,17 +210,39 @@ bool lks_lines_tell(const lks_lines *lines, int64_t *offset)
     return *offset >= 0 && fstat(lines->fd, &st) == 0 && !S_ISCHR(st.st_mode);
 }
 
+static void free_buffers(lks_lines *lines)
+{
+    if (lines->watch)
+        XXH3_freeState(lines->watch->hash);
+    free(lines->watch);
+    lks_buf_free(&lines->data);
+}
+
 void lks_lines_rewind(lks_lines *lines, int64_t offset)
 {
-    lks_buf_free(&lines->data);
-    *lines = (lks_lines){.name = lines->name, .fd = lines->fd, .owned = lines->owned};
+    struct lks_lines_watch *watch = lks_alloc(1, sizeof *watch);
+
+    *watch = (struct lks_lines_watch){.start = offset, .end = offset, .hash = start_hash()};
+    free_buffers(lines);
+    *lines =
+        (lks_lines){.name = lines->name, .fd = lines->fd, .owned = lines->owned, .watch = watch};
     lseek(lines->fd, offset, SEEK_SET);
+}
+
+lks_status lks_lines_check_end(lks_lines *lines, lks_error *err)
+{
+    if (!lines->watch)
+        return LKS_OK;
+    LKS_TRY(check_unchanged(lines, "", 0, err));
+    if (lines->watch->seen.st_size > lines->watch->end)
+        return lks_fail(err, LKS_EIO, "%s has grown since its end was read", lines->name);
+    return LKS_OK;
 }
 
 void lks_lines_close(lks_lines *lines)
 {
     if (lines->owned)
         close(lines->fd);
-    lks_buf_free(&lines->data);
+    free_buffers(lines);
     *lines = (lks_lines){0};
 }

@@ -20,6 +20,7 @@ typedef struct {
     size_t start, scanned; /* the next line starts at `start`, and does not end before `scanned` */
     uint64_t number;
     bool owned, at_end, after_cr, too_long;
+    struct lks_lines_watch *watch; /* NULL until it is rewound */
 } lks_lines;
 
 typedef struct {
@@ -42,7 +43,13 @@ lks_status lks_lines_next(lks_lines *lines, bool wait, lks_line *line, lks_error
 
 /* Whether it is a regular file, which lks_lines_rewind can take back to an earlier offset. */
 bool lks_lines_tell(const lks_lines *lines, int64_t *offset);
+
+/* From then on, the lines are those of one version of the file: reading fails if another program
+ * changes what has been read. To append to it is no such change. */
 void lks_lines_rewind(lks_lines *lines, int64_t offset);
+
+/* After the last line: fails if a file that was rewound no longer holds just what was read. */
+lks_status lks_lines_check_end(lks_lines *lines, lks_error *err);
 
 /* Accepts a zeroed reader. */
 void lks_lines_close(lks_lines *lines);

@@ -29,6 +29,8 @@ lks_status lks_check_usage(const lks_options *options, const lks_generate_option
     LKS_TRY(lks_limits_check(options, err));
     LKS_TRY(lks_assets_check(options, err));
     LKS_TRY(check_rows(bench->rows, err));
+    if (generate->allow_mixed_fingerprints && !generate->resume)
+        return lks_fail(err, LKS_EINVAL, "--allow-mixed-fingerprints needs --resume");
     if (generate->prompt && options->skip_tokenizer_init)
         return lks_fail(err, LKS_EINVAL,
                         "a text prompt needs the tokenizer: under --skip-tokenizer-init, give "

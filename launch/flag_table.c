@@ -123,6 +123,8 @@ static const lks_flag table[] = {
      "replace an --output that already holds something"},
     {"resume", NULL, NULL, lks_set_switch, AT(generate.resume), 0, GENERATE, input_section,
      "go on with the --output of a run that was interrupted"},
+    {"allow-mixed-fingerprints", NULL, NULL, lks_set_switch, AT(generate.allow_mixed_fingerprints),
+     0, GENERATE, input_section, "let --resume keep the results of another model or release"},
     {"shutdown-timeout", NULL, "SECONDS", lks_set_number, AT(generate.shutdown_timeout), 0,
      GENERATE, input_section, "for a batch's open requests to finish after SIGTERM (default: 25)"},
     {"chat", NULL, NULL, lks_set_switch, AT(generate.chat), 0, GENERATE, input_section,

@@ -4,7 +4,9 @@
 #include <string.h>
 #include <sys/queue.h>
 
+#include "coordinator/fingerprint.h"
 #include "coordinator/generate/conversation.h"
+#include "coordinator/generate/repeats.h"
 #include "coordinator/generate/result.h"
 
 enum {
@@ -42,6 +44,7 @@ struct lks_batch {
     lks_resume *resume;
     STAILQ_HEAD(, entry) entries;
     size_t held_bytes;
+    lks_repeats repeats;
     lks_batch_totals totals;
 };
 
@@ -77,8 +80,11 @@ static void remove_first(lks_batch *batch)
 
 void lks_batch_destroy(lks_batch *batch)
 {
-    while (batch && !STAILQ_EMPTY(&batch->entries))
+    if (!batch)
+        return;
+    while (!STAILQ_EMPTY(&batch->entries))
         remove_first(batch);
+    lks_repeats_free(&batch->repeats);
     free(batch);
 }
 
@@ -134,7 +140,6 @@ static void set_error(entry *e, const char *cause)
     if (e->error)
         return;
     e->error = e->line ? lks_format("line %" PRIu64 ": %s", e->line, cause) : lks_strdup(cause);
-    e->batch->totals.failed++;
 }
 
 static void on_delta(void *context, const lks_delta *delta)
@@ -202,6 +207,7 @@ static lks_status read_request(entry *e, json_t *fields, lks_error *err)
         turn_prompt_into_messages(batch, fields);
     LKS_TRY(lks_request_set_input(request, batch->runtime->assets, fields, err));
     e->drawn_seed = !request->has_seed;
+    request->priority = 0; /* Whatever passed an earlier line would only wait for it in memory. */
     return lks_request_complete(request, &batch->runtime->capacity, DEFAULT_MAX_TOKENS, err);
 }
 
@@ -281,36 +287,58 @@ static const char *id_of(const entry *e)
     return e->id ? e->id : "null";
 }
 
-static lks_status claim_results(entry *e, lks_resume_verdict *verdict, lks_error *err)
+static lks_status claim_results(entry *e, lks_error *err)
 {
-    const lks_claim claim = {e->line, id_of(e), e->error ? NULL : &e->request, e->drawn_seed,
-                             e->error};
+    const lks_fingerprint fingerprint =
+        lks_reply_fingerprint(e->batch->runtime, e->request.chat_date);
+    const lks_claim claim = {.line = e->line,
+                             .id = id_of(e),
+                             .refusal = e->error,
+                             .request = &e->request,
+                             .drawn_seed = e->drawn_seed,
+                             .fingerprint = fingerprint.text};
+    const lks_kept *kept = &e->kept;
 
-    LKS_TRY(lks_resume_claim(e->batch->resume, &claim, &e->kept, verdict, err));
-    e->settled = *verdict != LKS_RESUME_RUN;
-    e->batch->totals.kept += e->settled || e->kept.count == e->request.n;
-    if (*verdict == LKS_RESUME_NONFINITE)
-        set_error(e, LKS_NONFINITE_MESSAGE);
-    if (*verdict == LKS_RESUME_FAULT)
-        set_error(e, LKS_FAULT_MESSAGE);
+    LKS_TRY(lks_resume_claim(e->batch->resume, &claim, &e->kept, err));
+
+    /* An error stands only while its request is refused. One that struck as it ran may not recur.
+     */
+    const bool whole = e->error ? kept->count > 0 : !kept->error && kept->count == e->request.n;
+
+    e->settled = whole && !kept->recompute;
+    e->batch->totals.kept += whole;
+    if (whole && !kept->error) {
+        free(e->error);
+        e->error = NULL;
+    }
     return LKS_OK;
+}
+
+static void note_repeat(const entry *e)
+{
+    lks_batch_totals *totals = &e->batch->totals;
+
+    if (e->drawn_seed || totals->repeated_line)
+        return;
+    totals->repeated_from = lks_repeats_add(&e->batch->repeats, &e->request, e->line);
+    totals->repeated_line = totals->repeated_from ? e->line : 0;
 }
 
 lks_status lks_batch_add_line(lks_batch *batch, const lks_line *line, lks_error *err)
 {
     entry *e = add_entry(batch, line->number);
-    lks_resume_verdict verdict = LKS_RESUME_RUN;
     lks_error refusal;
 
     hold(e, line->size);
-    if (read_line(e, line, &refusal) != LKS_OK)
+    if (read_line(e, line, &refusal) == LKS_OK)
+        note_repeat(e);
+    else
         set_error(e, refusal.message);
     if (batch->resume)
-        LKS_TRY(claim_results(e, &verdict, err));
-    if (!e->error && verdict != LKS_RESUME_DONE) {
+        LKS_TRY(claim_results(e, err));
+    if (!e->error && !e->settled) {
         if (submit(e, &refusal) == LKS_OK)
-            return verdict == LKS_RESUME_RUN ? LKS_OK
-                                             : lks_resume_refuse_error(batch->resume, e->kept, err);
+            return LKS_OK;
         set_error(e, refusal.message);
     }
     lks_request_free(&e->request);
@@ -345,8 +373,7 @@ static bool take_line(entry *e, lks_buf *out)
         lks_error_line(out, id_of(e), e->error);
         e->next_index = e->answer.n;
     } else {
-        lks_result_line(out, e->id, &e->request, &e->answer, e->next_index++,
-                        e->batch->runtime->assets->tokenizer);
+        lks_result_line(out, e->id, &e->request, &e->answer, e->next_index++, e->batch->runtime);
     }
     return true;
 }
@@ -361,13 +388,18 @@ lks_status lks_batch_take(lks_batch *batch, lks_buf *out, bool *taken, lks_error
     if (!*taken)
         return LKS_OK;
     if (!e->settled && e->kept.count > 0) {
-        LKS_TRY(lks_resume_compare(batch->resume, &e->kept, out, err));
+        if (e->kept.error)
+            lks_resume_amend(batch->resume, &e->kept, out);
+        else
+            LKS_TRY(
+                lks_resume_skip(batch->resume, &e->kept, out, e->kept.recompute || e->error, err));
         lks_buf_truncate(out, 0);
     }
     if (e->next_index < e->answer.n)
         return LKS_OK;
     if (e->error)
         lks_error_set(failure, LKS_EINVAL, "%s", e->error);
+    batch->totals.failed += e->error != NULL;
     remove_first(batch);
     return LKS_OK;
 }

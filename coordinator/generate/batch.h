@@ -12,10 +12,11 @@ typedef struct lks_batch lks_batch;
 
 typedef struct {
     uint64_t added, finished, taken; /* requests, failed ones included */
-    uint64_t failed;
+    uint64_t failed;                 /* of those taken */
     uint64_t kept; /* added with all of their results in the file that is resumed */
     uint64_t prompt_tokens, cached_tokens, output_tokens;
-    uint64_t seed; /* of the latest request */
+    uint64_t repeated_line, repeated_from; /* the first line to repeat a sample, and of which */
+    uint64_t seed;                         /* of the latest request */
     lks_acceptance acceptance;
 } lks_batch_totals;
 
@@ -45,8 +46,8 @@ lks_status lks_batch_add_prompt(lks_batch *batch, const char *prompt, lks_error 
 lks_status lks_batch_add_line(lks_batch *batch, const lks_line *line, lks_error *err);
 
 /* Puts the next result, or in plain mode the next text, in the empty `out`, which stays empty if
- * the resumed file has it. *taken is false if there is none yet. *failure has the cause if the
- * request failed, and otherwise LKS_OK. Only resuming can fail. */
+ * it belongs among the resumed file's lines. *taken is false if there is none yet. *failure has the
+ * cause if the request failed, and otherwise LKS_OK. Only resuming can fail. */
 lks_status lks_batch_take(lks_batch *batch, lks_buf *out, bool *taken, lks_error *failure,
                           lks_error *err);
 

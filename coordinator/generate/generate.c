@@ -17,6 +17,7 @@ enum {
     TURN_LINES = 1024,
     TURN_BYTES = 256 << 10,
     MAX_LOGGED_FAILURES = 10,
+    MAX_WITHHELD_BYTES = 16 << 20,
 };
 
 typedef struct {
@@ -32,7 +33,9 @@ typedef struct {
     lks_progress progress;
     uint64_t n_requests; /* 0 if unknown */
     uint64_t n_written, n_failures;
-    bool any_line, input_ended, input_dry;
+    bool any_line, input_ended, input_dry, warned_of_repeat;
+    lks_error input_failure; /* that ended it; the open requests still finish */
+    lks_buf withheld;        /* error lines, while --overwrite has no result to write */
     int (*signal_caught)(void);
     int signals;     /* a descriptor; -1 if a signal is the runtime's failure, or one has come */
     double deadline; /* for the open requests, after a signal; 0 before */
@@ -90,7 +93,8 @@ static lks_status open_output(generation *g, lks_error *err)
 
     if (o->resume) {
         LKS_TRY(lks_sink_reopen(&g->output, o->output, o->input, err));
-        LKS_TRY(lks_resume_open(g->output.fd, o->output, &g->resume, err));
+        LKS_TRY(
+            lks_resume_open(g->output.fd, o->output, o->allow_mixed_fingerprints, &g->resume, err));
         lks_sink_keep(&g->output, lks_resume_size(g->resume));
         return LKS_OK;
     }
@@ -124,7 +128,10 @@ static lks_status prepare(generation *g, const lks_options *options, const lks_l
     LKS_TRY(lks_batch_check_defaults(g->defaults, &g->assets, err));
     LKS_TRY(lks_runtime_start(options, &g->assets, launcher, &g->runtime, err));
     lks_runtime_log(g->runtime);
-    if (generate->input) /* Results with two dates in their prompts could never be resumed. */
+    LKS_TRY(lks_sink_check(&g->output, err));
+    if (g->resume)
+        LKS_TRY(lks_resume_set_date(g->resume, &g->assets, err));
+    if (generate->input) /* Midnight must not change what a batch's prompts say. */
         lks_assets_pin_date(&g->assets);
     g->service = lks_service_create(g->runtime);
     g->batch = lks_batch_create(g->service, g->runtime, generate, g->defaults, is_plain(generate),
@@ -141,12 +148,29 @@ static bool wants_input(const generation *g)
     return !g->input_ended && g->deadline == 0 && lks_batch_has_room(g->batch);
 }
 
+static void warn_of_repeat(generation *g)
+{
+    const lks_batch_totals t = lks_batch_get_totals(g->batch);
+
+    if (!t.repeated_line || g->warned_of_repeat)
+        return;
+    g->warned_of_repeat = true;
+    lks_progress_clear(&g->progress);
+    lks_warn("lines %" PRIu64 " and %" PRIu64 " have the same prompt, settings and seed%s, and so "
+             "get the same answer. For samples that differ, set n, or give each line its own seed",
+             t.repeated_from, t.repeated_line,
+             json_object_get(g->defaults, "seed") ? " (--seed is every line's)" : "");
+}
+
 static lks_status read_input(generation *g, lks_error *err)
 {
     lks_line line;
 
     for (size_t n = 0, bytes = 0; n < TURN_LINES && bytes < TURN_BYTES && wants_input(g); n++) {
-        LKS_TRY(lks_lines_next(&g->input, false, &line, err));
+        if (lks_lines_next(&g->input, false, &line, &g->input_failure) != LKS_OK) {
+            g->input_ended = true;
+            break;
+        }
         g->input_ended = line.kind == LKS_LINE_END;
         g->input_dry = line.kind == LKS_LINE_PENDING;
         if (g->input_ended && g->resume)
@@ -157,6 +181,7 @@ static lks_status read_input(generation *g, lks_error *err)
             LKS_TRY(check_first_line(g->input.name, &line, err));
         g->any_line = true;
         LKS_TRY(lks_batch_add_line(g->batch, &line, err));
+        warn_of_repeat(g);
         bytes += line.size;
     }
     return LKS_OK;
@@ -171,6 +196,40 @@ static void log_failure(generation *g, const char *message)
         lks_warn("more requests failed; their results have the causes");
 }
 
+static lks_status flush_output(generation *g, lks_error *err)
+{
+    if (g->resume)
+        LKS_TRY(lks_resume_save(g->resume, &g->output, err));
+    return lks_sink_flush(&g->output, err);
+}
+
+static bool would_overwrite(const generation *g)
+{
+    return g->output.to_cut && !g->resume;
+}
+
+static lks_status keep_old_results(const generation *g, lks_error *err)
+{
+    return lks_fail(err, LKS_EEXIST, "%s, so %s is left as it was",
+                    g->withheld.size > 0 ? "every request failed" : "the input holds no requests",
+                    g->output.name);
+}
+
+/* Under --overwrite, errors alone are no reason to give up the old results: the input may be the
+ * wrong file. So they wait for the first result. */
+static lks_status withhold_errors(generation *g, bool error, lks_error *err)
+{
+    lks_buf *pending = &g->output.pending;
+
+    lks_buf_add(&g->withheld, pending->data, pending->size);
+    lks_buf_free(pending);
+    if (error)
+        return g->withheld.size > MAX_WITHHELD_BYTES ? keep_old_results(g, err) : LKS_OK;
+    *pending = g->withheld;
+    g->withheld = (lks_buf){0};
+    return LKS_OK;
+}
+
 static lks_status write_output(generation *g, lks_error *err)
 {
     lks_error failure;
@@ -178,7 +237,7 @@ static lks_status write_output(generation *g, lks_error *err)
 
     for (;;) {
         if (g->output.pending.size > 0)
-            LKS_TRY(lks_sink_flush(&g->output, err));
+            LKS_TRY(flush_output(g, err));
         if (g->output.pending.size > 0)
             return LKS_OK;
         g->n_written = lks_batch_get_totals(g->batch).taken;
@@ -187,9 +246,24 @@ static lks_status write_output(generation *g, lks_error *err)
             return LKS_OK;
         if (failure.status != LKS_OK)
             log_failure(g, failure.message);
+        if (would_overwrite(g))
+            LKS_TRY(withhold_errors(g, failure.status != LKS_OK, err));
         if (g->output.terminal)
             lks_progress_clear(&g->progress);
     }
+}
+
+/* Once all that was read has been answered. */
+static lks_status finish(generation *g, lks_error *err)
+{
+    if (g->input_failure.status != LKS_OK) {
+        *err = g->input_failure;
+        return err->status;
+    }
+    if (would_overwrite(g))
+        return keep_old_results(g, err);
+    LKS_TRY(flush_output(g, err));
+    return lks_lines_check_end(&g->input, err);
 }
 
 static void sleep_until_ready(const generation *g)
@@ -207,7 +281,7 @@ static void sleep_until_ready(const generation *g)
 
 static const char *how_to_go_on(const generation *g)
 {
-    if (!g->output.file)
+    if (!g->output.file || g->output.rescued)
         return "";
     if (g->options->overwrite)
         return "; to go on, run the command again with --resume in place of --overwrite";
@@ -244,7 +318,7 @@ static lks_status run(generation *g, lks_error *err)
         const lks_batch_totals totals = lks_batch_get_totals(g->batch);
 
         if (g->input_ended && g->n_written == totals.added)
-            return lks_sink_flush(&g->output, err); /* No results replace old ones too. */
+            return finish(g, err);
         if (g->deadline > 0 && (g->n_written == totals.added || lks_now() >= g->deadline))
             return lks_fail(err, LKS_ECANCELLED, "stopped by a signal");
         if (g->options->input)
@@ -259,6 +333,8 @@ static void log_summary(const generation *g, double seconds)
     const lks_batch_totals t = lks_batch_get_totals(g->batch);
     const double rate = (double)t.output_tokens / seconds;
 
+    if (g->resume)
+        lks_resume_log(g->resume);
     if (t.kept > 0)
         lks_info("%s had the results of %" PRIu64 " of the %" PRIu64 " requests already",
                  g->output.name, t.kept, t.added);
@@ -287,10 +363,14 @@ static void log_acceptance(const lks_acceptance *counts)
     lks_buf_free(&line);
 }
 
-static void log_early_stop(const generation *g)
+static void stop_early(generation *g)
 {
+    lks_error err;
+
+    if (g->resume && lks_resume_save(g->resume, &g->output, &err) != LKS_OK)
+        lks_warn("%s", err.message);
     /* Until a result is new, a resumed file may hold more than has been matched. */
-    if (g->n_written > lks_batch_get_totals(g->batch).kept)
+    if (!g->output.to_cut && g->n_written > lks_batch_get_totals(g->batch).kept)
         lks_warn("stopped early: %s has the results of the first %" PRIu64 " requests%s",
                  g->output.name, g->n_written, how_to_go_on(g));
     else if (g->resume)
@@ -308,8 +388,9 @@ static lks_status run_and_report(generation *g, lks_error *err)
     const lks_batch_totals totals = lks_batch_get_totals(g->batch);
 
     lks_progress_clear(&g->progress);
-    if (rc != LKS_OK && rc != LKS_EEXIST && g->options->input)
-        log_early_stop(g);
+    /* These two say themselves what has become of the files. */
+    if (rc != LKS_OK && rc != LKS_EEXIST && rc != LKS_ESTATE && g->options->input)
+        stop_early(g);
     if (rc != LKS_OK)
         return rc;
     log_summary(g, lks_now() - start);
@@ -326,14 +407,16 @@ lks_status lks_generate(const lks_options *options, const lks_generate_options *
 {
     generation g = {.options = generate, .signal_caught = signal_caught, .signals = -1};
     lks_status rc = prepare(&g, options, launcher, err);
-    lks_error ignored;
+    lks_error later;
 
     if (rc == LKS_OK)
         rc = run_and_report(&g, err);
     if (rc == LKS_OK)
         rc = lks_sink_close(&g.output, err);
-    else
-        lks_sink_close(&g.output, &ignored);
+    else if (lks_sink_close(&g.output, &later) != LKS_OK &&
+             strcmp(later.message, err->message) != 0)
+        lks_warn("%s", later.message);
+    lks_buf_free(&g.withheld);
     lks_batch_destroy(g.batch);
     lks_resume_close(g.resume);
     lks_service_destroy(g.service);

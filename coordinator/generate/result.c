@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "coordinator/fingerprint.h"
 #include "coordinator/generate/settings.h"
 #include "coordinator/json_text.h"
 
@@ -78,8 +79,9 @@ static void put_finish(lks_buf *out, const lks_request *request, const lks_choic
 }
 
 void lks_result_line(lks_buf *out, const char *id, const lks_request *request,
-                     const lks_answer *answer, int32_t index, const lks_tokenizer *tokenizer)
+                     const lks_answer *answer, int32_t index, const lks_runtime *runtime)
 {
+    const lks_tokenizer *tokenizer = runtime->assets->tokenizer;
     const lks_sampling *sampling = &request->sampling;
     const lks_choice *choice = &answer->choices[index];
 
@@ -94,6 +96,10 @@ void lks_result_line(lks_buf *out, const char *id, const lks_request *request,
         put_scores(out, &answer->prompt, true, sampling->prompt_logprobs > 0, tokenizer);
     lks_buf_printf(out, ", \"seed\": %" PRId64, (int64_t)sampling->seed);
     lks_buf_printf(out, ", \"settings_hash\": \"%s\"", lks_hash_settings(request).hex);
+    lks_buf_printf(out, ", \"fingerprint\": \"%s\"",
+                   lks_reply_fingerprint(runtime, request->chat_date).text);
+    if (request->chat_date[0])
+        lks_buf_printf(out, ", \"chat_template_date\": \"%s\"", request->chat_date);
     put_finish(out, request, choice);
     lks_buf_puts(out, "}\n");
 }

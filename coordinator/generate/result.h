@@ -3,8 +3,8 @@
 
 #include "coordinator/answer.h"
 
-/* Appends the line of one choice of a complete answer. `tokenizer` may be NULL. */
+/* Appends the line of one choice of a complete answer. */
 void lks_result_line(lks_buf *out, const char *id, const lks_request *request,
-                     const lks_answer *answer, int32_t index, const lks_tokenizer *tokenizer);
+                     const lks_answer *answer, int32_t index, const lks_runtime *runtime);
 
 void lks_error_line(lks_buf *out, const char *id, const char *message);

@@ -6,25 +6,47 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include "base/log.h"
 #include "coordinator/generate/settings.h"
-#include "coordinator/service.h"
 
 enum { RECOMPUTED_RESULTS = 8, MAX_RESULT_BYTES = 1 << 30 };
 
+#define START_AGAIN                                                                                \
+    "Use the input, model and options of the first run, or --overwrite to start again"
+#define OR_MIX                                                                                     \
+    "Use the model, options and release of the first run, or --allow-mixed-fingerprints to keep "  \
+    "the old results and go on with this one"
+
+/* Lines to stand in place of an error line. */
+typedef struct {
+    size_t start, end;
+    lks_buf text;
+} amendment;
+
 struct lks_resume {
     const char *name;
+    bool mixed;
     char *data; /* the file, mapped */
     size_t mapped, size;
     size_t recompute_from; /* an offset */
-    lks_kept unclaimed;    /* without a count */
+    lks_file_position unclaimed;
+    LKS_VEC(amendment) amendments;
+    uint64_t n_foreign;  /* lines of another fingerprint, kept under `mixed` */
+    lks_error first_odd; /* of those, the first that its request no longer matches */
+    uint64_t first_odd_line;
 };
 
-static lks_status refuse(const lks_resume *r, uint64_t line, const char *why, lks_error *err)
+static lks_status refuse(const lks_resume *r, uint64_t line, const char *why, const char *remedy,
+                         lks_error *err)
 {
     return lks_fail(err, LKS_EEXIST,
-                    "cannot resume %s, which is left as it was: line %" PRIu64 " %s. Use the "
-                    "input, model and options of the first run, or --overwrite to start again",
-                    r->name, line, why);
+                    "cannot resume %s, which is left as it was: line %" PRIu64 " %s. %s", r->name,
+                    line, why, remedy);
+}
+
+static const char *string_of(const json_t *line, const char *name)
+{
+    return json_string_value(json_object_get(line, name));
 }
 
 /* NULL unless the text is a result or an error line. */
@@ -40,7 +62,7 @@ static json_t *parse(const char *text, size_t size)
 }
 
 /* Moves past blank lines, and returns whether there is more. */
-static bool has_line(const lks_resume *r, lks_kept *at)
+static bool has_line(const lks_resume *r, lks_file_position *at)
 {
     while (at->offset < r->size && r->data[at->offset] && strchr(" \t\r\n", r->data[at->offset]))
         at->number += r->data[at->offset++] == '\n';
@@ -48,7 +70,8 @@ static bool has_line(const lks_resume *r, lks_kept *at)
 }
 
 /* After has_line. The caller owns *out. */
-static lks_status take_line(const lks_resume *r, lks_kept *at, json_t **out, lks_error *err)
+static lks_status take_line(const lks_resume *r, lks_file_position *at, json_t **out,
+                            lks_error *err)
 {
     const char *text = r->data + at->offset, *end = memchr(text, '\n', r->size - at->offset);
     const size_t size = end ? (size_t)(end - text) + 1 : r->size - at->offset;
@@ -56,7 +79,7 @@ static lks_status take_line(const lks_resume *r, lks_kept *at, json_t **out, lks
     at->offset += size;
     at->number++;
     *out = parse(text, size);
-    return *out ? LKS_OK : refuse(r, at->number, "is not a result", err);
+    return *out ? LKS_OK : refuse(r, at->number, "is not a result", START_AGAIN, err);
 }
 
 /* Where the line starts that holds the byte before `end`. */
@@ -104,7 +127,7 @@ static size_t find_last_results(const lks_resume *r)
 static lks_status read_file(lks_resume *r, int fd, lks_error *err)
 {
     struct stat st;
-    lks_kept first = {0};
+    lks_file_position first = {0};
     json_t *line = NULL;
 
     if (fstat(fd, &st) != 0)
@@ -131,11 +154,12 @@ static lks_status read_file(lks_resume *r, int fd, lks_error *err)
     return LKS_OK;
 }
 
-lks_status lks_resume_open(int fd, const char *name, lks_resume **out, lks_error *err)
+lks_status lks_resume_open(int fd, const char *name, bool mixed, lks_resume **out, lks_error *err)
 {
     lks_resume *r = lks_alloc(1, sizeof *r);
 
     r->name = name;
+    r->mixed = mixed;
 
     const lks_status rc = read_file(r, fd, err);
 
@@ -145,16 +169,49 @@ lks_status lks_resume_open(int fd, const char *name, lks_resume **out, lks_error
     return rc;
 }
 
+static void drop_amendments(lks_resume *r)
+{
+    while (r->amendments.count > 0)
+        lks_buf_free(&r->amendments.items[--r->amendments.count].text);
+}
+
 void lks_resume_close(lks_resume *r)
 {
-    if (r && r->data)
+    if (!r)
+        return;
+    if (r->data)
         munmap(r->data, r->mapped);
+    drop_amendments(r);
+    free(r->amendments.items);
     free(r);
 }
 
 size_t lks_resume_size(const lks_resume *r)
 {
     return r->size;
+}
+
+lks_status lks_resume_set_date(const lks_resume *r, lks_assets *assets, lks_error *err)
+{
+    const lks_text file = {r->data, r->size}, mark = lks_text_of("\"chat_template_date\"");
+    lks_file_position at = {0};
+    lks_status rc = LKS_OK;
+    json_t *line;
+
+    while (rc == LKS_OK && !assets->chat_date.tm_mday && at.offset < r->size &&
+           (at.offset = lks_text_find(file, at.offset, mark)) < r->size) {
+        at.offset = line_start(r, at.offset + 1);
+        if (take_line(r, &at, &line, err) != LKS_OK)
+            continue; /* It is refused in its turn, with its number. */
+
+        const char *date = string_of(line, "chat_template_date");
+
+        if (date && lks_assets_set_date(assets, date, err) != LKS_OK)
+            rc = lks_fail(err, LKS_EEXIST, "cannot resume %s: '%.40s' is no chat_template_date",
+                          r->name, date);
+        json_decref(line);
+    }
+    return rc;
 }
 
 static bool has_id(const json_t *line, const char *id)
@@ -175,29 +232,43 @@ static bool has_tokens(const json_t *list, const lks_token_list *tokens)
     return same;
 }
 
-/* What about a line rules out that it is this choice's, or NULL. */
-static const char *find_difference(const json_t *line, const lks_claim *claim, int32_t index)
+/* What rules out that a line is this choice's, whichever model made it; or NULL. */
+static const char *find_other_request(const json_t *line, const lks_claim *claim, int32_t index)
 {
-    const lks_request *request = claim->request;
-    const json_t *choice = json_object_get(line, "index"), *error = json_object_get(line, "error");
-    const char *reason = json_string_value(json_object_get(line, "finish_reason"));
-    const char *settings = json_string_value(json_object_get(line, "settings_hash"));
-    const int64_t length = (int64_t)json_array_size(json_object_get(line, "token_ids"));
+    const json_t *choice = json_object_get(line, "index");
+    const bool error = string_of(line, "error");
 
-    /* Before the id, which a line that cannot be read does not have. */
-    if (!request && !error)
-        return "that request is now refused";
-    if (!has_id(line, claim->id))
+    /* A line that could not be read had no id. */
+    if (!has_id(line, claim->id) && !(error && has_id(line, "null")))
         return "the id differs";
     if (error)
         return index == 0 ? NULL : "it is an error";
-    if (!choice != (request->n == 1) || json_integer_value(choice) != index)
+    if (claim->refusal)
+        return NULL;
+    if (!choice != (claim->request->n == 1) || json_integer_value(choice) != index)
         return "n differs";
-    if (!has_tokens(json_object_get(line, "prompt_token_ids"), &request->prompt))
-        return "the prompt's tokens differ (if a chat template wrote the date into it, give that "
-               "day with --chat-template-date)";
-    if ((uint64_t)json_integer_value(json_object_get(line, "seed")) != request->sampling.seed)
+    if ((uint64_t)json_integer_value(json_object_get(line, "seed")) !=
+        claim->request->sampling.seed)
         return "the seed differs";
+    return NULL;
+}
+
+/* The same for what another model or release could explain, by its tokenizer, template, defaults
+ * or checks. */
+static const char *find_other_settings(const json_t *line, const lks_claim *claim)
+{
+    const lks_request *request = claim->request;
+    const char *reason = string_of(line, "finish_reason");
+    const char *settings = string_of(line, "settings_hash");
+    const int64_t length = (int64_t)json_array_size(json_object_get(line, "token_ids"));
+
+    if (claim->refusal)
+        return "that request is now refused";
+    if (!has_tokens(json_object_get(line, "prompt_token_ids"), &request->prompt))
+        return request->chat_date[0] && !string_of(line, "chat_template_date")
+                   ? "the prompt's tokens differ (give the day of the first run with "
+                     "--chat-template-date)"
+                   : "the prompt's tokens differ";
     if (length > request->sampling.max_tokens ||
         (length < request->sampling.max_tokens && reason && strcmp(reason, "length") == 0))
         return "max_tokens differs";
@@ -207,81 +278,196 @@ static const char *find_difference(const json_t *line, const lks_claim *claim, i
     return NULL;
 }
 
-static lks_status claim_line(lks_resume *r, const lks_claim *claim, int32_t index,
-                             lks_resume_verdict *verdict, lks_error *err)
+static void describe_mismatch(const lks_claim *claim, const char *difference, lks_error *out)
+{
+    lks_error_set(out, LKS_EEXIST,
+                  "is not the result of line %" PRIu64 " of the input (id %.100s): %s%s%.300s",
+                  claim->line, claim->id, difference, claim->refusal ? "; " : "",
+                  claim->refusal ? claim->refusal : "");
+}
+
+static lks_status refuse_mismatch(const lks_resume *r, const lks_claim *claim,
+                                  const char *difference, const char *remedy, lks_error *err)
+{
+    lks_error why;
+
+    describe_mismatch(claim, difference, &why);
+    return refuse(r, r->unclaimed.number, why.message, remedy, err);
+}
+
+static lks_status refuse_fingerprint(const lks_resume *r, const json_t *line,
+                                     const lks_claim *claim, lks_error *err)
+{
+    lks_error why;
+
+    lks_error_set(&why, LKS_EEXIST,
+                  "has the fingerprint %.40s, and this run gives it %s: the model's files, dtype, "
+                  "device, build, --chat-template-date or another option that changes bits differs",
+                  string_of(line, "fingerprint"), claim->fingerprint);
+    return refuse(r, r->unclaimed.number, why.message, OR_MIX, err);
+}
+
+/* For the line just taken. */
+static lks_status check_line(lks_resume *r, const json_t *line, const lks_claim *claim,
+                             int32_t index, lks_error *err)
+{
+    const char *fingerprint = string_of(line, "fingerprint");
+    const char *other = find_other_request(line, claim, index);
+
+    /* A request that can no longer be read has lost its id too, which is not the cause. */
+    if (other && !(claim->refusal && !r->mixed && !string_of(line, "error")))
+        return refuse_mismatch(r, claim, other, START_AGAIN, err);
+    if (string_of(line, "error"))
+        return LKS_OK;
+
+    const bool own = fingerprint && !claim->refusal && strcmp(fingerprint, claim->fingerprint) == 0;
+    const char *difference = find_other_settings(line, claim);
+
+    if (!own && r->mixed) {
+        r->n_foreign++;
+        if (difference && r->first_odd.status == LKS_OK) {
+            describe_mismatch(claim, difference, &r->first_odd);
+            r->first_odd_line = r->unclaimed.number;
+        }
+        return LKS_OK;
+    }
+    if (!own && fingerprint && !claim->refusal)
+        return refuse_fingerprint(r, line, claim, err);
+    if (difference)
+        return refuse_mismatch(r, claim, difference,
+                               fingerprint ? START_AGAIN
+                                           : START_AGAIN ". After an upgrade, "
+                                                         "--allow-mixed-fingerprints "
+                                                         "keeps such a line",
+                               err);
+    return LKS_OK;
+}
+
+/* Whether the next line is a further choice. A request that is refused has no n to go by. */
+static bool has_choice(lks_resume *r, const lks_claim *claim, const lks_kept *kept)
+{
+    if (kept->error || !has_line(r, &r->unclaimed))
+        return false;
+    if (kept->count == 0 || !claim->refusal)
+        return kept->count < (claim->refusal ? 1 : claim->request->n);
+
+    lks_file_position at = r->unclaimed;
+    lks_error ignored;
+    json_t *line;
+
+    take_line(r, &at, &line, &ignored);
+
+    const bool more = json_integer_value(json_object_get(line, "index")) == kept->count;
+
+    json_decref(line);
+    return more;
+}
+
+static lks_status claim_line(lks_resume *r, const lks_claim *claim, lks_kept *kept, lks_error *err)
 {
     json_t *line;
 
     LKS_TRY(take_line(r, &r->unclaimed, &line, err));
-    if (index == 0 && claim->request && claim->drawn_seed)
+    kept->end = r->unclaimed.offset;
+    kept->error = string_of(line, "error");
+    if (kept->count == 0 && !kept->error && !claim->refusal && claim->drawn_seed)
         claim->request->sampling.seed = (uint64_t)json_integer_value(json_object_get(line, "seed"));
+    kept->recompute |= !kept->error && !r->mixed && !string_of(line, "fingerprint") &&
+                       kept->end > r->recompute_from;
 
-    const char *difference = find_difference(line, claim, index);
-    const char *error = json_string_value(json_object_get(line, "error"));
+    const lks_status rc = check_line(r, line, claim, kept->count++, err);
 
-    if (error && strstr(error, LKS_FAULT_MESSAGE))
-        *verdict = LKS_RESUME_FAULT;
-    else if (error)
-        *verdict = strstr(error, LKS_NONFINITE_MESSAGE) ? LKS_RESUME_NONFINITE : LKS_RESUME_FAILED;
     json_decref(line);
-    if (!difference)
-        return LKS_OK;
-
-    char *why = lks_format(
-        "is not the result of line %" PRIu64 " of the input (id %.100s): %s%s%.300s", claim->line,
-        claim->id, difference, claim->refusal ? "; " : "", claim->refusal ? claim->refusal : "");
-    const lks_status rc = refuse(r, r->unclaimed.number, why, err);
-
-    free(why);
     return rc;
 }
 
-lks_status lks_resume_claim(lks_resume *r, const lks_claim *claim, lks_kept *kept,
-                            lks_resume_verdict *verdict, lks_error *err)
+lks_status lks_resume_claim(lks_resume *r, const lks_claim *claim, lks_kept *kept, lks_error *err)
 {
-    const int32_t n = claim->request ? claim->request->n : 1;
-
-    *kept = r->unclaimed;
-    *verdict = LKS_RESUME_RUN;
-    while (kept->count < n && *verdict == LKS_RESUME_RUN && has_line(r, &r->unclaimed))
-        LKS_TRY(claim_line(r, claim, kept->count++, verdict, err));
-    if (*verdict == LKS_RESUME_RUN && kept->count == n && r->unclaimed.offset <= r->recompute_from)
-        *verdict = LKS_RESUME_DONE;
+    has_line(r, &r->unclaimed);
+    *kept = (lks_kept){.next = r->unclaimed};
+    while (has_choice(r, claim, kept))
+        LKS_TRY(claim_line(r, claim, kept, err));
     return LKS_OK;
 }
 
-lks_status lks_resume_compare(const lks_resume *r, lks_kept *kept, const lks_buf *result,
-                              lks_error *err)
+/* Less the members that a result without a fingerprint does not have. */
+static json_t *without_fingerprint(json_t *line)
+{
+    json_object_del(line, "fingerprint");
+    json_object_del(line, "chat_template_date");
+    return line;
+}
+
+lks_status lks_resume_skip(const lks_resume *r, lks_kept *kept, const lks_buf *result, bool compare,
+                           lks_error *err)
 {
     json_t *before;
 
-    has_line(r, kept);
-    LKS_TRY(take_line(r, kept, &before, err));
+    has_line(r, &kept->next);
+    LKS_TRY(take_line(r, &kept->next, &before, err));
     kept->count--;
 
     json_t *now = parse(result->data, result->size);
-    const bool same = json_equal(before, now);
+    const bool same = !compare || json_equal(without_fingerprint(before), without_fingerprint(now));
 
     json_decref(before);
     json_decref(now);
     return same ? LKS_OK
-                : refuse(r, kept->number,
-                         "differs from what this run computes in its place, so the line, its "
-                         "request, an option or the fingerprint (checkpoint, dtype, device, build) "
-                         "has changed",
-                         err);
+                : refuse(r, kept->next.number,
+                         "differs from what this run computes in its place, so the line or the "
+                         "fingerprint (the model's files, dtype, device, build) has changed",
+                         OR_MIX, err);
 }
 
-lks_status lks_resume_refuse_error(const lks_resume *r, lks_kept kept, lks_error *err)
+void lks_resume_amend(lks_resume *r, const lks_kept *kept, const lks_buf *result)
 {
-    has_line(r, &kept);
-    return refuse(r, kept.number + 1, "is an error, but its request is now accepted", err);
+    const lks_text old = {r->data + kept->next.offset, kept->end - kept->next.offset};
+
+    if (lks_text_equal(old, lks_buf_text(result)))
+        return;
+    if (r->amendments.count == 0 || r->amendments.items[r->amendments.count - 1].end != kept->end)
+        LKS_PUSH(&r->amendments, (amendment){.start = kept->next.offset, .end = kept->end});
+    lks_buf_add(&r->amendments.items[r->amendments.count - 1].text, result->data, result->size);
+}
+
+lks_status lks_resume_save(lks_resume *r, lks_sink *sink, lks_error *err)
+{
+    LKS_VEC(lks_text) pieces = {0};
+    size_t at = 0;
+
+    if (r->amendments.count == 0)
+        return LKS_OK;
+    for (size_t i = 0; i < r->amendments.count; i++) {
+        const amendment *a = &r->amendments.items[i];
+
+        LKS_PUSH(&pieces, (lks_text){r->data + at, a->start - at});
+        LKS_PUSH(&pieces, lks_buf_text(&a->text));
+        at = a->end;
+    }
+    LKS_PUSH(&pieces, (lks_text){r->data + at, r->size - at});
+
+    const lks_status rc = lks_sink_replace(sink, pieces.items, pieces.count, err);
+
+    free(pieces.items);
+    drop_amendments(r);
+    return rc;
 }
 
 lks_status lks_resume_check_end(const lks_resume *r, lks_error *err)
 {
-    lks_kept rest = r->unclaimed;
+    lks_file_position rest = r->unclaimed;
 
-    return has_line(r, &rest) ? refuse(r, rest.number + 1, "lies past the input's end", err)
-                              : LKS_OK;
+    return has_line(r, &rest)
+               ? refuse(r, rest.number + 1, "lies past the input's end", START_AGAIN, err)
+               : LKS_OK;
+}
+
+void lks_resume_log(const lks_resume *r)
+{
+    if (r->n_foreign > 0)
+        lks_warn("%s keeps %" PRIu64 " results that have another fingerprint, or none", r->name,
+                 r->n_foreign);
+    if (r->first_odd.status != LKS_OK)
+        lks_warn("unless the new model or release explains it, line %" PRIu64 " of %s %s",
+                 r->first_odd_line, r->name, r->first_odd.message);
 }

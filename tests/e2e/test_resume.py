@@ -109,12 +109,12 @@ def test_a_cut_file_is_completed_to_the_same_bytes(batch, whole, cut):
 
 
 @pytest.mark.slow
-def test_only_the_last_results_are_computed_again(batch):
+def test_no_result_is_computed_again(batch):
     requests = [{"prompt": [i], "seed": i} for i in range(30)]
     batch.run("--resume", requests=requests[:20], status=0)
     stderr = batch.run("--resume", "--tp", 2, requests=requests, status=0)
     assert "had the results of 20 of the 30 requests" in stderr
-    assert f": {(8 + 10) * 4} tokens generated" in stderr
+    assert f": {10 * 4} tokens generated" in stderr
 
 
 @pytest.mark.slow
@@ -127,15 +127,31 @@ def test_choices_go_on_from_the_seed_that_was_drawn(batch):
     assert batch.output.read_bytes() == before
 
 
-@pytest.mark.slow
-def test_an_error_of_the_model_stays_and_counts(batch, whole):
-    """Whether a drawn seed would meet it again, nobody knows."""
-    cause = "no token could be sampled: the logits held a NaN or an infinity"
-    cause += " (with float16, try --dtype bfloat16)"
-    first = as_lines([{"id": "twice", "error": f"line 1: {cause}"}]).encode()
-    batch.output.write_bytes(first)
-    assert "4 of 19 requests failed" in batch.run("--resume")
-    assert batch.output.read_bytes() == b"".join([first, *whole[1:]])
+GIVEN_UP = "the workers failed each time that they ran this request, so it was given up"
+
+
+@pytest.mark.parametrize("kept", [23, 12], ids=["complete", "unfinished"])
+def test_a_request_that_was_given_up_runs_again(batch, whole, tmp_path, kept):
+    first, choices = (
+        as_lines([{"id": name, "error": f"line {line}: {GIVEN_UP}"}]).encode()
+        for name, line in (("twice", 1), ("choices", 7))
+    )
+    target = tmp_path / "target"
+    target.write_bytes(b"".join([first, *whole[1:6], choices, *whole[9:kept]]))
+    target.chmod(0o640)
+    batch.output.symlink_to(target)
+    assert "3 of 19 requests failed" in batch.run("--resume")
+    assert target.read_bytes() == b"".join(whole) and target.stat().st_mode & 0o777 == 0o640
+    assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "out.jsonl", "target"}
+
+
+def test_a_line_that_has_been_corrected_gets_its_result(batch, whole):
+    batch.output.write_bytes(b"".join(whole))
+    requests = [*REQUESTS[:3], {"id": "refused", "prompt": "a"}, {"prompt": "b"}, *REQUESTS[5:]]
+    assert "1 of 19 requests failed" in batch.run("--resume", requests=requests)
+    lines = batch.output.read_bytes().splitlines(keepends=True)
+    assert [len(json.loads(line)["token_ids"]) for line in lines[3:5]] == [4, 4]
+    assert lines[:3] + lines[5:] == whole[:3] + whole[5:]
 
 
 # name: the request, its new fields, the line that is refused, and why
@@ -148,7 +164,6 @@ EDITS = {
     "more choices": (0, {"n": 2}, 1, "n differs"),
     "one choice": (6, {"n": 1}, 7, "n differs"),
     "now bad": (0, {"top_p": 7}, 1, "now refused; line 1: top_p"),
-    "now good": (3, {"prompt": "a"}, 4, "now accepted"),
     "temperature": (1, {"temperature": 0.5}, 2, "temperature, stop or another such field"),
 }
 
@@ -207,17 +222,23 @@ def test_the_same_settings_may_be_spelt_another_way(batch):
     assert batch.output.read_bytes() == before
 
 
-def test_a_batch_keeps_one_date_with_which_it_can_be_resumed(batch):
-    """The time of day stands in for a midnight that passes."""
-    flags = ["--chat", "--echo", "--chat-template", "{{ strftime_now('%Y-%m-%d %a %H:%M:%S') }}"]
-    batch.run(*flags, requests=REQUESTS[:2], status=0)
+def test_a_batch_records_its_date_and_goes_on_with_it(batch):
+    """The time of day would show a second reading of the clock."""
+    template = "{{ strftime_now('%Y-%m-%d %a %H:%M:%S') }} {{ messages[0].content }}"
+    flags, requests = ["--chat", "--echo", "--chat-template", template], REQUESTS[2::-1]
+    batch.run(*flags, "--chat-template-date", "2024-02-29", requests=requests, status=0)
     before = batch.output.read_bytes()
-    first, _ = before.splitlines(keepends=True)
-    flags += ["--chat-template-date"]
-    stderr = batch.refusal(first, *flags, "2024-02-29", requests=REQUESTS[:2])
-    assert "--chat-template-date" in stderr
-    batch.run("--resume", *flags, json.loads(first)["text"][:10], requests=REQUESTS[:2], status=0)
+    dates = [json.loads(line).get("chat_template_date") for line in before.splitlines()]
+    assert dates == [None, "2024-02-29", "2024-02-29"]
+    kept = b"".join(before.splitlines(keepends=True)[:2])
+    stderr = batch.refusal(kept, *flags, "--chat-template-date", "2024-03-01", requests=requests)
+    assert "line 2 has the fingerprint" in stderr
+    batch.run("--resume", *flags, requests=requests, status=0)
     assert batch.output.read_bytes() == before
+
+    batch.run("--overwrite", *flags, requests=requests, status=0)
+    today = json.loads(batch.output.read_bytes().splitlines()[1])
+    assert re.match(rf"{today['chat_template_date']} \w+ 00:00:00", today["text"])
 
 
 @pytest.mark.slow
@@ -252,9 +273,33 @@ def test_another_checkpoint_is_refused(batch, whole, tmp_path):
     assert "fingerprint" in batch.refusal(b"".join(whole[:20]))
 
 
+def test_another_fingerprint_is_refused_though_every_result_agrees(batch, whole, tmp_path):
+    batch.model = shutil.copytree(batch.model, tmp_path / "other")
+    checkpoints.write_json(batch.model / "generation_config.json", {"eos_token_id": [2099, 77]})
+    assert "line 1 has the fingerprint fp_" in batch.refusal(b"".join(whole[:20]))
+
+
+def test_a_flag_keeps_the_results_of_another_fingerprint(batch, whole, tmp_path):
+    """As after an upgrade: a default has moved, and a request that ran is now refused."""
+    batch.model = shutil.copytree(batch.model, tmp_path / "other")
+    checkpoints.write_json(batch.model / "generation_config.json", {"temperature": 0.5})
+    flag, kept = "--allow-mixed-fingerprints", b"".join(whole[:21])
+    assert "the id differs" in batch.refusal(kept, flag, requests=REQUESTS[2:])
+    requests = [*REQUESTS[:6], REQUESTS[6] | {"top_p": 7}, *REQUESTS[7:]]
+    stderr = batch.run("--resume", flag, requests=requests)
+    assert "keeps 18 results" in stderr and "3 of 19 requests failed" in stderr
+    assert "line 1 of" in stderr and "temperature, stop or another" in stderr
+    assert batch.output.read_bytes().startswith(kept)
+    old, *new = (json.loads(line) for line in batch.output.read_bytes().splitlines()[20:])
+    assert [line["index"] for line in new] == [1, 2]
+    assert f"fingerprint {new[0]['fingerprint']}" in stderr
+    assert old["fingerprint"] != new[0]["fingerprint"]
+
+
 @pytest.mark.parametrize(
     ("flags", "cause", "status"),
     [
+        (["--allow-mixed-fingerprints"], "needs --resume", 2),
         (["--resume", "--overwrite"], "not both", 2),
         (["--resume", "--output", "-"], "a file as --output", 2),
         (["--resume", "--output", "/dev/null"], "not a regular file", 1),
@@ -314,6 +359,7 @@ def test_a_drain_is_bounded(batch, whole, ending):
     with batch.running([REQUESTS[0], ENDLESS], "--shutdown-timeout", seconds) as process:
         await_drain(process)
         if ending == "second signal":
+            time.sleep(1)  # Any sooner, it would count as the same signal.
             process.terminate()
         assert process.wait(60) == -signal.SIGTERM
     assert batch.output.read_bytes() == whole[0]

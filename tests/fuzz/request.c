@@ -157,7 +157,8 @@ static void check_batch(lks_text input)
 
     if (write(results, input.data, input.size) != (ssize_t)input.size)
         abort();
-    if (input.size == 0 || fuzz_ok(lks_resume_open(results, "results", &resume, &err), &err))
+    if (input.size == 0 ||
+        fuzz_ok(lks_resume_open(results, "results", input.size % 2, &resume, &err), &err))
         check_lines(file, resume);
     assert(!resume || lks_resume_size(resume) <= input.size);
     lks_resume_close(resume);
