@@ -66,6 +66,7 @@ const lks_arch lks_archs[] = {
         .features = LLAMA,
         .keys = windowed_keys,
         .norm_eps = 1e-6,
+        .kv_heads = 8,
         .window = 4096,
         LLAMA_PREFIXES,
     },
@@ -82,6 +83,7 @@ const lks_arch lks_archs[] = {
         .name = "Qwen3ForCausalLM",
         .model_type = "qwen3",
         .features = LLAMA | LKS_QK_NORM,
+        .head_dim = 128,
         .keys = llama_keys,
         .switches =
             (const lks_switch[]){
@@ -158,7 +160,7 @@ const lks_arch lks_archs[] = {
         .keys =
             (const lks_key_names[LKS_KEYS]){
                 [LKS_KEY_LAYERS] = {"n_layer", "num_hidden_layers"},
-                [LKS_KEY_HIDDEN] = {"n_embed", "hidden_size"},
+                [LKS_KEY_HIDDEN] = {"hidden_size", "n_embed"},
                 [LKS_KEY_HEADS] = {"n_head", "num_attention_heads"},
                 [LKS_KEY_NORM_EPS] = {"layer_norm_epsilon"},
             },

@@ -97,7 +97,7 @@ typedef enum {
     LKS_KEYS,
 } lks_key;
 
-/* A setting's names in config.json. The first present wins. */
+/* A setting's names in config.json. The second is an alias, and wins as it does in transformers. */
 typedef const char *lks_key_names[2];
 
 /* A Boolean of config.json that turns features on. One that has none must keep its default. */
@@ -117,6 +117,7 @@ typedef struct lks_arch {
     /* For a config that says nothing. */
     double norm_eps;
     double rope_theta;          /* 0 for 10,000 */
+    int kv_heads, head_dim;     /* 0 for as many as the heads, and their share of `hidden` */
     int ffn_ratio;              /* to `hidden`; 0 if the config must have a width */
     int window;                 /* but a null one is none */
     const int (*unused_ids)[2]; /* or NULL; ranges [first, last] for dummy_token_indices */

@@ -1,9 +1,11 @@
 #include "model/checkpoint.h"
 
 #include <inttypes.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/buf.h"
 #include "base/log.h"
@@ -207,6 +209,32 @@ static lks_status bind_all(const binder *b, lks_error *err)
     return LKS_OK;
 }
 
+/* To read a mapped page past the end of its file raises SIGBUS. */
+static void report_shrunken_file(int signal)
+{
+    static const char message[] = "lockstep: error: a file of weights shrank while it was being "
+                                  "read; start again when nothing is writing to it\n";
+
+    (void)signal;
+    (void)!write(STDERR_FILENO, message, sizeof message - 1);
+    _exit(EXIT_FAILURE);
+}
+
+/* The handler is in place while any checkpoint is open. */
+static void count_open(int change)
+{
+    static int count;
+
+    count += change;
+    signal(SIGBUS, count ? report_shrunken_file : SIG_DFL);
+}
+
+static lks_checkpoint *create(void)
+{
+    count_open(1);
+    return lks_alloc(1, sizeof(lks_checkpoint));
+}
+
 /* Takes over `c`, whose tensor set was opened with the status `rc`. */
 static lks_status bind_set(lks_checkpoint *c, lks_status rc, const char *dir,
                            const lks_config *config, lks_checkpoint **out, lks_error *err)
@@ -248,7 +276,7 @@ static void untie_trained_head(lks_checkpoint *c, const char *dir, lks_config *c
 lks_status lks_checkpoint_open(const char *dir, lks_config *config, lks_checkpoint **out,
                                lks_error *err)
 {
-    lks_checkpoint *c = lks_alloc(1, sizeof *c);
+    lks_checkpoint *c = create();
     const lks_status rc = lks_tensor_set_open(dir, &c->set, err);
 
     if (rc == LKS_OK && (config->features & LKS_TIED_HEAD))
@@ -263,7 +291,7 @@ lks_status lks_checkpoint_open(const char *dir, lks_config *config, lks_checkpoi
 lks_status lks_checkpoint_reopen(const char *dir, lks_file_names files, const lks_config *config,
                                  lks_checkpoint **out, lks_error *err)
 {
-    lks_checkpoint *c = lks_alloc(1, sizeof *c);
+    lks_checkpoint *c = create();
     bool has_all = files.count > 0;
 
     for (size_t i = 0; i < files.count; i++)
@@ -281,6 +309,7 @@ void lks_checkpoint_close(lks_checkpoint *checkpoint)
     lks_tensor_set_close(&checkpoint->set);
     free(checkpoint->stored);
     free(checkpoint);
+    count_open(-1);
 }
 
 void lks_checkpoint_drop_pages(const lks_checkpoint *checkpoint)

@@ -1,5 +1,6 @@
 /* A model's safetensors files, mapped read-only and checked against its config.
- * Any number of threads may read an open checkpoint.
+ * Any number of threads may read an open checkpoint; one thread opens and closes them all. If a
+ * file shrinks under a reader, the process ends with a message.
  * Wherever one is taken, NULL stands for the weights of --load-format dummy. */
 #pragma once
 

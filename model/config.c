@@ -4,9 +4,11 @@
 #include <string.h>
 
 #include "base/buf.h"
+#include "base/log.h"
 #include "base/mem.h"
 #include "model/arch.h"
 #include "model/files.h"
+#include "model/safetensors.h"
 #include "model/settings.h"
 
 enum { MAX_LAYERS = 1024, MAX_HEADS = 1024, MAX_FFN = 1 << 18 };
@@ -28,27 +30,67 @@ static lks_status refuse_quantised(const json_t *root, lks_error *err)
     return LKS_OK;
 }
 
+static lks_status refuse_family(const char *key, const char *name, lks_error *err)
+{
+    lks_buf supported = {0};
+
+    for (const lks_arch *arch = lks_archs; arch->name; arch++)
+        lks_buf_printf(&supported, "%s%s (%s)", supported.size ? ", " : "", arch->model_type,
+                       arch->name);
+    lks_error_set(err, LKS_EUNSUPPORTED, "%s %.100s is not supported; these are: %s", key, name,
+                  supported.data);
+    lks_buf_free(&supported);
+    return LKS_EUNSUPPORTED;
+}
+
+/* Training code wraps and renames the class, which is harmless. These two cases are not. */
+static lks_status check_class(const json_t *root, const char *name, const lks_arch *arch,
+                              lks_error *err)
+{
+    if (strstr(name, "Classification") || strstr(name, "QuestionAnswering"))
+        return lks_fail(err, LKS_EUNSUPPORTED, "a %.100s does not generate text", name);
+    if (lks_setting(lks_setting(root, "auto_map"), "AutoModelForCausalLM") &&
+        !strcasestr(name, arch->name))
+        return lks_fail(err, LKS_EUNSUPPORTED,
+                        "%.100s is the checkpoint's own code, which Lockstep does not run; if it "
+                        "computes what %s does, pass --hf-overrides '{\"auto_map\": null}'",
+                        name, arch->name);
+    return LKS_OK;
+}
+
+/* By model_type, as in transformers. The class's name serves only where there is none. */
 static lks_status find_arch(const json_t *root, const lks_arch **out, lks_error *err)
 {
     const char *name = json_string_value(json_array_get(lks_setting(root, "architectures"), 0));
-    const char *type = json_string_value(lks_setting(root, "model_type"));
-    lks_buf supported = {0};
+    const char *type = NULL;
 
+    LKS_TRY(lks_setting_string(root, "model_type", &type, err));
     if (!name && !type)
         return lks_fail(err, LKS_EFORMAT, "it has neither architectures nor model_type");
     for (const lks_arch *arch = lks_archs; arch->name; arch++) {
         /* Case is ignored for the sake of the first Llama conversions' "LLaMAForCausalLM". */
-        if (name ? strcasecmp(name, arch->name) == 0 : strcmp(type, arch->model_type) == 0) {
+        if (type ? strcmp(type, arch->model_type) == 0 : strcasecmp(name, arch->name) == 0) {
             *out = arch;
-            return LKS_OK;
+            return name ? check_class(root, name, arch, err) : LKS_OK;
         }
     }
-    for (const lks_arch *arch = lks_archs; arch->name; arch++)
-        lks_buf_printf(&supported, "%s%s", supported.size ? ", " : "", arch->name);
-    lks_error_set(err, LKS_EUNSUPPORTED, "architecture %.200s is not supported; these are: %s",
-                  name ? name : type, supported.data);
-    lks_buf_free(&supported);
-    return LKS_EUNSUPPORTED;
+    return type ? refuse_family("model_type", type, err) : refuse_family("architecture", name, err);
+}
+
+/* Settings of any family that would have transformers compute or load something else. */
+static lks_status refuse_unusual(const json_t *root, lks_error *err)
+{
+    const char *weights = LKS_WEIGHTS_FILE;
+
+    if (json_object_size(lks_setting(root, "per_layer_config")) > 0)
+        return lks_fail(err, LKS_EUNSUPPORTED, "per_layer_config is not supported");
+    LKS_TRY(lks_setting_string(root, "transformers_weights", &weights, err));
+    if (strcmp(weights, LKS_WEIGHTS_FILE) != 0 && strcmp(weights, LKS_INDEX_FILE) != 0)
+        return lks_fail(err, LKS_EUNSUPPORTED,
+                        "transformers_weights names %.100s; rename that file to %s or %s, and "
+                        "remove the setting",
+                        weights, LKS_WEIGHTS_FILE, LKS_INDEX_FILE);
+    return refuse_quantised(root, err);
 }
 
 /* A `fallback` of 0 makes the setting required. */
@@ -67,14 +109,21 @@ static lks_status read_heads(const json_t *root, lks_config *c, lks_error *err)
     const char *head_dim = lks_key_name(root, c->arch, LKS_KEY_HEAD_DIM);
 
     LKS_TRY(read_size(root, heads, 0, MAX_HEADS, &c->heads, err));
-    LKS_TRY(read_size(root, kv_heads, c->heads, MAX_HEADS, &c->kv_heads, err));
+
+    /* Here a null asks for the usual size, where leaving the setting out gives the family's. */
+    const int own_kv_heads = json_object_get(root, "num_key_value_heads") ? 0 : c->arch->kv_heads;
+    const int own_head_dim = json_object_get(root, "head_dim") ? 0 : c->arch->head_dim;
+
+    LKS_TRY(read_size(root, kv_heads, own_kv_heads ? own_kv_heads : c->heads, MAX_HEADS,
+                      &c->kv_heads, err));
     if (c->heads % c->kv_heads != 0)
         return lks_fail(err, LKS_EFORMAT, "%s (%d) is not a multiple of %s (%d)", heads, c->heads,
                         kv_heads, c->kv_heads);
-    if (!lks_setting(root, head_dim) && c->hidden % c->heads != 0)
+    if (!lks_setting(root, head_dim) && !own_head_dim && c->hidden % c->heads != 0)
         return lks_fail(err, LKS_EFORMAT, "the hidden size (%d) is not a multiple of %s (%d)",
                         c->hidden, heads, c->heads);
-    LKS_TRY(read_size(root, head_dim, c->hidden / c->heads, LKS_MAX_HIDDEN, &c->head_dim, err));
+    LKS_TRY(read_size(root, head_dim, own_head_dim ? own_head_dim : c->hidden / c->heads,
+                      LKS_MAX_HIDDEN, &c->head_dim, err));
 
     const int d = c->head_dim;
     if (d != 64 && d != 80 && d != 96 && d != 128 && d != 256)
@@ -136,7 +185,8 @@ static lks_status check_activation(const json_t *root, const lks_config *c, lks_
 {
     /* transformers' names for the one function that each kind of FFN has. */
     static const char *const silu[] = {"silu", "swish", NULL};
-    static const char *const gelu[] = {"gelu_new", "gelu_pytorch_tanh", "gelu_fast", NULL};
+    static const char *const gelu[] = {"gelu_new",  "gelu_pytorch_tanh", "gelu_python_tanh",
+                                       "gelu_fast", "gelu_accurate",     NULL};
     static const char *const gegelu[] = {"gegelu", NULL};
     const char *const *gated = c->features & LKS_GEGELU ? gegelu : silu;
     const char *const *names = c->features & LKS_GATED_FFN ? gated : gelu;
@@ -163,6 +213,15 @@ static lks_status read_dtype(const json_t *root, lks_config *c, lks_error *err)
     return LKS_OK;
 }
 
+bool lks_config_has_eos(const lks_config *config, double token)
+{
+    for (int i = 0; i < config->n_eos; i++) {
+        if (config->eos_ids[i] == token)
+            return true;
+    }
+    return false;
+}
+
 static lks_status add_eos(const json_t *id, lks_config *c, lks_error *err)
 {
     const double token = json_number_value(id);
@@ -171,10 +230,8 @@ static lks_status add_eos(const json_t *id, lks_config *c, lks_error *err)
         return lks_fail(err, LKS_EFORMAT, "eos_token_id must be an integer or a list of integers");
     if (token < 0 || token >= c->vocab) /* It can never be sampled. Some configs have -1. */
         return LKS_OK;
-    for (int i = 0; i < c->n_eos; i++) {
-        if (c->eos_ids[i] == (int32_t)token)
-            return LKS_OK;
-    }
+    if (lks_config_has_eos(c, token))
+        return LKS_OK;
     if (c->n_eos == LKS_MAX_EOS_IDS)
         return lks_fail(err, LKS_EUNSUPPORTED, "eos_token_id has more than %d ids",
                         LKS_MAX_EOS_IDS);
@@ -182,7 +239,7 @@ static lks_status add_eos(const json_t *id, lks_config *c, lks_error *err)
     return LKS_OK;
 }
 
-static lks_status read_eos(const json_t *root, lks_config *c, lks_error *err)
+lks_status lks_eos_read(const json_t *root, lks_config *c, lks_error *err)
 {
     const json_t *ids = lks_setting(root, "eos_token_id");
 
@@ -193,9 +250,30 @@ static lks_status read_eos(const json_t *root, lks_config *c, lks_error *err)
     return LKS_OK;
 }
 
+/* Dual chunk attention stretches a model past the length that it was trained on. Up to that length
+ * plain attention is the model's own, so the context ends there. */
+static lks_status cap_dual_chunks(const json_t *root, lks_config *c, lks_error *err)
+{
+    static const char key[] = "dual_chunk_attention_config";
+    static const char original[] = "original_max_position_embeddings";
+    const json_t *settings = lks_setting(root, key);
+    int trained;
+
+    if (!settings || (json_is_object(settings) && json_object_size(settings) == 0))
+        return LKS_OK;
+    if (read_size(settings, lks_setting(settings, original) ? original : "chunk_size", 0,
+                  LKS_MAX_CONTEXT, &trained, err) != LKS_OK)
+        return lks_error_wrap(err, "%s", key);
+    if (c->max_positions > trained)
+        c->dual_chunk_positions = c->max_positions;
+    if (c->max_positions > trained || !c->max_positions)
+        c->max_positions = trained;
+    return LKS_OK;
+}
+
 static lks_status read_model(const json_t *root, lks_config *c, lks_error *err)
 {
-    LKS_TRY(refuse_quantised(root, err));
+    LKS_TRY(refuse_unusual(root, err));
     LKS_TRY(find_arch(root, &c->arch, err));
     c->architecture = c->arch->name;
     c->features = c->arch->features;
@@ -210,64 +288,42 @@ static lks_status read_model(const json_t *root, lks_config *c, lks_error *err)
     c->norm_eps = (float)eps;
     if (c->features & LKS_ROTARY)
         LKS_TRY(lks_rope_read(root, c, err));
+    LKS_TRY(cap_dual_chunks(root, c, err));
     LKS_TRY(lks_features_read(root, c, err));
-    return read_eos(root, c, err);
+    return lks_eos_read(root, c, err);
 }
 
-static lks_status read_generation(const json_t *root, lks_config *c, lks_error *err)
-{
-    lks_generation_config *s = &c->sampling;
-    const struct {
-        const char *key;
-        double low, high;
-        float *value;
-    } fields[] = {
-        {"temperature", 0, 1e6, &s->temperature},
-        {"top_p", 0, 1, &s->top_p},
-        {"min_p", 0, 1, &s->min_p},
-        {"repetition_penalty", 1e-6, 1e6, &s->repetition_penalty},
-    };
-
-    for (size_t i = 0; i < LKS_COUNT(fields); i++) {
-        double x = *fields[i].value;
-
-        LKS_TRY(lks_setting_number(root, fields[i].key, fields[i].low, fields[i].high, &x, err));
-        *fields[i].value = (float)x;
-    }
-    LKS_TRY(lks_setting_int(root, "top_k", -1, INT32_MAX, &s->top_k, err));
-    s->top_k = LKS_MAX(s->top_k, 0);
-    return read_eos(root, c, err);
-}
-
-typedef lks_status reader(const json_t *root, lks_config *c, lks_error *err);
-
-static lks_status read_file(const char *dir, const char *name, reader *read, lks_config *c,
-                            lks_error *err)
-{
-    char *path = lks_format("%s/%s", dir, name);
-    json_t *root;
-    lks_status rc = lks_read_json(path, &root, err);
-
-    if (rc == LKS_OK) {
-        rc = read(root, c, err);
-        if (rc != LKS_OK)
-            lks_error_wrap(err, "%s", path);
-    }
-    json_decref(root);
-    free(path);
-    return rc;
-}
-
-lks_status lks_config_load(const char *dir, lks_config *out, lks_error *err)
+lks_status lks_config_load_with(const char *dir, const char *overrides, lks_config *out,
+                                lks_error *err)
 {
     *out = (lks_config){.sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
     if (!lks_file_exists(dir, "config.json"))
         return lks_fail(err, LKS_ENOTFOUND,
                         "%s has no config.json; a model is a folder as transformers saves it", dir);
-    LKS_TRY(read_file(dir, "config.json", read_model, out, err));
-    if (lks_file_exists(dir, "generation_config.json"))
-        LKS_TRY(read_file(dir, "generation_config.json", read_generation, out, err));
-    return LKS_OK;
+
+    char *path = lks_format("%s/config.json", dir);
+    json_t *root;
+    lks_status rc = lks_read_json(path, &root, err);
+
+    if (rc == LKS_OK && overrides)
+        rc = lks_overrides_apply(root, overrides, err);
+    if (rc == LKS_OK && read_model(root, out, err) != LKS_OK)
+        rc = lks_error_wrap(err, "%s%s", path, overrides ? " with --hf-overrides" : "");
+    json_decref(root);
+    free(path);
+    return rc;
+}
+
+void lks_config_warn(const char *dir, const lks_config *config)
+{
+    char *path = lks_format("%s/config.json", dir);
+
+    lks_warn_of_repeated_field(path);
+    if (config->dual_chunk_positions)
+        lks_warn("the context is at most %d tokens, the length that the model was trained on; its "
+                 "%d need dual chunk attention, which Lockstep does not have",
+                 config->max_positions, config->dual_chunk_positions);
+    free(path);
 }
 
 /* Addresses differ between processes, so the family goes by its place in the table. */

@@ -11,7 +11,12 @@
 #include "base/dtype.h"
 #include "base/error.h"
 
-enum { LKS_MAX_EOS_IDS = LKS_MAX_STOP_IDS / 2, LKS_MAX_UNUSED_IDS = 512, LKS_MAX_ROPE_PAIRS = 128 };
+enum {
+    LKS_MAX_EOS_IDS = LKS_MAX_STOP_IDS / 2,
+    LKS_MAX_UNUSED_IDS = 512,
+    LKS_MAX_SUPPRESSED_IDS = 4096,
+    LKS_MAX_ROPE_PAIRS = 128,
+};
 
 /* Code branches on these, never on an architecture's name. */
 typedef enum {
@@ -63,11 +68,15 @@ typedef struct {
 
 /* From generation_config.json. What it omits has the value that changes nothing. */
 typedef struct {
-    float temperature;        /* 1 */
-    float top_p;              /* 1 */
-    float min_p;              /* 0 */
-    float repetition_penalty; /* 1 */
-    int top_k;                /* 0 */
+    float temperature;                         /* 1 */
+    float top_p;                               /* 1 */
+    float min_p;                               /* 0 */
+    float repetition_penalty;                  /* 1 */
+    int top_k;                                 /* 0 */
+    float presence_penalty, frequency_penalty; /* 0 */
+    int max_tokens;                            /* 0 for none; it lowers a request's default */
+    bool max_tokens_is_limit;                  /* it lowers what a request asks for, too */
+    bool keep_special_tokens;
 } lks_generation_config;
 
 typedef struct {
@@ -75,10 +84,11 @@ typedef struct {
     const char *architecture;    /* static; for messages, such as "LlamaForCausalLM" */
     unsigned features;           /* of lks_feature */
     int layers, hidden, heads, kv_heads, head_dim;
-    int ffn;           /* before padding */
-    int vocab;         /* rows of the embedding; the tokenizer may have fewer tokens */
-    int max_positions; /* 0 if the config names none */
-    int window;        /* in every layer, position p sees only keys j > p - window; 0 for none */
+    int ffn;                  /* before padding */
+    int vocab;                /* rows of the embedding; the tokenizer may have fewer tokens */
+    int max_positions;        /* 0 if the config names none */
+    int dual_chunk_positions; /* what it claims with dual chunk attention, if more; else 0 */
+    int window; /* in every layer, position p sees only keys j > p - window; 0 for none */
     lks_sparsity sparsity;
     float norm_eps, attention_scale;
     float embedding_scale, logit_scale; /* 1 without LKS_MUP */
@@ -91,10 +101,22 @@ typedef struct {
     int32_t eos_ids[LKS_MAX_EOS_IDS]; /* of both files; distinct, and below vocab */
     int n_unused;
     int32_t unused_ids[LKS_MAX_UNUSED_IDS]; /* their logits are -inf; below vocab */
+
+    /* Never sampled, or not as the output's first token; their raw scores stand. Below vocab. */
+    int n_suppressed, n_first_suppressed;
+    int32_t suppressed_ids[LKS_MAX_SUPPRESSED_IDS], first_suppressed_ids[LKS_MAX_SUPPRESSED_IDS];
 } lks_config;
 
-/* Reads the files in `dir`. Refuses by name what Lockstep cannot compute as transformers would. */
+/* Reads the config.json in `dir`; lks_generation_load adds the other file. Refuses by name what
+ * Lockstep cannot compute as transformers would. */
 lks_status lks_config_load(const char *dir, lks_config *out, lks_error *err);
+
+/* The same with --hf-overrides, which is a JSON object or NULL. */
+lks_status lks_config_load_with(const char *dir, const char *overrides, lks_config *out,
+                                lks_error *err);
+
+/* Warns of what a user could take the loaded file to say, and it does not. */
+void lks_config_warn(const char *dir, const lks_config *config);
 
 /* For another process of the same build. The caller frees the bytes. */
 void *lks_config_pack(const lks_config *config, size_t *size);

@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/log.h"
 #include "base/mem.h"
 
 enum { MAX_JSON_BYTES = 64 << 20 };
@@ -58,22 +59,36 @@ void lks_unmap_file(lks_mapping *mapping)
     *mapping = (lks_mapping){0};
 }
 
-static lks_status parse_object(const char *path, lks_mapping text, json_t **out, lks_error *err)
+lks_status lks_parse_json(const char *name, const char *text, size_t size, json_t **out,
+                          lks_error *err)
 {
     json_error_t why;
 
-    if (text.size > MAX_JSON_BYTES)
-        return lks_fail(err, LKS_EFORMAT, "%s is larger than %d MiB", path, MAX_JSON_BYTES >> 20);
-    json_t *root = json_loadb(text.data, text.size, JSON_DECODE_INT_AS_REAL, &why);
+    *out = NULL;
+    if (size > MAX_JSON_BYTES)
+        return lks_fail(err, LKS_EFORMAT, "%s is larger than %d MiB", name, MAX_JSON_BYTES >> 20);
+    json_t *root = json_loadb(text, size, JSON_DECODE_INT_AS_REAL, &why);
     if (!root)
-        return lks_fail(err, LKS_EFORMAT, "%s is not valid JSON: line %d: %s", path, why.line,
+        return lks_fail(err, LKS_EFORMAT, "%s is not valid JSON: line %d: %s", name, why.line,
                         why.text);
     if (!json_is_object(root)) {
         json_decref(root);
-        return lks_fail(err, LKS_EFORMAT, "%s is not a JSON object", path);
+        return lks_fail(err, LKS_EFORMAT, "%s is not a JSON object", name);
     }
     *out = root;
     return LKS_OK;
+}
+
+/* Python keeps the last of two such fields, so published files have them. But one that was added
+ * by hand, above the "rope_scaling": null that was there, must not vanish without a word. */
+void lks_warn_of_repeated_field(const char *path)
+{
+    json_error_t why;
+    json_t *root = json_load_file(path, JSON_DECODE_INT_AS_REAL | JSON_REJECT_DUPLICATES, &why);
+
+    if (!root && json_error_code(&why) == json_error_duplicate_key)
+        lks_warn("%s: line %d: %s; only the last one counts", path, why.line, why.text);
+    json_decref(root);
 }
 
 lks_status lks_read_json(const char *path, json_t **out, lks_error *err)
@@ -82,7 +97,7 @@ lks_status lks_read_json(const char *path, json_t **out, lks_error *err)
 
     *out = NULL;
     LKS_TRY(lks_map_file(path, &text, err));
-    const lks_status rc = parse_object(path, text, out, err);
+    const lks_status rc = lks_parse_json(path, text.data, text.size, out, err);
     lks_unmap_file(&text);
     return rc;
 }

@@ -20,6 +20,13 @@ void lks_unmap_file(lks_mapping *mapping);
 /* Reads a JSON object, with every number as a real. The caller owns *out, NULL on failure. */
 lks_status lks_read_json(const char *path, json_t **out, lks_error *err);
 
+/* The same for a text, which errors call `name`. */
+lks_status lks_parse_json(const char *name, const char *text, size_t size, json_t **out,
+                          lks_error *err);
+
+/* For a file that lks_read_json has accepted. */
+void lks_warn_of_repeated_field(const char *path);
+
 /* Up to `most` bytes from a file's start, for the caller to free. NULL if it cannot be read. */
 char *lks_read_text(const char *path, size_t most);
 

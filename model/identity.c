@@ -44,26 +44,6 @@ struct lks_identity {
     int n_threads;
 };
 
-/* To read a mapped page past the end of its file raises SIGBUS. */
-static void report_shrunken_file(int signal)
-{
-    static const char message[] = "lockstep: error: a file of weights shrank while it was being "
-                                  "read; start again when nothing is writing to it\n";
-
-    (void)signal;
-    (void)!write(STDERR_FILENO, message, sizeof message - 1);
-    _exit(EXIT_FAILURE);
-}
-
-/* `change` is 1 when a checkpoint's hashing starts, and -1 when it is over. */
-static void count_hashing(int change)
-{
-    static int count;
-
-    count += change;
-    signal(SIGBUS, count ? report_shrunken_file : SIG_DFL);
-}
-
 static uint64_t hash_maths(const lks_config *c, lks_dtype dtype)
 {
     const double numbers[] = {
@@ -155,7 +135,7 @@ static void *hash_blocks(void *argument)
     lks_identity *identity = argument;
     sigset_t bus;
 
-    sigemptyset(&bus);
+    sigemptyset(&bus); /* for lks_checkpoint_open's handler */
     sigaddset(&bus, SIGBUS);
     pthread_sigmask(SIG_UNBLOCK, &bus, NULL);
     for (size_t i; (i = identity->next++) < identity->blocks.count;)
@@ -181,7 +161,6 @@ lks_identity *lks_identity_start(const lks_config *config, lks_checkpoint *check
         if (lks_checkpoint_stored(checkpoint, i)->data)
             add_tensor(identity, lks_checkpoint_stored(checkpoint, i));
     }
-    count_hashing(1);
     while (identity->n_threads < MAX_THREADS &&
            lks_start_thread(&identity->threads[identity->n_threads], hash_blocks, identity,
                             &ignored) == LKS_OK)
@@ -196,7 +175,6 @@ uint64_t lks_identity_get(lks_identity *identity)
     hash_blocks(identity);
     while (identity->n_threads > 0)
         pthread_join(identity->threads[--identity->n_threads], NULL);
-    count_hashing(-1);
     lks_checkpoint_close(identity->checkpoint);
     identity->checkpoint = NULL;
     return identity->sum;

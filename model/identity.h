@@ -9,8 +9,7 @@
 
 typedef struct lks_identity lks_identity;
 
-/* Takes over `checkpoint`. The caller owns the result. If a file shrinks before it has been hashed,
- * the process ends with a message. */
+/* Takes over `checkpoint`. The caller owns the result. */
 lks_identity *lks_identity_start(const lks_config *config, lks_checkpoint *checkpoint);
 
 /* The first call waits for the threads, and closes the checkpoint. */

@@ -12,7 +12,10 @@
 #include "base/mem.h"
 #include "model/settings.h"
 
-static const double least = 1e-6, most = 1e30, most_gain = 1e3;
+static const double least = 1e-6, most = 1e30, most_gain = 1e3, usual_theta = 10000;
+
+const char *const lks_rope_shared_keys[] = {"rope_theta", "partial_rotary_factor",
+                                            "original_max_position_embeddings", NULL};
 
 static lks_status require(const json_t *object, const char *key, double *value, lks_error *err)
 {
@@ -114,6 +117,31 @@ static lks_status read_longrope(const json_t *scaling, lks_rope *rope, lks_error
     return LKS_OK;
 }
 
+/* The first Phi-3 configs had other names for longrope. */
+static const char *usual_name(const json_t *scaling, const char *name)
+{
+    const bool longrope = strcmp(name, "su") == 0 ||
+                          (strcmp(name, "yarn") == 0 && lks_setting(scaling, "long_factor"));
+
+    return longrope ? "longrope" : name;
+}
+
+static lks_status read_type_name(const json_t *scaling, const char **name, lks_error *err)
+{
+    const char *old = NULL;
+
+    LKS_TRY(lks_setting_string(scaling, "type", &old, err));
+    *name = old ? old : "default";
+    LKS_TRY(lks_setting_string(scaling, "rope_type", name, err));
+    if (old && strcmp(usual_name(scaling, old), usual_name(scaling, *name)) != 0)
+        return lks_fail(err, LKS_EFORMAT,
+                        "RoPE's type is \"%.40s\" but its rope_type is \"%.40s\": keep only the "
+                        "one that you mean",
+                        old, *name);
+    *name = usual_name(scaling, *name);
+    return LKS_OK;
+}
+
 static lks_status read_type(const json_t *scaling, lks_rope_type *type, lks_error *err)
 {
     static const char *const names[] = {
@@ -121,25 +149,106 @@ static lks_status read_type(const json_t *scaling, lks_rope_type *type, lks_erro
         [LKS_ROPE_LLAMA3] = "llama3",     [LKS_ROPE_YARN] = "yarn",
         [LKS_ROPE_LONGROPE] = "longrope",
     };
-    const char *name = "default";
+    const char *name;
 
     if (lks_setting(scaling, "full_attention") || lks_setting(scaling, "sliding_attention"))
         return lks_fail(err, LKS_EUNSUPPORTED, "RoPE settings by layer type are not supported");
-    LKS_TRY(lks_setting_string(scaling, "type", &name, err));
-    LKS_TRY(lks_setting_string(scaling, "rope_type", &name, err));
-    /* The first Phi-3 configs had these names for it. */
-    if (strcmp(name, "su") == 0 ||
-        (strcmp(name, "yarn") == 0 && lks_setting(scaling, "long_factor")))
-        name = "longrope";
+    LKS_TRY(read_type_name(scaling, &name, err));
+    if (strcmp(name, "dynamic") == 0) /* It sets in only past the end of the context. */
+        name = "default";
     for (size_t i = 0; i < LKS_COUNT(names); i++) {
         if (strcmp(name, names[i]) == 0) {
             *type = (lks_rope_type)i;
             return LKS_OK;
         }
     }
-    return lks_fail(
-        err, LKS_EUNSUPPORTED,
-        "RoPE type \"%s\" is not supported; default, linear, llama3, yarn and longrope are", name);
+    return lks_fail(err, LKS_EUNSUPPORTED,
+                    "RoPE type \"%s\" is not supported; default, dynamic, linear, llama3, yarn and "
+                    "longrope are",
+                    name);
+}
+
+/* For the types that leave the angles as they are. */
+static lks_status check_unscaled(const json_t *scaling, const lks_config *config, lks_error *err)
+{
+    const json_t *factor = lks_setting(scaling, "factor");
+    const char *name;
+
+    LKS_TRY(read_type_name(scaling, &name, err));
+    if (strcmp(name, "dynamic") == 0) {
+        if (!config->max_positions || lks_setting(scaling, "alpha"))
+            return lks_fail(err, LKS_EUNSUPPORTED,
+                            "RoPE type \"dynamic\" needs max_position_embeddings, and no alpha");
+    } else if (factor && json_number_value(factor) != 1) {
+        return lks_fail(err, LKS_EFORMAT,
+                        "the RoPE scaling has a factor, but no rope_type that uses one: set "
+                        "rope_type, or remove the factor");
+    }
+    return LKS_OK;
+}
+
+static bool is_usual(const char *key, const json_t *value)
+{
+    return (strcmp(key, "rope_theta") == 0 && json_number_value(value) == usual_theta) ||
+           (strcmp(key, "partial_rotary_factor") == 0 && json_number_value(value) == 1);
+}
+
+/* Given both, transformers drops all of rope_parameters, and with it the model's rope_theta. That
+ * is accepted only if nothing is lost. */
+static lks_status check_both_objects(const json_t *root, const json_t *scaling, json_t *parameters,
+                                     lks_error *err)
+{
+    const char *type, *own_type, *key, *lost = NULL;
+    json_t *value;
+
+    LKS_TRY(read_type_name(scaling, &type, err));
+    LKS_TRY(read_type_name(parameters, &own_type, err));
+    if (strcmp(own_type, "default") != 0 && strcmp(own_type, type) != 0)
+        lost = "rope_type";
+    json_object_foreach (parameters, key, value) {
+        const json_t *kept = lks_setting(lks_setting(scaling, key) ? scaling : root, key);
+        const bool is_type = strcmp(key, "rope_type") == 0 || strcmp(key, "type") == 0;
+
+        if (!is_type && !json_is_null(value) &&
+            !(kept ? json_equal(kept, value) : is_usual(key, value)))
+            lost = key;
+    }
+    if (lost)
+        return lks_fail(err, LKS_EFORMAT,
+                        "rope_scaling would replace rope_parameters, and its %.40s would be lost: "
+                        "move the fields of rope_scaling into rope_parameters, and remove "
+                        "rope_scaling",
+                        lost);
+    return LKS_OK;
+}
+
+static lks_status check_shared_keys(const json_t *root, const json_t *scaling, const char *name,
+                                    lks_error *err)
+{
+    for (const char *const *key = lks_rope_shared_keys; *key; key++) {
+        const json_t *outer = lks_setting(root, *key), *inner = lks_setting(scaling, *key);
+
+        if (json_is_number(outer) && json_is_number(inner) && !json_equal(outer, inner))
+            return lks_fail(err, LKS_EFORMAT,
+                            "%s is %.10g, but %.10g in %s: keep only the one that you mean", *key,
+                            json_number_value(outer), json_number_value(inner), name);
+    }
+    return LKS_OK;
+}
+
+/* transformers 4 writes rope_scaling, and transformers 5 rope_parameters. *out may be NULL. */
+static lks_status find_scaling(const json_t *root, const json_t **out, lks_error *err)
+{
+    const json_t *scaling = lks_setting(root, "rope_scaling");
+    json_t *parameters = (json_t *)lks_setting(root, "rope_parameters");
+    const bool old = json_object_size(scaling) > 0;
+
+    *out = old ? scaling : parameters;
+    if ((scaling && !json_is_object(scaling)) || (parameters && !json_is_object(parameters)))
+        return lks_fail(err, LKS_EFORMAT, "rope_scaling and rope_parameters must be objects");
+    if (old)
+        LKS_TRY(check_both_objects(root, scaling, parameters, err));
+    return check_shared_keys(root, *out, old ? "rope_scaling" : "rope_parameters", err);
 }
 
 static lks_status read_scaling(const json_t *root, const json_t *scaling, lks_config *config,
@@ -148,9 +257,11 @@ static lks_status read_scaling(const json_t *root, const json_t *scaling, lks_co
     lks_rope *rope = &config->rope;
 
     LKS_TRY(read_type(scaling, &rope->type, err));
-    if (rope->type == LKS_ROPE_DEFAULT)
+    if (rope->type == LKS_ROPE_DEFAULT) {
+        LKS_TRY(check_unscaled(scaling, config, err));
         return lks_setting_number(root, lks_key_name(root, config->arch, LKS_KEY_ROPE_FACTOR),
                                   least, most, &rope->factor, err);
+    }
     if (rope->type == LKS_ROPE_LINEAR)
         return require(scaling, "factor", &rope->factor, err);
 
@@ -167,17 +278,13 @@ static lks_status read_scaling(const json_t *root, const json_t *scaling, lks_co
 
 lks_status lks_rope_read(const json_t *root, lks_config *config, lks_error *err)
 {
-    const json_t *scaling = lks_setting(root, "rope_scaling");
+    const json_t *scaling;
     const char *theta = lks_key_name(root, config->arch, LKS_KEY_ROPE_THETA);
     lks_rope *rope = &config->rope;
     double partial = 1;
 
-    if (!scaling || (json_is_object(scaling) && json_object_size(scaling) == 0))
-        scaling = lks_setting(root, "rope_parameters");
-    if (scaling && !json_is_object(scaling))
-        return lks_fail(err, LKS_EFORMAT, "rope_scaling and rope_parameters must be objects");
-
-    *rope = (lks_rope){.theta = 10000, .factor = 1, .amplitudes = {1}};
+    LKS_TRY(find_scaling(root, &scaling, err));
+    *rope = (lks_rope){.theta = usual_theta, .factor = 1, .amplitudes = {1}};
     if (config->arch->rope_theta > 0)
         rope->theta = config->arch->rope_theta;
     const json_t *const outer_then_inner[] = {root, scaling};

@@ -68,5 +68,5 @@ const char *lks_key_name(const json_t *root, const lks_arch *arch, lks_key key)
 {
     const char *const *names = arch->keys[key];
 
-    return !lks_setting(root, names[0]) && lks_setting(root, names[1]) ? names[1] : names[0];
+    return lks_setting(root, names[1]) ? names[1] : names[0];
 }

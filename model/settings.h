@@ -23,6 +23,16 @@ lks_status lks_setting_string(const json_t *object, const char *key, const char 
  */
 const char *lks_key_name(const json_t *root, const lks_arch *arch, lks_key key);
 
+/* RoPE's settings that may stand beside its object as well as in it. The list ends with NULL. */
+extern const char *const lks_rope_shared_keys[];
+
+/* Changes config.json's object as the JSON text of --hf-overrides says. */
+lks_status lks_overrides_apply(json_t *root, const char *text, lks_error *err);
+
+/* Adds the ids of eos_token_id, which either config file may have. */
+lks_status lks_eos_read(const json_t *root, lks_config *config, lks_error *err);
+bool lks_config_has_eos(const lks_config *config, double token);
+
 /* These read the whole of config.json, in this order, once the sizes are known. */
 lks_status lks_rope_read(const json_t *root, lks_config *config, lks_error *err);
 lks_status lks_features_read(const json_t *root, lks_config *config, lks_error *err);

@@ -163,10 +163,8 @@ static lks_status fetch_pending(repository *r, const char *what, lks_error *err)
 }
 
 /* In each group the required file comes last, so that with it the cache has the others too. */
-static lks_status gather_small_files(repository *r, lks_error *err)
+static lks_status gather_configs(repository *r, lks_error *err)
 {
-    static const char *const tokenizer[] = {"tokenizer_config.json", "special_tokens_map.json",
-                                            "chat_template.jinja"};
     lks_config config;
     bool exists;
 
@@ -174,9 +172,17 @@ static lks_status gather_small_files(repository *r, lks_error *err)
     LKS_TRY(need(r, "config.json", "", err));
     LKS_TRY(fetch_pending(r, NULL, err));
     if (r->http) /* A model that cannot run is refused before its weights are downloaded. */
-        LKS_TRY(lks_config_load(r->cache.snapshot, &config, err));
-    if (r->options->skip_tokenizer)
-        return LKS_OK;
+        LKS_TRY(lks_config_load_with(r->cache.snapshot, r->options->overrides, &config, err));
+    return LKS_OK;
+}
+
+static lks_status gather_tokenizer(repository *r, lks_error *err)
+{
+    /* config.json says which special tokens go with a tokenizer that names no class. */
+    static const char *const tokenizer[] = {"config.json", "tokenizer_config.json",
+                                            "special_tokens_map.json", "chat_template.jinja"};
+    bool exists;
+
     for (size_t i = 0; i < LKS_COUNT(tokenizer); i++)
         LKS_TRY(want(r, tokenizer[i], &exists, err));
     LKS_TRY(want(r, "tokenizer.json", &exists, err));
@@ -236,7 +242,11 @@ static lks_status gather(repository *r, const char *revision, lks_error *err)
         return lks_fail(err, LKS_ENOTFOUND,
                         "%s is not a folder here, and the cache in %s lacks its revision %s",
                         r->name, r->env.cache, revision);
-    LKS_TRY(gather_small_files(r, err));
+    if (r->options->only_tokenizer)
+        return gather_tokenizer(r, err);
+    LKS_TRY(gather_configs(r, err));
+    if (!r->options->skip_tokenizer)
+        LKS_TRY(gather_tokenizer(r, err));
     return r->options->skip_weights ? LKS_OK : gather_weights(r, err);
 }
 
@@ -244,9 +254,11 @@ static lks_status gather(repository *r, const char *revision, lks_error *err)
 static lks_status find_commit(const repository *r, bool patient, lks_http_reply *reply,
                               lks_error *err)
 {
-    LKS_TRY(ask_hub(r, r->revision, "config.json", patient, reply, err));
+    const char *file = r->options->only_tokenizer ? "tokenizer_config.json" : "config.json";
+
+    LKS_TRY(ask_hub(r, r->revision, file, patient, reply, err));
     if (reply->status != 200)
-        return explain_refusal(r, reply, "config.json", err);
+        return explain_refusal(r, reply, file, err);
     if (!lks_is_hex(reply->commit, LKS_SHA1_DIGITS))
         return lks_fail(err, LKS_EFORMAT,
                         "%s named no commit for %s, so it is not a Hugging Face hub; check "
@@ -295,8 +307,8 @@ lks_status lks_hub_resolve(const char *model, const lks_hub_options *options, ch
     if (cause == 0 && S_ISDIR(st.st_mode))
         return absolute(model, dir, err);
     if (cause == 0)
-        return lks_fail(err, LKS_EINVAL, "%s is a file; give the folder that holds config.json",
-                        model);
+        return lks_fail(err, LKS_EINVAL, "%s is a file; give the folder that holds %s", model,
+                        options->only_tokenizer ? "it" : "config.json");
     if (!is_repository_name(model))
         return lks_fail(err, LKS_ENOTFOUND,
                         "\"%.300s\" is neither a folder (%s) nor a Hugging Face name such as "

@@ -1,6 +1,7 @@
 /* Parts: config.json, generation_config.json. What loads must be fit to plan and to compute. */
 #include <math.h>
 
+#include "model/generation.h"
 #include "model/shard.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -16,6 +17,8 @@ static void check_sizes(const lks_config *c)
         assert(c->eos_ids[i] >= 0 && c->eos_ids[i] < c->vocab);
     for (int i = 0; i < c->n_unused; i++)
         assert(c->unused_ids[i] >= 0 && c->unused_ids[i] < c->vocab);
+    for (int i = 0; i < c->n_suppressed; i++)
+        assert(c->suppressed_ids[i] >= 0 && c->suppressed_ids[i] < c->vocab);
 }
 
 static void check_numbers(const lks_config *c)
@@ -57,7 +60,8 @@ void fuzz_one(lks_text input)
 
     fuzz_file("config.json", fuzz_part(&input));
     fuzz_file("generation_config.json", input);
-    if (!fuzz_ok(lks_config_load(fuzz_folder(), &config, &err), &err))
+    if (!fuzz_ok(lks_config_load(fuzz_folder(), &config, &err), &err) ||
+        !fuzz_ok(lks_generation_load(fuzz_folder(), NULL, NULL, &config, &err), &err))
         return;
     check_sizes(&config);
     check_numbers(&config);

@@ -1,7 +1,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "model/config.h"
+#include "model/generation.h"
 #include "tests/model/folder.h"
 
 /* A later field overrides an earlier one, so a row adds only what it changes. */
@@ -28,12 +28,19 @@
     "'original_max_position_embeddings':8192"
 
 /* The fields use ' for ". */
-static void write_object(const char *dir, const char *name, const char *fields)
+static char *make_object(const char *fields)
 {
     char *json = lks_format("{%s}", fields);
 
     for (char *quote = json; (quote = strchr(quote, '\''));)
         *quote = '"';
+    return json;
+}
+
+static void write_object(const char *dir, const char *name, const char *fields)
+{
+    char *json = make_object(fields);
+
     folder_write(dir, name, json, strlen(json));
     free(json);
 }
@@ -43,7 +50,8 @@ static lks_status load(const char *dir, const char *model, const char *generatio
 {
     write_object(dir, "config.json", model);
     write_object(dir, "generation_config.json", generation);
-    return lks_config_load(dir, out, err);
+    LKS_TRY(lks_config_load_with(dir, NULL, out, err));
+    return lks_generation_load(dir, NULL, NULL, out, err);
 }
 
 static lks_config must_load(const char *dir, const char *model, const char *generation)
@@ -89,13 +97,17 @@ static void both_generations_of_config_are_read(void **state)
          LKS_ROPE_LLAMA3, LKS_F16},
         {"the old name of rope_type", LLAMA ",'rope_scaling':{'type':'linear','factor':2}", 1e4, 0,
          LKS_ROPE_LINEAR, LKS_F32},
-        {"inner theta and dtype win",
-         LLAMA ",'dtype':'bfloat16','torch_dtype':'float16','rope_theta':7,'rope_scaling':{},"
+        {"an empty rope_scaling, and two dtypes",
+         LLAMA ",'dtype':'bfloat16','torch_dtype':'float16','rope_theta':9,'rope_scaling':{},"
                "'rope_parameters':{'rope_theta':9}",
          9, 0, LKS_ROPE_DEFAULT, LKS_BF16},
-        {"the outer original length wins",
-         LLAMA ",'original_max_position_embeddings':64,'rope_scaling':{" LLAMA3 "}", 1e4, 64,
-         LKS_ROPE_LLAMA3, LKS_F32},
+        {"both objects, where nothing is lost",
+         LLAMA ",'rope_theta':5e5,'rope_parameters':{'rope_theta':5e5,'rope_type':'default'},"
+               "'rope_scaling':{" LLAMA3 "}",
+         5e5, 8192, LKS_ROPE_LLAMA3, LKS_F32},
+        {"dynamic, which changes nothing within the context",
+         LLAMA ",'max_position_embeddings':64,'rope_scaling':{'type':'dynamic','factor':2}", 1e4, 0,
+         LKS_ROPE_DEFAULT, LKS_F32},
     };
 
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
@@ -186,6 +198,75 @@ static void generation_config_adds_eos_ids_and_defaults(void **state)
     assert_true(c.sampling.repetition_penalty == 1.1f);
 }
 
+static void the_family_goes_by_model_type(void **state)
+{
+    static const struct {
+        const char *name, *fields, *architecture;
+        int heads, kv_heads, head_dim;
+    } cases[] = {
+        {"a wrapped class", AS("FSDPLlama") ",'model_type':'llama'", "LlamaForCausalLM", 32, 32,
+         128},
+        {"another family's class", LLAMA ",'model_type':'mistral'", "MistralForCausalLM", 32, 8,
+         128},
+        {"a null is not the family's default", AS("Mistral") ",'num_key_value_heads':null",
+         "MistralForCausalLM", 32, 32, 128},
+        {"code that transformers has too", AS("Phi3") ",'auto_map':{'AutoModelForCausalLM':'m.P'}",
+         "Phi3ForCausalLM", 32, 32, 128},
+        {"Qwen3's own head size", AS("Qwen3") ",'hidden_size':2048", "Qwen3ForCausalLM", 32, 32,
+         128},
+        {"a base model, and an alias",
+         GPT2 ",'architectures':['GPT2Model'],'num_attention_heads':6", "GPT2LMHeadModel", 6, 6,
+         128},
+    };
+
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        const lks_config c = must_load(*state, cases[i].fields, "");
+
+        if (strcmp(c.architecture, cases[i].architecture) != 0 || c.heads != cases[i].heads ||
+            c.kv_heads != cases[i].kv_heads || c.head_dim != cases[i].head_dim)
+            fail_msg("%s", cases[i].name);
+    }
+}
+
+static void an_override_of_rope_wins_wherever_the_file_has_the_setting(void **state)
+{
+    static const struct {
+        const char *name, *fields, *overrides;
+        double theta, factor;
+    } cases[] = {
+        {"the old name over the new", LLAMA ",'rope_parameters':{'rope_theta':9," LLAMA3 "}",
+         "'rope_scaling':{'type':'linear','factor':2}", 9, 2},
+        {"the new name over the old", LLAMA ",'rope_theta':7,'rope_scaling':{" LLAMA3 "}",
+         "'rope_parameters':{'rope_type':'linear','factor':2,'rope_theta':9}", 9, 2},
+        {"theta alone", LLAMA ",'rope_parameters':{'rope_theta':9," LLAMA3 "}", "'rope_theta':7", 7,
+         8},
+        {"no scaling", LLAMA ",'rope_parameters':{'rope_theta':9," LLAMA3 "}",
+         "'rope_scaling':null", 9, 1},
+    };
+
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        char *overrides = make_object(cases[i].overrides);
+        lks_error err = {.message = "wrong values"};
+        lks_config c;
+
+        write_object(*state, "config.json", cases[i].fields);
+        if (lks_config_load_with(*state, overrides, &c, &err) != LKS_OK ||
+            c.rope.theta != cases[i].theta || c.rope.factor != cases[i].factor)
+            fail_msg("%s: %s", cases[i].name, err.message);
+        free(overrides);
+    }
+}
+
+static void suppressed_tokens_are_those_of_transformers(void **state)
+{
+    const lks_config c = must_load(*state, LLAMA ",'eos_token_id':2",
+                                   "'suppress_tokens':[5,32000],'begin_suppress_tokens':[2],"
+                                   "'bad_words_ids':[[7],[2],[8,9]]");
+
+    assert_true(c.n_suppressed == 2 && c.suppressed_ids[0] == 5 && c.suppressed_ids[1] == 7);
+    assert_true(c.n_first_suppressed == 1 && c.first_suppressed_ids[0] == 2);
+}
+
 static void refusals_name_the_cause(void **state)
 {
     static const struct {
@@ -194,7 +275,28 @@ static void refusals_name_the_cause(void **state)
         {"", "", "neither architectures nor model_type"},
         {LLAMA ",", "", "config.json is not valid JSON: line 1"},
         {"'architectures':['MambaForCausalLM']", "",
-         "MambaForCausalLM is not supported; these are: LlamaForCausalLM, MistralForCausalLM"},
+         "MambaForCausalLM is not supported; these are: llama (LlamaForCausalLM), mistral"},
+        {LLAMA ",'model_type':'granite'", "", "model_type granite is not supported"},
+        {AS("Own") ",'model_type':'llama','auto_map':{'AutoModelForCausalLM':'own.Own'}", "",
+         "OwnForCausalLM is the checkpoint's own code"},
+        {LLAMA ",'per_layer_config':{'1':{'rms_norm_eps':1}}", "", "per_layer_config"},
+        {LLAMA ",'transformers_weights':'new.safetensors'", "", "names new.safetensors"},
+        {LLAMA ",'dual_chunk_attention_config':{'local_size':8}", "", "chunk_size is missing"},
+        {LLAMA ",'rope_parameters':{'rope_theta':1e6},'rope_scaling':{" LLAMA3 "}", "",
+         "rope_theta would be lost: move the fields of rope_scaling into rope_parameters"},
+        {LLAMA ",'rope_parameters':{" LLAMA3 "},'rope_scaling':{" LLAMA3 ",'factor':4}", "",
+         "factor would be lost"},
+        {LLAMA ",'rope_theta':7,'rope_parameters':{'rope_theta':9}", "",
+         "rope_theta is 7, but 9 in rope_parameters"},
+        {LLAMA ",'original_max_position_embeddings':64,'rope_scaling':{" LLAMA3 "}", "",
+         "is 64, but 8192 in rope_scaling"},
+        {LLAMA ",'rope_parameters':{'rope_type':'default','type':'yarn','factor':4}", "",
+         "type is \"yarn\" but its rope_type is \"default\""},
+        {LLAMA ",'rope_scaling':{'factor':4}", "", "no rope_type that uses one"},
+        {LLAMA ",'rope_scaling':{'rope_type':'axial'}", "", "RoPE type \"axial\""},
+        {LLAMA, "'do_sample':'false'", "do_sample must be true or false"},
+        {LLAMA, "'suppress_tokens':['a']", "suppress_tokens holds something"},
+        {LLAMA, "'bad_words_ids':[5]", "bad_words_ids must hold lists"},
         {GPT2 ",'architectures':['GPT2ForTokenClassification']", "", "GPT2ForTokenClassification"},
         {LLAMA ",'quantization_config':{'quant_method':'awq'}", "", "quantised (awq)"},
         {LLAMA ",'quantization':{'bits':4}", "", "quantised"},
@@ -293,6 +395,9 @@ int main(void)
         cmocka_unit_test(longrope_turns_long_past_the_original_context),
         cmocka_unit_test(alibi_slopes_suit_any_head_count),
         cmocka_unit_test(generation_config_adds_eos_ids_and_defaults),
+        cmocka_unit_test(the_family_goes_by_model_type),
+        cmocka_unit_test(an_override_of_rope_wins_wherever_the_file_has_the_setting),
+        cmocka_unit_test(suppressed_tokens_are_those_of_transformers),
         cmocka_unit_test(refusals_name_the_cause),
         cmocka_unit_test(rope_table_rounds_as_transformers_does),
     };
