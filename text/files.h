@@ -8,7 +8,8 @@
 
 enum { LKS_MAX_TOKENIZER_FILE = 256 << 20 };
 
-/* Appends a whole file to *contents. LKS_ENOTFOUND if there is no such file. */
+/* Appends a whole file to *contents, less any byte order mark. LKS_ENOTFOUND if there is no such
+ * file. */
 lks_status lks_text_read_file(const char *path, lks_buf *contents, lks_error *err);
 
 /* Parses folder/name, which must hold an object. All numbers are read as reals, since configs hold

@@ -60,6 +60,33 @@ static lks_status check_size(size_t size, lks_error *err)
     return LKS_OK;
 }
 
+/* The characters up to Unicode 15 that take part in normal forms, but came after the tokenizers
+ * library's tables were made. To it they are plain letters. Ascending. */
+static const struct {
+    uint32_t first, last;
+} too_recent[] = {
+    {0x7FD, 0x7FD},     {0x898, 0x89F},     {0x8CA, 0x8D3},     {0x9FE, 0x9FE},
+    {0xC3C, 0xC3C},     {0xD3B, 0xD3C},     {0xEBA, 0xEBA},     {0x1715, 0x1715},
+    {0x1ABF, 0x1ACE},   {0x1DF6, 0x1DFA},   {0x32FF, 0x32FF},   {0xA7F2, 0xA7F4},
+    {0xA82C, 0xA82C},   {0xAB69, 0xAB69},   {0x10781, 0x10785}, {0x10787, 0x107B0},
+    {0x107B2, 0x107BA}, {0x10D24, 0x10D27}, {0x10EAB, 0x10EAC}, {0x10EFD, 0x10EFF},
+    {0x10F46, 0x10F50}, {0x10F82, 0x10F85}, {0x11070, 0x11070}, {0x1133B, 0x1133B},
+    {0x1145E, 0x1145E}, {0x11839, 0x1183A}, {0x11930, 0x11930}, {0x11938, 0x11938},
+    {0x1193D, 0x1193E}, {0x11943, 0x11943}, {0x119E0, 0x119E0}, {0x11A34, 0x11A34},
+    {0x11A47, 0x11A47}, {0x11A99, 0x11A99}, {0x11D42, 0x11D42}, {0x11D44, 0x11D45},
+    {0x11D97, 0x11D97}, {0x11F41, 0x11F42}, {0x16FF0, 0x16FF1}, {0x1E030, 0x1E06D},
+    {0x1E08F, 0x1E08F}, {0x1E130, 0x1E136}, {0x1E2AE, 0x1E2AE}, {0x1E2EC, 0x1E2EF},
+    {0x1E4EC, 0x1E4EF}, {0x1F16C, 0x1F16C}, {0x1FBF0, 0x1FBF9},
+};
+
+static bool is_too_recent(uint32_t c)
+{
+    for (size_t i = 0; i < LKS_COUNT(too_recent) && too_recent[i].first <= c; i++)
+        if (c <= too_recent[i].last)
+            return true;
+    return false;
+}
+
 static int combining_class(int32_t c)
 {
     return utf8proc_get_property(c)->combining_class;
@@ -107,6 +134,11 @@ static lks_status normal_form(const lks_normalizer_step *step, lks_text text, lk
     for (size_t at = 0; at < text.size && rc == LKS_OK;) {
         const uint32_t c = lks_utf8_next(text.data, &at);
 
+        if (is_too_recent(c)) {
+            flush_chars(&chars, step->compose, out);
+            lks_utf8_put(out, c);
+            continue;
+        }
         /* Neither joins what came before, though utf8proc takes U+11A7 for a final consonant. */
         if (c < 0x80 || c == 0x11A7)
             flush_chars(&chars, step->compose, out);

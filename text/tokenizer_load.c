@@ -1,4 +1,6 @@
 #include <string.h>
+#include <utf8proc.h>
+#include <xxhash.h>
 
 #include "base/bounds.h"
 #include "text/pipeline.h"
@@ -222,11 +224,23 @@ static lks_status build(loading *l, const json_t *root, const json_t *settings, 
     return LKS_OK;
 }
 
+/* The installed libraries decide how the newest characters are normalized and split. */
+static uint64_t with_unicode_versions(uint64_t hash)
+{
+    const char *normal_forms = utf8proc_unicode_version();
+    char patterns[24] = {0}; /* the size that PCRE2 asks for */
+
+    pcre2_config(PCRE2_CONFIG_UNICODE_VERSION, patterns);
+    hash = XXH3_64bits_withSeed(patterns, sizeof patterns, hash);
+    return XXH3_64bits_withSeed(normal_forms, strlen(normal_forms), hash);
+}
+
 lks_status lks_tokenizer_load(const char *folder, lks_tokenizer **out, lks_error *err)
 {
     loading l = {.tokenizer = lks_alloc(1, sizeof *l.tokenizer), .places = json_object()};
     json_t *root = NULL, *settings = NULL;
     const char *part;
+    const uint64_t files = lks_text_hash_files(folder);
     lks_status rc = lks_text_read_json(folder, "tokenizer.json", &root, err);
 
     l.tiktoken = rc == LKS_ENOTFOUND;
@@ -242,8 +256,11 @@ lks_status lks_tokenizer_load(const char *folder, lks_tokenizer **out, lks_error
     if (rc == LKS_OK && build(&l, root, settings, &part, err) != LKS_OK)
         rc = lks_error_wrap(err, "%s/%s: %s", folder,
                             l.tiktoken ? LKS_TIKTOKEN_FILE : "tokenizer.json", part);
+    if (rc == LKS_OK && lks_text_hash_files(folder) != files)
+        rc = lks_fail(err, LKS_EIO, "the tokenizer's files in %s changed while they were read",
+                      folder);
     if (rc == LKS_OK) {
-        l.tokenizer->identity = lks_text_hash_files(folder);
+        l.tokenizer->identity = with_unicode_versions(files);
     } else {
         lks_tokenizer_destroy(l.tokenizer);
         l.tokenizer = NULL;

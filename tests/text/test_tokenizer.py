@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import unicodedata
 
 import pytest
 from text_drivers import Refused, drive, published
@@ -247,6 +248,16 @@ def test_every_character_is_classed_alike(tmp_path):
         [reply] = drive("tokenizer", [{"text": text, "skip_special": True}], tmp_path)
         want = "".join(word for word, _ in split.pre_tokenize_str(text))
         assert set(reply["text"]) ^ set(want) == set(), name
+
+
+@pytest.mark.parametrize("name", ["NFC", "NFKD"])
+def test_every_character_is_normalized_alike(load, name):
+    """Each stands between two marks, which shows its combining class."""
+    folder, reference = load(name)
+    codes = [c for c in range(0x80, 0x20000) if unicodedata.category(chr(c)) not in ("Cn", "Cs")]
+    texts = [f"a\u0345{chr(c)}\u0334" for c in codes] + ["\U00011935\U00011930"]
+    [reply] = drive("tokenizer", [{"text": "".join(texts), "skip_special": True}], folder)
+    assert reply["text"].split("a") == reference.normalizer.normalize_str("".join(texts)).split("a")
 
 
 @pytest.mark.parametrize("name", ["llama2 normalizer", "llama3", "NFC"])
