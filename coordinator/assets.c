@@ -92,6 +92,13 @@ static lks_status load_chat(const lks_options *options, lks_assets *assets, lks_
     } else {
         lks_chat_load(assets->dir, options->chat_template, &assets->chat, &assets->chat_error);
     }
+    if (assets->chat && !lks_chat_has_field(assets->chat, "messages")) {
+        lks_chat_destroy(assets->chat);
+        assets->chat = NULL;
+        lks_error_set(&assets->chat_error, LKS_EINVAL,
+                      "the chat template never reads the variable messages, so no chat would reach "
+                      "the model; it must be Jinja, such as {%% for message in messages %%}...");
+    }
     if (assets->chat)
         return set_chat_defaults(options, assets->chat, err);
     if (!options->chat_template)

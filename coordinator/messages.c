@@ -2,17 +2,75 @@
 
 #include <string.h>
 
+#include "base/spelling.h"
 #include "coordinator/request.h"
+#include "text/files.h"
 
 /* Of all the calls together. Parsed, a byte can take 80. */
 enum { MAX_ARGUMENT_BYTES = 4 << 20 };
 
+/* The fields of a message that are known to mean something. "context" holds Azure's citations, and
+ * is listed lest it be taken for a slip. */
+static const char *const fields[] = {"role",        "content",      "name",
+                                     "tool_calls",  "tool_call_id", "function_call",
+                                     "refusal",     "reasoning",    "reasoning_content",
+                                     "thinking",    "audio",        "images",
+                                     "annotations", "context"};
+
+/* The known field that `key` is, or else the first that it nearly is, or NULL. */
+static const char *nearest_field(const char *key)
+{
+    const size_t length = strlen(key);
+
+    for (size_t i = 0; i < LKS_COUNT(fields); i++)
+        if (strcmp(key, fields[i]) == 0)
+            return fields[i];
+    for (size_t i = 0; i < LKS_COUNT(fields); i++) {
+        const size_t slips = strlen(fields[i]) > 6 ? 2 : 1;
+
+        if (length <= strlen(fields[i]) + slips && lks_edit_distance(key, fields[i]) <= slips)
+            return fields[i];
+    }
+    return NULL;
+}
+
+/* Other fields go to the template, which may have a use for them. If it has none, a field is
+ * refused where it looks like a slip, or like the text of a message that has no content. */
+static lks_status check_fields(const lks_chat *chat, json_t *message, lks_error *err)
+{
+    const bool empty = !lks_is_given(json_object_get(message, "content")) &&
+                       json_array_size(json_object_get(message, "tool_calls")) == 0;
+
+    for (void *it = json_object_iter(message); it; it = json_object_iter_next(message, it)) {
+        const char *key = json_object_iter_key(it), *meant = nearest_field(key);
+        const bool suspect = meant ? strcmp(key, meant) != 0 : empty;
+
+        if (suspect && lks_is_given(json_object_iter_value(it)) && !lks_chat_has_field(chat, key))
+            return lks_fail(err, LKS_EINVAL, "unknown field '%.*s'; did you mean %s?",
+                            (int)lks_utf8_valid(key, strnlen(key, 60)), key,
+                            meant ? meant : "content");
+    }
+    if (json_object_size(message) == 1 && json_is_string(json_object_get(message, "role")) &&
+        !lks_field_is(message, "role", "assistant"))
+        return lks_fail(err, LKS_EINVAL, "content is missing");
+    return LKS_OK;
+}
+
+lks_status lks_messages_check_fields(const lks_chat *chat, const json_t *messages, lks_error *err)
+{
+    for (size_t i = 0; i < json_array_size(messages); i++)
+        if (check_fields(chat, json_array_get(messages, i), err) != LKS_OK)
+            return lks_error_wrap(err, "messages[%zu]", i);
+    return LKS_OK;
+}
+
 static lks_status add_part(const json_t *part, size_t index, lks_buf *text, lks_error *err)
 {
     const char *type = json_string_value(json_object_get(part, "type"));
-    const json_t *string = json_is_object(part) ? json_object_get(part, "text") : part;
+    const char *key = lks_field_is(part, "type", "refusal") ? "refusal" : "text";
+    const json_t *string = json_is_object(part) ? json_object_get(part, key) : part;
 
-    if (type && strcmp(type, "text") != 0)
+    if (type && strcmp(type, key) != 0)
         return lks_fail(err, LKS_EUNSUPPORTED,
                         "content[%zu] has the type '%.40s', and only text is supported", index,
                         type);
@@ -42,6 +100,15 @@ static lks_status join_content(json_t *message, lks_error *err)
     return rc;
 }
 
+/* When a model declines, the API puts its words in a field that no template reads. */
+static void use_refusal(json_t *message)
+{
+    json_t *refusal = json_object_get(message, "refusal");
+
+    if (json_is_string(refusal) && json_string_length(json_object_get(message, "content")) == 0)
+        json_object_set(message, "content", refusal);
+}
+
 /* The API sends a call's arguments as text. An empty list goes, or templates would take it for a
  * call. */
 static lks_status parse_tool_calls(json_t *message, size_t *argument_bytes, lks_error *err)
@@ -60,15 +127,22 @@ static lks_status parse_tool_calls(json_t *message, size_t *argument_bytes, lks_
     json_object_set_new(message, "tool_calls", calls);
     for (size_t i = 0; i < json_array_size(calls); i++) {
         json_t *function = json_object_get(json_array_get(calls, i), "function");
-        const char *text = json_string_value(json_object_get(function, "arguments"));
+        const lks_text text = lks_field_text(json_object_get(function, "arguments"));
+        json_error_t error;
 
-        *argument_bytes += text ? strlen(text) : 0;
+        *argument_bytes += text.size;
         if (*argument_bytes > MAX_ARGUMENT_BYTES)
             return lks_fail(err, LKS_EINVAL, "the arguments of tool_calls pass the limit of %d MiB",
                             MAX_ARGUMENT_BYTES >> 20);
-        if (text && json_object_set_new(function, "arguments",
-                                        json_loads(*text ? text : "{}", 0, NULL)) != 0)
-            return lks_fail(err, LKS_EINVAL, "tool_calls[%zu].function.arguments is not JSON", i);
+        if (!text.data)
+            continue;
+
+        json_t *parsed =
+            text.size ? json_loadb(text.data, text.size, JSON_ALLOW_NUL, &error) : json_object();
+
+        if (json_object_set_new(function, "arguments", parsed) != 0)
+            return lks_fail(err, LKS_EINVAL, "tool_calls[%zu].function.arguments is not JSON: %s",
+                            i, error.text);
     }
     return LKS_OK;
 }
@@ -91,6 +165,7 @@ static lks_status add_message(json_t *list, json_t *given, size_t *argument_byte
 
     json_array_append_new(list, message);
     LKS_TRY(join_content(message, err));
+    use_refusal(message);
     return parse_tool_calls(message, argument_bytes, err);
 }
 

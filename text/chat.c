@@ -139,9 +139,9 @@ const char *lks_chat_source(const lks_chat *chat, size_t *size)
     return lks_buf_text(&chat->source).data;
 }
 
-bool lks_chat_has_name(const lks_chat *chat, const char *name)
+bool lks_chat_has_field(const lks_chat *chat, const char *name)
 {
-    return lks_template_has_name(chat->template, name);
+    return lks_template_has_name(chat->template, name) || lks_chat_has_string(chat, name);
 }
 
 bool lks_chat_has_string(const lks_chat *chat, const char *string)
@@ -155,11 +155,12 @@ static lks_status check_kwargs(const char *name, const json_t *kwargs, lks_error
                                            "continue_final_message"};
 
     if (kwargs && !json_is_object(kwargs) && !json_is_null(kwargs))
-        return lks_fail(err, LKS_EINVAL, "%s must be an object", name);
+        return lks_fail_field(err, name, LKS_EINVAL, "%s must be an object", name);
     for (size_t i = 0; i < LKS_COUNT(reserved); i++)
         if (json_object_get(kwargs, reserved[i]))
-            return lks_fail(err, LKS_EINVAL, "%s cannot set %s: it is a field of the request", name,
-                            reserved[i]);
+            return lks_fail_field(err, name, LKS_EINVAL,
+                                  "%s cannot set %s: it is a field of the request", name,
+                                  reserved[i]);
     return LKS_OK;
 }
 
@@ -182,8 +183,8 @@ static lks_status check_request(const lks_chat_request *request, lks_error *err)
             return lks_fail(err, LKS_EINVAL, "messages[%zu] must be an object", i);
     LKS_TRY(check_kwargs("chat_template_kwargs", request->kwargs, err));
     if (request->add_generation_prompt && request->continue_final_message)
-        return lks_fail(err, LKS_EINVAL,
-                        "continue_final_message needs add_generation_prompt to be false");
+        return lks_fail_field(err, "continue_final_message", LKS_EINVAL,
+                              "continue_final_message needs add_generation_prompt to be false");
     return LKS_OK;
 }
 
@@ -236,7 +237,8 @@ static lks_status mark_end(json_t *message, const json_t *given, lks_text *conte
     }
     *content = lks_field_text(original);
     if (!content->data)
-        return lks_fail(err, LKS_EINVAL, "continue_final_message needs text in the last message");
+        return lks_fail_field(err, "continue_final_message", LKS_EINVAL,
+                              "continue_final_message needs text in the last message");
     lks_buf_add(&marked, content->data, content->size);
     lks_buf_puts(&marked, END_MARK " ");
     json_object_set_new(holder, key, json_stringn(marked.data, marked.size));
@@ -256,9 +258,10 @@ static lks_status cut_at_mark(lks_buf *text, size_t start, lks_text content, lks
         last = at;
     if (last == all.size || (bare.size > 0 && lks_text_find(all, 0, bare) == all.size)) {
         lks_buf_truncate(text, start);
-        return lks_fail(err, LKS_EINVAL,
-                        "continue_final_message cannot work: the chat template drops or changes "
-                        "the last message");
+        return lks_fail_field(
+            err, "continue_final_message", LKS_EINVAL,
+            "continue_final_message cannot work: the chat template drops or changes "
+            "the last message");
     }
     const lks_text kept = lks_text_slice(all, 0, last);
     const bool trimmed = all.data[last + mark.size] != ' ';

@@ -36,8 +36,9 @@ lks_status lks_chat_set_defaults(lks_chat *chat, const json_t *kwargs, lks_error
 /* The template as it was read, which the chat owns. */
 const char *lks_chat_source(const lks_chat *chat, size_t *size);
 
-/* Whether the template's code spells this word: as a variable or an attribute, or as a string. */
-bool lks_chat_has_name(const lks_chat *chat, const char *name);
+/* Whether the template's code has this word: as a name or a string, which is how it would read a
+ * variable or a field, or as a string alone. */
+bool lks_chat_has_field(const lks_chat *chat, const char *name);
 bool lks_chat_has_string(const lks_chat *chat, const char *string);
 
 /* For a fingerprint: a hash of the template and of the variables that it starts with. */
