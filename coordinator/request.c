@@ -3,11 +3,13 @@
 #include <errno.h>
 #include <float.h>
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/random.h>
 
 #include "coordinator/commands.h"
 #include "coordinator/scheduler.h"
+#include "text/utf8.h"
 
 /* Readers that hold JSON numbers as doubles keep every integer below this. */
 #define EXACT_IN_DOUBLE (INT64_C(1) << 53)
@@ -15,6 +17,10 @@
 typedef enum {
     COUNT,
     TOP_K,
+    CHOICES,
+    ALTERNATIVES,
+    TRUNCATION,
+    SIDE,
     NUMBER,
     BOOLEAN,
     OPTIONAL_BOOLEAN,
@@ -54,7 +60,7 @@ static const field fields[] = {
     SAMPLING(presence_penalty, NUMBER, "F", "taken off a logit once used in the output"),
     SAMPLING(logit_bias, BIASES, "JSON", "added to logits, as in '{\"13\": -100}'"),
     SAMPLING(seed, SEED, "N", "seed for sampling (default: random, and reported)"),
-    OWN(n, COUNT, "N", "choices for each prompt"),
+    OWN(n, CHOICES, "N", "choices for each prompt"),
     {{"stop", "TEXT", "stop at this text; may be repeated"}, STOPS, 0},
     SAMPLING(stop_token_ids, STOP_IDS, "ID,...", "stop at any of these tokens"),
     SAMPLING(ignore_eos, BOOLEAN, NULL, "go on past the model's end-of-text tokens"),
@@ -62,79 +68,18 @@ static const field fields[] = {
     OWN(skip_special_tokens, BOOLEAN, NULL, "hide special tokens in the text (default)"),
     OWN(add_special_tokens, OPTIONAL_BOOLEAN, NULL,
         "let the tokenizer add BOS (default, except for a chat)"),
+    OWN(truncate_prompt_tokens, TRUNCATION, "N", "keep N tokens of the prompt; -1: all that fit"),
+    {{"truncation_side", "SIDE", "the end that is cut: left (default) or right"},
+     SIDE,
+     offsetof(lks_request, truncate_right)},
     OWN(echo, BOOLEAN, NULL, "put the prompt's text before the output"),
     OWN(add_generation_prompt, BOOLEAN, NULL, "end a chat with the start of a reply (default)"),
     OWN(continue_final_message, BOOLEAN, NULL, "go on with a chat's last message"),
     OWN(chat_template_kwargs, OBJECT, "JSON", "more variables for the chat template"),
-    SAMPLING(logprobs, COUNT, "N", "report the N best tokens at each step"),
-    SAMPLING(prompt_logprobs, COUNT, "N", "score the prompt, with the N best tokens"),
+    SAMPLING(logprobs, ALTERNATIVES, "N", "report the N best tokens at each step"),
+    SAMPLING(prompt_logprobs, ALTERNATIVES, "N", "score the prompt, with the N best tokens"),
     OWN(priority, INTEGER, "N", "lower runs first"),
     SAMPLING(cache_salt, SALT, "TEXT", "share cached prefixes only within this salt"),
-};
-
-/* Fields of other servers. They pass only with a value that asks for nothing; some have two. */
-static const struct {
-    const char *name;
-    const char *harmless; /* as compact JSON; NULL: any value */
-} foreign[] = {
-    {"model", NULL},
-    {"user", NULL},
-    {"return_token_ids", NULL},
-    {"stream", "false"},
-    {"stream_options", "{}"},
-    {"best_of", "1"},
-    {"suffix", "\"\""},
-    {"use_beam_search", "false"},
-    {"length_penalty", "1"},
-    {"spaces_between_special_tokens", "true"},
-    {"truncate_prompt_tokens", "null"},
-    {"allowed_token_ids", "null"},
-    {"bad_words", "[]"},
-    {"logits_processors", "[]"},
-    {"response_format", "{\"type\":\"text\"}"},
-    {"structured_outputs", "null"},
-    {"prompt_embeds", "null"},
-    {"guided_choice", "null"},
-    {"guided_grammar", "null"},
-    {"guided_json", "null"},
-    {"guided_regex", "null"},
-    {"chat_template", "null"},
-    {"documents", "[]"},
-    {"tools", "[]"},
-    {"tool_choice", "\"none\""},
-    {"tool_choice", "\"auto\""},
-    {"parallel_tool_calls", NULL},
-    {"functions", "[]"},
-    {"function_call", "\"none\""},
-    {"function_call", "\"auto\""},
-    {"modalities", "[\"text\"]"},
-    {"audio", "null"},
-    {"reasoning_effort", "null"},
-    {"verbosity", "\"medium\""},
-    {"web_search_options", "null"},
-    {"store", "false"},
-    {"metadata", NULL},
-    {"prediction", NULL},
-    {"prompt_cache_key", NULL},
-    {"prompt_cache_retention", NULL},
-    {"safety_identifier", NULL},
-    {"service_tier", NULL},
-};
-
-/* Names that people bring from elsewhere. */
-static const struct {
-    const char *theirs, *ours;
-} hints[] = {
-    {"max_new_tokens", "max_tokens"},
-    {"max_completion_tokens", "max_tokens"},
-    {"min_new_tokens", "min_tokens"},
-    {"stop_sequences", "stop"},
-    {"top_logprobs", "logprobs"},
-    {"prompt_token_ids", "prompt"},
-    {"text", "prompt"},
-    {"input", "prompt"},
-    {"custom_id", "id"},
-    {"request_id", "id"},
 };
 
 bool lks_field_flag_at(size_t index, lks_field_flag *out)
@@ -151,6 +96,11 @@ static const field *find_field(const char *name)
         if (strcmp(fields[i].flag.name, name) == 0)
             return &fields[i];
     return NULL;
+}
+
+bool lks_request_has_field(const char *name)
+{
+    return find_field(name) != NULL;
 }
 
 lks_status lks_wrong_value(const char *name, const char *wanted, const json_t *value,
@@ -271,6 +221,40 @@ static lks_status read_salt(lks_salt *salt, const json_t *value, lks_error *err)
     return LKS_OK;
 }
 
+/* The upper limits are checked once the request is complete, but a message must have them here. */
+static lks_status read_count(const field *f, const json_t *value, int32_t *out, lks_error *err)
+{
+    const bool minus_one = f->kind == TOP_K || f->kind == TRUNCATION;
+    int64_t count;
+    char wanted[64];
+
+    if (lks_as_integer(value, minus_one ? -1 : 0, INT32_MAX, &count) &&
+        (count != 0 || f->kind != TRUNCATION)) {
+        *out = (int32_t)count;
+        return LKS_OK;
+    }
+    if (f->kind == CHOICES)
+        snprintf(wanted, sizeof wanted, "an integer from 1 to %d", LKS_MAX_CHOICES);
+    else if (f->kind == ALTERNATIVES)
+        snprintf(wanted, sizeof wanted, "an integer from 0 to %d", LKS_MAX_TOP_LOGPROBS);
+    else
+        snprintf(wanted, sizeof wanted, "an integer from %s",
+                 f->kind == TOP_K        ? "-1 to 2^31 - 1"
+                 : f->kind == TRUNCATION ? "1 to the context's length, or -1"
+                                         : "0 to the context's length");
+    return lks_wrong_value(f->flag.name, wanted, value, err);
+}
+
+static lks_status read_side(const char *name, const json_t *value, bool *right, lks_error *err)
+{
+    const lks_text side = {json_string_value(value), json_string_length(value)};
+
+    *right = lks_text_is(side, "right");
+    if (*right || lks_text_is(side, "left"))
+        return LKS_OK;
+    return lks_wrong_value(name, "\"left\" or \"right\"", value, err);
+}
+
 static lks_status read_field(lks_request *request, const field *f, json_t *value, lks_error *err)
 {
     const char *name = f->flag.name;
@@ -280,10 +264,12 @@ static lks_status read_field(lks_request *request, const field *f, json_t *value
     switch (f->kind) {
     case COUNT:
     case TOP_K:
-        if (!lks_as_integer(value, f->kind == TOP_K ? -1 : 0, INT32_MAX, &integer))
-            return lks_wrong_value(name, "an integer from 0 to 2^31 - 1", value, err);
-        *(int32_t *)at = (int32_t)integer;
-        break;
+    case CHOICES:
+    case ALTERNATIVES:
+    case TRUNCATION:
+        return read_count(f, value, at, err);
+    case SIDE:
+        return read_side(name, value, at, err);
     case INTEGER:
     case SEED:
         if (!lks_as_integer(value, INT64_MIN, INT64_MAX, &integer))
@@ -321,43 +307,6 @@ static lks_status read_field(lks_request *request, const field *f, json_t *value
     return LKS_OK;
 }
 
-static bool is_harmless(const json_t *value, const char *harmless)
-{
-    json_t *wanted = json_loads(harmless, JSON_DECODE_ANY, NULL);
-    const bool same = json_is_number(wanted) ? json_number_value(wanted) == json_number_value(value)
-                                             : json_equal(wanted, value);
-
-    json_decref(wanted);
-    return same;
-}
-
-static lks_status check_foreign(const char *name, const json_t *value, lks_error *err)
-{
-    bool known = false;
-
-    for (size_t i = 0; i < LKS_COUNT(foreign); i++) {
-        if (strcmp(foreign[i].name, name) != 0)
-            continue;
-        if (!foreign[i].harmless || is_harmless(value, foreign[i].harmless))
-            return LKS_OK;
-        known = true;
-    }
-    if (known)
-        return lks_fail(err, LKS_EUNSUPPORTED, "%s is not supported here: leave it out", name);
-    for (size_t i = 0; i < LKS_COUNT(hints); i++)
-        if (strcmp(hints[i].theirs, name) == 0)
-            return lks_fail(err, LKS_EINVAL, "unknown field '%s': use %s", name, hints[i].ours);
-    return lks_fail(err, LKS_EINVAL, "unknown field '%.80s'", name);
-}
-
-static bool is_listed(const char *name, const char *const *names)
-{
-    for (; *names; names++)
-        if (strcmp(*names, name) == 0)
-            return true;
-    return false;
-}
-
 void lks_request_init(lks_request *request, const lks_assets *assets)
 {
     const lks_generation_config *model = &assets->config.sampling;
@@ -366,7 +315,8 @@ void lks_request_init(lks_request *request, const lks_assets *assets)
                              .n = 1,
                              .skip_special_tokens = true,
                              .add_special_tokens = -1,
-                             .add_generation_prompt = true};
+                             .add_generation_prompt = true,
+                             .tokenizer = assets->tokenizer};
     request->sampling.max_tokens = -1;
     request->sampling.temperature = model->temperature;
     request->sampling.top_p = model->top_p;
@@ -381,17 +331,20 @@ lks_status lks_request_read(lks_request *request, json_t *object, const char *co
 {
     const char *name;
     json_t *value;
+    int n_ignored = 0;
 
     if (!json_is_object(object))
         return lks_wrong_value("a request", "a JSON object such as {\"prompt\": \"Hi\"}", object,
                                err);
     json_object_foreach (object, name, value) {
-        if (json_is_null(value) || is_listed(name, others))
+        if (json_is_null(value) || lks_is_listed(name, others))
             continue;
 
         const field *f = find_field(name);
 
-        LKS_TRY(f ? read_field(request, f, value, err) : check_foreign(name, value, err));
+        LKS_TRY_FIELD(err, name,
+                      f ? read_field(request, f, value, err)
+                        : lks_request_check_unread(object, name, others, &n_ignored, err));
     }
     return LKS_OK;
 }
@@ -407,12 +360,14 @@ static lks_status draw_seed(uint64_t *seed, lks_error *err)
 lks_status lks_request_complete(lks_request *request, const lks_engine_config *config,
                                 int32_t max_tokens, lks_error *err)
 {
+    lks_request_truncate(request, config->max_model_len, max_tokens);
+
     lks_sampling *sampling = &request->sampling;
     const int64_t room = config->max_model_len - (int64_t)request->prompt.count;
 
     if (request->n < 1 || request->n > LKS_MAX_CHOICES)
-        return lks_fail(err, LKS_EINVAL, "n must be from 1 to %d, not %d", LKS_MAX_CHOICES,
-                        request->n);
+        return lks_fail_field(err, "n", LKS_EINVAL, "n must be from 1 to %d, not %d",
+                              LKS_MAX_CHOICES, request->n);
     if (sampling->max_tokens < 0 && room == 0)
         return lks_fail(err, LKS_ECONTEXT,
                         LKS_CONTEXT_IS

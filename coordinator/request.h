@@ -6,7 +6,8 @@
  *     lks_request_set_prompt  or lks_request_set_messages
  *     lks_request_complete    then submit it
  *
- * Every failure is LKS_EINVAL or LKS_EUNSUPPORTED, with a message that names the field. */
+ * A failure is LKS_EINVAL, LKS_EUNSUPPORTED or LKS_ECONTEXT, with a message that names the field.
+ * The error's `field` has it too, but may be empty if it is the prompt or the messages. */
 #pragma once
 
 #include <jansson.h>
@@ -17,6 +18,8 @@
 
 /* For json_load*. Never JSON_DECODE_INT_AS_REAL: seeds need all of their bits. */
 enum { LKS_REQUEST_JSON_FLAGS = JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES };
+
+enum { LKS_MAX_UNKNOWN_FIELDS = 64 }; /* that one object may have */
 
 /* Null means absent, in every field. */
 static inline bool lks_is_given(const json_t *value)
@@ -38,6 +41,11 @@ typedef struct {
     bool echo;
     lks_buf echoed; /* the prompt's text, under `echo` */
 
+    int32_t truncate_prompt_tokens;   /* to keep; -1: as many as fit; 0: all */
+    bool truncate_right;              /* cut the prompt's end, and not its start */
+    size_t added_before, added_after; /* of the prompt's tokens: BOS and the like, around a text */
+    const lks_tokenizer *tokenizer;   /* borrowed; or NULL */
+
     /* For messages. */
     bool add_generation_prompt, continue_final_message;
     json_t *chat_template_kwargs;
@@ -47,7 +55,9 @@ typedef struct {
 void lks_request_init(lks_request *request, const lks_assets *assets);
 
 /* Takes the members of a JSON object. Null leaves a field as it is, and a list replaces a list.
- * `others` ends with NULL, and names the members that the caller reads itself. */
+ * `others` ends with NULL, and names the members that the caller reads itself. Of the rest, a field
+ * of OpenAI's or vLLM's fails if it asks for something, and so does a near miss of a known name.
+ * Any other is ignored, and logged the first time. */
 lks_status lks_request_read(lks_request *request, json_t *object, const char *const *others,
                             lks_error *err);
 
@@ -63,8 +73,8 @@ lks_status lks_request_set_messages(lks_request *request, const lks_assets *asse
 lks_status lks_request_set_input(lks_request *request, const lks_assets *assets,
                                  const json_t *object, lks_error *err);
 
-/* Fills in a missing seed, and a missing max_tokens with `max_tokens` or what the context has
- * left. Then checks all of the request. */
+/* Truncates the prompt if that was asked for. Fills in a missing seed, and a missing max_tokens
+ * with `max_tokens` or what the context has left. Then checks all of the request. */
 lks_status lks_request_complete(lks_request *request, const lks_engine_config *config,
                                 int32_t max_tokens, lks_error *err);
 
@@ -76,8 +86,18 @@ lks_status lks_wrong_value(const char *name, const char *wanted, const json_t *v
                            lks_error *err);
 lks_status lks_read_ids(const char *name, const json_t *list, lks_token_list *ids, lks_error *err);
 
+/* The rule for unknown fields, for an inner object. `known` ends with NULL. */
+lks_status lks_check_members(json_t *object, const char *const *known, lks_error *err);
+
 /* Takes 32.0 too, which is how data frames write a column with gaps. */
 bool lks_as_integer(const json_t *value, int64_t low, int64_t high, int64_t *out);
 
 /* Adds a field to `object` from the text of its flag. See lks_field_setting. */
 lks_status lks_request_add_flag(json_t *object, const char *name, const char *text, lks_error *err);
+
+/* Between the files that implement this one. */
+bool lks_is_listed(const char *name, const char *const *names);
+bool lks_request_has_field(const char *name);
+lks_status lks_request_check_unread(const json_t *object, const char *name,
+                                    const char *const *others, int *n_ignored, lks_error *err);
+void lks_request_truncate(lks_request *request, int32_t context, int32_t default_tokens);

@@ -4,7 +4,7 @@
 
 static void clear_prompt(lks_request *request)
 {
-    request->prompt.count = 0;
+    request->prompt.count = request->added_before = request->added_after = 0;
     request->chat_date[0] = '\0';
     lks_buf_free(&request->echoed);
 }
@@ -14,6 +14,8 @@ static lks_status set_text(lks_request *request, const lks_assets *assets, const
 {
     if (request->add_special_tokens >= 0)
         add_special_tokens = request->add_special_tokens;
+    if (add_special_tokens)
+        lks_tokenizer_count_added(assets->tokenizer, &request->added_before, &request->added_after);
     if (request->echo)
         lks_buf_add(&request->echoed, text, size);
     return lks_tokenizer_encode(assets->tokenizer, text, size, add_special_tokens, &request->prompt,

@@ -20,5 +20,6 @@ struct lks_tokenizer {
     lks_vocab pieces;             /* BPE's and the added tokens */
     lks_decoder decoder;
     int32_t bos, eos;
+    json_t *settings;
     uint64_t identity;
 };

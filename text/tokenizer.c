@@ -141,6 +141,17 @@ int32_t lks_tokenizer_eos(const lks_tokenizer *tokenizer)
     return tokenizer->eos;
 }
 
+void lks_tokenizer_count_added(const lks_tokenizer *tokenizer, size_t *before, size_t *after)
+{
+    *before = tokenizer->before.count;
+    *after = tokenizer->after.count;
+}
+
+const json_t *lks_tokenizer_settings(const lks_tokenizer *tokenizer)
+{
+    return tokenizer->settings;
+}
+
 uint64_t lks_tokenizer_identity(const lks_tokenizer *tokenizer)
 {
     return tokenizer->identity;

@@ -4,6 +4,7 @@
  * Text goes by pointer and size, and may hold NULs. */
 #pragma once
 
+#include <jansson.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -32,6 +33,12 @@ int32_t lks_tokenizer_size(const lks_tokenizer *tokenizer);
 /* -1 where the tokenizer names none. */
 int32_t lks_tokenizer_bos(const lks_tokenizer *tokenizer);
 int32_t lks_tokenizer_eos(const lks_tokenizer *tokenizer);
+
+/* How many tokens `add_special_tokens` puts on each side of a text. */
+void lks_tokenizer_count_added(const lks_tokenizer *tokenizer, size_t *before, size_t *after);
+
+/* Its tokenizer_config.json, as lks_text_read_settings gave it. It is the tokenizer's own. */
+const json_t *lks_tokenizer_settings(const lks_tokenizer *tokenizer);
 
 /* For a fingerprint: a hash of the files that it was loaded from. */
 uint64_t lks_tokenizer_identity(const lks_tokenizer *tokenizer);

@@ -260,6 +260,7 @@ lks_status lks_tokenizer_load(const char *folder, lks_tokenizer **out, lks_error
         rc = lks_fail(err, LKS_EIO, "the tokenizer's files in %s changed while they were read",
                       folder);
     if (rc == LKS_OK) {
+        l.tokenizer->settings = json_incref(settings);
         l.tokenizer->identity = with_unicode_versions(files);
     } else {
         lks_tokenizer_destroy(l.tokenizer);
@@ -277,6 +278,7 @@ void lks_tokenizer_destroy(lks_tokenizer *tokenizer)
 {
     if (!tokenizer)
         return;
+    json_decref(tokenizer->settings);
     lks_added_free(&tokenizer->raw_added);
     lks_added_free(&tokenizer->normalized_added);
     lks_normalizer_free(&tokenizer->normalizer);

@@ -125,6 +125,7 @@ static void start(void *argument, lks_rpc_call *call)
     lks_rpc_call_keep(call, g, close_generation);
     if (err.status != LKS_OK || submit(g, &err) != LKS_OK) {
         g->outcome = "refused";
+        lks_call_note(g->served, "reason", err.message);
         lks_grpc_fail(call, &err);
     }
 }

@@ -70,6 +70,7 @@ lks_status lks_grpc_create(lks_server *server, lks_grpc **out, lks_error *err)
     grpc->rpc =
         lks_rpc_create(&(lks_rpc_options){.base = server->base,
                                           .max_message = (size_t)options->grpc_max_message_bytes,
+                                          .replies = &server->replies,
                                           .authorize = authorize,
                                           .context = server});
     lks_rpc_add(grpc->rpc, &(lks_rpc_service){.name = "lockstep.v1.Lockstep",

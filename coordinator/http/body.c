@@ -1,8 +1,5 @@
 #include "coordinator/http/body.h"
 
-#include <ctype.h>
-#include <stdio.h>
-
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
 /* Three bytes of "{}," take 240 in memory. */
@@ -60,37 +57,16 @@ static lks_status check_model(lks_exchange *x, const json_t *model, lks_error *e
     if (!lks_is_given(model))
         return LKS_OK;
     if (!json_is_string(model))
-        return lks_wrong_value("model", "a string", model, err);
+        return lks_body_wrong_value("model", "a string", model, err);
 
     const char *name = json_string_value(model);
 
     if (json_string_length(model) == 0 ||
         lks_server_has_model(x->server, name, json_string_length(model)))
         return LKS_OK;
-    x->error.code = "model_not_found";
-    return lks_fail(err, LKS_ENOTFOUND, "the model '%.200s' does not exist: this server has '%s'",
-                    name, x->server->model_name);
-}
-
-/* Every refusal names its field, so that is the first word of the message that the body has as a
- * key. A chat's prompt is its messages. */
-static void find_param(lks_api_error *error, const json_t *body, const char *input)
-{
-    for (const char *at = error->cause.message; *at; at++) {
-        int length = 0;
-
-        while (isalnum((unsigned char)at[length]) || at[length] == '_' || at[length] == '-')
-            length++;
-        if (length == 0)
-            continue;
-        snprintf(error->param, sizeof error->param, "%.*s", length, at);
-        if (json_object_get(body, error->param))
-            return;
-        if (at == error->cause.message && strcmp(error->param, "prompt") == 0)
-            break;
-        at += length - 1;
-    }
-    snprintf(error->param, sizeof error->param, "%s", input);
+    return lks_fail_field(err, "model", LKS_ENOTFOUND,
+                          "the model '%.200s' does not exist: this server has '%s'", name,
+                          x->server->model_name);
 }
 
 void lks_body_read(lks_exchange *x)
@@ -106,14 +82,21 @@ void lks_body_read(lks_exchange *x)
     if (rc == LKS_OK)
         rc = x->route->read(x, body, &error->cause);
     if (rc != LKS_OK)
-        error->status = rc == LKS_ENOTFOUND ? 404 : rc == LKS_EIO ? 500 : 400;
-    if (rc == LKS_EUNSUPPORTED)
-        error->code = "unsupported_parameter";
-    if (rc == LKS_ECONTEXT)
-        error->code = "context_length_exceeded";
-    if (rc != LKS_OK && json_is_object(body))
-        find_param(error, body, x->route->input);
+        lks_api_error_classify(error);
     json_decref(body);
+}
+
+lks_status lks_body_wrong_value(const char *name, const char *wanted, const json_t *value,
+                                lks_error *err)
+{
+    lks_wrong_value(name, wanted, value, err);
+    lks_error_blame(err, name);
+    return LKS_EINVAL;
+}
+
+lks_status lks_body_blame_input(lks_error *err, const char *input)
+{
+    return err->field[0] ? err->status : lks_error_blame(err, input);
 }
 
 lks_status lks_body_boolean(const json_t *object, const char *name, bool *out, lks_error *err)
@@ -123,6 +106,6 @@ lks_status lks_body_boolean(const json_t *object, const char *name, bool *out, l
     if (json_is_boolean(value))
         *out = json_is_true(value);
     else if (lks_is_given(value))
-        return lks_wrong_value(name, "true or false", value, err);
+        return lks_body_wrong_value(name, "true or false", value, err);
     return LKS_OK;
 }

@@ -1,14 +1,16 @@
 /* A call of /v1/completions or /v1/chat/completions: what was asked, and what has come of it.
- * completion_read.c fills it in, completion.c runs it, and completion_write.c writes the reply. */
+ * completion_read.c fills it in, generate.c runs it, and completion_write.c writes the reply. */
 #pragma once
 
 #include "coordinator/answer.h"
 #include "coordinator/serve/server.h"
 
+enum { LKS_ID_BYTES = 8 }; /* the rough size of a token id in a reply */
+
 /* How far a choice's reply has got. Its text and tokens leave the answer as they are written. */
 typedef struct {
     lks_stream *decoder; /* counts the characters before each token, for text_offset; or NULL */
-    size_t offset;
+    size_t offset, sent_tokens;
     bool ended;
 } lks_cursor;
 
@@ -17,16 +19,19 @@ typedef struct {
     const lks_tokenizer *tokenizer; /* or NULL */
     LKS_VEC(lks_request) requests;  /* one for each prompt, with the same parameters */
     bool chat, stream, echo;
-    bool include_usage, continuous_usage, return_token_ids, tokens_as_ids;
+    bool include_usage, continuous_usage, return_token_ids, tokens_as_ids, return_prompt_text;
     int32_t n, api_key;
     int32_t logprobs, prompt_logprobs; /* the alternatives to show, or -1 */
+    char *request_id;                  /* or NULL */
+    char *role;                        /* of a chat's reply */
+    lks_buf prompt_text;               /* a chat as it was rendered, under return_prompt_text */
     lks_buf envelope;                  /* the members that the reply, or each event, starts with */
     size_t prompt_tokens;
     size_t prompt_bytes; /* roughly what the reply will say of the prompts */
 
     lks_answer *answers; /* one for each request */
     lks_cursor *cursors; /* one for each choice */
-    size_t n_scores, output_tokens, output_bytes, sent_tokens;
+    size_t n_scores, output_tokens, output_bytes;
     enum { LKS_UNOPENED, LKS_OPENING, LKS_OPENED } opening; /* of a stream */
     bool complete;
 } lks_completion;
@@ -36,9 +41,23 @@ static inline size_t lks_completion_choices(const lks_completion *completion)
     return completion->requests.count * (size_t)completion->n;
 }
 
-/* Reads a body into a zeroed completion whose `chat` and `api_key` are set. Safe off the loop. */
+/* Reads a body. The caller owns *out, which is NULL on failure. Of the server it needs only the
+ * options and the runtime. Safe off the loop. */
+lks_status lks_completion_create(const lks_server *server, bool chat, int32_t api_key, json_t *body,
+                                 lks_completion **out, lks_error *err);
+
+/* Its first half, for a zeroed completion whose `chat` and `api_key` are set. */
 lks_status lks_completion_read(lks_completion *completion, const lks_server *server, json_t *body,
                                lks_error *err);
+
+/* A lks_delta_handler, for deltas that are numbered as lks_call_submit numbers them. */
+void lks_completion_gather(void *completion, const lks_delta *delta);
+
+/* Roughly the size of the whole reply so far. */
+size_t lks_completion_bytes(const lks_completion *completion);
+
+/* Accepts NULL. */
+void lks_completion_free(lks_completion *completion);
 
 void lks_completion_write_envelope(lks_completion *completion, const lks_server *server,
                                    const char *id);

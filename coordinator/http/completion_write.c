@@ -1,6 +1,8 @@
-/* A whole reply and a stream's events are written by the same functions, so that they agree. */
+/* A whole reply and a stream's events are written by the same functions, so that they agree. Each
+ * has every member of vLLM's, with null for what was not asked for or what Lockstep lacks. */
 #include <inttypes.h>
 
+#include "coordinator/fingerprint.h"
 #include "coordinator/http/completion.h"
 #include "coordinator/http/logprobs.h"
 #include "coordinator/json_text.h"
@@ -25,6 +27,7 @@ static view view_of(const lks_completion *c, size_t index, bool prompt, bool out
 
 void lks_completion_write_envelope(lks_completion *c, const lks_server *server, const char *id)
 {
+    const char *date = c->requests.items[0].chat_date;
     lks_buf *out = &c->envelope;
 
     lks_buf_puts(out, c->stream ? "data: {\"id\":" : "{\"id\":");
@@ -35,7 +38,10 @@ void lks_completion_write_envelope(lks_completion *c, const lks_server *server, 
                                : "chat.completion",
                    (long long)time(NULL));
     lks_json_string(out, server->model_name, strlen(server->model_name));
-    lks_buf_printf(out, ",\"system_fingerprint\":\"%s\",\"seed\":", server->runtime->fingerprint);
+    if (date[0])
+        lks_buf_printf(out, ",\"chat_template_date\":\"%s\"", date);
+    lks_buf_printf(out, ",\"system_fingerprint\":\"%s\",\"seed\":",
+                   lks_reply_fingerprint(server->runtime, date).text);
 }
 
 /* The seed of these requests is one number if they share it, and otherwise a list. */
@@ -57,11 +63,11 @@ static void put_envelope(lks_buf *out, const lks_completion *c, const lks_reques
 }
 
 /* Leaves the object open. */
-static void put_counts(lks_buf *out, const lks_completion *c, size_t output_tokens)
+static void put_counts(lks_buf *out, size_t prompt_tokens, size_t output_tokens)
 {
     lks_buf_printf(
         out, ",\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu",
-        c->prompt_tokens, output_tokens, c->prompt_tokens + output_tokens);
+        prompt_tokens, output_tokens, prompt_tokens + output_tokens);
 }
 
 static void put_usage(lks_buf *out, const lks_completion *c)
@@ -70,20 +76,35 @@ static void put_usage(lks_buf *out, const lks_completion *c)
 
     for (size_t i = 0; i < c->requests.count; i++)
         cached += (size_t)c->answers[i].cached_tokens;
-    put_counts(out, c, c->output_tokens);
-    lks_buf_printf(out, ",\"prompt_tokens_details\":{\"cached_tokens\":%zu}}", cached);
+    put_counts(out, c->prompt_tokens, c->output_tokens);
+    lks_buf_printf(out, ",\"prompt_tokens_details\":{\"cached_tokens\":%zu", cached);
+    lks_buf_puts(out, c->stream ? "}}"
+                                : ",\"created_cache_tokens\":null,\"multimodal_tokens\":null},"
+                                  "\"completion_tokens_details\":null}");
 }
 
-/* As in vLLM, a completion has these in each choice, and a chat beside its choices. */
-static void put_prompt_fields(lks_buf *out, const lks_completion *c, const view *v)
+/* As in vLLM, a completion has these in each choice, and a chat beside its choices. They are all
+ * null unless `shown`. */
+static void put_prompt_fields(lks_buf *out, const lks_completion *c, const view *v, bool shown)
 {
-    if (c->return_token_ids) {
-        lks_buf_puts(out, ",\"prompt_token_ids\":");
+    lks_buf_puts(out, ",\"prompt_token_ids\":");
+    if (shown && c->return_token_ids)
         lks_json_ids(out, v->request->prompt.items, v->request->prompt.count);
-    }
-    if (c->prompt_logprobs >= 0) {
+    else
+        lks_buf_puts(out, "null");
+
+    if (shown && c->prompt_logprobs >= 0) {
         lks_buf_puts(out, ",\"prompt_logprobs\":");
         lks_put_prompt_logprobs(out, c, v->prompt);
+    } else if (!c->stream) {
+        lks_buf_puts(out, ",\"prompt_logprobs\":null");
+    }
+
+    if (shown && c->return_prompt_text) {
+        lks_buf_puts(out, ",\"prompt_text\":");
+        lks_json_string(out, c->prompt_text.data, c->prompt_text.size);
+    } else if (c->chat) {
+        lks_buf_puts(out, ",\"prompt_text\":null");
     }
 }
 
@@ -94,19 +115,27 @@ static void put_text(lks_buf *out, const lks_completion *c, const view *v)
     const lks_text output = v->output ? lks_buf_text(&v->output->text) : none;
 
     if (c->chat)
-        lks_buf_printf(out, ",\"%s\":{%s\"content\":\"", c->stream ? "delta" : "message",
-                       v->prompt ? "\"role\":\"assistant\"," : "");
-    else
-        lks_buf_puts(out, ",\"text\":\"");
+        lks_buf_puts(out, c->stream ? ",\"delta\":{" : ",\"message\":{");
+    if (c->chat && v->prompt) {
+        lks_buf_puts(out, "\"role\":");
+        lks_json_string(out, c->role, strlen(c->role));
+        lks_buf_putc(out, ',');
+    }
+    lks_buf_puts(out, c->chat ? "\"content\":\"" : ",\"text\":\"");
     lks_json_characters(out, echoed.data, echoed.size);
     lks_json_characters(out, output.data, output.size);
-    lks_buf_puts(out, !c->chat ? "\"" : c->stream ? "\"}" : "\",\"refusal\":null}");
+    lks_buf_putc(out, '"');
+    if (c->chat && !c->stream)
+        lks_buf_puts(out,
+                     ",\"refusal\":null,\"audio\":null,\"function_call\":null,\"reasoning\":null");
+    if (c->chat)
+        lks_buf_putc(out, '}');
 }
 
 static void put_logprobs(lks_buf *out, lks_completion *c, const view *v)
 {
     const lks_score_list *output = v->output ? &v->output->output : NULL;
-    const bool prompt = v->prompt && c->echo;
+    const bool prompt = v->prompt && c->echo && !c->chat;
 
     lks_buf_puts(out, ",\"logprobs\":");
     if (c->logprobs < 0 || (!output && !prompt))
@@ -117,12 +146,13 @@ static void put_logprobs(lks_buf *out, lks_completion *c, const view *v)
         lks_put_chat_logprobs(out, c, output);
 }
 
-static void put_finish(lks_buf *out, const view *v)
+static void put_finish(lks_buf *out, const lks_completion *c, const view *v)
 {
     const lks_choice *choice = v->output;
 
     if (!choice || choice->finish == LKS_REASON_NONE) {
-        lks_buf_puts(out, ",\"finish_reason\":null");
+        lks_buf_puts(out, c->chat ? ",\"finish_reason\":null"
+                                  : ",\"finish_reason\":null,\"stop_reason\":null");
         return;
     }
     lks_buf_printf(out, ",\"finish_reason\":\"%s\",\"stop_reason\":",
@@ -138,21 +168,33 @@ static void put_finish(lks_buf *out, const view *v)
     }
 }
 
+static void put_token_ids(lks_buf *out, const lks_completion *c, const view *v)
+{
+    /* Without a tokenizer, the ids are all that there is. */
+    if (!c->return_token_ids && c->tokenizer) {
+        lks_buf_puts(out, ",\"token_ids\":null");
+        return;
+    }
+    lks_buf_puts(out, ",\"token_ids\":[");
+    for (size_t i = 0; v->output && i < v->output->output.scores.count; i++)
+        lks_buf_printf(out, "%s%d", i ? "," : "", v->output->output.scores.items[i].token);
+    lks_buf_putc(out, ']');
+}
+
 static void put_choice(lks_buf *out, lks_completion *c, const view *v)
 {
     lks_buf_printf(out, "{\"index\":%zu", v->index);
     put_text(out, c, v);
     put_logprobs(out, c, v);
-    put_finish(out, v);
-    /* Without a tokenizer, the ids are all that there is. */
-    if (c->return_token_ids || !c->tokenizer) {
-        lks_buf_puts(out, ",\"token_ids\":[");
-        for (size_t i = 0; v->output && i < v->output->output.scores.count; i++)
-            lks_buf_printf(out, "%s%d", i ? "," : "", v->output->output.scores.items[i].token);
-        lks_buf_putc(out, ']');
-    }
-    if (v->prompt && !c->chat)
-        put_prompt_fields(out, c, v);
+    put_finish(out, c, v);
+    if (!c->chat || v->output)
+        put_token_ids(out, c, v);
+    if (!c->chat)
+        put_prompt_fields(out, c, v, v->prompt != NULL);
+    if (!c->stream)
+        lks_buf_puts(out, ",\"routed_experts\":null");
+    if (!c->chat || (v->output && v->output->finish != LKS_REASON_NONE))
+        lks_buf_puts(out, ",\"weight_versions\":null");
     lks_buf_putc(out, '}');
 }
 
@@ -169,9 +211,10 @@ void lks_completion_write_whole(lks_completion *c, lks_buf *out)
     }
     lks_buf_putc(out, ']');
     if (c->chat)
-        put_prompt_fields(out, c, &first);
+        put_prompt_fields(out, c, &first, true);
     put_usage(out, c);
-    lks_buf_putc(out, '}');
+    lks_buf_puts(out, ",\"service_tier\":null,\"kv_transfer_params\":null,"
+                      "\"ec_transfer_params\":null,\"metrics\":null}");
 }
 
 static void put_event(lks_buf *out, lks_completion *c, const view *v)
@@ -179,10 +222,12 @@ static void put_event(lks_buf *out, lks_completion *c, const view *v)
     put_envelope(out, c, v->request, 1);
     put_choice(out, c, v);
     lks_buf_putc(out, ']');
-    if (c->chat && v->prompt && v->index == 0)
-        put_prompt_fields(out, c, v);
+    if (c->chat && v->prompt)
+        put_prompt_fields(out, c, v, v->index == 0);
+    else
+        lks_buf_puts(out, ",\"kv_transfer_params\":null");
     if (c->continuous_usage) {
-        put_counts(out, c, c->sent_tokens);
+        put_counts(out, v->request->prompt.count, c->cursors[v->index].sent_tokens);
         lks_buf_putc(out, '}');
     } else if (c->include_usage) {
         lks_buf_puts(out, ",\"usage\":null");
@@ -209,7 +254,7 @@ void lks_completion_write_news(lks_completion *c, size_t index, lks_buf *out)
     if (c->cursors[index].ended || (tokens->scores.count == 0 && !v.output->finish))
         return;
     c->cursors[index].ended = v.output->finish != LKS_REASON_NONE;
-    c->sent_tokens += tokens->scores.count;
+    c->cursors[index].sent_tokens += tokens->scores.count;
     put_event(out, c, &v);
     tokens->scores.count = tokens->tops.count = 0;
     lks_buf_truncate(&v.output->text, 0);

@@ -29,7 +29,9 @@ struct lks_connection {
     connection_state state;
     struct event *readable, *writable, *deadline;
     struct evbuffer *output;
-    lks_buf ahead; /* the start of the next request, if it came early */
+    size_t taken_bytes; /* of its large pieces, each of which is freed once all of it is written */
+    size_t unsent;      /* its share of the server's budget for replies */
+    lks_buf ahead;      /* the start of the next request, if it came early */
 
     lks_http_message message;
     void *exchange; /* or NULL */
@@ -77,12 +79,19 @@ static void destroy(lks_connection *c, const char *trouble)
     event_free(c->writable);
     event_free(c->deadline);
     evbuffer_free(c->output);
+    lks_budget_hold(&c->owner->server->replies, &c->unsent, 0);
     lks_buf_free(&c->ahead);
     close(c->fd);
     free(c);
 }
 
 /* Writing. */
+
+static void count_unsent(lks_connection *c)
+{
+    lks_budget_hold(&c->owner->server->replies, &c->unsent,
+                    LKS_MAX(evbuffer_get_length(c->output), c->taken_bytes));
+}
 
 static void flush_soon(lks_connection *c)
 {
@@ -100,6 +109,7 @@ static const char *reason(int status)
         {200, "OK"},
         {400, "Bad Request"},
         {401, "Unauthorized"},
+        {403, "Forbidden"},
         {404, "Not Found"},
         {405, "Method Not Allowed"},
         {408, "Request Timeout"},
@@ -129,21 +139,34 @@ static void put_head(lks_connection *c, int status, const char *headers)
     flush_soon(c);
 }
 
-static void free_body(const void *data, size_t size, void *unused)
+static void free_piece(const void *data, size_t size, void *connection)
 {
-    (void)size, (void)unused;
+    ((lks_connection *)connection)->taken_bytes -= size;
     free((void *)data);
+}
+
+/* Queues the piece, and leaves it empty. A large one is taken over, which saves a copy. */
+static void put_piece(lks_connection *c, lks_buf *piece)
+{
+    if (piece->size <= LKS_SMALL_HOLDING) {
+        evbuffer_add(c->output, lks_buf_text(piece).data, piece->size);
+        lks_buf_truncate(piece, 0);
+    } else {
+        c->taken_bytes += piece->size;
+        evbuffer_add_reference(c->output, lks_realloc(piece->data, piece->size, 1), piece->size,
+                               free_piece, c);
+        *piece = (lks_buf){0};
+    }
+    count_unsent(c);
 }
 
 void lks_connection_reply(lks_connection *c, int status, const char *headers, lks_buf *body)
 {
     put_head(c, status, headers);
     evbuffer_add_printf(c->output, "Content-Length: %zu\r\n\r\n", body->size);
-    if (body->size > 0 && !(c->message.method && strcmp(c->message.method, "HEAD") == 0))
-        evbuffer_add_reference(c->output, body->data, body->size, free_body, NULL);
-    else
-        free(body->data);
-    *body = (lks_buf){0};
+    if (!c->message.method || strcmp(c->message.method, "HEAD") != 0)
+        put_piece(c, body);
+    lks_buf_free(body);
     enter(c, SENDING);
 }
 
@@ -155,18 +178,22 @@ void lks_connection_start(lks_connection *c, const char *headers)
                         c->message.old_version ? "" : "Transfer-Encoding: chunked\r\n");
 }
 
-void lks_connection_send(lks_connection *c, const lks_buf *piece)
+void lks_connection_send(lks_connection *c, lks_buf *piece)
 {
-    if (piece->size == 0 || c->overflowed)
+    const size_t unread = evbuffer_get_length(c->output);
+
+    if (piece->size == 0)
         return;
-    if (evbuffer_get_length(c->output) > (size_t)c->options->max_unsent_bytes) {
-        c->overflowed = true;
+    c->overflowed |= unread > (size_t)c->options->max_unsent_bytes ||
+                     lks_budget_is_over(&c->owner->server->replies, c->unsent);
+    if (c->overflowed) {
+        lks_buf_truncate(piece, 0);
         event_active(c->writable, EV_WRITE, 0);
         return;
     }
     if (!c->message.old_version)
         evbuffer_add_printf(c->output, "%zx\r\n", piece->size);
-    evbuffer_add(c->output, piece->data, piece->size);
+    put_piece(c, piece);
     if (!c->message.old_version)
         evbuffer_add(c->output, "\r\n", 2);
     flush_soon(c);
@@ -218,7 +245,7 @@ static bool check_body(lks_connection *c)
 static void take_head(lks_connection *c)
 {
     open_exchange(c);
-    c->owner->handler->head(c->exchange);
+    c->owner->handler->head(c->owner->context, c->exchange);
     if (c->state == READING && check_body(c) && c->message.expects_continue) {
         evbuffer_add_printf(c->output, "HTTP/1.1 100 Continue\r\n\r\n");
         flush_soon(c);
@@ -293,8 +320,10 @@ static void on_writable(evutil_socket_t fd, short what, void *argument)
                errno != EAGAIN && errno != EINTR) {
         destroy(c, "disconnected");
     } else if (evbuffer_get_length(c->output) > 0) {
+        count_unsent(c);
         event_add(c->writable, &(struct timeval){.tv_sec = c->options->write_timeout});
     } else {
+        count_unsent(c);
         c->flushing = false;
         if (c->state == SENDING)
             finish_request(c);

@@ -21,7 +21,7 @@ typedef struct {
     /* Returns the `exchange` of the calls below. `message` is valid until `close`, and its fields
      * may all be unset if `refuse` follows. */
     void *(*open)(void *context, lks_connection *connection, const lks_http_message *message);
-    void (*head)(void *exchange);
+    void (*head)(void *context, void *exchange);
     void (*body)(void *exchange, lks_buf body); /* which it now owns */
     void (*refuse)(void *exchange, int status, const char *message);
     /* `trouble` is NULL if the whole reply was written, and otherwise one word for why not. */
@@ -52,7 +52,7 @@ bool lks_connection_is_surplus(const lks_connection *connection);
 void lks_connection_reply(lks_connection *connection, int status, const char *headers,
                           lks_buf *body);
 
-/* Sends a reply of status 200 piece by piece. */
+/* Sends a reply of status 200 piece by piece. A piece is left empty. */
 void lks_connection_start(lks_connection *connection, const char *headers);
-void lks_connection_send(lks_connection *connection, const lks_buf *piece);
+void lks_connection_send(lks_connection *connection, lks_buf *piece);
 void lks_connection_end(lks_connection *connection);

@@ -3,10 +3,14 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "coordinator/json_text.h"
+static void reserve(lks_exchange *x, size_t bytes)
+{
+    lks_budget_hold(&x->server->replies, &x->reserved, bytes);
+}
 
 static void free_contents(lks_exchange *x)
 {
+    reserve(x, 0);
     if (x->state)
         x->free_state(x->state);
     x->state = NULL;
@@ -50,9 +54,31 @@ void lks_exchange_work(lks_exchange *x, size_t bytes, lks_exchange_step *work,
     lks_tasks_run(x->server->tasks, bytes, run_work, finish_work, x);
 }
 
+bool lks_exchange_reserve(lks_exchange *x, size_t bytes)
+{
+    const bool grows = bytes > x->reserved;
+
+    reserve(x, bytes);
+    if (!grows || !lks_budget_is_over(&x->server->replies, bytes))
+        return true;
+    lks_exchange_fail(x, 429, NULL,
+                      "try again soon: the open replies together are larger than the limit of %zu "
+                      "bytes (--max-total-unsent-bytes)",
+                      x->server->replies.limit);
+    return false;
+}
+
+/* A client finds its own id again, without the prefix. */
+static void finish_headers(lks_exchange *x, const char *content_type)
+{
+    lks_buf_printf(&x->headers, "X-Request-Id: %s\r\nContent-Type: %s\r\n",
+                   lks_call_bare_id(x->call), content_type);
+}
+
 static void send_whole(lks_exchange *x, int status, const char *content_type, lks_buf *body)
 {
-    lks_buf_printf(&x->headers, "Content-Type: %s\r\n", content_type);
+    reserve(x, 0);
+    finish_headers(x, content_type);
     lks_connection_reply(x->connection, status, x->headers.data, body);
     x->status = status;
     x->answered = true;
@@ -71,8 +97,8 @@ void lks_exchange_reply_json(lks_exchange *x)
 void lks_exchange_start(lks_exchange *x)
 {
     /* The last of these keeps nginx from holding events back. */
-    lks_buf_puts(&x->headers, "Content-Type: text/event-stream; charset=utf-8\r\n"
-                              "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n");
+    lks_buf_puts(&x->headers, "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n");
+    finish_headers(x, "text/event-stream; charset=utf-8");
     lks_connection_start(x->connection, x->headers.data);
     x->status = 200;
     x->streaming = true;
@@ -80,12 +106,13 @@ void lks_exchange_start(lks_exchange *x)
 
 void lks_exchange_send(lks_exchange *x)
 {
+    reserve(x, 0);
     lks_connection_send(x->connection, &x->text);
-    lks_buf_truncate(&x->text, 0);
 }
 
 static void end_stream(lks_exchange *x, lks_buf *last)
 {
+    reserve(x, 0);
     lks_buf_puts(last, "data: [DONE]\n\n");
     lks_connection_send(x->connection, last);
     lks_connection_end(x->connection);
@@ -98,26 +125,15 @@ void lks_exchange_end(lks_exchange *x)
     end_stream(x, &x->text);
 }
 
-static void put_optional(lks_buf *out, const char *name, const char *text)
+static void note_error(lks_call *call, const lks_api_error *error)
 {
-    lks_buf_printf(out, ",\"%s\":", name);
-    if (text && *text)
-        lks_json_string(out, text, strlen(text));
-    else
-        lks_buf_puts(out, "null");
-}
-
-static void put_error(lks_buf *out, const lks_api_error *error)
-{
-    lks_buf_puts(out, "{\"error\":{\"message\":");
-    lks_json_string(out, error->cause.message, strlen(error->cause.message));
-    put_optional(out, "type",
-                 error->status == 429   ? "rate_limit_error"
-                 : error->status >= 500 ? "server_error"
-                                        : "invalid_request_error");
-    put_optional(out, "param", error->param);
-    put_optional(out, "code", error->code);
-    lks_buf_puts(out, "}}");
+    if (!error->quotes_request) {
+        lks_call_note(call, "reason", error->cause.message);
+        return;
+    }
+    lks_call_note(call, "field", error->cause.field[0] ? error->cause.field : "the body");
+    if (error->code)
+        lks_call_note(call, "code", error->code);
 }
 
 void lks_exchange_refuse(lks_exchange *x, const lks_api_error *error)
@@ -127,9 +143,10 @@ void lks_exchange_refuse(lks_exchange *x, const lks_api_error *error)
     if (x->answered)
         return;
     lks_call_cancel(x->call);
+    note_error(x->call, error);
     if (x->streaming) {
         lks_buf_puts(&text, "data: ");
-        put_error(&text, error);
+        lks_api_error_write(&text, error);
         lks_buf_puts(&text, "\n\n");
         end_stream(x, &text);
         x->status = error->status;
@@ -137,7 +154,7 @@ void lks_exchange_refuse(lks_exchange *x, const lks_api_error *error)
     }
     if (error->status == 429 || error->status == 503)
         lks_buf_puts(&x->headers, "Retry-After: 1\r\n");
-    put_error(&text, error);
+    lks_api_error_write(&text, error);
     send_whole(x, error->status, "application/json", &text);
 }
 

@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 
 #include "coordinator/http/connection.h"
+#include "coordinator/http/error.h"
 #include "coordinator/serve/call.h"
 
 typedef struct lks_exchange lks_exchange;
@@ -14,7 +15,6 @@ typedef void lks_exchange_step(lks_exchange *exchange);
 typedef struct {
     const char *name;      /* the method and the path; a final * takes any rest */
     const char *id_prefix; /* NULL for a probe, which needs no key and is not logged */
-    const char *input;     /* the field that a body must have */
 
     /* Runs off the loop with the body, a JSON object. A route that has no body has no `read`. */
     lks_status (*read)(lks_exchange *exchange, json_t *body, lks_error *err);
@@ -22,14 +22,6 @@ typedef struct {
     /* Then this runs on the loop. NULL sends `text` as JSON. */
     lks_exchange_step *answer;
 } lks_route;
-
-/* An error in OpenAI's terms. */
-typedef struct {
-    int status;
-    const char *code; /* or NULL */
-    char param[64];   /* or empty */
-    lks_error cause;
-} lks_api_error;
 
 struct lks_exchange {
     LIST_ENTRY(lks_exchange) link;
@@ -51,6 +43,7 @@ struct lks_exchange {
 
     /* Private. */
     lks_buf body;
+    size_t reserved;                /* see lks_exchange_reserve */
     lks_exchange_step *work, *done; /* NULL unless a task has it */
     atomic_bool claimed; /* by the task as it starts, or before that by lks_exchange_close */
     bool abandoned, streaming, answered;
@@ -62,6 +55,10 @@ struct lks_exchange {
  * work. `bytes` is the size of its input. */
 void lks_exchange_work(lks_exchange *exchange, size_t bytes, lks_exchange_step *work,
                        lks_exchange_step *done);
+
+/* Counts `bytes`, in place of what it counted before, against the limit on all replies together,
+ * until the next thing is sent. Past that limit it refuses the exchange, and returns false. */
+bool lks_exchange_reserve(lks_exchange *exchange, size_t bytes);
 
 /* Sends `text` as the whole reply. */
 void lks_exchange_reply(lks_exchange *exchange, const char *content_type);

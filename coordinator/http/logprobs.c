@@ -29,20 +29,26 @@ static void put_token(lks_buf *out, const lks_completion *c, int32_t token, bool
     }
 }
 
-/* Fills list[LKS_MAX_TOP_LOGPROBS + 1] with the best `wanted`, and then the token itself unless it
- * is among them. Returns how many there are. */
-static int alternatives(const lks_score_list *scores, const lks_score *score, int32_t wanted,
-                        lks_alternative *list)
-{
-    const int count = LKS_MIN(score->n_top, wanted);
-    bool listed = false;
+typedef struct {
+    int32_t token, rank;
+    float logprob;
+} ranked;
 
-    for (int i = 0; i < count; i++) {
-        list[i] = scores->tops.items[score->first_top + (size_t)i];
-        listed |= list[i].token == score->token;
+/* Fills list[LKS_MAX_TOP_LOGPROBS + 1] as vLLM orders it: the token itself, and then the others
+ * among the best `wanted`. Returns how many there are. */
+static int alternatives(const lks_score_list *scores, const lks_score *score, int32_t wanted,
+                        ranked *list)
+{
+    int count = 0;
+
+    list[count++] = (ranked){score->token, score->rank, score->logprob};
+    for (int32_t i = 0; i < LKS_MIN(score->n_top, wanted); i++) {
+        const lks_alternative *top = &scores->tops.items[score->first_top + (size_t)i];
+
+        if (top->token != score->token)
+            list[count++] = (ranked){top->token, i + 1, top->logprob};
     }
-    list[count] = (lks_alternative){score->token, score->logprob};
-    return count + !listed;
+    return count;
 }
 
 /* The four lists of a completion's logprobs, as they grow. */
@@ -52,25 +58,29 @@ typedef struct {
     lks_buf tokens, logprobs, tops, offsets, scratch;
 } columns;
 
-/* Two tokens may have the same bytes. The better one gets the key. */
-static bool is_repeated(const lks_completion *c, const lks_alternative *list, int index)
+/* Two tokens may have the same bytes. The better one gets the key, or else the earlier. */
+static bool is_repeated(const lks_completion *c, const ranked *list, int count, int index)
 {
-    for (int i = 0; i < index && !c->tokens_as_ids; i++)
-        if (lks_text_equal(bytes_of(c, list[i].token), bytes_of(c, list[index].token)))
+    for (int i = 0; i < count && !c->tokens_as_ids; i++) {
+        const bool wins = list[i].logprob > list[index].logprob ||
+                          (list[i].logprob == list[index].logprob && i < index);
+
+        if (wins && lks_text_equal(bytes_of(c, list[i].token), bytes_of(c, list[index].token)))
             return true;
+    }
     return false;
 }
 
 static void put_top_object(lks_buf *out, const lks_completion *c, const lks_score_list *scores,
                            const lks_score *score)
 {
-    lks_alternative list[LKS_MAX_TOP_LOGPROBS + 1];
+    ranked list[LKS_MAX_TOP_LOGPROBS + 1];
     const int count = alternatives(scores, score, c->logprobs, list);
 
-    for (int i = 0; i < count; i++) {
-        if (is_repeated(c, list, i))
+    for (int i = 0, written = 0; i < count; i++) {
+        if (is_repeated(c, list, count, i))
             continue;
-        lks_buf_putc(out, i ? ',' : '{');
+        lks_buf_putc(out, written++ ? ',' : '{');
         put_token(out, c, list[i].token, true);
         lks_buf_putc(out, ':');
         lks_json_logprob(out, list[i].logprob);
@@ -119,17 +129,17 @@ static lks_stream *open_decoder(const lks_completion *c, const lks_stream_option
 static void add_prompt(columns *t, const lks_request *request, const lks_score_list *scores)
 {
     const lks_completion *c = t->completion;
-    const int32_t first = request->prompt.items[0];
+    /* As in vLLM, truncation leaves what the tokenizer added out of the rows too. */
+    const bool bare = request->truncate_prompt_tokens != 0;
+    const size_t end = request->prompt.count - (bare ? request->added_after : 0);
     lks_stream *decoder = open_decoder(c, &(lks_stream_options){0});
 
-    add_row(t, first, scores, NULL);
-    /* A BOS that the tokenizer added is not in the text. */
-    if (decoder && (first != lks_tokenizer_bos(c->tokenizer) ||
-                    lks_text_starts_with(lks_buf_text(&request->echoed), bytes_of(c, first))))
-        advance(t, decoder, first);
-    for (size_t i = 0; i < scores->scores.count; i++) {
-        add_row(t, scores->scores.items[i].token, scores, &scores->scores.items[i]);
-        advance(t, decoder, scores->scores.items[i].token);
+    for (size_t i = bare ? request->added_before : 0; i < end; i++) {
+        const int32_t token = request->prompt.items[i];
+
+        add_row(t, token, scores, i > 0 ? &scores->scores.items[i - 1] : NULL);
+        if (i >= request->added_before) /* What the tokenizer added is not in the text. */
+            advance(t, decoder, token);
     }
     lks_stream_destroy(decoder);
     t->cursor->offset = count_characters(&request->echoed);
@@ -211,14 +221,13 @@ void lks_put_prompt_logprobs(lks_buf *out, const lks_completion *c, const lks_sc
     lks_buf_puts(out, "[null");
     for (size_t i = 0; i < prompt->scores.count; i++) {
         const lks_score *score = &prompt->scores.items[i];
-        lks_alternative list[LKS_MAX_TOP_LOGPROBS + 1];
+        ranked list[LKS_MAX_TOP_LOGPROBS + 1];
         const int count = alternatives(prompt, score, c->prompt_logprobs, list);
 
         for (int k = 0; k < count; k++) {
             lks_buf_printf(out, "%s\"%d\":{\"logprob\":", k ? "," : ",{", list[k].token);
             lks_json_logprob(out, list[k].logprob);
-            lks_buf_printf(out, ",\"rank\":%d,\"decoded_token\":",
-                           list[k].token == score->token ? score->rank : k + 1);
+            lks_buf_printf(out, ",\"rank\":%d,\"decoded_token\":", list[k].rank);
             put_token(out, c, list[k].token, false);
             lks_buf_putc(out, '}');
         }

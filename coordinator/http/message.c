@@ -88,6 +88,10 @@ static bool use_header(lks_http_message *m, const char *name, const char *value,
         m->request_id = value;
     } else if (strcasecmp(name, "Origin") == 0) {
         m->origin = value;
+    } else if (strcasecmp(name, "Host") == 0) {
+        m->host = value;
+    } else if (strcasecmp(name, "User-Agent") == 0) {
+        m->user_agent = value;
     } else if (strcasecmp(name, "Access-Control-Request-Headers") == 0) {
         m->requested_headers = value;
     }

@@ -17,7 +17,7 @@ typedef struct {
 typedef struct {
     /* Set once the head has been read. The headers are NULL if absent. */
     const char *method, *path; /* the path has no query, and is still percent-encoded */
-    const char *authorization, *request_id, *origin, *requested_headers;
+    const char *authorization, *request_id, *origin, *requested_headers, *host, *user_agent;
     bool old_version; /* HTTP/1.0 */
     bool keep_alive, expects_continue, chunked;
 

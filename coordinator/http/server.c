@@ -2,25 +2,31 @@
 
 #include "base/log.h"
 #include "coordinator/http/body.h"
+#include "coordinator/http/origin.h"
 #include "coordinator/http/routes.h"
 #include "coordinator/serve/listener.h"
 
 struct lks_http {
     lks_listener *listener;
+    bool on_loopback;
     lks_connections connections;
     LIST_HEAD(, lks_exchange) exchanges;
 };
 
 static const lks_route routes[] = {
-    {"POST /v1/completions", "cmpl-", "prompt", lks_route_read_completion, lks_route_generate},
-    {"POST /v1/chat/completions", "chatcmpl-", "messages", lks_route_read_chat, lks_route_generate},
-    {"POST /tokenize", "req-", "prompt", lks_route_tokenize, NULL},
-    {"POST /detokenize", "req-", "tokens", lks_route_detokenize, NULL},
+    {"POST /v1/completions", "cmpl-", lks_route_read_completion, lks_route_generate},
+    {"POST /v1/chat/completions", "chatcmpl-", lks_route_read_chat, lks_route_generate},
+    {"POST /invocations", "req-", lks_route_read_either, lks_route_generate},
+    {"POST /tokenize", "req-", lks_route_tokenize, NULL},
+    {"POST /detokenize", "req-", lks_route_detokenize, NULL},
+    {"GET /tokenizer_info", "req-", .answer = lks_route_tokenizer_info},
     {"GET /v1/models", "req-", .answer = lks_route_models},
     {"GET /v1/models/*", "req-", .answer = lks_route_model},
     {"GET /version", "req-", .answer = lks_route_version},
     {"GET /health", .answer = lks_route_health},
+    {"GET /ping", .answer = lks_route_health},
     {"GET /ready", .answer = lks_route_ready},
+    {"GET /load", .answer = lks_route_load},
     {"GET /metrics", .answer = lks_route_metrics},
 };
 
@@ -43,17 +49,6 @@ static bool takes_method(const lks_route *route, const char *method)
                        : strcmp(method, "GET") == 0 || strcmp(method, "HEAD") == 0;
 }
 
-static bool allows_origin(const lks_serve_options *options, const char *origin)
-{
-    const lks_names *allowed = &options->allowed_origins;
-
-    for (int i = 0; i < allowed->count && origin; i++)
-        if (strcmp(allowed->items[i], "*") == 0 || strcmp(allowed->items[i], origin) == 0)
-            return true;
-    return false;
-}
-
-/* The log gets a route's name, and never a path or a method that a client made up. */
 static void *on_open(void *context, lks_connection *connection, const lks_http_message *message)
 {
     lks_http *http = context;
@@ -69,9 +64,11 @@ static void *on_open(void *context, lks_connection *connection, const lks_http_m
 
     x->call =
         lks_call_open(x->server, x->route ? route->name : "HTTP", prefix, message->request_id);
-    /* A client finds its own id again, without the prefix. */
-    lks_buf_printf(&x->headers, "X-Request-Id: %s\r\n", lks_call_id(x->call) + strlen(prefix));
-    if (allows_origin(x->server->options, message->origin))
+    if (!x->route && message->method)
+        lks_call_note(x->call, "method", message->method);
+    if (!x->route && message->path)
+        lks_call_note(x->call, "path", message->path);
+    if (lks_origin_is_listed(x->server->options, message->origin))
         lks_buf_printf(&x->headers,
                        "Access-Control-Allow-Origin: %s\r\nVary: Origin\r\n"
                        "Access-Control-Expose-Headers: X-Request-Id, Retry-After\r\n",
@@ -80,19 +77,29 @@ static void *on_open(void *context, lks_connection *connection, const lks_http_m
     return x;
 }
 
+static void refuse_key(lks_exchange *x)
+{
+    lks_buf_puts(&x->headers, "WWW-Authenticate: Bearer\r\n");
+    lks_exchange_fail(x, 401, "invalid_api_key",
+                      "the API key is %s: send the header Authorization: Bearer KEY",
+                      x->message->authorization ? "wrong" : "missing");
+}
+
 static void refuse_route(lks_exchange *x)
 {
     const lks_http_message *message = x->message;
     const lks_route *route = find_route(message->path);
 
-    if (!route) {
+    if (!route && x->api_key < 0) {
+        refuse_key(x);
+    } else if (!route) {
         lks_exchange_fail(
             x, 404, "unknown_url",
             "there is no route %.200s; the OpenAI API is under /v1, with completions, "
             "chat/completions and models",
             message->path);
     } else if (strcmp(message->method, "OPTIONS") == 0 &&
-               allows_origin(x->server->options, message->origin)) {
+               lks_origin_is_listed(x->server->options, message->origin)) {
         lks_buf_printf(&x->headers,
                        "Access-Control-Allow-Methods: GET, POST\r\n"
                        "Access-Control-Allow-Headers: %s\r\nAccess-Control-Max-Age: 600\r\n",
@@ -104,14 +111,40 @@ static void refuse_route(lks_exchange *x)
     }
 }
 
+/* A page can make a browser send a request anywhere, but not with a key. Returns whether it refused
+ * the exchange. */
+static bool refuse_web_page(const lks_http *http, lks_exchange *x)
+{
+    const lks_serve_options *options = x->server->options;
+    const lks_http_message *message = x->message;
+    const bool keyless = options->api_keys.count == 0 || (x->route && !x->route->id_prefix);
+    const bool reads = x->route && !x->route->read && x->route->answer != lks_route_health &&
+                       x->route->answer != lks_route_ready;
+
+    if (options->api_keys.count == 0 && message->origin &&
+        !lks_origin_is_listed(options, message->origin))
+        lks_exchange_fail(x, 403, "origin_not_allowed",
+                          "pages from %.200s may not use this server: list that origin with "
+                          "--cors-origin, or set --api-key",
+                          message->origin);
+    else if (keyless && reads && http->on_loopback && lks_origin_may_be_rebound(options, message))
+        lks_exchange_fail(x, 403, "origin_not_allowed",
+                          "a browser may not read this server as %.200s: use localhost, or list "
+                          "that origin with --cors-origin",
+                          message->host);
+    return x->answered;
+}
+
 /* Refuses what it can before the body is read. */
-static void on_head(void *exchange)
+static void on_head(void *context, void *exchange)
 {
     lks_exchange *x = exchange;
     const char *key = x->message->authorization;
     lks_error err;
 
     x->api_key = lks_server_find_key(x->server, key, key ? strlen(key) : 0);
+    if (refuse_web_page(context, x))
+        return;
     if (!x->route) {
         refuse_route(x);
     } else if (!x->route->id_prefix) {
@@ -122,10 +155,7 @@ static void on_head(void *exchange)
             "try again soon: the server is at the limit of %d connections (--max-connections)",
             x->server->options->max_connections);
     } else if (x->api_key < 0) {
-        lks_buf_puts(&x->headers, "WWW-Authenticate: Bearer\r\n");
-        lks_exchange_fail(x, 401, "invalid_api_key",
-                          "the API key is %s: send the header Authorization: Bearer KEY",
-                          key ? "wrong" : "missing");
+        refuse_key(x);
     } else if (lks_server_check_ready(x->server, &err) != LKS_OK) {
         lks_exchange_fail(x, 503, NULL, "%s", err.message);
     } else if (x->route->answer == lks_route_generate && !x->server->service) {
@@ -139,7 +169,7 @@ static void answer(lks_exchange *x)
         lks_exchange_refuse(x, &x->error);
     else if (x->route->answer)
         x->route->answer(x);
-    else
+    else if (lks_exchange_reserve(x, x->text.size))
         lks_exchange_reply_json(x);
 }
 
@@ -171,12 +201,13 @@ static char *address_of(const lks_serve_options *options)
     return lks_format("%s:%d", options->host, options->port);
 }
 
-static void announce(const lks_serve_options *options, const char *address)
+static void announce(lks_http *http, const lks_serve_options *options)
 {
-    const bool local = options->uds || strncmp(address, "127.", 4) == 0 || strstr(address, "[::1]");
+    const char *address = lks_listener_address(http->listener);
 
+    http->on_loopback = strncmp(address, "127.", 4) == 0 || strstr(address, "[::1]");
     lks_info("HTTP on %s%s", options->uds ? "" : "http://", address);
-    if (!local && options->api_keys.count == 0)
+    if (!options->uds && !http->on_loopback && options->api_keys.count == 0)
         lks_warn("anyone who can reach %s can use the model: consider --api-key", address);
 }
 
@@ -194,7 +225,7 @@ lks_status lks_http_create(lks_server *server, lks_http **out, lks_error *err)
     free(address);
     *out = rc == LKS_OK ? http : NULL;
     if (rc == LKS_OK)
-        announce(server->options, lks_listener_address(http->listener));
+        announce(http, server->options);
     else
         free(http);
     return rc;

@@ -15,8 +15,16 @@ static void put_model(lks_buf *out, const lks_server *server, const char *name)
                    ",\"object\":\"model\",\"created\":%lld,\"owned_by\":\"lockstep\",\"root\":",
                    (long long)server->started);
     lks_json_string(out, server->model, strlen(server->model));
-    lks_buf_printf(out, ",\"parent\":null,\"max_model_len\":%d}",
+    lks_buf_printf(out, ",\"parent\":null,\"max_model_len\":%d,",
                    server->runtime->capacity.max_model_len);
+    /* OpenAI has dropped this, and clients of vLLM still expect it. */
+    lks_buf_printf(out,
+                   "\"permission\":[{\"id\":\"modelperm-%s\",\"object\":\"model_permission\","
+                   "\"created\":%lld,\"allow_create_engine\":false,\"allow_sampling\":true,"
+                   "\"allow_logprobs\":true,\"allow_search_indices\":false,\"allow_view\":true,"
+                   "\"allow_fine_tuning\":false,\"organization\":\"*\",\"group\":null,"
+                   "\"is_blocking\":false}]}",
+                   server->runtime->fingerprint, (long long)server->started);
 }
 
 void lks_route_models(lks_exchange *x)
@@ -71,6 +79,12 @@ void lks_route_health(lks_exchange *x)
         lks_exchange_reply(x, "text/plain");
     else
         lks_route_ready(x);
+}
+
+void lks_route_load(lks_exchange *x)
+{
+    lks_buf_printf(&x->text, "{\"server_load\":%zu}", x->server->n_submitted);
+    lks_exchange_reply_json(x);
 }
 
 /* A folder goes by its last part, and a name such as the hub's ORG/NAME stays whole. */

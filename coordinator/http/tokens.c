@@ -1,24 +1,28 @@
-/* /tokenize and /detokenize, with vLLM's fields. */
+/* /tokenize, /detokenize and /tokenizer_info, with vLLM's fields. */
 #include "coordinator/http/body.h"
 #include "coordinator/http/routes.h"
 #include "coordinator/json_text.h"
+#include "text/files.h"
+
+#define NO_TOKENIZER "there is no tokenizer under --skip-tokenizer-init"
 
 typedef lks_status answer_fn(lks_exchange *x, json_t *body, lks_request *request, lks_error *err);
 
 /* Both routes need the tokenizer, and an empty request to read the body into. */
-static lks_status with_request(answer_fn *answer, lks_exchange *x, json_t *body, lks_error *err)
+static lks_status with_request(answer_fn *answer, const char *input, lks_exchange *x, json_t *body,
+                               lks_error *err)
 {
     const lks_assets *assets = x->server->runtime->assets;
     lks_request request;
 
     if (!assets->tokenizer)
-        return lks_fail(err, LKS_EINVAL, "there is no tokenizer under --skip-tokenizer-init");
+        return lks_fail(err, LKS_EINVAL, NO_TOKENIZER);
     lks_request_init(&request, assets);
 
     const lks_status rc = answer(x, body, &request, err);
 
     lks_request_free(&request);
-    return rc;
+    return rc == LKS_OK ? rc : lks_body_blame_input(err, input);
 }
 
 static void put_pieces(lks_buf *out, const lks_tokenizer *tokenizer, const lks_token_list *ids)
@@ -53,13 +57,18 @@ static lks_status tokenize(lks_exchange *x, json_t *body, lks_request *request, 
     lks_buf_puts(&x->text, pieces ? ",\"token_strs\":" : ",\"token_strs\":null");
     if (pieces)
         put_pieces(&x->text, runtime->assets->tokenizer, &request->prompt);
+    if (request->chat_date[0])
+        lks_buf_printf(&x->text, ",\"chat_template_date\":\"%s\"", request->chat_date);
     lks_buf_putc(&x->text, '}');
     return LKS_OK;
 }
 
 lks_status lks_route_tokenize(lks_exchange *x, json_t *body, lks_error *err)
 {
-    return with_request(tokenize, x, body, err);
+    const bool chat = lks_is_given(json_object_get(body, "messages")) &&
+                      !lks_is_given(json_object_get(body, "prompt"));
+
+    return with_request(tokenize, chat ? "messages" : "prompt", x, body, err);
 }
 
 static lks_status read_tokens(json_t *body, const lks_assets *assets, lks_token_list *ids,
@@ -97,5 +106,65 @@ static lks_status detokenize(lks_exchange *x, json_t *body, lks_request *request
 
 lks_status lks_route_detokenize(lks_exchange *x, json_t *body, lks_error *err)
 {
-    return with_request(detokenize, x, body, err);
+    return with_request(detokenize, "tokens", x, body, err);
+}
+
+/* A setting as vLLM shows it: a token's object is its text, and a whole number is an integer. */
+static json_t *shown_setting(json_t *value)
+{
+    const lks_text token = lks_field_token(value);
+    const char *name;
+    json_t *item;
+    int64_t integer;
+
+    if (token.data)
+        return json_stringn(token.data, token.size);
+    if (json_is_real(value) && json_real_value(value) >= (double)INT64_MAX)
+        return json_integer(INT64_MAX); /* transformers writes 10^30 for no limit. */
+    if (lks_as_integer(value, INT64_MIN, INT64_MAX, &integer))
+        return json_integer(integer);
+    if (!json_is_array(value) && !json_is_object(value))
+        return json_copy(value);
+
+    json_t *shown = json_is_array(value) ? json_array() : json_object();
+
+    for (size_t i = 0; i < json_array_size(value); i++)
+        json_array_append_new(shown, shown_setting(json_array_get(value, i)));
+    json_object_foreach (value, name, item) {
+        json_object_set_new(shown, name, shown_setting(item));
+    }
+    return shown;
+}
+
+static void write_tokenizer_info(lks_exchange *x)
+{
+    /* Paths on the machine that saved the tokenizer, and a template that may not be in force. */
+    static const char *const hidden[] = {"name_or_path",   "vocab_file",
+                                         "merges_file",    "special_tokens_map_file",
+                                         "tokenizer_file", "chat_template"};
+    const lks_assets *assets = x->server->runtime->assets;
+    json_t *info = shown_setting((json_t *)lks_tokenizer_settings(assets->tokenizer));
+    size_t size = 0;
+    const char *template = assets->chat ? lks_chat_source(assets->chat, &size) : NULL;
+
+    for (size_t i = 0; i < LKS_COUNT(hidden); i++)
+        json_object_del(info, hidden[i]);
+    if (template)
+        json_object_set_new(info, "chat_template", json_stringn(template, size));
+    if (!json_is_string(json_object_get(info, "tokenizer_class")))
+        json_object_set_new(info, "tokenizer_class", json_string("PreTrainedTokenizerFast"));
+
+    char *text = json_dumps(info, JSON_COMPACT);
+
+    lks_buf_puts(&x->text, text);
+    free(text);
+    json_decref(info);
+}
+
+void lks_route_tokenizer_info(lks_exchange *x)
+{
+    if (x->server->runtime->assets->tokenizer)
+        lks_exchange_work(x, 0, write_tokenizer_info, lks_exchange_reply_json);
+    else
+        lks_exchange_fail(x, 400, NULL, NO_TOKENIZER);
 }

@@ -5,6 +5,9 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "coordinator/json_text.h"
+
+enum { MAX_NOTE = 200 /* bytes */ };
 
 typedef struct {
     lks_call *call;
@@ -22,6 +25,8 @@ struct lks_call {
     lks_server *server;
     const char *what;
     char *id;
+    size_t prefix_length;
+    lks_buf notes; /* for the log */
     double opened, submitted, first_token;
 
     lks_delta_handler *handler;
@@ -47,7 +52,8 @@ lks_call *lks_call_open(lks_server *server, const char *what, const char *prefix
     lks_call *call = lks_alloc(1, sizeof *call);
     uint64_t random[2];
 
-    *call = (lks_call){.server = server, .what = what, .opened = lks_now()};
+    *call = (lks_call){
+        .server = server, .what = what, .prefix_length = strlen(prefix), .opened = lks_now()};
     if (is_usable_id(id)) {
         call->id = lks_format("%s%s", prefix, id);
     } else {
@@ -57,9 +63,29 @@ lks_call *lks_call_open(lks_server *server, const char *what, const char *prefix
     return call;
 }
 
+void lks_call_rename(lks_call *call, const char *prefix, const char *id)
+{
+    char *renamed = lks_format("%s%s", prefix, is_usable_id(id) ? id : lks_call_bare_id(call));
+
+    free(call->id);
+    call->id = renamed;
+    call->prefix_length = strlen(prefix);
+}
+
 const char *lks_call_id(const lks_call *call)
 {
     return call->id;
+}
+
+const char *lks_call_bare_id(const lks_call *call)
+{
+    return call->id + call->prefix_length;
+}
+
+void lks_call_note(lks_call *call, const char *name, const char *text)
+{
+    lks_buf_printf(&call->notes, " %s=", name);
+    lks_json_string(&call->notes, text, strnlen(text, MAX_NOTE));
 }
 
 static void count_tokens(lks_call *call, choice_state *choice, int32_t count, double now)
@@ -156,6 +182,7 @@ lks_status lks_call_submit(lks_call *call, const lks_request *requests, size_t c
     const size_t n = (size_t)requests[0].n;
 
     LKS_TRY(check_room(server, count * n, err));
+    server->n_submitted++;
     call->handler = handler;
     call->context = context;
     call->n = requests[0].n;
@@ -185,7 +212,8 @@ static void log_call(const lks_call *call, const char *outcome)
 {
     lks_buf line = {0};
 
-    lks_buf_printf(&line, "%s %s id=%s", call->what, outcome, call->id);
+    lks_buf_printf(&line, "%s %s id=%s%s", call->what, outcome, call->id,
+                   call->notes.data ? call->notes.data : "");
     if (call->n_prompts > 0)
         lks_buf_printf(&line,
                        " prompt_tokens=%" PRIu64 " cached_tokens=%" PRIu64
@@ -206,6 +234,8 @@ void lks_call_close(lks_call *call, const char *outcome)
         log_call(call, outcome);
     if (outcome)
         evtimer_add(call->server->rest, &(struct timeval){.tv_sec = 1});
+    call->server->n_submitted -= call->prompts != NULL;
+    lks_buf_free(&call->notes);
     free(call->prompts);
     free(call->choices);
     free(call->id);

@@ -16,7 +16,15 @@ typedef struct lks_call lks_call;
  * more than visible ASCII. */
 lks_call *lks_call_open(lks_server *server, const char *what, const char *prefix, const char *id);
 
+/* Replaces the prefix, and the rest too if `id` can be used. */
+void lks_call_rename(lks_call *call, const char *prefix, const char *id);
+
 const char *lks_call_id(const lks_call *call);
+const char *lks_call_bare_id(const lks_call *call); /* without the prefix */
+
+/* Adds NAME="TEXT" to the call's line in the log. `text` may be a client's: it is cut and quoted.
+ */
+void lks_call_note(lks_call *call, const char *name, const char *text);
 
 /* Queues completed requests, all or none, at most once for a call. They are borrowed until this
  * returns, and have the same n. A delta's index is n times its request's plus its choice's, and

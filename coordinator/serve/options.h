@@ -24,11 +24,13 @@ typedef struct {
     lks_names api_keys;           /* --api-key */
     lks_names allowed_origins;    /* --cors-origin */
     bool no_request_log;          /* --no-enable-log-requests */
+    bool tokens_as_ids;           /* --return-tokens-as-token-ids */
+    bool force_include_usage;     /* --enable-force-include-usage */
 
     /* Limits, each with the flag of its name. */
     int grpc_max_message_bytes;
     int max_body_bytes, max_total_body_bytes, max_json_depth, max_n, max_prompts, max_stop_strings;
-    int max_waiting, max_connections, max_unsent_bytes;
+    int max_waiting, max_connections, max_unsent_bytes, max_total_unsent_bytes;
     int idle_timeout, read_timeout, write_timeout, shutdown_timeout; /* seconds */
 } lks_serve_options;
 

@@ -4,6 +4,7 @@
 
 #include <event2/event.h>
 
+#include "base/budget.h"
 #include "coordinator/serve/metrics.h"
 #include "coordinator/serve/options.h"
 #include "coordinator/serve/tasks.h"
@@ -15,7 +16,7 @@ typedef enum {
     LKS_STOPPING, /* open requests may finish, and new ones are refused */
 } lks_phase;
 
-/* Read-only for the front ends. */
+/* Read-only for the front ends, but for `replies`. */
 typedef struct {
     const lks_serve_options *options;
     const char *model;      /* as given on the command line */
@@ -28,6 +29,8 @@ typedef struct {
     lks_runtime *runtime; /* NULL while loading */
     lks_service *service; /* NULL while loading, and under --scheduler external */
     lks_metrics metrics;
+    lks_budget replies; /* bytes of those being made or unread: --max-total-unsent-bytes */
+    size_t n_submitted; /* calls that were queued and are not closed */
     struct event *pump;
     struct event *rest; /* a timer that runs out once no call has ended for a while */
 } lks_server;

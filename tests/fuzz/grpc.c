@@ -25,7 +25,8 @@ static lks_reflection *reflection;
 
 static void read_sampling(const Lockstep__V1__GenerateRequest *message)
 {
-    static const lks_assets assets = {.config.sampling = {1, 1, 0, 1, 0}};
+    static const lks_assets assets = {
+        .config.sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
     static const lks_engine_config config = {
         .vocab = 100, .max_model_len = 512, .page_size = 16, .n_pages = 32};
     lks_request request;
@@ -59,6 +60,7 @@ static int authorize(void *context, const char *value, size_t size)
 
 static void start_server(void)
 {
+    static lks_budget replies = {.limit = 1 << 20};
     const ProtobufCServiceDescriptor *api = &lockstep__v1__lockstep__descriptor;
     lks_rpc_method *methods = lks_alloc(api->n_methods, sizeof *methods);
 
@@ -66,7 +68,7 @@ static void start_server(void)
         methods[i] = (lks_rpc_method){api->methods[i].name, api->methods[i].input, echo,
                                       .stream = strcmp(api->methods[i].name, "Steps") == 0};
     base = event_base_new();
-    rpc = lks_rpc_create(&(lks_rpc_options){base, MAX_MESSAGE, .authorize = authorize});
+    rpc = lks_rpc_create(&(lks_rpc_options){base, MAX_MESSAGE, &replies, .authorize = authorize});
     lks_rpc_add(rpc, &(lks_rpc_service){"echo", methods, .n_methods = api->n_methods});
     health = lks_health_create(rpc);
     reflection = lks_reflection_create(rpc, lks_descriptors, lks_descriptors_size);

@@ -28,7 +28,8 @@ static const lks_serve_options limits = {.max_body_bytes = 4096,
                                          .max_prompts = 4,
                                          .max_stop_strings = 4,
                                          .max_unsent_bytes = 1 << 16};
-static lks_assets assets = {.config.sampling = {1, 1, 0, 1, 0}};
+static lks_assets assets = {
+    .config.sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
 static lks_runtime runtime = {.assets = &assets,
                               .capacity = {.max_model_len = 300, .page_size = 16, .n_pages = 18}};
 
@@ -71,8 +72,7 @@ static void check_request(const lks_request *request)
 
 static void check_body(char selector, lks_text body)
 {
-    const lks_route route = {.input = "prompt",
-                             .read = selector == 'm'   ? lks_route_read_chat
+    const lks_route route = {.read = selector == 'm'   ? lks_route_read_chat
                                      : selector == 't' ? lks_route_tokenize
                                      : selector == 'd' ? lks_route_detokenize
                                                        : lks_route_read_completion};
@@ -167,8 +167,9 @@ static void check_batch(lks_text input)
 
 static void describe(const lks_http_message *m, lks_buf *out)
 {
-    const char *const strings[] = {m->method,     m->path,   m->authorization,
-                                   m->request_id, m->origin, m->requested_headers};
+    const char *const strings[] = {m->method,     m->path,      m->authorization,
+                                   m->request_id, m->origin,    m->requested_headers,
+                                   m->host,       m->user_agent};
 
     for (size_t i = 0; i < LKS_COUNT(strings); i++) {
         assert(!strings[i] || !strpbrk(strings[i], "\r\n")); /* Replies repeat some of these. */

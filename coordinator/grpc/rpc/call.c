@@ -11,12 +11,21 @@
 enum { HEADER_OVERHEAD = 32 }; /* what HTTP/2 counts for each header, beside its text */
 
 static const char overflow[] =
-    "this connection has too many bytes of requests and replies waiting: "
+    "this connection, or the server (--max-total-unsent-bytes), has too many bytes of requests and "
+    "replies waiting: "
     "send less at once, and read the replies";
 
 static bool is_over_limit(const lks_connection *connection)
 {
-    return connection->held > lks_rpc_connection_limit(connection->rpc->options.max_message);
+    const lks_rpc_options *options = &connection->rpc->options;
+
+    return connection->held > lks_rpc_connection_limit(options->max_message) ||
+           lks_budget_is_over(options->replies, connection->unsent);
+}
+
+static void set_unsent(lks_connection *connection, size_t bytes)
+{
+    lks_budget_hold(connection->rpc->options.replies, &connection->unsent, bytes);
 }
 
 lks_rpc_call *lks_rpc_call_create(lks_connection *connection, int32_t stream)
@@ -43,6 +52,8 @@ static void drop_request(lks_rpc_call *call)
 static void drain(lks_rpc_call *call, struct evbuffer *buffer, size_t size)
 {
     call->connection->held -= size;
+    if (buffer == call->output)
+        set_unsent(call->connection, call->connection->unsent - size);
     evbuffer_drain(buffer, size);
 }
 
@@ -156,6 +167,7 @@ void lks_rpc_call_send_packed(lks_rpc_call *call, const lks_buf *message)
     if (message->size > 0)
         evbuffer_add(call->output, message->data, message->size);
     call->connection->held += sizeof prefix + message->size;
+    set_unsent(call->connection, call->connection->unsent + sizeof prefix + message->size);
     if (call->responded)
         nghttp2_session_resume_data(call->connection->session, call->stream);
     else

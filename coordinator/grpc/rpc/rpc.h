@@ -1,12 +1,14 @@
 /* A gRPC server on nghttp2 and libevent, which knows nothing of Lockstep. The loop's thread only.
  *
  * Handlers are called from the loop, and never from inside a lks_rpc_call function. Memory is
- * bounded for each connection, by lks_rpc_connection_limit: past it, calls get RESOURCE_EXHAUSTED.
+ * bounded for each connection, by lks_rpc_connection_limit, and for all replies by a budget: past
+ * either, calls get RESOURCE_EXHAUSTED.
  */
 #pragma once
 
 #include <event2/event.h>
 
+#include "base/budget.h"
 #include "coordinator/grpc/rpc/wire.h"
 
 enum {
@@ -56,6 +58,7 @@ typedef struct {
 typedef struct {
     struct event_base *base;
     size_t max_message;
+    lks_budget *replies; /* for those that are unread; each connection is a holder */
     /* Judges the value of a call's "authorization" header, which is NULL if it has none.
      * Returns the number of the caller's key, or -1 to refuse it. */
     int (*authorize)(void *context, const char *value, size_t size);
@@ -96,7 +99,8 @@ int lks_rpc_call_key(const lks_rpc_call *call);
 void *lks_rpc_call_state(const lks_rpc_call *call);
 
 /* Queues a reply. It is written once the current callback of the loop has returned. If the
- * connection is past its limit, it is dropped instead, and the call ends with RESOURCE_EXHAUSTED.
+ * connection is past its limit or the budget, it is dropped instead, and the call ends with
+ * RESOURCE_EXHAUSTED.
  */
 void lks_rpc_call_send(lks_rpc_call *call, const ProtobufCMessage *message);
 void lks_rpc_call_send_packed(lks_rpc_call *call, const lks_buf *message);

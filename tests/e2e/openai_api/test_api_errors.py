@@ -19,7 +19,7 @@ ON_BOTH_ROUTES = {
     "negative budget": ({"max_tokens": -1}, "must be an integer"),
     "fraction of a token": ({"max_completion_tokens": 1.5}, "must be an integer"),
     "min_tokens past max_tokens": ({"min_tokens": 9, "max_tokens": 8}, "must not exceed"),
-    "no choices": ({"n": 0}, "n must be from 1"),
+    "no choices": ({"n": 0}, "n must be an integer from 1 to 128"),
     "too many choices": ({"n": 129}, "limit of 128 (--max-n)"),
     "empty stop string": ({"stop": [""]}, "is empty"),
     "too many stop strings": ({"stop": ["a"] * 65}, "limit is 64"),
@@ -32,9 +32,18 @@ ON_BOTH_ROUTES = {
     "too many seeds": ({"seed": [1, 2]}, "one for each prompt"),
     "too many prompt scores": ({"prompt_logprobs": 21}, "from 0 to 20"),
     "number for a switch": ({"stream": 1}, "true or false"),
-    "unknown stream option": ({"stream_options": {"usage": True}}, "unknown field 'usage'"),
+    "misspelt stream option": ({"stream_options": {"include_usge": True}}, "mean include_usage"),
+    "a switch for a count": ({"prompt_logprobs": True}, "from 0 to 20, not true"),
+    "no tokens kept": ({"truncate_prompt_tokens": 0}, "from 1 to"),
+    "no such side": ({"truncation_side": "middle"}, '"left" or "right"'),
     "bad stream option": ({"stream_options": {"include_usage": 1}}, "include_usage must be"),
-    "misspelt field": ({"temprature": 0}, "unknown field 'temprature'"),
+    "misspelt field": ({"temprature": 0}, "'temprature': did you mean temperature?"),
+    "two letters swapped": ({"sotp": "a"}, "did you mean stop?"),
+    "camel case": ({"topP": 1}, "did you mean top_p?"),
+    "a misspelt field that would be refused": ({"tool": [TOOL]}, "did you mean tools?"),
+    "another library's name": ({"stop_sequences": ["a"]}, "use stop"),
+    "a field of vLLM's": ({"logprob_token_ids": [1]}, "not supported"),
+    "a field of OpenAI's": ({"moderation": {"model": "m"}}, "not supported"),
     "number for a model": ({"model": 4}, "must be a string"),
     "tools": ({"tools": [TOOL]}, "not supported"),
     "forced tool": ({"tool_choice": "required"}, "not supported"),
@@ -117,7 +126,59 @@ def test_the_client_raises_for_a_request_past_the_context(client, stream):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.chat.completions.create(model=NAME, messages=HELLO, max_tokens=16380, stream=stream)
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "messages")
-    assert "maximum context length is 16384" in refusal.value.message
+    # LiteLLM looks for these words.
+    assert "This model's maximum context length is 16384 tokens" in refusal.value.message
+
+
+@pytest.mark.parametrize("length", [16384, 16385], ids=["no room for output", "too long"])
+def test_a_prompt_past_the_context(server, length):
+    error = server.post(COMPLETIONS, {"prompt": [1] * length}).error(400)
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "prompt")
+    assert error["message"].startswith("This model's maximum context length is 16384 tokens")
+
+
+def test_a_field_that_is_a_word_of_the_message_is_not_blamed(server):
+    request = {"stop": [""], "prompt": "a", "empty": 1, "string": 1}
+    assert server.post(COMPLETIONS, request).error(400)["param"] == "stop"
+
+
+def test_unknown_fields_have_a_limit(server):
+    many = {f"extra_{i}": 1 for i in range(65)}
+    assert "limit of 64" in server.post(COMPLETIONS, many).error(400)["message"]
+
+
+LOGGED = {
+    "a route": (
+        '/v1/embeddings"%0A?key=hidden',
+        {},
+        404,
+        'method="POST" path="/v1/embeddings\\"%0A"',
+    ),
+    "a field": (COMPLETIONS, {"prompt": "a", "top_p": "hidden"}, 400, 'field="top_p"'),
+    "a forged line": (COMPLETIONS, {"top\np": 1}, 400, 'field="top\\np"'),
+    "a code": (
+        CHAT,
+        {"messages": HELLO, "max_tokens": 16384},
+        400,
+        'field="messages" code="context_length_exceeded"',
+    ),
+    "bad JSON": (COMPLETIONS, b"hidden", 400, 'field="the body"'),
+}
+
+
+@pytest.mark.parametrize("case", LOGGED)
+def test_the_log_says_why_without_the_users_text(server, case):
+    path, body, status, words = LOGGED[case]
+    request_id = server.post(path, body).headers["X-Request-Id"]
+    line = server.await_log(f".*{request_id}.*\n")[0]
+    assert f" {status} " in line and words in line and "hidden" not in line
+
+
+def test_a_batch_line_is_told_the_true_range(lockstep, model):
+    done = lockstep.run(
+        "generate", model, "--input", "-", input='{"prompt": "a", "logprobs": true}\n', status=1
+    )
+    assert "logprobs must be an integer from 0 to 20, not true" in done.stdout
 
 
 def test_only_a_refusal_for_length_has_its_code(server):
