@@ -7,10 +7,14 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
+#include "base/clock.h"
 #include "base/macros.h"
+
+enum { SAME_SIGNAL_SECONDS = 1 };
 
 static const int stop_signals[] = {SIGINT, SIGTERM, SIGHUP};
 static atomic_int caught;
+static _Atomic double caught_at; /* 0 before */
 static int bell = -1, interrupts = -1;
 
 static void set_handlers(void (*handler)(int))
@@ -23,13 +27,25 @@ static void set_handlers(void (*handler)(int))
     }
 }
 
+static void die_of(int number)
+{
+    signal(number, SIG_DFL);
+    raise(number);
+}
+
 static void on_signal(int number)
 {
     const int saved_errno = errno;
+    const double now = lks_now();
+    double never = 0;
 
-    caught = number;
-    set_handlers(SIG_DFL);
-    eventfd_write(bell, 1);
+    if (atomic_compare_exchange_strong(&caught_at, &never, now)) {
+        caught = number;
+        set_handlers(on_signal); /* which takes back a diverted SIGINT */
+        eventfd_write(bell, 1);
+    } else if (now - caught_at >= SAME_SIGNAL_SECONDS) {
+        die_of(number);
+    }
     errno = saved_errno;
 }
 
@@ -48,7 +64,8 @@ int lks_signals_fd(void)
 
 void lks_signals_release(void)
 {
-    set_handlers(SIG_DFL);
+    if (!caught) /* Its repeat may be yet to come. */
+        set_handlers(SIG_DFL);
 }
 
 static void on_interrupt(int number)
@@ -85,5 +102,5 @@ lks_status lks_signals_check(lks_error *err)
 void lks_signals_reraise(void)
 {
     if (caught)
-        raise(caught);
+        die_of(caught);
 }

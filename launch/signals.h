@@ -1,5 +1,6 @@
 /* SIGINT, SIGTERM and SIGHUP. They end the process at once, except while they are caught: then the
- * first one asks it to stop, and only a second one ends it. */
+ * first one asks it to stop, and only a second one ends it. One that comes within a second of the
+ * first is the same request: `timeout` signals both its child and the child's group. */
 #pragma once
 
 #include "base/error.h"

@@ -378,6 +378,7 @@ def test_a_recovery_does_not_hold_up_a_stop(lockstep, model, job, gate, tmp_path
             if signals == 1:
                 assert "server stopped before" in Reply(waiting).error(503)["message"]
             else:
+                time.sleep(1)  # Any sooner, it would count as the same signal.
                 server.process.terminate()
             server.process.wait(TIMEOUT)
     gate.unlink()

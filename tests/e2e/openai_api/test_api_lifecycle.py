@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import socket
+import time
 
 import checkpoints
 import numpy as np
@@ -91,6 +92,7 @@ def test_a_second_signal_stops_at_once(start):
         server.await_load(1)
         server.process.terminate()
         server.await_log("stopping")
+        time.sleep(1)  # Any sooner, it would count as the same signal.
     await_gone(workers)
 
 
