@@ -339,6 +339,7 @@ void lks_runtime_stop(lks_runtime *rt)
         close(rt->state->events);
     if (rt->state->timer >= 0)
         close(rt->state->timer);
+    free(rt->state->history.counted.items);
     free(rt->state);
     free(rt);
 }

@@ -1,5 +1,6 @@
 /* Describes faults, and decides what to do about each. */
 #include <inttypes.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/host.h"
@@ -7,7 +8,7 @@
 #include "coordinator/runtime_state.h"
 
 enum {
-    QUIET_SECONDS = 600, /* without a fault, after which earlier restarts no longer count */
+    RESTART_WINDOW = 600, /* seconds for which a restart counts against --max-restarts */
     /* Workers on which every request fails are broken, and must not be restarted for ever. */
     MAX_EXCUSES = 4,
     LONGEST_REST = 16, /* seconds */
@@ -115,7 +116,7 @@ static void look_for_culprit(lks_runtime *rt)
     lks_warn("failing sequence %" PRIu64 ": the workers failed twice with it alone", id);
     lks_engine_doom(rt->engine, id);
     if (h->excuses++ < MAX_EXCUSES)
-        h->counted -= h->unexplained;
+        h->counted.count -= (size_t)h->unexplained;
     h->unexplained = 0;
 }
 
@@ -131,6 +132,21 @@ lks_status lks_runtime_restart(lks_runtime *rt, lks_error *err)
     return lks_runtime_send_setup(rt, err);
 }
 
+/* Those of the present pause stay however old they are, or tries that each fail slowly would go on
+ * for ever. */
+static void forget_old_restarts(lks_history *h)
+{
+    const size_t earlier = h->counted.count - (size_t)h->unexplained;
+    size_t old = 0;
+
+    while (old < earlier && lks_now() - h->counted.items[old] > RESTART_WINDOW)
+        old++;
+    if (old == 0)
+        return;
+    h->counted.count -= old;
+    memmove(h->counted.items, h->counted.items + old, h->counted.count * sizeof(double));
+}
+
 lks_status lks_runtime_recover(lks_runtime *rt, lks_error *err)
 {
     const int most = rt->launcher->only_group ? 0 : rt->state->options.max_restarts;
@@ -140,16 +156,15 @@ lks_status lks_runtime_recover(lks_runtime *rt, lks_error *err)
         if (!may_pass(rt, err->status))
             return err->status;
         say_when(rt, err);
-        if (h->paused_at == 0 && lks_now() - h->last_fault > QUIET_SECONDS)
-            h->counted = 0;
+        forget_old_restarts(h);
         if (most == 0)
             return err->status;
-        if (h->counted == most)
+        if (h->counted.count == (size_t)most)
             return lks_error_wrap(err, "giving up after %d restart%s (--max-restarts)", most,
                                   most == 1 ? "" : "s");
-        h->last_fault = lks_now();
+        LKS_PUSH(&h->counted, lks_now());
         h->unexplained++;
-        lks_warn("%s; restarting the workers (%d of %d)", err->message, ++h->counted, most);
+        lks_warn("%s; restarting the workers (%zu of %d)", err->message, h->counted.count, most);
         if (rt->state->attempt.replaying)
             look_for_culprit(rt);
         if (rt->engine && rt->state->attempt.stage != LKS_STAGE_READY &&
@@ -173,7 +188,7 @@ void lks_runtime_end_recovery(lks_runtime *rt)
         rt->paused_seconds += seconds;
         lks_info("the new workers have caught up, after a pause of %.2f s", seconds);
     }
-    *h = (lks_history){.last_fault = h->last_fault, .counted = h->counted, .excuses = h->excuses};
+    *h = (lks_history){.counted = h->counted, .excuses = h->excuses};
 }
 
 bool lks_runtime_is_ready(const lks_runtime *rt)

@@ -1,6 +1,10 @@
 lks_test(gpus SOURCES test_gpus.c LIBS lks_launch)
 lks_test(doctor_host SOURCES test_doctor_host.c LIBS lks_doctor)
 
+add_library(fast_clock MODULE fast_clock.c)
+set_target_properties(fast_clock PROPERTIES C_VISIBILITY_PRESET default
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/testbin)
+
 add_library(fake_driver MODULE fake_driver.c)
 set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 C_VISIBILITY_PRESET default
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/testbin/fake-driver)
