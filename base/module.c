@@ -1,20 +1,13 @@
 #include "base/module.h"
 
 #include <dlfcn.h>
-#include <errno.h>
 #include <link.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/mem.h"
 
-static lks_status load(const char *path, const char *symbol, void **out, lks_error *err)
-{
-    void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-
-    *out = module ? dlsym(module, symbol) : NULL;
-    return *out ? LKS_OK : lks_fail(err, LKS_EIO, "cannot load %s: %s", path, dlerror());
-}
+static const char *preferred_folder;
 
 /* The path of the program or shared library that this code is part of, or NULL. */
 static char *own_path(void)
@@ -28,26 +21,49 @@ static char *own_path(void)
     return realpath("/proc/self/exe", NULL);
 }
 
-lks_status lks_module_symbol(const char *name, const char *symbol, void **out, lks_error *err)
+static char *find_in(const char *folder, const char *subfolder, const char *name)
+{
+    char *path = lks_format("%s/%s/" LKS_MODULE_FILE, folder, subfolder, name);
+
+    if (access(path, F_OK) == 0)
+        return path;
+    free(path);
+    return NULL;
+}
+
+char *lks_module_find(const char *name)
 {
     /* From a build folder; from bin, lib or lib64; from lib/TRIPLET; from a copy of the library. */
     static const char *const folders[] = {"../lib", "../lib/lockstep", "../lockstep", "lockstep"};
+    char *path = preferred_folder ? find_in(preferred_folder, ".", name) : NULL;
     char *program = own_path();
-    lks_status rc = LKS_ENOTFOUND;
+
+    if (program)
+        *strrchr(program, '/') = '\0';
+    for (size_t i = 0; i < LKS_COUNT(folders) && program && !path; i++)
+        path = find_in(program, folders[i], name);
+    free(program);
+    return path;
+}
+
+void lks_module_prefer(const char *folder)
+{
+    preferred_folder = folder;
+}
+
+lks_status lks_module_symbol(const char *name, const char *symbol, void **out, lks_error *err)
+{
+    char *path = lks_module_find(name);
 
     *out = NULL;
-    if (!program)
-        return lks_fail(err, LKS_EIO, "cannot find this program's path: %s", strerror(errno));
-    *strrchr(program, '/') = '\0';
-    for (size_t i = 0; i < LKS_COUNT(folders) && rc == LKS_ENOTFOUND; i++) {
-        char *path = lks_format("%s/%s/liblockstep_%s.so", program, folders[i], name);
+    if (!path)
+        return lks_fail(err, LKS_ENOTFOUND, "this build has no " LKS_MODULE_FILE, name);
 
-        if (access(path, F_OK) == 0)
-            rc = load(path, symbol, out, err);
-        free(path);
-    }
-    if (rc == LKS_ENOTFOUND)
-        lks_error_set(err, rc, "this build has no liblockstep_%s.so", name);
-    free(program);
-    return rc;
+    void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+
+    *out = module ? dlsym(module, symbol) : NULL;
+    if (!*out)
+        lks_error_set(err, LKS_EIO, "cannot load %s: %s", path, dlerror());
+    free(path);
+    return *out ? LKS_OK : LKS_EIO;
 }

@@ -1,8 +1,9 @@
 find_package(MPI REQUIRED COMPONENTS C)
 
 # The parts that need neither a coordinator nor a worker.
-add_library(lks_launch STATIC crew.c flags.c gpus.c group.c job.c lifeline.c mpirun.c options.c
-                              process.c rendezvous.c signals.c watch.c words.c)
+add_library(lks_launch STATIC crew.c flags.c gpus.c group.c hostfile.c job.c lifeline.c mpirun.c
+                              options.c process.c program.c rendezvous.c secrets.c signals.c
+                              small_file.c watch.c words.c)
 target_link_libraries(lks_launch PUBLIC lks_base lks_channel lks_version Threads::Threads)
 
 add_subdirectory(doctor)

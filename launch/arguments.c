@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "launch/secrets.h"
+
 static lks_status check_bench(const lks_options *options, const lks_bench_options *b,
                               lks_error *err)
 {
@@ -113,4 +115,25 @@ lks_status lks_arguments_parse(int argc, char *const *argv, lks_arguments *out, 
 void lks_arguments_free(lks_arguments *arguments)
 {
     free(arguments->fields.items);
+    free(arguments->launch.hosts);
+    lks_words_free(&arguments->kept);
+}
+
+static void hide(lks_arguments *arguments, const char **secret)
+{
+    if (!*secret)
+        return;
+
+    char *copy = lks_secret_take(*secret);
+
+    LKS_PUSH(&arguments->kept, copy);
+    *secret = copy;
+}
+
+void lks_arguments_hide_secrets(lks_arguments *arguments)
+{
+    for (int i = 0; i < arguments->serve.api_keys.count; i++)
+        hide(arguments, &arguments->serve.api_keys.items[i]);
+    hide(arguments, &arguments->bench.api_key);
+    lks_secrets_clear_environment(false);
 }

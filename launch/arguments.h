@@ -8,6 +8,7 @@
 #include "launch/doctor/doctor.h"
 #include "launch/flags.h"
 #include "launch/options.h"
+#include "launch/words.h"
 
 typedef enum {
     LKS_NO_COMMAND,
@@ -46,12 +47,17 @@ typedef struct {
     lks_bench_options bench;
     lks_doctor_options doctor;
     lks_field_list fields; /* behind generate.fields */
+    lks_words kept;        /* the strings that are not borrowed */
 } lks_arguments;
 
 /* Free *out also after a failure, which is the user's mistake. out->command is set if it is known.
  */
 lks_status lks_arguments_parse(int argc, char *const *argv, lks_arguments *out, lks_error *err);
 void lks_arguments_free(lks_arguments *arguments);
+
+/* Moves the keys out of argv and the environment, where other processes can read them. Neither can
+ * be parsed again afterwards. Call it before any thread starts. */
+void lks_arguments_hide_secrets(lks_arguments *arguments);
 
 typedef struct {
     const char *name, *operands, *summary, *details;

@@ -1,10 +1,12 @@
 #include "launch/job.h"
 
-#include <errno.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/log.h"
+#include "launch/hostfile.h"
+#include "launch/program.h"
+#include "launch/secrets.h"
 
 /* The user's environment overrides these defaults. They are variables rather than options because
  * Open MPI 4 and 5 each ignore the other's. */
@@ -57,8 +59,11 @@ lks_words lks_job_environment(const lks_job_plan *plan)
     lks_words env = {0};
 
     add_variable(&env, lks_format("TMPDIR=%s", plan->place->folder));
-    for (char **variable = environ; *variable; variable++)
-        add_variable(&env, lks_strdup(*variable));
+    add_variable(&env, lks_format(LKS_MODULES_VARIABLE "=%s", plan->place->folder));
+    for (char **variable = environ; *variable; variable++) {
+        if (!lks_is_secret_variable(*variable))
+            add_variable(&env, lks_strdup(*variable));
+    }
     add_variable(&env, lks_format(LKS_MEMORY_VARIABLE "=%s", plan->place->memory_folder));
     for (size_t i = 0; i < LKS_COUNT(one_host_defaults) && !plan->tcp; i++)
         add_variable(&env, lks_strdup(one_host_defaults[i]));
@@ -106,11 +111,12 @@ static lks_status add_placement(const lks_job_plan *plan, lks_words *argv, lks_e
                         "--mpirun-args can name hosts only with --worker-key-file");
     if (!has_option(argv, "bind-to"))
         add_option(argv, "--bind-to", lks_strdup("none"));
-    if (options->hostfile && access(options->hostfile, R_OK) != 0)
-        return lks_fail(err, LKS_ENOTFOUND, "cannot read the hostfile %s: %s", options->hostfile,
-                        strerror(errno));
-    if (options->hostfile)
-        add_option(argv, "--hostfile", lks_strdup(options->hostfile));
+    if (options->hosts) {
+        char *copy = lks_format("%s/hostfile", plan->place->folder);
+
+        add_option(argv, "--hostfile", copy);
+        LKS_TRY(lks_hostfile_write(copy, options->hosts, err));
+    }
     if (!plan->tcp) {
         add_word(argv, "--oversubscribe");
         add_option(argv, "--host", lks_strdup("localhost"));
@@ -154,14 +160,8 @@ lks_status lks_job_command(const lks_job_plan *plan, lks_words *argv, lks_error 
     add_word(argv, "mpirun");
     add_word(argv, "--allow-run-as-root");
     LKS_TRY(add_placement(plan, argv, err));
-
-    char *program = realpath("/proc/self/exe", NULL);
-    if (!program)
-        return lks_fail(err, LKS_EIO,
-                        "cannot find this program's file to start the workers: %s; "
-                        "if it was rebuilt meanwhile, run it again",
-                        strerror(errno));
-    LKS_PUSH(argv, program);
+    LKS_PUSH(argv,
+             plan->tcp ? lks_strdup(lks_program_path()) : lks_program_link(plan->place->folder));
     add_word(argv, "worker");
     add_worker_flags(plan, argv);
     LKS_PUSH(argv, NULL);

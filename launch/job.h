@@ -20,6 +20,7 @@ typedef struct {
     const lks_tcp *tcp; /* as the workers need it; NULL on one host */
 } lks_job_plan;
 
-/* Each list ends with a NULL. Free *argv also after a failure. */
+/* Each list ends with a NULL. Free *argv also after a failure. The command refers to files that
+ * it puts into the place's folder. */
 lks_status lks_job_command(const lks_job_plan *plan, lks_words *argv, lks_error *err);
 lks_words lks_job_environment(const lks_job_plan *plan);

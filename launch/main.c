@@ -4,10 +4,12 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/log_queue.h"
 #include "base/version.h"
 #include "launch/arguments.h"
 #include "launch/gpus.h"
 #include "launch/group.h"
+#include "launch/program.h"
 #include "launch/rank.h"
 #include "launch/signals.h"
 
@@ -52,19 +54,19 @@ static lks_status choose_device(const lks_arguments *arguments, lks_launcher *la
     return LKS_OK;
 }
 
-static lks_status run_command(const lks_arguments *arguments, lks_launcher *launcher,
-                              lks_error *err)
+static lks_status run_command(lks_arguments *arguments, lks_launcher *launcher, lks_error *err)
 {
     if (arguments->bench.url)
         return lks_bench_remote(&arguments->options, &arguments->bench, err);
+    LKS_TRY(lks_program_hold(err));
     if (arguments->command == LKS_DOCTOR)
         return lks_doctor(&arguments->options, &arguments->doctor, arguments->device, launcher,
                           err);
-    if (arguments->launch.key_file) /* A bad one should not come to light only after a download. */
-        LKS_TRY(lks_keys_load(arguments->launch.key_file, &(lks_keys){0}, err));
+    LKS_TRY(lks_launch_read_files(&arguments->launch, err));
     LKS_TRY(choose_device(arguments, launcher, err));
     switch (arguments->command) {
     case LKS_SERVE:
+        lks_log_queue_start();
         return lks_serve(&arguments->options, &arguments->serve, launcher, err);
     case LKS_CHAT:
         return lks_converse(&arguments->options, &arguments->generate, launcher,
@@ -178,7 +180,10 @@ static int run(int argc, char **argv, lks_arguments *arguments)
     if (arguments->command == LKS_KEYGEN)
         return make_key(arguments->launch.key_file);
     if (in_job)
-        return lks_rank_host(&job, &arguments->launch, argv, coordinate, arguments);
+        lks_rank_prepare(argv);
+    lks_arguments_hide_secrets(arguments);
+    if (in_job)
+        return lks_rank_host(&job, &arguments->launch, coordinate, arguments);
     lks_launcher_spawning(&launcher, &arguments->launch);
     return coordinate(&launcher, arguments);
 }

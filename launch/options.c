@@ -1,6 +1,7 @@
 #include "launch/options.h"
 
 #include "base/version.h"
+#include "launch/hostfile.h"
 #include "launch/words.h"
 
 static lks_status check_address(const char *text, lks_error *err)
@@ -62,15 +63,24 @@ lks_status lks_launch_check_worker(const lks_launch_options *options, lks_error 
     return options->key_file ? LKS_OK : demand_key("--coordinator", err);
 }
 
+lks_status lks_launch_read_files(lks_launch_options *options, lks_error *err)
+{
+    if (options->key_file)
+        LKS_TRY(lks_keys_load(options->key_file, &options->keys, err));
+    return options->hostfile ? lks_hostfile_read(options->hostfile, &options->hosts, err) : LKS_OK;
+}
+
 lks_status lks_launch_tcp(const lks_launch_options *options, lks_tcp *out, lks_error *err)
 {
     *out = (lks_tcp){.address.host = "0.0.0.0",
+                     .keys = options->keys,
                      .timeout = lks_heartbeat_timeout(options),
                      .build = lks_build_id,
                      .ticket = (uint32_t)options->ticket};
     if (options->coordinator)
         LKS_TRY(lks_address_parse(options->coordinator, &out->address, err));
-    return lks_keys_load(options->key_file, &out->keys, err);
+    /* Workers read the file as they start, so a coordinator that starts them must follow it. */
+    return options->external ? LKS_OK : lks_keys_load(options->key_file, &out->keys, err);
 }
 
 int lks_heartbeat_timeout(const lks_launch_options *options)

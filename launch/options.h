@@ -15,6 +15,10 @@ typedef struct {
     int heartbeat_timeout; /* --heartbeat-timeout */
     int start_timeout;     /* --worker-start-timeout */
 
+    /* From lks_launch_read_files, so that a restart does not depend on these files. */
+    char *hosts; /* the hostfile's text */
+    lks_keys keys;
+
     /* Of a worker alone. */
     int ticket;                        /* --group */
     const char *model_dir, *draft_dir; /* --model, --draft-model */
@@ -26,7 +30,10 @@ lks_status lks_launch_check_coordinator(const lks_launch_options *options, bool 
                                         lks_error *err);
 lks_status lks_launch_check_worker(const lks_launch_options *options, lks_error *err);
 
-/* Reads the key file. Without --coordinator, the address is a free port on every interface. */
+/* Reads a coordinator's hostfile and key file. The caller frees options->hosts. */
+lks_status lks_launch_read_files(lks_launch_options *options, lks_error *err);
+
+/* Without --coordinator, the address is a free port on every interface. */
 lks_status lks_launch_tcp(const lks_launch_options *options, lks_tcp *out, lks_error *err);
 
 int lks_heartbeat_timeout(const lks_launch_options *options);

@@ -16,10 +16,14 @@
 #include <unistd.h>
 
 #include "base/log.h"
+#include "base/log_queue.h"
+#include "base/module.h"
 #include "launch/group.h"
 #include "launch/job.h"
 #include "launch/lifeline.h"
 #include "launch/process.h"
+#include "launch/program.h"
+#include "launch/secrets.h"
 #include "worker/worker.h"
 
 /* The first rank to exit makes mpirun kill the others. So a rank with nothing to say lingers this
@@ -151,6 +155,8 @@ static int work_on_this_host(const lks_job *job, const char *address)
     rank_state self = {.rank = job->rank};
     lks_error err;
 
+    lks_module_prefer(getenv(LKS_MODULES_VARIABLE));
+    lks_log_queue_start(); /* Standard error will be the coordinator's. */
     if (lks_lifeline_connect(address, job->rank, &self.line, &err) != LKS_OK)
         return report(&err);
     self.coordinator = lks_lifeline_await_go(self.line);
@@ -288,6 +294,12 @@ static void restart_without_spinning(char **argv)
     free(program);
 }
 
+void lks_rank_prepare(char **argv)
+{
+    undo_default_binding();
+    restart_without_spinning(argv);
+}
+
 /* The coordinator's folder is on its own host. On the others, mpirun's daemon cleans up. */
 static void forget_foreign_memory_folder(void)
 {
@@ -302,10 +314,10 @@ int lks_rank_work(const lks_job *job, const lks_launch_options *options, char **
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     name_log(job->rank);
+    lks_secrets_clear_environment(true);
     if (!options->key_file)
         return work_on_this_host(job, options->coordinator);
-    undo_default_binding();
-    restart_without_spinning(argv);
+    lks_rank_prepare(argv);
     if (options->ticket)
         forget_foreign_memory_folder();
     return work_over_tcp(options);
@@ -323,7 +335,7 @@ static lks_status fork_coordinator(rank_state *self, lks_error *err)
     return LKS_OK;
 }
 
-int lks_rank_host(const lks_job *job, const lks_launch_options *options, char **argv,
+int lks_rank_host(const lks_job *job, const lks_launch_options *options,
                   int (*coordinate)(lks_launcher *launcher, void *context), void *context)
 {
     rank_state self = {.rank = job->rank, .line = -1};
@@ -331,8 +343,6 @@ int lks_rank_host(const lks_job *job, const lks_launch_options *options, char **
     lks_error err;
 
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    undo_default_binding();
-    restart_without_spinning(argv);
     if (job->rank == 0 && fork_coordinator(&self, &err) != LKS_OK)
         return report(&err);
     if (job->rank == 0 && self.child == 0) {
@@ -347,6 +357,7 @@ int lks_rank_host(const lks_job *job, const lks_launch_options *options, char **
     }
 
     name_log(job->rank);
+    lks_secrets_clear_environment(true);
     start_mpi();
     MPI_Bcast(address, sizeof self.place.address, MPI_CHAR, 0, MPI_COMM_WORLD);
     /* A coordinator that has ended already, say over a bad flag, simply needs no workers. */

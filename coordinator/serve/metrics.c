@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "base/log_queue.h"
 #include "base/version.h"
 
 static const double bounds[LKS_HISTOGRAM_BUCKETS] = {
@@ -165,6 +166,8 @@ void lks_metrics_print(lks_buf *out, const lks_metrics *metrics, const char *mod
     if (runtime)
         put_engine(&p, runtime, service);
     put_calls(&p, metrics);
+    put_value(&p, "log_lines_dropped_total", (double)lks_log_dropped(),
+              "Lines of the log that standard error did not take.");
     if (runtime && runtime->capacity.speculation.tokens)
         put_acceptance(&p, &metrics->acceptance, runtime->capacity.speculation.tokens);
     lks_buf_free(&p.label);

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import stat
 import subprocess
 import tempfile
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from openai_api.api_server import serve
 from test_processes import LIMIT, PATIENCE, wait_for
 
 HEARTBEAT = 2
@@ -309,6 +311,44 @@ def test_mpirun_args_reach_mpirun_and_no_shell(lockstep, model, tmp_path):
     )
     assert "<-x><A=b c><$HOME;`id`><*><a b><><--bind-to><core>" in done.stderr
     assert done.stderr.count("--bind-to") == 1
+
+
+HOSTS = "# our hosts, \u00e9\nlocalhost slots=2\n"
+HOSTFILES = {
+    # bytes, and the refusal if any
+    "CRLF and a byte-order mark": (HOSTS.replace("\n", "\r\n").encode("utf-8-sig"), None),
+    "CR, and none at the end": (HOSTS.replace("\n", "\r").strip().encode(), None),
+    "UTF-16": (HOSTS.encode("utf-16"), "save it as UTF-8"),
+    "no-break space": (HOSTS.replace(" s", "\u00a0s").encode(), "line 2 has a character"),
+    "only a comment": (b"# localhost\n", "it names no host"),
+    "too large": (b"localhost\n" * 110_000, "the limit of 1024 KiB"),
+}
+
+
+def on_this_host(lockstep, folder, hosts):
+    """The flags that start workers from a hostfile on this host."""
+    (folder / "hosts").write_bytes(hosts)
+    lockstep.run("keygen", folder / "key")
+    files = ["--hostfile", folder / "hosts", "--worker-key-file", folder / "key"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return [*files, "--coordinator", f"127.0.0.1:{free.getsockname()[1]}"]
+
+
+@pytest.mark.parametrize("case", HOSTFILES)
+def test_a_hostfile_as_people_save_it(lockstep, model, tmp_path, case):
+    hosts, refusal = HOSTFILES[case]
+    flags = ["--tp", 2, "--max-tokens", 1, *on_this_host(lockstep, tmp_path, hosts)]
+    done = lockstep.run("generate", model, "a", *flags, status=1 if refusal else 0)
+    assert (refusal or "2 ranks") in done.stderr
+
+
+def test_a_restart_needs_no_hostfile(lockstep, model, tmp_path):
+    with serve(
+        lockstep, model, tmp_path, *on_this_host(lockstep, tmp_path, b"localhost")
+    ) as server:
+        (tmp_path / "hosts").unlink()
+        server.workers()[0].kill()
+        server.await_log("caught up")
 
 
 KEY = "--worker-key-file KEY"
