@@ -34,24 +34,31 @@ static const char *nearest_field(const char *key)
     return NULL;
 }
 
-/* Other fields go to the template, which may have a use for them. If it has none, a field is
- * refused where it looks like a slip, or like the text of a message that has no content. */
+/* Other fields go to the template. One that looks like a slip is refused, unless the template names
+ * it. One that stands in for the content is refused even then, since many templates name the "text"
+ * of a part; but a system message may bring a list or an object, such as its tools. */
 static lks_status check_fields(const lks_chat *chat, json_t *message, lks_error *err)
 {
-    const bool empty = !lks_is_given(json_object_get(message, "content")) &&
-                       json_array_size(json_object_get(message, "tool_calls")) == 0;
+    const json_t *content = json_object_get(message, "content");
+    const bool is_reply = lks_field_is(message, "role", "assistant"); /* may have null content */
+    const bool is_user = lks_field_is(message, "role", "user");
+    const bool empty =
+        is_reply ? !content && !json_object_get(message, "tool_calls") : !lks_is_given(content);
 
     for (void *it = json_object_iter(message); it; it = json_object_iter_next(message, it)) {
         const char *key = json_object_iter_key(it), *meant = nearest_field(key);
-        const bool suspect = meant ? strcmp(key, meant) != 0 : empty;
+        const json_t *value = json_object_iter_value(it);
+        const bool holds_text = empty && (is_user || json_is_string(value));
 
-        if (suspect && lks_is_given(json_object_iter_value(it)) && !lks_chat_has_field(chat, key))
+        if (!lks_is_given(value) || (meant ? strcmp(key, meant) == 0 : !empty))
+            continue;
+        if (holds_text || !lks_chat_has_field(chat, key))
             return lks_fail(err, LKS_EINVAL, "unknown field '%.*s'; did you mean %s?",
                             (int)lks_utf8_valid(key, strnlen(key, 60)), key,
                             meant ? meant : "content");
     }
     if (json_object_size(message) == 1 && json_is_string(json_object_get(message, "role")) &&
-        !lks_field_is(message, "role", "assistant"))
+        !is_reply)
         return lks_fail(err, LKS_EINVAL, "content is missing");
     return LKS_OK;
 }

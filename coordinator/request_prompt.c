@@ -66,6 +66,7 @@ lks_status lks_request_set_messages(lks_request *request, const lks_assets *asse
         return lks_fail(err, LKS_EINVAL, "messages is missing");
     if (!assets->chat || !assets->tokenizer)
         return lks_fail(err, LKS_EINVAL, "messages cannot be used: %s", assets->chat_error.message);
+    LKS_TRY(lks_messages_check_fields(assets->chat, messages, err));
     LKS_TRY(lks_messages_prepare(messages, &prepared, err));
 
     const lks_chat_request chat = {.messages = prepared,
@@ -74,7 +75,7 @@ lks_status lks_request_set_messages(lks_request *request, const lks_assets *asse
                                    .continue_final_message = request->continue_final_message,
                                    .now = lks_assets_date(assets),
                                    .used_date = &used_date};
-    lks_status rc = lks_chat_render(assets->chat, &chat, &text, err);
+    lks_status rc = lks_messages_render(assets->chat, &chat, &text, err);
 
     if (used_date)
         strftime(request->chat_date, sizeof request->chat_date, "%Y-%m-%d", &chat.now);

@@ -286,7 +286,7 @@ CHATS = {
             ]
         },
         "".join(
-            f"<s>{role}\na\nb</s>" for role in ("system", "developer", "user", "assistant", "tool")
+            f"<s>{role}\na\nb</s>" for role in ("system", "system", "user", "assistant", "tool")
         )
         + "<s>assistant\n",
     ),
