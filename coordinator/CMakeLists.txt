@@ -20,8 +20,7 @@ add_library(lks_coordinator STATIC
             runtime.c runtime_recover.c runtime_start.c service.c sink.c synthetic.c usage.c
             bench/bench.c bench/client.c bench/dataset.c bench/lengths.c bench/remote.c bench/reply.c bench/report.c
             bench/rows.c bench/workload.c
-            generate/batch.c generate/chat.c generate/conversation.c generate/generate.c
-            generate/repeats.c generate/result.c generate/resume.c generate/settings.c
+            generate/defaults.c
             verify/probes.c verify/speculation.c verify/traffic.c verify/verify.c)
 target_link_libraries(lks_coordinator
                       PUBLIC lks_engine lks_model lks_text PkgConfig::JANSSON
@@ -31,3 +30,4 @@ target_link_libraries(lks_coordinator
 add_subdirectory(grpc)
 add_subdirectory(http)
 add_subdirectory(serve)
+add_subdirectory(generate)

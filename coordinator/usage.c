@@ -1,6 +1,6 @@
 /* The mistakes in a command line that show without the model or the machine. */
 #include "coordinator/bench/rows.h"
-#include "coordinator/generate/batch.h"
+#include "coordinator/generate/defaults.h"
 #include "coordinator/limits.h"
 
 static lks_status check_fields(const lks_generate_options *generate, json_t *fields, lks_error *err)

@@ -12,7 +12,7 @@ add_library(lks_arguments STATIC arguments.c commands.c flag_table.c)
 target_link_libraries(lks_arguments PUBLIC lks_launch lks_coordinator lks_serve)
 
 add_executable(lockstep main.c rank.c)
-target_link_libraries(lockstep PRIVATE lks_arguments lks_doctor lks_worker lks_version MPI::MPI_C)
+target_link_libraries(lockstep PRIVATE lks_arguments lks_doctor lks_generate lks_worker lks_version MPI::MPI_C)
 
 # The program loads these at run time.
 foreach(module lockstep_cuda lockstep_nccl)

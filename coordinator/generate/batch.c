@@ -5,61 +5,55 @@
 #include <sys/queue.h>
 
 #include "coordinator/fingerprint.h"
-#include "coordinator/generate/conversation.h"
 #include "coordinator/generate/repeats.h"
-#include "coordinator/generate/result.h"
 
 enum {
-    DEFAULT_MAX_TOKENS = 256,
     /* Reading pauses at each of these, so a slow request or reader cannot fill the memory. */
     MIN_OPEN_CHOICES = 256, /* or twice the sequences of a step */
     MAX_HELD_REQUESTS = 1 << 16,
     MAX_HELD_BYTES = 256 << 20,
 };
 
-static const char *const own_fields[] = {"id", "prompt", "messages", NULL};
+typedef struct entry entry;
 
-typedef struct entry {
+/* The context of one request's deltas. */
+typedef struct {
+    entry *entry;
+    size_t index;
+} submission;
+
+struct entry {
     STAILQ_ENTRY(entry) link;
     lks_batch *batch;
-    uint64_t line; /* 0 for the command line's prompt */
-    char *id;      /* as JSON; NULL if the line could not be read */
-    char *error;   /* or NULL */
-    lks_request request;
-    lks_answer answer;
-    bool drawn_seed;
+    const lks_batch_format *format;
+    lks_batch_item item;
+    submission *submissions;
+    size_t n_open;      /* of those */
     lks_kept kept;      /* its lines in the resumed file */
     bool settled;       /* those stand, so it neither runs nor is written */
     size_t bytes;       /* roughly what it holds */
-    int32_t next_index; /* the choice to write next */
+    int32_t next_index; /* the result to write next */
     size_t shown;       /* of that choice's text, in plain mode */
-} entry;
+};
 
 struct lks_batch {
     lks_service *service;
-    const lks_runtime *runtime;
-    const lks_generate_options *options;
-    json_t *defaults;
+    lks_batch_setup setup;
     bool plain;
     lks_resume *resume;
+    const lks_batch_format *format; /* of the latest line; NULL before the first */
     STAILQ_HEAD(, entry) entries;
     size_t held_bytes;
     lks_repeats repeats;
     lks_batch_totals totals;
 };
 
-lks_batch *lks_batch_create(lks_service *service, const lks_runtime *runtime,
-                            const lks_generate_options *options, json_t *defaults, bool plain,
+lks_batch *lks_batch_create(lks_service *service, const lks_batch_setup *setup, bool plain,
                             lks_resume *resume)
 {
     lks_batch *batch = lks_alloc(1, sizeof *batch);
 
-    *batch = (lks_batch){.service = service,
-                         .runtime = runtime,
-                         .options = options,
-                         .defaults = defaults,
-                         .plain = plain,
-                         .resume = resume};
+    *batch = (lks_batch){.service = service, .setup = *setup, .plain = plain, .resume = resume};
     STAILQ_INIT(&batch->entries);
     return batch;
 }
@@ -71,10 +65,10 @@ static void remove_first(lks_batch *batch)
     STAILQ_REMOVE_HEAD(&batch->entries, link);
     batch->held_bytes -= e->bytes;
     batch->totals.taken++;
-    lks_request_free(&e->request);
-    lks_answer_free(&e->answer);
-    free(e->id);
-    free(e->error);
+    e->format->free(&e->item);
+    free(e->item.id);
+    free(e->item.error);
+    free(e->submissions);
     free(e);
 }
 
@@ -88,36 +82,11 @@ void lks_batch_destroy(lks_batch *batch)
     free(batch);
 }
 
-lks_status lks_batch_read_flags(const lks_generate_options *options, json_t *defaults,
-                                lks_error *err)
-{
-    for (size_t i = 0; i < options->n_fields; i++)
-        LKS_TRY(
-            lks_request_add_flag(defaults, options->fields[i].name, options->fields[i].text, err));
-    return LKS_OK;
-}
-
-lks_status lks_batch_check_defaults(json_t *defaults, const lks_assets *assets, lks_error *err)
-{
-    const lks_engine_config roomy = {
-        .vocab = assets->vocab, .max_model_len = INT32_MAX, .n_pages = INT32_MAX, .page_size = 1};
-    lks_request request;
-
-    lks_request_init(&request, assets);
-    LKS_PUSH(&request.prompt, 0);
-
-    lks_status rc = lks_request_read(&request, defaults, own_fields, err);
-
-    if (rc == LKS_OK)
-        rc = lks_request_complete(&request, &roomy, DEFAULT_MAX_TOKENS, err);
-    lks_request_free(&request);
-    return rc;
-}
-
 bool lks_batch_has_room(const lks_batch *batch)
 {
     const lks_scheduler_load load = lks_service_get_load(batch->service);
-    const size_t most = LKS_MAX(2 * (size_t)batch->runtime->capacity.max_seqs, MIN_OPEN_CHOICES);
+    const size_t most =
+        LKS_MAX(2 * (size_t)batch->setup.runtime->capacity.max_seqs, MIN_OPEN_CHOICES);
 
     return load.running + load.waiting < most && batch->held_bytes < MAX_HELD_BYTES &&
            batch->totals.added - batch->totals.taken < MAX_HELD_REQUESTS;
@@ -135,28 +104,38 @@ static size_t scores_bytes(int32_t count, int32_t alternatives)
            (sizeof(lks_score) + (size_t)LKS_MAX(alternatives, 0) * sizeof(lks_alternative));
 }
 
-static void set_error(entry *e, const char *cause)
+static void set_error(entry *e, const lks_error *cause)
 {
-    if (e->error)
+    lks_batch_item *item = &e->item;
+
+    if (item->error)
         return;
-    e->error = e->line ? lks_format("line %" PRIu64 ": %s", e->line, cause) : lks_strdup(cause);
+    item->error = lks_memdup(cause, sizeof *cause);
+    hold(e, sizeof *cause);
+    if (item->line)
+        lks_error_wrap(item->error, "line %" PRIu64, item->line);
 }
 
 static void on_delta(void *context, const lks_delta *delta)
 {
-    entry *e = context;
+    const submission *s = context;
+    entry *e = s->entry;
+    const lks_sampling *sampling = &e->item.requests[s->index].sampling;
     lks_batch_totals *totals = &e->batch->totals;
+    lks_error failure;
 
-    lks_answer_add(&e->answer, delta);
-    hold(e, delta->text_size + scores_bytes(delta->n_tokens, e->request.sampling.logprobs) +
-                scores_bytes(delta->n_scores, e->request.sampling.prompt_logprobs));
+    e->format->gather(&e->item, s->index, delta);
+    hold(e, delta->text_size + scores_bytes(delta->n_tokens, sampling->logprobs) +
+                scores_bytes(delta->n_scores, sampling->prompt_logprobs));
     totals->output_tokens += (uint64_t)delta->n_tokens;
     lks_acceptance_add(&totals->acceptance, delta->n_drafts, delta->n_accepted, delta->n_tokens);
-    if (lks_finish_error(delta->finish))
-        set_error(e, lks_finish_error(delta->finish));
+    if (lks_finish_error(delta->finish)) {
+        lks_error_set(&failure, LKS_EWORKER, "%s", lks_finish_error(delta->finish));
+        set_error(e, &failure);
+    }
     if (delta->last) {
-        totals->finished++;
-        totals->cached_tokens += (uint64_t)e->answer.cached_tokens;
+        totals->finished += --e->n_open == 0;
+        totals->cached_tokens += (uint64_t)e->item.answers[s->index].cached_tokens;
     }
 }
 
@@ -165,66 +144,31 @@ static entry *add_entry(lks_batch *batch, uint64_t line)
     entry *e = lks_alloc(1, sizeof *e);
 
     e->batch = batch;
-    e->line = line;
-    lks_request_init(&e->request, batch->runtime->assets);
+    e->format = batch->format ? batch->format : &lks_native_format;
+    e->item = (lks_batch_item){.setup = &batch->setup, .line = line};
     STAILQ_INSERT_TAIL(&batch->entries, e, link);
     batch->totals.added++;
     return e;
 }
 
-static void set_id(entry *e, const json_t *fields)
-{
-    const json_t *id = json_object_get(fields, "id");
-
-    e->id = id && !json_is_null(id) ? json_dumps(id, JSON_ENCODE_ANY)
-                                    : lks_format("%" PRIu64, LKS_MAX(e->line, 1));
-}
-
-/* Under --chat. Token ids and a line's own messages stay as they are. */
-static void turn_prompt_into_messages(const lks_batch *batch, json_t *fields)
-{
-    const json_t *prompt = json_object_get(fields, "prompt");
-
-    if (!json_is_string(prompt) || lks_is_given(json_object_get(fields, "messages")))
-        return;
-
-    json_t *messages = lks_conversation_start(batch->options->system_prompt);
-
-    lks_conversation_add(messages, "user", json_string_value(prompt), json_string_length(prompt));
-    json_object_set_new(fields, "messages", messages);
-    json_object_del(fields, "prompt");
-}
-
-static lks_status read_request(entry *e, json_t *fields, lks_error *err)
-{
-    lks_batch *batch = e->batch;
-    lks_request *request = &e->request;
-
-    set_id(e, fields);
-    LKS_TRY(lks_request_read(request, batch->defaults, own_fields, err));
-    LKS_TRY(lks_request_read(request, fields, own_fields, err));
-    if (batch->options->chat)
-        turn_prompt_into_messages(batch, fields);
-    LKS_TRY(lks_request_set_input(request, batch->runtime->assets, fields, err));
-    e->drawn_seed = !request->has_seed;
-    request->priority = 0; /* Whatever passed an earlier line would only wait for it in memory. */
-    return lks_request_complete(request, &batch->runtime->capacity, DEFAULT_MAX_TOKENS, err);
-}
-
 static lks_status submit(entry *e, lks_error *err)
 {
     lks_batch *batch = e->batch;
-    const lks_request *request = &e->request;
 
-    lks_answer_init(&e->answer, request->n);
-    for (int32_t i = 0; i < request->n && request->echoed.size > 0; i++) {
-        lks_buf_add(&e->answer.choices[i].text, request->echoed.data, request->echoed.size);
-        hold(e, request->echoed.size);
+    e->submissions = lks_alloc(e->item.n_requests, sizeof *e->submissions);
+    for (size_t i = 0; i < e->item.n_requests; i++) {
+        lks_request *request = &e->item.requests[i];
+
+        request->priority = 0; /* Whatever passed an earlier line would only wait for it. */
+        e->submissions[i] = (submission){e, i};
+        LKS_TRY(
+            lks_service_submit(batch->service, request, on_delta, &e->submissions[i], NULL, err));
+        e->n_open++;
+        hold(e,
+             request->prompt.count * sizeof(int32_t) + (size_t)request->n * request->echoed.size);
+        batch->totals.prompt_tokens += request->prompt.count;
+        batch->totals.seed = request->sampling.seed;
     }
-    LKS_TRY(lks_service_submit(batch->service, request, on_delta, e, NULL, err));
-    hold(e, request->prompt.count * sizeof(int32_t));
-    batch->totals.prompt_tokens += request->prompt.count;
-    batch->totals.seed = request->sampling.seed;
     return LKS_OK;
 }
 
@@ -236,10 +180,24 @@ lks_status lks_batch_add_prompt(lks_batch *batch, const char *prompt, lks_error 
         return lks_fail(err, LKS_EINVAL, "the prompt is not valid UTF-8");
 
     entry *e = add_entry(batch, 0);
-    const lks_status rc = read_request(e, fields, err);
+    const lks_status rc = e->format->read(&e->item, fields, err);
 
     json_decref(fields);
     return rc == LKS_OK ? submit(e, err) : rc;
+}
+
+/* A line that is no JSON object is answered in the format of the line before it. */
+static void choose_format(entry *e, const lks_line *line, const json_t *fields)
+{
+    static const char mark[] = "\"custom_id\"";
+    const bool own = json_object_get(fields, "prompt") || json_object_get(fields, "messages");
+    const bool openai = json_object_get(fields, "body") || json_object_get(fields, "custom_id");
+
+    if (json_is_object(fields))
+        e->format = openai && !own ? &lks_openai_format : &lks_native_format;
+    else if (!e->batch->format && memmem(line->text, line->size, mark, strlen(mark)))
+        e->format = &lks_openai_format;
+    e->batch->format = e->format;
 }
 
 static lks_status refuse_json(entry *e, const lks_line *line, const json_error_t *cause,
@@ -249,8 +207,12 @@ static lks_status refuse_json(entry *e, const lks_line *line, const json_error_t
     json_t *lenient = json_loadb(line->text, line->size, JSON_DECODE_INT_AS_REAL, NULL);
     const char *advice = "";
 
-    if (json_is_string(json_object_get(lenient, "id")))
-        set_id(e, lenient);
+    choose_format(e, line, lenient);
+
+    const json_t *id = json_object_get(lenient, e->format->id_field);
+
+    if (json_is_string(id))
+        e->item.id = json_dumps(id, JSON_ENCODE_ANY);
     json_decref(lenient);
     if (json_error_code(cause) == json_error_numeric_overflow)
         advice = "; integers must fit in 64 bits with a sign";
@@ -275,53 +237,50 @@ static lks_status read_line(entry *e, const lks_line *line, lks_error *err)
 
     if (!fields)
         return refuse_json(e, line, &cause, err);
+    choose_format(e, line, fields);
 
-    const lks_status rc = read_request(e, fields, err);
+    const json_t *id = json_object_get(fields, e->format->id_field);
+
+    if (lks_is_given(id))
+        e->item.id = json_dumps(id, JSON_ENCODE_ANY);
+
+    const lks_status rc = e->format->read(&e->item, fields, err);
 
     json_decref(fields);
     return rc;
 }
 
-static const char *id_of(const entry *e)
-{
-    return e->id ? e->id : "null";
-}
-
 static lks_status claim_results(entry *e, lks_error *err)
 {
+    lks_batch_item *item = &e->item;
     const lks_fingerprint fingerprint =
-        lks_reply_fingerprint(e->batch->runtime, e->request.chat_date);
-    const lks_claim claim = {.line = e->line,
-                             .id = id_of(e),
-                             .refusal = e->error,
-                             .request = &e->request,
-                             .drawn_seed = e->drawn_seed,
-                             .fingerprint = fingerprint.text};
+        lks_reply_fingerprint(item->setup->runtime, item->error ? "" : item->requests->chat_date);
     const lks_kept *kept = &e->kept;
 
-    LKS_TRY(lks_resume_claim(e->batch->resume, &claim, &e->kept, err));
+    LKS_TRY(lks_resume_claim(e->batch->resume, item, fingerprint.text, &e->kept, err));
 
-    /* An error stands only while its request is refused. One that struck as it ran may not recur.
-     */
-    const bool whole = e->error ? kept->count > 0 : !kept->error && kept->count == e->request.n;
+    /* An error stands only while its request is refused: one from the workers may not recur. */
+    const bool whole =
+        item->error ? kept->count > 0 : !kept->error && kept->count == item->n_results;
 
     e->settled = whole && !kept->recompute;
     e->batch->totals.kept += whole;
     if (whole && !kept->error) {
-        free(e->error);
-        e->error = NULL;
+        free(item->error);
+        item->error = NULL;
     }
     return LKS_OK;
 }
 
-static void note_repeat(const entry *e)
+static void note_repeats(const entry *e)
 {
+    const lks_batch_item *item = &e->item;
     lks_batch_totals *totals = &e->batch->totals;
 
-    if (e->drawn_seed || totals->repeated_line)
-        return;
-    totals->repeated_from = lks_repeats_add(&e->batch->repeats, &e->request, e->line);
-    totals->repeated_line = totals->repeated_from ? e->line : 0;
+    for (size_t i = 0; i < item->n_requests && !item->drawn_seed && !totals->repeated_line; i++) {
+        totals->repeated_from = lks_repeats_add(&e->batch->repeats, &item->requests[i], item->line);
+        totals->repeated_line = totals->repeated_from ? item->line : 0;
+    }
 }
 
 lks_status lks_batch_add_line(lks_batch *batch, const lks_line *line, lks_error *err)
@@ -331,26 +290,24 @@ lks_status lks_batch_add_line(lks_batch *batch, const lks_line *line, lks_error 
 
     hold(e, line->size);
     if (read_line(e, line, &refusal) == LKS_OK)
-        note_repeat(e);
+        note_repeats(e);
     else
-        set_error(e, refusal.message);
+        set_error(e, &refusal);
     if (batch->resume)
         LKS_TRY(claim_results(e, err));
-    if (!e->error && !e->settled) {
-        if (submit(e, &refusal) == LKS_OK)
-            return LKS_OK;
-        set_error(e, refusal.message);
+    if (!e->item.error && !e->settled && submit(e, &refusal) != LKS_OK)
+        set_error(e, &refusal);
+    if (e->n_open == 0) {
+        e->format->free(&e->item);
+        batch->totals.finished++;
     }
-    lks_request_free(&e->request);
-    e->answer.complete = true;
-    batch->totals.finished++;
     return LKS_OK;
 }
 
 /* Choices come one after another, with a blank line between them. */
 static bool take_text(entry *e, lks_buf *out)
 {
-    const lks_choice *choice = &e->answer.choices[e->next_index];
+    const lks_choice *choice = &e->item.answers->choices[e->next_index];
     const size_t fresh = choice->text.size - e->shown;
 
     if (fresh > 0)
@@ -359,23 +316,35 @@ static bool take_text(entry *e, lks_buf *out)
     if (choice->finish == LKS_REASON_NONE)
         return fresh > 0;
     e->shown = 0;
-    lks_buf_puts(out, ++e->next_index < e->answer.n ? "\n\n" : "\n");
+    lks_buf_puts(out, ++e->next_index < e->item.n_results ? "\n\n" : "\n");
     return true;
 }
 
 static bool take_line(entry *e, lks_buf *out)
 {
-    if (!e->answer.complete)
+    if (e->n_open > 0)
         return false;
-    if (e->settled) {
-        e->next_index = e->answer.n;
-    } else if (e->error) {
-        lks_error_line(out, id_of(e), e->error);
-        e->next_index = e->answer.n;
-    } else {
-        lks_result_line(out, e->id, &e->request, &e->answer, e->next_index++, e->batch->runtime);
+    if (!e->settled && !e->item.error) {
+        e->format->write_result(&e->item, e->next_index++, out);
+        return true;
     }
+    if (!e->settled)
+        e->format->write_error(&e->item, out);
+    e->next_index = e->item.n_results;
     return true;
+}
+
+/* For a line that the resumed file has a place for. */
+static lks_status leave_to_resume(entry *e, lks_buf *line, lks_error *err)
+{
+    lks_resume *resume = e->batch->resume;
+
+    if (e->kept.error)
+        lks_resume_amend(resume, &e->kept, line);
+    else
+        LKS_TRY(lks_resume_skip(resume, &e->kept, line, e->kept.recompute || e->item.error, err));
+    lks_buf_truncate(line, 0);
+    return LKS_OK;
 }
 
 lks_status lks_batch_take(lks_batch *batch, lks_buf *out, bool *taken, lks_error *failure,
@@ -387,19 +356,14 @@ lks_status lks_batch_take(lks_batch *batch, lks_buf *out, bool *taken, lks_error
     *taken = e && (batch->plain ? take_text(e, out) : take_line(e, out));
     if (!*taken)
         return LKS_OK;
-    if (!e->settled && e->kept.count > 0) {
-        if (e->kept.error)
-            lks_resume_amend(batch->resume, &e->kept, out);
-        else
-            LKS_TRY(
-                lks_resume_skip(batch->resume, &e->kept, out, e->kept.recompute || e->error, err));
-        lks_buf_truncate(out, 0);
-    }
-    if (e->next_index < e->answer.n)
+    if (!e->settled && e->kept.count > 0)
+        LKS_TRY(leave_to_resume(e, out, err));
+    if (e->next_index < e->item.n_results)
         return LKS_OK;
-    if (e->error)
-        lks_error_set(failure, LKS_EINVAL, "%s", e->error);
-    batch->totals.failed += e->error != NULL;
+    if (e->item.error) {
+        *failure = *e->item.error;
+        batch->totals.failed++;
+    }
     remove_first(batch);
     return LKS_OK;
 }

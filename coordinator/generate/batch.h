@@ -3,7 +3,7 @@
 #pragma once
 
 #include "coordinator/acceptance.h"
-#include "coordinator/commands.h"
+#include "coordinator/generate/format.h"
 #include "coordinator/generate/resume.h"
 #include "coordinator/lines.h"
 #include "coordinator/service.h"
@@ -20,21 +20,13 @@ typedef struct {
     lks_acceptance acceptance;
 } lks_batch_totals;
 
-/* `defaults` holds the fields that a request does not set. With `plain`, the output is the text
- * alone, as it grows. `resume` may be NULL. All are borrowed. */
-lks_batch *lks_batch_create(lks_service *service, const lks_runtime *runtime,
-                            const lks_generate_options *options, json_t *defaults, bool plain,
+/* With `plain`, the output is the text alone, as it grows. `resume` may be NULL. All but *setup
+ * itself is borrowed. */
+lks_batch *lks_batch_create(lks_service *service, const lks_batch_setup *setup, bool plain,
                             lks_resume *resume);
 
 /* Accepts NULL. The service must not be pumped afterwards. */
 void lks_batch_destroy(lks_batch *batch);
-
-/* Adds the fields that were given as flags to `defaults`. */
-lks_status lks_batch_read_flags(const lks_generate_options *options, json_t *defaults,
-                                lks_error *err);
-
-/* Checks the defaults on their own, which needs neither the tokenizer nor the workers. */
-lks_status lks_batch_check_defaults(json_t *defaults, const lks_assets *assets, lks_error *err);
 
 /* Whether to read on: there is enough to keep the engine busy, and never much more. */
 bool lks_batch_has_room(const lks_batch *batch);

@@ -9,12 +9,14 @@
 
 #include "base/log.h"
 #include "coordinator/commands.h"
-#include "coordinator/generate/batch.h"
 #include "coordinator/generate/conversation.h"
+#include "coordinator/generate/defaults.h"
+#include "coordinator/service.h"
+#include "text/utf8.h"
 
 enum { PASTE_MS = 20 }; /* Lines that follow each other this closely are one message. */
 
-static const char clear_command[] = "/clear";
+static const char clear_command[] = "/clear", byte_order_mark[] = "\xef\xbb\xbf";
 
 typedef struct {
     const lks_generate_options *options;
@@ -168,6 +170,8 @@ static lks_status stream_answer(chat *c, const lks_request *request, lks_ticket 
         lks_service_cancel(c->service, ticket);
     if (putchar('\n') == EOF || fflush(stdout) != 0 || ferror(stdout))
         return lks_fail(err, LKS_EIO, "cannot write to standard output");
+    if (!c->interactive && lks_finish_error(c->finish))
+        return lks_fail(err, LKS_EWORKER, "the answer broke off: %s", lks_finish_error(c->finish));
     if (!c->answering)
         explain_ending(c, request);
     lks_conversation_add(c->messages, "assistant", c->answer.data, c->answer.size);
@@ -213,6 +217,10 @@ static lks_status converse(chat *c, lks_error *err)
         LKS_TRY(await_message(c, &size, err));
         if (size == 0)
             return LKS_OK;
+        if (lks_text_starts_with(lks_buf_text(&c->input), lks_text_of(byte_order_mark))) {
+            lks_buf_drop(&c->input, strlen(byte_order_mark));
+            size -= strlen(byte_order_mark);
+        }
 
         const char *text = c->input.data;
         size_t length = size;

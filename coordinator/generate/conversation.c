@@ -25,6 +25,15 @@ json_t *lks_conversation_start(const char *system_prompt)
     return messages;
 }
 
+void lks_conversation_lead(json_t *messages, const char *system_prompt)
+{
+    const char *role = json_string_value(json_object_get(json_array_get(messages, 0), "role"));
+
+    if (system_prompt && role && strcmp(role, "system") != 0 && strcmp(role, "developer") != 0)
+        json_array_insert_new(messages, 0,
+                              json_pack("{ss ss}", "role", "system", "content", system_prompt));
+}
+
 bool lks_conversation_add(json_t *messages, const char *role, const char *text, size_t size)
 {
     json_t *message = json_pack("{ss ss%}", "role", role, "content", size ? text : "", size);

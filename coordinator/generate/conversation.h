@@ -12,5 +12,9 @@ lks_status lks_conversation_check(const lks_assets *assets, const char *system_p
 /* It holds the checked `system_prompt`, if there is one. The caller owns it. */
 json_t *lks_conversation_start(const char *system_prompt);
 
+/* Puts the checked `system_prompt` before a request's own messages, unless it is NULL or they start
+ * with one. Anything that is no list of messages stays as it is. */
+void lks_conversation_lead(json_t *messages, const char *system_prompt);
+
 /* False, and nothing is added, unless the text is UTF-8. */
 bool lks_conversation_add(json_t *messages, const char *role, const char *text, size_t size);

@@ -10,6 +10,7 @@
 #include "coordinator/commands.h"
 #include "coordinator/generate/batch.h"
 #include "coordinator/generate/conversation.h"
+#include "coordinator/generate/defaults.h"
 #include "coordinator/sink.h"
 
 enum {
@@ -134,8 +135,9 @@ static lks_status prepare(generation *g, const lks_options *options, const lks_l
     if (generate->input) /* Midnight must not change what a batch's prompts say. */
         lks_assets_pin_date(&g->assets);
     g->service = lks_service_create(g->runtime);
-    g->batch = lks_batch_create(g->service, g->runtime, generate, g->defaults, is_plain(generate),
-                                g->resume);
+    g->batch = lks_batch_create(
+        g->service, &(lks_batch_setup){g->runtime, generate, options->model, g->defaults},
+        is_plain(generate), g->resume);
     /* mpirun kills its job a second after a signal, which leaves no time to drain. */
     if (generate->input && !launcher->only_group)
         g->signals = lks_runtime_take_signals(g->runtime);

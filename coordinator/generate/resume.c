@@ -30,6 +30,7 @@ struct lks_resume {
     size_t mapped, size;
     size_t recompute_from; /* an offset */
     lks_file_position unclaimed;
+    const char *fingerprint; /* of the request that is claiming its lines */
     LKS_VEC(amendment) amendments;
     uint64_t n_foreign;  /* lines of another fingerprint, kept under `mixed` */
     lks_error first_odd; /* of those, the first that its request no longer matches */
@@ -49,6 +50,18 @@ static const char *string_of(const json_t *line, const char *name)
     return json_string_value(json_object_get(line, name));
 }
 
+/* What is checked of a line in OpenAI's format, by the names that the native one has for it. */
+static json_t *from_openai(const json_t *line)
+{
+    const json_t *body = json_object_get(json_object_get(line, "response"), "body");
+
+    return json_pack("{sO sO sO* sO* sO*}", "id", json_object_get(line, "custom_id"), "digest",
+                     json_object_get(line, "id"), "error",
+                     json_object_get(json_object_get(line, "error"), "message"), "fingerprint",
+                     json_object_get(body, "system_fingerprint"), "chat_template_date",
+                     json_object_get(body, "chat_template_date"));
+}
+
 /* NULL unless the text is a result or an error line. */
 static json_t *parse(const char *text, size_t size)
 {
@@ -57,8 +70,11 @@ static json_t *parse(const char *text, size_t size)
     if (json_object_get(line, "id") && (json_is_array(json_object_get(line, "token_ids")) ||
                                         json_is_string(json_object_get(line, "error"))))
         return line;
+
+    json_t *converted = json_object_get(line, "response") ? from_openai(line) : NULL;
+
     json_decref(line);
-    return NULL;
+    return converted;
 }
 
 /* Moves past blank lines, and returns whether there is more. */
@@ -214,6 +230,11 @@ lks_status lks_resume_set_date(const lks_resume *r, lks_assets *assets, lks_erro
     return rc;
 }
 
+static const char *id_of(const lks_batch_item *item)
+{
+    return item->id ? item->id : "null";
+}
+
 static bool has_id(const json_t *line, const char *id)
 {
     char *text = json_dumps(json_object_get(line, "id"), JSON_ENCODE_ANY);
@@ -233,37 +254,45 @@ static bool has_tokens(const json_t *list, const lks_token_list *tokens)
 }
 
 /* What rules out that a line is this choice's, whichever model made it; or NULL. */
-static const char *find_other_request(const json_t *line, const lks_claim *claim, int32_t index)
+static const char *find_other_request(const json_t *line, const lks_batch_item *item, int32_t index)
 {
     const json_t *choice = json_object_get(line, "index");
+    const char *digest = string_of(line, "digest");
     const bool error = string_of(line, "error");
 
     /* A line that could not be read had no id. */
-    if (!has_id(line, claim->id) && !(error && has_id(line, "null")))
+    if (!has_id(line, id_of(item)) && !(error && has_id(line, "null")))
         return "the id differs";
     if (error)
         return index == 0 ? NULL : "it is an error";
-    if (claim->refusal)
+    if (item->error)
         return NULL;
-    if (!choice != (claim->request->n == 1) || json_integer_value(choice) != index)
+    if (!digest != !item->digest)
+        return "the one is in OpenAI's format, and the other is not";
+    if (digest)
+        return strcmp(digest, item->digest) == 0 ? NULL
+                                                 : "its body, or a flag that it takes, differs";
+    if (!choice != (item->requests->n == 1) || json_integer_value(choice) != index)
         return "n differs";
     if ((uint64_t)json_integer_value(json_object_get(line, "seed")) !=
-        claim->request->sampling.seed)
+        item->requests->sampling.seed)
         return "the seed differs";
     return NULL;
 }
 
 /* The same for what another model or release could explain, by its tokenizer, template, defaults
  * or checks. */
-static const char *find_other_settings(const json_t *line, const lks_claim *claim)
+static const char *find_other_settings(const json_t *line, const lks_batch_item *item)
 {
-    const lks_request *request = claim->request;
+    const lks_request *request = item->requests;
     const char *reason = string_of(line, "finish_reason");
     const char *settings = string_of(line, "settings_hash");
     const int64_t length = (int64_t)json_array_size(json_object_get(line, "token_ids"));
 
-    if (claim->refusal)
+    if (item->error)
         return "that request is now refused";
+    if (item->digest)
+        return NULL;
     if (!has_tokens(json_object_get(line, "prompt_token_ids"), &request->prompt))
         return request->chat_date[0] && !string_of(line, "chat_template_date")
                    ? "the prompt's tokens differ (give the day of the first run with "
@@ -278,63 +307,62 @@ static const char *find_other_settings(const json_t *line, const lks_claim *clai
     return NULL;
 }
 
-static void describe_mismatch(const lks_claim *claim, const char *difference, lks_error *out)
+static void describe_mismatch(const lks_batch_item *item, const char *difference, lks_error *out)
 {
     lks_error_set(out, LKS_EEXIST,
                   "is not the result of line %" PRIu64 " of the input (id %.100s): %s%s%.300s",
-                  claim->line, claim->id, difference, claim->refusal ? "; " : "",
-                  claim->refusal ? claim->refusal : "");
+                  item->line, id_of(item), difference, item->error ? "; " : "",
+                  item->error ? item->error->message : "");
 }
 
-static lks_status refuse_mismatch(const lks_resume *r, const lks_claim *claim,
+static lks_status refuse_mismatch(const lks_resume *r, const lks_batch_item *item,
                                   const char *difference, const char *remedy, lks_error *err)
 {
     lks_error why;
 
-    describe_mismatch(claim, difference, &why);
+    describe_mismatch(item, difference, &why);
     return refuse(r, r->unclaimed.number, why.message, remedy, err);
 }
 
-static lks_status refuse_fingerprint(const lks_resume *r, const json_t *line,
-                                     const lks_claim *claim, lks_error *err)
+static lks_status refuse_fingerprint(const lks_resume *r, const json_t *line, lks_error *err)
 {
     lks_error why;
 
     lks_error_set(&why, LKS_EEXIST,
                   "has the fingerprint %.40s, and this run gives it %s: the model's files, dtype, "
                   "device, build, --chat-template-date or another option that changes bits differs",
-                  string_of(line, "fingerprint"), claim->fingerprint);
+                  string_of(line, "fingerprint"), r->fingerprint);
     return refuse(r, r->unclaimed.number, why.message, OR_MIX, err);
 }
 
 /* For the line just taken. */
-static lks_status check_line(lks_resume *r, const json_t *line, const lks_claim *claim,
+static lks_status check_line(lks_resume *r, const json_t *line, const lks_batch_item *item,
                              int32_t index, lks_error *err)
 {
     const char *fingerprint = string_of(line, "fingerprint");
-    const char *other = find_other_request(line, claim, index);
+    const char *other = find_other_request(line, item, index);
 
     /* A request that can no longer be read has lost its id too, which is not the cause. */
-    if (other && !(claim->refusal && !r->mixed && !string_of(line, "error")))
-        return refuse_mismatch(r, claim, other, START_AGAIN, err);
+    if (other && !(item->error && !r->mixed && !string_of(line, "error")))
+        return refuse_mismatch(r, item, other, START_AGAIN, err);
     if (string_of(line, "error"))
         return LKS_OK;
 
-    const bool own = fingerprint && !claim->refusal && strcmp(fingerprint, claim->fingerprint) == 0;
-    const char *difference = find_other_settings(line, claim);
+    const bool own = fingerprint && !item->error && strcmp(fingerprint, r->fingerprint) == 0;
+    const char *difference = find_other_settings(line, item);
 
     if (!own && r->mixed) {
         r->n_foreign++;
         if (difference && r->first_odd.status == LKS_OK) {
-            describe_mismatch(claim, difference, &r->first_odd);
+            describe_mismatch(item, difference, &r->first_odd);
             r->first_odd_line = r->unclaimed.number;
         }
         return LKS_OK;
     }
-    if (!own && fingerprint && !claim->refusal)
-        return refuse_fingerprint(r, line, claim, err);
+    if (!own && fingerprint && !item->error)
+        return refuse_fingerprint(r, line, err);
     if (difference)
-        return refuse_mismatch(r, claim, difference,
+        return refuse_mismatch(r, item, difference,
                                fingerprint ? START_AGAIN
                                            : START_AGAIN ". After an upgrade, "
                                                          "--allow-mixed-fingerprints "
@@ -344,12 +372,12 @@ static lks_status check_line(lks_resume *r, const json_t *line, const lks_claim 
 }
 
 /* Whether the next line is a further choice. A request that is refused has no n to go by. */
-static bool has_choice(lks_resume *r, const lks_claim *claim, const lks_kept *kept)
+static bool has_choice(lks_resume *r, const lks_batch_item *item, const lks_kept *kept)
 {
     if (kept->error || !has_line(r, &r->unclaimed))
         return false;
-    if (kept->count == 0 || !claim->refusal)
-        return kept->count < (claim->refusal ? 1 : claim->request->n);
+    if (kept->count == 0 || !item->error)
+        return kept->count < (item->error ? 1 : item->n_results);
 
     lks_file_position at = r->unclaimed;
     lks_error ignored;
@@ -363,30 +391,33 @@ static bool has_choice(lks_resume *r, const lks_claim *claim, const lks_kept *ke
     return more;
 }
 
-static lks_status claim_line(lks_resume *r, const lks_claim *claim, lks_kept *kept, lks_error *err)
+static lks_status claim_line(lks_resume *r, const lks_batch_item *item, lks_kept *kept,
+                             lks_error *err)
 {
     json_t *line;
 
     LKS_TRY(take_line(r, &r->unclaimed, &line, err));
     kept->end = r->unclaimed.offset;
     kept->error = string_of(line, "error");
-    if (kept->count == 0 && !kept->error && !claim->refusal && claim->drawn_seed)
-        claim->request->sampling.seed = (uint64_t)json_integer_value(json_object_get(line, "seed"));
+    if (kept->count == 0 && !kept->error && !item->error && item->drawn_seed)
+        item->requests->sampling.seed = (uint64_t)json_integer_value(json_object_get(line, "seed"));
     kept->recompute |= !kept->error && !r->mixed && !string_of(line, "fingerprint") &&
                        kept->end > r->recompute_from;
 
-    const lks_status rc = check_line(r, line, claim, kept->count++, err);
+    const lks_status rc = check_line(r, line, item, kept->count++, err);
 
     json_decref(line);
     return rc;
 }
 
-lks_status lks_resume_claim(lks_resume *r, const lks_claim *claim, lks_kept *kept, lks_error *err)
+lks_status lks_resume_claim(lks_resume *r, const lks_batch_item *item, const char *fingerprint,
+                            lks_kept *kept, lks_error *err)
 {
     has_line(r, &r->unclaimed);
+    r->fingerprint = fingerprint;
     *kept = (lks_kept){.next = r->unclaimed};
-    while (has_choice(r, claim, kept))
-        LKS_TRY(claim_line(r, claim, kept, err));
+    while (has_choice(r, item, kept))
+        LKS_TRY(claim_line(r, item, kept, err));
     return LKS_OK;
 }
 

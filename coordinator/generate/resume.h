@@ -2,11 +2,12 @@
  * the requests of this one. One thread only.
  *
  * A result is checked by its fingerprint, by what it repeats of its request, and by a hash of the
- * rest (settings.h). If the last few have no fingerprint, they are computed again from their seeds,
- * and must come out the same. Every refusal is LKS_EEXIST, and names the line. */
+ * rest (settings.h, or in OpenAI's format its id). If the last few have no fingerprint, they are
+ * computed again from their seeds, and must come out the same. Every refusal is LKS_EEXIST, and
+ * names the line. */
 #pragma once
 
-#include "coordinator/request.h"
+#include "coordinator/generate/format.h"
 #include "coordinator/sink.h"
 
 typedef struct lks_resume lks_resume;
@@ -26,16 +27,6 @@ typedef struct {
     bool recompute; /* only computing them again shows that this model made them */
 } lks_kept;
 
-/* A request of this run, before it is submitted. */
-typedef struct {
-    uint64_t line;           /* of the input */
-    const char *id;          /* as JSON */
-    const char *refusal;     /* why it was refused, with its line; or NULL, and then: */
-    lks_request *request;    /* completed */
-    bool drawn_seed;         /* then the request gets the seed of its result */
-    const char *fingerprint; /* that its result would have */
-} lks_claim;
-
 /* `fd` is a regular file that nobody else changes. With `mixed`, results of another fingerprint are
  * kept too. `name` must outlive *out, which is NULL on failure. */
 lks_status lks_resume_open(int fd, const char *name, bool mixed, lks_resume **out, lks_error *err);
@@ -49,9 +40,10 @@ size_t lks_resume_size(const lks_resume *resume);
 /* Gives the chat template the date that the results record, unless it has one. */
 lks_status lks_resume_set_date(const lks_resume *resume, lks_assets *assets, lks_error *err);
 
-/* Takes the lines of the next request. The last request may have fewer than it has choices. */
-lks_status lks_resume_claim(lks_resume *resume, const lks_claim *claim, lks_kept *kept,
-                            lks_error *err);
+/* Takes the lines of the next request, which has been read or refused, and whose results would have
+ * `fingerprint`. A drawn seed gives way to theirs. The last request may have only some. */
+lks_status lks_resume_claim(lks_resume *resume, const lks_batch_item *item, const char *fingerprint,
+                            lks_kept *kept, lks_error *err);
 
 /* Drops the first line of `kept`. If `compare` is set, it must equal what this run made of it. */
 lks_status lks_resume_skip(const lks_resume *resume, lks_kept *kept, const lks_buf *result,

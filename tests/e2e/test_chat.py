@@ -32,13 +32,22 @@ def reply(lockstep, checkpoint):
 def test_generate_turns_prompts_into_messages(lockstep, checkpoint):
     system, user = message("system", "Be brief."), message("user", "Hi")
     requests = [{"prompt": "Hi"}, {"messages": [system, user]}, {"messages": [user]}]
+    requests += [{"messages": [message("system", "Be long."), user]}]
     flags = ["--chat", "--system-prompt", "Be brief.", *SHORT]
     *chats, ids = lockstep.generate(checkpoint("llama"), [*requests, {"prompt": [7, 8]}], *flags)
-    turned, spelt_out, own = (result["prompt_token_ids"] for result in chats)
-    assert turned == spelt_out != own
+    turned, spelt_out, led, own = (result["prompt_token_ids"] for result in chats)
+    assert turned == spelt_out == led != own and own.count(turned[0]) == 3  # one BOS a turn
     assert ids["prompt_token_ids"] == [7, 8]
     done = lockstep.run("generate", checkpoint("llama"), "Hi", *flags, encoding=None)
     assert done.stdout.decode() == chats[0]["text"] + "\n"
+
+
+def test_an_answer_that_breaks_off_fails_a_chat_that_nobody_watches(lockstep, tmp_path):
+    variant = checkpoints.Variant(layers=1, heads=2, ffn=64, vocab=300)
+    model, tensors = checkpoints.write(variant, tmp_path), checkpoints.make_tensors(variant, 0)
+    tensors["model.norm.weight"] *= float("nan")
+    checkpoints.write_weights(model, tensors)
+    assert "broke off" in lockstep.run("chat", model, input="Hi\n", status=1).stderr
 
 
 def test_each_line_of_a_pipe_is_a_turn_of_one_conversation(lockstep, checkpoint, reply):
@@ -46,7 +55,7 @@ def test_each_line_of_a_pipe_is_a_turn_of_one_conversation(lockstep, checkpoint,
     first = reply(*start)
     second = reply(*start, message("assistant", first), message("user", "Why?"))
     flags = ["--system-prompt", "Be brief.", *SHORT]
-    lines = b"Hi\r\n\nWhy?\n/clear\nHi"
+    lines = b"\xef\xbb\xbfHi\r\n\nWhy?\n/clear\nHi"
     done = lockstep.run("chat", checkpoint("llama"), *flags, input=lines, encoding=None)
     assert done.stdout.decode() == f"{first}\n{second}\n{first}\n"
     assert first != second and b"cut at --max-tokens" in done.stderr

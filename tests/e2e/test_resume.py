@@ -199,6 +199,7 @@ HASHED = {
 }
 SHOWN = {"max_tokens", "seed", "n", "add_special_tokens", "chat_template_kwargs"}
 SHOWN |= {"add_generation_prompt", "continue_final_message"}
+SHOWN |= {"truncate_prompt_tokens", "truncation_side"}
 NO_EFFECT = {"priority": 3, "cache_salt": "a"}
 
 

@@ -132,7 +132,8 @@ static void check_lines(lks_text file, lks_resume *resume)
 {
     const lks_generate_options options = {.chat = file.size % 2};
     json_t *defaults = json_object();
-    lks_batch *batch = lks_batch_create(NULL, &runtime, &options, defaults, false, resume);
+    const lks_batch_setup setup = {&runtime, &options, "m", defaults};
+    lks_batch *batch = lks_batch_create(NULL, &setup, false, resume);
     char *path = lks_format("%s/batch", fuzz_folder());
     lks_error err = {0};
     lks_lines lines;
