@@ -5,7 +5,7 @@ add_library(lks_engine STATIC
             engine/check.c engine/engine.c engine/finish.c engine/id_map.c engine/message.c
             engine/pace.c engine/pool.c engine/rebuild.c engine/replay.c engine/script.c
             engine/rounds.c engine/sampling.c engine/sequence.c engine/step.c
-            scheduler.c scheduler_policy.c scheduler_queue.c)
+            scheduler.c scheduler_policy.c scheduler_queue.c scheduler_shares.c)
 target_link_libraries(lks_engine PUBLIC lks_base lks_proto PRIVATE PkgConfig::XXHASH)
 
 pkg_check_modules(CURL REQUIRED IMPORTED_TARGET libcurl)

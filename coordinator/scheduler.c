@@ -20,7 +20,7 @@ lks_scheduler *lks_scheduler_create(lks_engine *engine)
     lks_scheduler *scheduler = lks_alloc(1, sizeof *scheduler);
 
     scheduler->engine = engine;
-    scheduler->policy.engine = engine;
+    lks_policy_init(&scheduler->policy, engine);
     return scheduler;
 }
 
@@ -69,21 +69,39 @@ lks_status lks_scheduler_submit(lks_scheduler *scheduler, const lks_submission *
     *first_id = scheduler->last_id + 1;
     if (request->sampling->family == 0)
         request->sampling->family = *first_id;
+
+    lks_job_call *call =
+        lks_queue_call(&scheduler->policy.queue, submission->api_key, request->sampling->family,
+                       submission->priority, lks_engine_get_load(scheduler->engine).steps);
+
     for (lks_job *job = request->jobs; job < request->jobs + n; job++) {
-        *job = (lks_job){
-            .priority = submission->priority, .id = ++scheduler->last_id, .request = request};
+        *job = (lks_job){.id = ++scheduler->last_id, .request = request, .call = call};
         lks_id_map_add(&scheduler->policy.jobs, job->id, job);
-        lks_job_heap_add(&scheduler->policy.waiting, job);
+        lks_queue_open(&scheduler->policy.queue, job);
     }
     return LKS_OK;
 }
 
+void lks_scheduler_limit_queue(lks_scheduler *scheduler, size_t choices)
+{
+    assert(scheduler->policy.queue.n_waiting == 0);
+    scheduler->policy.queue.limit = choices;
+}
+
+bool lks_scheduler_has_room(const lks_scheduler *scheduler, int32_t api_key, size_t choices)
+{
+    return lks_queue_has_room(&scheduler->policy.queue, api_key, choices);
+}
+
 static void end_job(lks_scheduler *scheduler, lks_job *job)
 {
-    if (job->state == LKS_JOB_RUNNING)
+    if (job->state == LKS_JOB_RUNNING) {
         lks_job_list_remove(&scheduler->policy.running, job);
-    else
-        lks_job_heap_remove(&scheduler->policy.waiting, job);
+        lks_shares_unseat(&scheduler->policy.shares, job);
+    } else {
+        lks_queue_take(&scheduler->policy.queue, job);
+    }
+    lks_queue_close(&scheduler->policy.queue, job);
     if (job->state != LKS_JOB_NEW)
         LKS_PUSH(&scheduler->releases, job->id);
     lks_id_map_remove(&scheduler->policy.jobs, job->id);
@@ -155,16 +173,15 @@ bool lks_scheduler_poll(lks_scheduler *scheduler, lks_update *update)
 
 lks_scheduler_load lks_scheduler_get_load(const lks_scheduler *scheduler)
 {
-    return (lks_scheduler_load){scheduler->policy.running.count, scheduler->policy.waiting.count};
+    return (lks_scheduler_load){scheduler->policy.running.count, scheduler->policy.queue.n_waiting};
 }
 
 int64_t lks_scheduler_backlog(const lks_scheduler *scheduler)
 {
-    const lks_jobs *waiting = &scheduler->policy.waiting;
     int64_t tokens = lks_engine_backlog(scheduler->engine);
+    const lks_job *job;
 
-    for (size_t i = 0; i < waiting->count; i++) {
-        const lks_job *job = waiting->items[i];
+    for (size_t cursor = 0; (job = lks_id_map_next(&scheduler->policy.jobs, &cursor));) {
         const lks_job_request *request = job->request;
 
         /* The other choices share the first one's prompt. */

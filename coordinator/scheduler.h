@@ -26,14 +26,23 @@ typedef struct {
     size_t n_prompt;
     const lks_sampling *sampling; /* choice i samples with sampling->choice + i */
     int32_t n;                    /* choices, from 1; only choice 0 scores the prompt */
-    int64_t priority;             /* lower runs first; equals go in order of arrival */
+    int64_t priority;             /* within a key, lower runs first, and equals as they came */
     void *user;                   /* comes back in each update */
+    int32_t api_key;              /* keys share the machine equally */
 } lks_submission;
 
 /* Checks the request (lks_sampling_check), copies it and queues it. Choice i gets the id
- * *first_id + i. Ids start at 1 and are never used again. A family of 0 becomes *first_id. */
+ * *first_id + i. Ids start at 1 and are never used again. A family of 0 becomes *first_id.
+ * Submissions of one family are one call: they have one share, and the first's key and priority. */
 lks_status lks_scheduler_submit(lks_scheduler *scheduler, const lks_submission *submission,
                                 uint64_t *first_id, lks_error *err);
+
+/* Sets the limit for lks_scheduler_has_room, before the first submission. */
+void lks_scheduler_limit_queue(lks_scheduler *scheduler, size_t choices);
+
+/* Whether a call of so many choices fits in the queue, or in its key's equal part of it. A call
+ * that is waiting counts for no more than its share. A key with none waiting always has room. */
+bool lks_scheduler_has_room(const lks_scheduler *scheduler, int32_t api_key, size_t choices);
 
 /* Ends one choice, at any time: no update follows, not even from the report being polled. Its
  * pages are released by the next lks_scheduler_next. Does nothing if the choice has ended. */

@@ -1,12 +1,12 @@
-/* A plan is made in three passes, each in order of rank:
+/* A plan is made in three passes, in the order that scheduler_shares.h gives:
  *
  *   1. Running jobs claim pages for the tokens that they have, and take them from the last if
  *      need be. With a sliding window, they claim at most a window and the steps in flight.
- *   2. Every job that decodes gets its token.
- *   3. The other tokens go to prefills: running ones, and waiting ones that there is room to start.
+ *   2. Waiting jobs start, in free room or in that of jobs which must give way to them.
+ *   3. Every job gets a token, and the rest are dealt to the prefills.
  *
- * Nobody starts ahead of a job that waits for room, and only a job of better rank can preempt
- * another. So the first job always advances, and each becomes the first in time. */
+ * Nobody takes the room that a job before it waits for. So the first job always advances, and each
+ * becomes the first in time. */
 #include "coordinator/scheduler_policy.h"
 
 #include <assert.h>
@@ -17,19 +17,23 @@ enum {
     /* A job starts only if all could then grow by this many tokens. Filling the cache to the brim
      * would preempt it again before it had repaid its prefill. */
     HEADROOM = 32,
-    /* These bound the work of a step, whatever the length of the queue. */
-    MAX_DEFERRED = 256,
+    /* A preempted job rests a step for every so many tokens that it must compute again, or a
+     * trickle of short requests would have it do so at every gap between them. */
+    TOKENS_PER_REST = 16,
+    MAX_REST = 64,
+    /* Bounds the work of starting a job. */
     MAX_LEADERS_TRIED = 64,
 };
 
 typedef struct {
     lks_policy *policy;
     const lks_engine_config *config;
+    uint64_t step;                /* how many came before */
     int32_t tokens, slots, pages; /* not yet given out */
+    int32_t freed;                /* pages of preempted jobs, for the next step to give out */
     int32_t most_held;            /* pages, by one job */
     int32_t sendable;             /* what is left of lks_max_sent_tokens */
     int64_t headroom;             /* of `pages`, those kept for growth */
-    bool open;                    /* waiting jobs may still start */
 } planner;
 
 static int32_t pages_for(const planner *p, int32_t tokens)
@@ -74,25 +78,36 @@ static int32_t headroom_for(const planner *p, const lks_job *job, int32_t length
     return pages_for(p, length + LKS_MIN(LKS_MAX(to_go, 0) / 2, HEADROOM)) - pages_for(p, length);
 }
 
-static void give_tokens(planner *p, const lks_job *job)
+/* Notes what a job weighs, once its pages reach so far. */
+static void note_pages(const planner *p, lks_job *job, int32_t reach, int32_t behind)
 {
-    const int32_t n_tokens = LKS_MIN(job->left, p->tokens);
+    const int32_t in_prompt = job->request->prompt_length / p->config->page_size;
 
-    LKS_PUSH(&p->policy->runs, (lks_plan_run){job->id, n_tokens});
-    p->tokens -= n_tokens;
+    job->pages = pages_for(p, reach) - behind;
+    job->output_pages = pages_for(p, reach) - LKS_MAX(in_prompt, behind);
+}
+
+static void give_token(planner *p, lks_job *job)
+{
+    lks_shares_ask(&p->policy->shares, job);
+    p->tokens--;
 }
 
 /* Running jobs. */
 
-static void preempt_last(planner *p)
+/* Returns the pages that this frees. */
+static int32_t preempt(planner *p, lks_job *job)
 {
     lks_policy *policy = p->policy;
-    lks_job *job = policy->running.items[--policy->running.count];
 
-    p->pages += lks_engine_own_pages(policy->engine, job->id);
+    lks_job_list_remove(&policy->running, job);
+    lks_shares_drop(&policy->shares, job);
     job->state = LKS_JOB_PREEMPTED;
-    lks_job_heap_add(&policy->waiting, job);
+    job->preempted_at = p->step;
+    lks_queue_put_back(&policy->queue, job);
     LKS_PUSH(&policy->preempts, job->id);
+    p->slots++;
+    return lks_engine_own_pages(policy->engine, job->id);
 }
 
 /* Whether some job's last run is in flight, so that pages will come free without a preemption. */
@@ -108,30 +123,40 @@ static bool any_ending(const planner *p)
 
 static void claim_pages(planner *p)
 {
-    lks_jobs *running = &p->policy->running;
-    bool may_preempt = false;
+    const lks_jobs *ranked = &p->policy->shares.ranked;
+    bool is_short = false, may_preempt = false;
 
-    for (size_t i = 0; i < running->count; i++) {
-        lks_job *job = running->items[i];
+    for (size_t i = 0; i < ranked->count; i++) {
+        lks_job *job = ranked->items[i];
         const lks_sequence_info info = look_up(p, job);
         const extent e = furthest(p, info.computed + info.left, info.lookahead, info.pages_behind);
         const int32_t need = LKS_MAX(pages_for(p, e.reach) - info.pages_behind - info.n_pages, 0);
 
-        if (need > p->pages && p->open) {
-            p->open = false;
+        if (need > p->pages && !is_short) {
+            is_short = true;
             may_preempt = !any_ending(p);
         }
-        while (need > p->pages && may_preempt && running->count > i + 1)
-            preempt_last(p);
-        if (need > p->pages) {
-            job->left = 0; /* It sits this step out, and keeps what it has. */
-            continue;
-        }
-        job->left = e.length - info.computed;
-        p->pages -= need;
-        p->headroom += headroom_for(p, job, e.reach);
-        if (job->confirmed < job->request->prompt_length)
+        while (need > p->pages && may_preempt && ranked->count > i + 1)
+            p->pages += preempt(p, ranked->items[ranked->count - 1]);
+
+        /* Without its pages it sits this step out, and nobody may start in what it lacks. */
+        const bool runs = need <= p->pages;
+
+        job->left = runs ? e.length - info.computed : 0;
+        job->claimed = runs ? need : 0;
+        job->headroom = runs ? headroom_for(p, job, e.reach) : need;
+        job->forked = false;
+        p->pages -= job->claimed;
+        p->headroom += job->headroom;
+        note_pages(p, job, e.reach, info.pages_behind);
+        if (job->left > 0)
+            give_token(p, job);
+        if (runs && job->confirmed < job->request->prompt_length)
             LKS_PUSH(&p->policy->leaders, job);
+    }
+    if (p->policy->preempts.count > 0) {
+        p->freed = p->pages;
+        p->pages = 0;
     }
 }
 
@@ -139,11 +164,10 @@ static void claim_pages(planner *p)
 
 /* How a waiting job would start. */
 typedef struct {
-    int32_t length;        /* to compute up to */
-    int32_t sent;          /* all of its tokens */
-    int32_t computed;      /* by others: cached, or in the parent's pages */
-    int32_t pages;         /* that it would use up */
-    const lks_job *parent; /* a choice of the same request, to fork */
+    int32_t length;   /* to compute up to */
+    int32_t sent;     /* all of its tokens */
+    int32_t computed; /* by others: cached, or in the parent's pages */
+    lks_job *parent;  /* a choice of the same request, to fork */
 } start;
 
 static bool scores_prompt(const lks_job *job)
@@ -161,13 +185,13 @@ static bool keeps_prompt(const planner *p, const lks_job *job)
 }
 
 /* A running choice of the same request, if the prompt has a full page to share. */
-static const lks_job *find_sibling(const planner *p, const lks_job *job)
+static lks_job *find_sibling(const planner *p, const lks_job *job)
 {
-    const lks_job_request *request = job->request;
+    lks_job_request *request = job->request;
 
     if (request->prompt_length <= p->config->page_size)
         return NULL;
-    for (const lks_job *other = request->jobs; other < job; other++)
+    for (lks_job *other = request->jobs; other < job; other++)
         if (other->state == LKS_JOB_RUNNING && keeps_prompt(p, other))
             return other;
     return NULL;
@@ -181,7 +205,8 @@ static bool can_fork(const planner *p, const lks_job *sibling)
            info.computed >= info.prompt_length - 1;
 }
 
-static start plan_start(const planner *p, const lks_job *job, const lks_job *sibling)
+/* Also sets the pages that the job must find, and those that it would hold. */
+static start plan_start(const planner *p, lks_job *job, lks_job *sibling)
 {
     const lks_job_request *request = job->request;
     start s = {.length = request->prompt_length, .sent = request->prompt_length};
@@ -204,10 +229,14 @@ static start plan_start(const planner *p, const lks_job *job, const lks_job *sib
     }
     s.computed = match.tokens;
 
-    const extent e = furthest(p, s.length, lookahead, lks_pages_behind(p->config, s.computed));
+    const int32_t behind = lks_pages_behind(p->config, s.computed);
+    const extent e = furthest(p, s.length, lookahead, behind);
+    const int32_t pages =
+        pages_for(p, e.reach) - match.tokens / p->config->page_size + match.idle_pages;
 
     s.length = e.length;
-    s.pages = pages_for(p, e.reach) - match.tokens / p->config->page_size + match.idle_pages;
+    job->reserved = LKS_MIN(pages + headroom_for(p, job, s.length), p->most_held);
+    note_pages(p, job, e.reach, behind);
     return s;
 }
 
@@ -229,6 +258,13 @@ static int32_t shared_tokens(const planner *p, const lks_job *job, const lks_job
     return end;
 }
 
+/* A job waits only for one that is served no later than it would be. */
+static bool may_lead(const lks_job *leader, const lks_job *job)
+{
+    return leader->state == LKS_JOB_RUNNING && leader->call->key == job->call->key &&
+           !lks_goes_before(job->call->standing, leader->standing);
+}
+
 /* Looks for an earlier job that is about to cache more of this one's prompt. */
 static bool find_leader(const planner *p, lks_job *job, int32_t cached)
 {
@@ -239,8 +275,8 @@ static bool find_leader(const planner *p, lks_job *job, int32_t cached)
     for (size_t i = 0; i < LKS_MIN(leaders->count, MAX_LEADERS_TRIED); i++) {
         const lks_job *leader = leaders->items[leaders->count - 1 - i];
 
-        job->shared = shared_tokens(p, job, leader, cached);
-        if (job->shared > leader->confirmed && lks_job_before(leader, job)) {
+        job->shared = may_lead(leader, job) ? shared_tokens(p, job, leader, cached) : 0;
+        if (job->shared > leader->confirmed) {
             job->leader = leader->id;
             return true;
         }
@@ -252,19 +288,20 @@ static bool still_led(const planner *p, lks_job *job)
 {
     const lks_job *leader = job->leader ? lks_id_map_get(&p->policy->jobs, job->leader) : NULL;
 
-    if (leader && leader->state == LKS_JOB_RUNNING && leader->confirmed < job->shared)
+    if (leader && may_lead(leader, job) && leader->confirmed < job->shared)
         return true;
     job->leader = 0;
     return false;
 }
 
-/* Takes the first waiting job out of the heap, with a slot and its pages. */
-static void seat(planner *p, lks_job *job, lks_jobs *among, int32_t pages)
+/* Takes a waiting job out of the queue, with a slot and its pages. */
+static void seat(planner *p, lks_job *job, int64_t weight, lks_jobs *among)
 {
-    lks_job_heap_remove(&p->policy->waiting, job);
+    lks_queue_take(&p->policy->queue, job);
+    lks_shares_seat(&p->policy->shares, job, weight);
     LKS_PUSH(among, job);
     p->slots--;
-    p->pages -= pages;
+    p->pages -= job->reserved;
 }
 
 static void introduce(lks_policy *policy, const lks_job *job, const lks_job *parent)
@@ -285,97 +322,168 @@ static void introduce(lks_policy *policy, const lks_job *job, const lks_job *par
              (lks_plan_admit){job->id, request->prompt, (size_t)request->prompt_length, NULL});
 }
 
-/* Starts the first waiting job, or defers it, or finds that there is no room. A deferred job will
- * soon share another's work. It keeps its place while later ones start. */
+static void start_job(planner *p, lks_job *job, const start *s)
+{
+    p->sendable -= s->sent;
+    if (job->state == LKS_JOB_NEW)
+        introduce(p->policy, job, s->parent);
+    job->state = LKS_JOB_RUNNING;
+    job->confirmed = s->computed;
+    job->left = s->length - s->computed;
+    give_token(p, job);
+    if (s->parent)
+        s->parent->forked = true;
+    else
+        LKS_PUSH(&p->policy->leaders, job);
+}
+
+/* Preempts those that must give way to the job, until it has room now or in the next step. It
+ * cannot start in their pages at once, as some may be among the cached ones that it counts on. */
+static bool make_room(planner *p, const lks_job *job, int64_t weight)
+{
+    while (p->slots == 0 || job->reserved > p->pages + p->freed - p->headroom) {
+        lks_job *victim = lks_shares_victim(&p->policy->shares, job, weight);
+
+        if (!victim || victim->forked)
+            return false;
+        p->tokens += victim->tokens;
+        p->pages += victim->claimed;
+        p->headroom -= victim->headroom;
+        p->freed += preempt(p, victim);
+    }
+    return true;
+}
+
+static bool is_resting(const planner *p, const lks_job *job, const start *s)
+{
+    const int32_t rest = LKS_MIN((s->length - s->computed) / TOKENS_PER_REST, MAX_REST);
+
+    return job->state == LKS_JOB_PREEMPTED && p->policy->running.count > 0 &&
+           p->step <= job->preempted_at + (uint64_t)rest;
+}
+
+/* The job cannot start. Its key's later jobs wait behind it, and other keys leave it its room. */
+static void block(planner *p, const lks_job *job)
+{
+    job->call->key->closed = true;
+    if (p->slots == 0)
+        return;
+    p->slots--;
+    p->pages -= job->reserved;
+}
+
+/* A prefill that no tokens would reach is not started, as it would hold pages for nothing. */
+static bool waits_for_tokens(planner *p, const lks_job *job)
+{
+    const lks_token_outlook outlook = lks_shares_outlook(&p->policy->shares, job->call, p->tokens);
+
+    if (outlook == LKS_KEY_SPENT)
+        job->call->key->closed = true;
+    if (outlook == LKS_CALL_SPENT) {
+        job->call->passed_over = true;
+        lks_queue_settle(job->call);
+        LKS_PUSH(&p->policy->passed_over, job->call);
+    }
+    return outlook != LKS_TOKENS_LEFT;
+}
+
+/* Starts the next waiting job, or defers it, or finds that it must wait. A deferred job will soon
+ * have its pages, or share another's work. It keeps its place while later ones start. */
 static void try_to_start(planner *p, lks_job *job)
 {
     lks_policy *policy = p->policy;
-    const lks_job *sibling;
-    start s;
 
-    if (still_led(p, job)) {
-        seat(p, job, &policy->deferred, job->reserved);
-        return;
-    }
-    sibling = job->state == LKS_JOB_NEW ? find_sibling(p, job) : NULL;
-    s = plan_start(p, job, sibling);
-    job->reserved = LKS_MIN(s.pages + headroom_for(p, job, s.length), p->most_held);
-    if (job->reserved > p->pages - p->headroom || s.sent > p->sendable) {
-        p->open = false;
-        return;
-    }
-    if (sibling ? !can_fork(p, sibling) : find_leader(p, job, s.computed)) {
-        seat(p, job, &policy->deferred, job->reserved);
+    if (job->state == LKS_JOB_PREEMPTED && job->preempted_at == p->step) {
+        job->call->key->closed = true;
         return;
     }
 
-    seat(p, job, &policy->started, job->reserved);
-    p->sendable -= s.sent;
-    if (job->state == LKS_JOB_NEW)
-        introduce(policy, job, s.parent);
-    job->state = LKS_JOB_RUNNING;
-    job->confirmed = s.computed;
-    job->left = s.length - s.computed;
-    give_tokens(p, job);
-    if (!s.parent)
-        LKS_PUSH(&policy->leaders, job);
+    const bool led = still_led(p, job);
+    lks_job *sibling = !led && job->state == LKS_JOB_NEW ? find_sibling(p, job) : NULL;
+
+    if (!led && !sibling && waits_for_tokens(p, job))
+        return;
+
+    const start s = led ? (start){0} : plan_start(p, job, sibling);
+    const int64_t weight = lks_shares_weigh(&policy->shares, job, sibling != NULL);
+
+    if (is_resting(p, job, &s) || s.sent > p->sendable || !make_room(p, job, weight)) {
+        block(p, job);
+    } else if (led || job->reserved > p->pages - p->headroom ||
+               (sibling ? !can_fork(p, sibling) : find_leader(p, job, s.computed))) {
+        seat(p, job, weight, &policy->deferred);
+    } else {
+        seat(p, job, weight, &policy->started);
+        start_job(p, job, &s);
+    }
 }
 
-/* Starts waiting jobs that rank before `limit`, which may be NULL. */
-static void start_jobs(planner *p, const lks_job *limit)
+static void start_jobs(planner *p)
 {
-    const lks_policy *policy = p->policy;
+    lks_policy *policy = p->policy;
 
-    while (p->open && p->tokens > 0 && p->slots > 0 && policy->waiting.count > 0 &&
-           policy->deferred.count < MAX_DEFERRED &&
-           (!limit || lks_job_before(policy->waiting.items[0], limit)))
-        try_to_start(p, policy->waiting.items[0]);
+    for (lks_job *job; (job = lks_queue_next(&policy->queue));)
+        try_to_start(p, job);
+    for (size_t i = 0; i < policy->started.count; i++)
+        lks_job_list_add(&policy->running, policy->started.items[i]);
+    for (size_t i = policy->deferred.count; i-- > 0;) {
+        lks_shares_unseat(&policy->shares, policy->deferred.items[i]);
+        lks_queue_put_back(&policy->queue, policy->deferred.items[i]);
+    }
+    for (size_t i = 0; i < policy->passed_over.count; i++) {
+        policy->passed_over.items[i]->passed_over = false;
+        lks_queue_settle(policy->passed_over.items[i]);
+    }
 }
 
-static void share_out_tokens(planner *p)
+static void list_runs(lks_policy *policy)
 {
-    const lks_jobs *running = &p->policy->running;
+    for (size_t i = 0; i < policy->running.count; i++)
+        if (policy->running.items[i]->left == 1)
+            LKS_PUSH(&policy->runs, (lks_plan_run){policy->running.items[i]->id, 1});
+    for (size_t i = 0; i < policy->shares.prefills.count; i++) {
+        const lks_job *job = policy->shares.prefills.items[i];
 
-    for (size_t i = 0; i < running->count; i++)
-        if (running->items[i]->left == 1)
-            give_tokens(p, running->items[i]);
-    for (size_t i = 0; i < running->count; i++) {
-        if (running->items[i]->left <= 1)
-            continue;
-        start_jobs(p, running->items[i]);
-        if (p->tokens > 0)
-            give_tokens(p, running->items[i]);
+        LKS_PUSH(&policy->runs, (lks_plan_run){job->id, job->tokens});
     }
-    start_jobs(p, NULL);
+}
+
+void lks_policy_init(lks_policy *policy, const lks_engine *engine)
+{
+    const lks_engine_config *config = lks_engine_get_config(engine);
+
+    /* With no more jobs than a step has tokens, each can have one. */
+    *policy = (lks_policy){.engine = engine,
+                           .shares = {.slots = LKS_MIN(config->max_seqs, config->max_step_tokens),
+                                      .pages = config->n_pages,
+                                      .step_tokens = config->max_step_tokens}};
 }
 
 lks_plan lks_policy_plan(lks_policy *policy)
 {
     const lks_engine_config *config = lks_engine_get_config(policy->engine);
-    /* With no more jobs than a step has tokens, every decode fits. */
-    const int32_t max_running = LKS_MIN(config->max_seqs, config->max_step_tokens);
+    const lks_engine_load load = lks_engine_get_load(policy->engine);
     const int64_t unconfirmed =
         (int64_t)LKS_MAX_IN_FLIGHT * (config->max_step_tokens + config->speculation.tokens);
     planner p = {.policy = policy,
                  .config = config,
+                 .step = load.steps,
                  .tokens = config->max_step_tokens,
-                 .slots = max_running - (int32_t)policy->running.count,
-                 .pages = lks_engine_get_load(policy->engine).available_pages,
+                 .slots = policy->shares.slots - (int32_t)policy->running.count,
+                 .pages = load.available_pages,
                  .most_held =
                      (int32_t)LKS_MIN(config->n_pages, lks_window_pages(config, unconfirmed)),
-                 .sendable = lks_max_sent_tokens(config),
-                 .open = true};
+                 .sendable = lks_max_sent_tokens(config)};
 
     policy->preempts.count = policy->admits.count = policy->samplings.count = 0;
     policy->forks.count = policy->runs.count = 0;
     policy->leaders.count = policy->started.count = policy->deferred.count = 0;
+    policy->passed_over.count = 0;
+    lks_shares_rank(&policy->shares, &policy->queue, &policy->running, p.step);
     claim_pages(&p);
-    share_out_tokens(&p);
-
-    for (size_t i = 0; i < policy->started.count; i++)
-        lks_job_list_add(&policy->running, policy->started.items[i]);
-    for (size_t i = 0; i < policy->deferred.count; i++)
-        lks_job_heap_add(&policy->waiting, policy->deferred.items[i]);
+    start_jobs(&p);
+    lks_shares_deal(&policy->shares, &policy->queue, p.tokens);
+    list_runs(policy);
     for (size_t i = 0; i < policy->admits.count; i++)
         policy->admits.items[i].sampling = &policy->samplings.items[i];
     return (lks_plan){.preempts = policy->preempts.items,
@@ -390,12 +498,14 @@ lks_plan lks_policy_plan(lks_policy *policy)
 
 void lks_policy_free(lks_policy *policy)
 {
-    void *buffers[] = {policy->running.items, policy->waiting.items,   policy->preempts.items,
-                       policy->admits.items,  policy->samplings.items, policy->forks.items,
-                       policy->runs.items,    policy->leaders.items,   policy->started.items,
-                       policy->deferred.items};
+    void *buffers[] = {
+        policy->running.items,  policy->passed_over.items,   policy->preempts.items,
+        policy->admits.items,   policy->samplings.items,     policy->forks.items,
+        policy->runs.items,     policy->leaders.items,       policy->started.items,
+        policy->deferred.items, policy->shares.ranked.items, policy->shares.prefills.items};
 
     for (size_t i = 0; i < LKS_COUNT(buffers); i++)
         free(buffers[i]);
     lks_id_map_free(&policy->jobs);
+    lks_queue_free(&policy->queue);
 }

@@ -2,15 +2,14 @@
 #pragma once
 
 #include "coordinator/engine/engine.h"
-#include "coordinator/engine/id_map.h"
-#include "coordinator/scheduler_queue.h"
+#include "coordinator/scheduler_shares.h"
 
-/* All but `engine` start as zero. */
 typedef struct {
     const lks_engine *engine;
     lks_id_map jobs;  /* all that have not ended */
-    lks_jobs running; /* a list */
-    lks_jobs waiting; /* a heap, of the new and the preempted */
+    lks_jobs running; /* in order of arrival */
+    lks_queue queue;  /* of the new and the preempted */
+    lks_shares shares;
 
     /* The plan being made. */
     LKS_VEC(uint64_t) preempts;
@@ -20,7 +19,10 @@ typedef struct {
     LKS_VEC(lks_plan_run) runs;
     lks_jobs leaders; /* running or starting, with a prompt that is not all confirmed */
     lks_jobs started, deferred;
+    LKS_VEC(lks_job_call *) passed_over;
 } lks_policy;
+
+void lks_policy_init(lks_policy *policy, const lks_engine *engine);
 
 /* The engine knows no ended job and has room for a step in flight. Jobs move between running and
  * waiting as the plan says, so it must be applied. It is valid until the next call. */

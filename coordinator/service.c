@@ -88,8 +88,9 @@ lks_status lks_service_submit(lks_service *service, const lks_request *request,
     const lks_tokenizer *tokenizer = service->runtime->assets->tokenizer;
 
     if (request->stops.count > 0 && !tokenizer)
-        return lks_fail(err, LKS_EINVAL,
-                        "stop needs the tokenizer: use stop_token_ids under --skip-tokenizer-init");
+        return lks_fail_field(
+            err, "stop", LKS_EINVAL,
+            "stop needs the tokenizer: use stop_token_ids under --skip-tokenizer-init");
 
     lks_ticket *ticket = lks_alloc(1, sizeof *ticket + (size_t)request->n * sizeof(void *));
     const lks_submission submission = {.prompt = request->prompt.items,
@@ -97,7 +98,8 @@ lks_status lks_service_submit(lks_service *service, const lks_request *request,
                                        .sampling = &request->sampling,
                                        .n = request->n,
                                        .priority = request->priority,
-                                       .user = ticket};
+                                       .user = ticket,
+                                       .api_key = request->api_key};
     const lks_status rc =
         lks_scheduler_submit(service->scheduler, &submission, &ticket->first_id, err);
 
@@ -115,6 +117,16 @@ lks_status lks_service_submit(lks_service *service, const lks_request *request,
     if (out)
         *out = ticket;
     return LKS_OK;
+}
+
+void lks_service_limit_queue(lks_service *service, size_t choices)
+{
+    lks_scheduler_limit_queue(service->scheduler, choices);
+}
+
+bool lks_service_has_room(const lks_service *service, int32_t api_key, size_t choices)
+{
+    return lks_scheduler_has_room(service->scheduler, api_key, choices);
 }
 
 uint64_t lks_ticket_first_id(const lks_ticket *ticket)

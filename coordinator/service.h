@@ -57,6 +57,10 @@ lks_status lks_service_submit(lks_service *service, const lks_request *request,
                               lks_delta_handler *handler, void *context, lks_ticket **ticket,
                               lks_error *err);
 
+/* See lks_scheduler_limit_queue and lks_scheduler_has_room. A submission does not ask. */
+void lks_service_limit_queue(lks_service *service, size_t choices);
+bool lks_service_has_room(const lks_service *service, int32_t api_key, size_t choices);
+
 /* See lks_scheduler_submit. */
 uint64_t lks_ticket_first_id(const lks_ticket *ticket);
 

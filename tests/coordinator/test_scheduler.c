@@ -1,225 +1,60 @@
-/* The built-in scheduler over the fake device. Every update is held against the plain loop. */
-#include "coordinator/scheduler.h"
-#include "tests/coordinator/fake.h"
+/* The built-in scheduler under random traffic, and what it does with pages, chunks and prefixes. */
+#include "coordinator/scheduler_shares.h"
+#include "tests/coordinator/scheduler_rig.h"
 #include "tests/unit.h"
 
-enum { MAX_N = 8, NEVER = 1 << 30 };
+enum { MAX_N = 8 };
 
-typedef struct {
-    fake_answer answer;
-    bool open;
-    int32_t prefix_hit;
-    int first_update, first_token, last_token; /* numbers of reports, or NEVER */
-    int longest_gap;                           /* in steps, from one token to the next */
-} choice;
-
-typedef struct {
-    uint64_t first_id;
-    int32_t n;
-    choice choices[MAX_N];
-} request;
-
-typedef struct {
-    lks_engine_config config;
-    lks_engine *engine;
-    lks_scheduler *scheduler;
-    fake_device *device;
-    LKS_VEC(request *) requests;
-    int in_flight, reports, n_open;
-    int32_t peak_pages;
-    uint64_t random; /* if not 0, updates sometimes lead to a cancel */
-} rig;
-
-static void start(rig *r, lks_engine_config config)
+/* Now and then it is a call of several prompts. */
+static void submit_any(rig *r, int32_t n_keys, int32_t priority)
 {
-    *r = (rig){.config = config, .engine = fake_engine(&config)};
-    r->scheduler = lks_scheduler_create(r->engine);
-    r->device = fake_device_create(&config);
-}
-
-static void abandon(rig *r)
-{
-    for (size_t i = 0; i < r->requests.count; i++) {
-        for (int32_t j = 0; j < r->requests.items[i]->n; j++)
-            fake_answer_free(&r->requests.items[i]->choices[j].answer);
-        free(r->requests.items[i]);
-    }
-    free(r->requests.items);
-    fake_device_destroy(r->device);
-    lks_scheduler_destroy(r->scheduler);
-    lks_engine_destroy(r->engine);
-}
-
-static request *submit(rig *r, lks_submission submission)
-{
-    request *q = submission.user = lks_alloc(1, sizeof *q);
-    const int32_t length = (int32_t)submission.n_prompt;
-    lks_error err;
-
-    LKS_PUSH(&r->requests, q);
-    if (lks_scheduler_submit(r->scheduler, &submission, &q->first_id, &err) != LKS_OK)
-        fail_msg("%s", err.message);
-    for (; q->n < submission.n; q->n++, r->n_open++) {
-        lks_sampling sampling = *submission.sampling;
-        choice *c = &q->choices[q->n];
-
-        sampling.choice += (uint32_t)q->n;
-        if (q->n > 0)
-            sampling.prompt_logprobs = -1;
-        *c = (choice){.open = true, .first_update = NEVER, .first_token = NEVER};
-        fake_answer_init(&c->answer, &r->config, submission.prompt, length, length, &sampling);
-    }
-    return q;
-}
-
-/* A request that runs to max_tokens. Prompts with one `stem` have their first `common` tokens in
- * common, and no others. */
-typedef struct {
-    int32_t length, max_tokens;
-    int32_t stem, common;
-    int32_t n, priority;
-    bool score;
-} shape;
-
-static request *add(rig *r, shape s)
-{
-    int32_t *prompt = lks_alloc((size_t)s.length, sizeof *prompt);
-    uint64_t stem = (uint64_t)s.stem, own = 1000 + r->requests.count;
-    lks_sampling sampling = lks_sampling_defaults();
-    request *q;
-
-    for (int32_t i = 0; i < s.length; i++)
-        prompt[i] = fake_between(i < s.common ? &stem : &own, 0, 40);
-    sampling.max_tokens = s.max_tokens;
-    sampling.ignore_eos = true;
-    sampling.prompt_logprobs = s.score ? 1 : -1;
-    q = submit(r, (lks_submission){prompt, s.length, &sampling, LKS_MAX(s.n, 1), s.priority, NULL});
-    free(prompt);
-    return q;
-}
-
-static void cancel(rig *r, request *q, int32_t index)
-{
-    lks_scheduler_cancel(r->scheduler, q->first_id + (uint64_t)index);
-    r->n_open -= q->choices[index].open;
-    q->choices[index].open = false;
-}
-
-static void cancel_any(rig *r)
-{
-    const int32_t last = (int32_t)r->requests.count - 1;
-    request *q = r->requests.items[fake_between(&r->random, LKS_MAX(last - 12, 0), last)];
-
-    cancel(r, q, fake_between(&r->random, 0, q->n - 1));
-}
-
-static bool plan(rig *r)
-{
-    const Lks__Wire__Step *step = lks_scheduler_next(r->scheduler);
-    const lks_scheduler_load load = lks_scheduler_get_load(r->scheduler);
-
-    assert_int_equal(load.running + load.waiting, r->n_open);
-    assert_true(step || r->in_flight > 0 || r->n_open == 0); /* or it would hang */
-    if (step) {
-        fake_device_run(r->device, step);
-        r->in_flight++;
-    }
-    r->peak_pages = LKS_MAX(r->peak_pages, lks_engine_get_load(r->engine).used_pages);
-    return step != NULL;
-}
-
-static void take_update(rig *r, const lks_update *update)
-{
-    request *q = update->user;
-    choice *c = &q->choices[update->index];
-
-    assert_int_equal(update->result->id, q->first_id + (uint64_t)update->index);
-    assert_true(c->open);
-    fake_answer_take(&c->answer, update->result);
-    c->prefix_hit = update->result->prefix_hit;
-    c->first_update = LKS_MIN(c->first_update, r->reports);
-    if (update->result->n_tokens > 0) {
-        if (c->first_token == NEVER)
-            c->first_token = c->last_token = r->reports;
-        c->longest_gap = LKS_MAX(c->longest_gap, r->reports - c->last_token);
-        c->last_token = r->reports;
-    }
-    if (update->result->finish != LKS_REASON_NONE) {
-        c->open = false;
-        r->n_open--;
-    }
-}
-
-static void report(rig *r)
-{
-    lks_update update;
-    lks_error err;
-
-    if (lks_scheduler_finish(r->scheduler, fake_device_report(r->device), &err) != LKS_OK)
-        fail_msg("%s", err.message);
-    r->in_flight--;
-    assert_true(++r->reports < 200000);
-    while (lks_scheduler_poll(r->scheduler, &update)) {
-        take_update(r, &update);
-        if (r->random && fake_one_in(&r->random, 150))
-            cancel_any(r);
-    }
-}
-
-/* Takes up to n reports, with as many steps in flight as can be. */
-static void run(rig *r, int n)
-{
-    for (;; report(r)) {
-        while (plan(r))
-            continue;
-        if (n-- == 0 || r->in_flight == 0)
-            return;
-    }
-}
-
-/* Runs to the end, where every page must be free or evictable. */
-static lks_engine_load drain(rig *r)
-{
-    lks_engine_load load;
-
-    run(r, NEVER);
-    load = lks_engine_get_load(r->engine);
-    assert_int_equal(load.available_pages, r->config.n_pages);
-    assert_true(r->n_open == 0 && load.sequences == 0 && load.used_slots == 0);
-    return load;
-}
-
-static void submit_any(rig *r)
-{
-    fake_request f;
     const int32_t n = fake_one_in(&r->random, 4) ? fake_between(&r->random, 2, MAX_N) : 1;
+    const int32_t key = fake_between(&r->random, 0, n_keys - 1);
+    uint64_t family = 0;
 
-    fake_request_random(&f, &r->random, &r->config);
-    submit(r, (lks_submission){f.prompt, f.n_prompt, &f.sampling, n,
-                               fake_one_in(&r->random, 4) ? fake_between(&r->random, -2, 2) : 0,
-                               NULL});
+    if (fake_one_in(&r->random, 4))
+        priority += fake_between(&r->random, -2, 2);
+    do {
+        fake_request f;
+
+        fake_request_random(&f, &r->random, &r->config);
+        f.sampling.family = family;
+
+        const request *q = submit(
+            r, (lks_submission){f.prompt, f.n_prompt, &f.sampling, n, priority, .api_key = key});
+
+        family = family ? family : q->first_id;
+    } while (fake_one_in(&r->random, 6));
 }
 
-static lks_engine_load play(uint64_t random, bool windowed, bool speculates)
+/* Returns a number of keys to use. */
+static int32_t start_any(rig *r, uint64_t random, bool windowed, bool speculates)
 {
     const int32_t page_size = 1 << fake_between(&random, 0, 4);
     const int32_t n_pages = fake_between(&random, 16, windowed ? 120 : 400) / page_size;
     const int32_t max_seqs = fake_between(&random, 1, 16);
     lks_engine_config config = fake_config(page_size, n_pages, max_seqs, 1);
-    lks_engine_load load;
-    rig r;
 
     config.max_step_tokens = fake_between(&random, 1, fake_one_in(&random, 4) ? 4 : 100);
     config.prefix_caching = !fake_one_in(&random, 5);
     config.window = windowed ? fake_between(&random, 1, 60) : 0;
     if (speculates)
         config.speculation = fake_speculation(&random);
-    start(&r, config);
-    r.random = random;
-    submit_any(&r);
+    start(r, config);
+    r->random = random;
+    return fake_one_in(&r->random, 2) ? 1 : fake_between(&r->random, 2, 5);
+}
+
+static lks_engine_load play(uint64_t seed, bool windowed, bool speculates)
+{
+    lks_engine_load load;
+    rig r;
+    const int32_t n_keys = start_any(&r, seed, windowed, speculates);
+
+    submit_any(&r, n_keys, 0);
     for (int turn = 0; turn < 1500; turn++) {
         if (fake_one_in(&r.random, r.n_open < 12 ? 5 : 100))
-            submit_any(&r);
+            submit_any(&r, n_keys, 0);
         if (fake_one_in(&r.random, 60))
             cancel_any(&r);
         if (fake_one_in(&r.random, 500))
@@ -266,6 +101,45 @@ static void random_traffic_matches_the_plain_loop_with_speculation(void **state)
     assert_true(fake_drafts.rounds > 1000 && fake_drafts.catch_ups > 1000);
     assert_int_equal(fake_drafts.stale_rounds, 0);
     play_many(true, true);
+}
+
+static bool any_open(const rig *r, size_t n_requests)
+{
+    for (size_t i = 0; i < n_requests; i++)
+        for (int32_t j = 0; j < r->requests.items[i]->n; j++)
+            if (r->requests.items[i]->choices[j].open)
+                return true;
+    return false;
+}
+
+/* A few requests must end, though the queue never empties and each newcomer has a better priority
+ * than the last. They may take the patience, and four times the steps of one token in each. */
+static void nothing_starves_in_random_traffic(void **state)
+{
+    (void)state;
+    for (uint64_t seed = 1; seed <= 100; seed++) {
+        rig r;
+        const int32_t n_keys = start_any(&r, seed, seed % 3 == 0, seed % 4 == 0);
+        int most_steps = LKS_PATIENCE;
+
+        for (int i = 0; i < 5; i++)
+            submit_any(&r, n_keys, 0);
+
+        const size_t watched = r.requests.count;
+
+        for (size_t i = 0; i < watched; i++)
+            for (int32_t j = 0; j < r.requests.items[i]->n; j++)
+                most_steps += 4 * r.requests.items[i]->choices[j].answer.final_length;
+        while (any_open(&r, watched)) {
+            if (r.reports > most_steps)
+                fail_msg("seed %d: still waiting after %d steps", (int)seed, r.reports);
+            while (lks_scheduler_get_load(r.scheduler).waiting < 60 && r.n_open < 200 &&
+                   !fake_one_in(&r.random, 3))
+                submit_any(&r, n_keys, -r.reports);
+            run(&r, 1);
+        }
+        abandon(&r);
+    }
 }
 
 static void a_window_runs_more_tokens_than_the_cache_holds(void **state)
@@ -356,13 +230,14 @@ static void a_refused_request_leaves_the_queue_alone(void **state)
     static const struct {
         const char *name;
         int32_t length, max_tokens, n;
+        lks_status status;
         const char *message;
     } cases[] = {
-        {"empty prompt", 0, 1, 1, "prompt is empty"},
-        {"prompt over the cache", 33, 1, 1, "KV cache holds 32 tokens"},
-        {"grows over the cache", 30, 4, 1, "KV cache holds 32 tokens"},
-        {"no choices", 1, 1, 0, "n must be from 1 to 1024"},
-        {"too many choices", 1, 1, LKS_MAX_CHOICES + 1, "n must be from 1 to 1024"},
+        {"empty prompt", 0, 1, 1, LKS_EINVAL, "prompt is empty"},
+        {"prompt over the cache", 33, 1, 1, LKS_ECONTEXT, "KV cache holds 32 tokens"},
+        {"grows over the cache", 30, 4, 1, LKS_ECONTEXT, "KV cache holds 32 tokens"},
+        {"no choices", 1, 1, 0, LKS_EINVAL, "n must be from 1 to 1024"},
+        {"too many choices", 1, 1, LKS_MAX_CHOICES + 1, LKS_EINVAL, "n must be from 1 to 1024"},
     };
     static const int32_t prompt[64];
     rig r;
@@ -376,7 +251,7 @@ static void a_refused_request_leaves_the_queue_alone(void **state)
         uint64_t id;
 
         sampling.max_tokens = cases[i].max_tokens;
-        if (lks_scheduler_submit(r.scheduler, &submission, &id, &err) != LKS_EINVAL ||
+        if (lks_scheduler_submit(r.scheduler, &submission, &id, &err) != cases[i].status ||
             !strstr(err.message, cases[i].message))
             fail_msg("%s: got '%s'", cases[i].name, err.message);
         add(&r, (shape){30, 3, .n = 1});
@@ -426,7 +301,7 @@ static void an_urgent_request_passes_a_long_prefill(void **state)
     start(&r, fake_config(4, 100, 4, 10));
     slow = add(&r, (shape){200, 2, .n = 1})->choices;
     run(&r, 3);
-    urgent = add(&r, (shape){8, 2, .priority = -1})->choices;
+    urgent = add(&r, (shape){7, 2, .priority = -1})->choices; /* all but the other's share */
     drain(&r);
     assert_int_equal(urgent->first_token, 6); /* behind the two steps in flight */
     assert_true(slow->first_token > 20);
@@ -588,6 +463,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_traffic_matches_the_plain_loop),
         cmocka_unit_test(random_traffic_matches_the_plain_loop_with_speculation),
+        cmocka_unit_test(nothing_starves_in_random_traffic),
         cmocka_unit_test(a_window_runs_more_tokens_than_the_cache_holds),
         cmocka_unit_test(a_repeated_prompt_recomputes_its_last_page),
         cmocka_unit_test(requests_that_fill_the_cache_run_in_turn),
