@@ -121,19 +121,32 @@ static void ignore_delta(void *context, const lks_delta *delta)
     (void)delta;
 }
 
-/* A request whose answer is not compared. */
-static lks_status submit_other(lks_trial *t, int i, int32_t length, int32_t max_tokens,
-                               lks_error *err)
+static lks_request other_request(const lks_trial *t, int i, int32_t length, int32_t max_tokens)
 {
     lks_request request = lks_synthetic_request(t->runtime->capacity.vocab,
                                                 CROWD_TEXTS + (uint64_t)i, length, max_tokens);
 
     request.sampling.temperature = (float)(i % 2);
+    return request;
+}
 
+/* Submits a request whose answer is not compared, and frees it. */
+static lks_status submit_other(lks_trial *t, lks_request request, lks_error *err)
+{
     const lks_status rc = lks_service_submit(t->service, &request, ignore_delta, NULL, NULL, err);
 
     lks_request_free(&request);
     return rc;
+}
+
+/* Waits for one step's report, unless all have ended. */
+static lks_status await_step(lks_trial *t, lks_error *err)
+{
+    const lks_scheduler_load load = lks_service_get_load(t->service);
+
+    for (bool stepped = load.running + load.waiting == 0; !stepped;)
+        LKS_TRY(lks_service_pump(t->service, LKS_WAIT_FOREVER, &stepped, err));
+    return LKS_OK;
 }
 
 /* The crowd thins out step by step, so that the probes decode in batches of many sizes. */
@@ -143,8 +156,8 @@ static lks_status submit_bystander(lks_trial *t, int i, lks_error *err)
 
     for (int left = LKS_CROWD / 2; left > i % (LKS_CROWD / 2) * 2; left = left * 2 / 3)
         max_tokens++;
-    return submit_other(t, i, 1 + i % LKS_CROWD_PROMPT, LKS_MIN(max_tokens, t->probes->max_tokens),
-                        err);
+    max_tokens = LKS_MIN(max_tokens, t->probes->max_tokens);
+    return submit_other(t, other_request(t, i, 1 + i % LKS_CROWD_PROMPT, max_tokens), err);
 }
 
 static lks_status in_crowd(lks_trial *t, lks_error *err)
@@ -165,8 +178,7 @@ static lks_status in_reverse(lks_trial *t, lks_error *err)
     LKS_TRY(begin(t, uncached(t), err));
     for (int i = t->probes->count - 1; i >= 0; i--) {
         LKS_TRY(submit(t, i, &t->probes->requests[i], err));
-        for (bool stepped = false; !stepped;)
-            LKS_TRY(lks_service_pump(t->service, LKS_WAIT_FOREVER, &stepped, err));
+        LKS_TRY(await_step(t, err));
     }
     LKS_TRY(lks_service_drain(t->service, err));
     t->occurred = load_of(t).mixed_steps > 0;
@@ -285,7 +297,7 @@ static lks_status run_with_rivals(lks_trial *t, lks_engine_config *config, lks_e
     config->n_pages += rivals;
     LKS_TRY(begin(t, *config, err));
     for (int32_t i = 0; i < rivals; i++)
-        LKS_TRY(submit_other(t, i, page, 2, err));
+        LKS_TRY(submit_other(t, other_request(t, i, page, 2), err));
     LKS_TRY(submit_all(t, err));
     return lks_service_drain(t->service, err);
 }
@@ -313,6 +325,37 @@ lks_status lks_traffic_preempted(lks_trial *t, lks_error *err)
                    config.n_pages, load_of(t).preemptions);
     if (limited && t->answers.left_out)
         lks_buf_puts(&t->evidence, ", within the window");
+    return LKS_OK;
+}
+
+/* The probes are one call, which holds every slot. Short requests take slots from it by their own
+ * share, by their key's and by their priority, and the probes go on from the prefix cache. */
+static lks_status displaced(lks_trial *t, lks_error *err)
+{
+    lks_engine_config config = uncached(t);
+
+    config.prefix_caching = true;
+    config.max_seqs = t->probes->count / 2;
+    LKS_TRY(begin(t, config, err));
+    for (int i = 0; i < t->probes->count; i++) {
+        lks_request probe = t->probes->requests[i];
+
+        probe.sampling.family = 1; /* the first one's id */
+        LKS_TRY(submit(t, i, &probe, err));
+    }
+    for (int i = 0; i < t->probes->max_tokens / 2; i++) {
+        lks_request other = other_request(t, i, 2, 1);
+
+        other.api_key = i % 3 == 1;
+        other.priority = -(i % 3 == 2);
+        LKS_TRY(submit_other(t, other, err));
+        for (int steps = 0; steps < 3; steps++)
+            LKS_TRY(await_step(t, err));
+    }
+    LKS_TRY(lks_service_drain(t->service, err));
+    t->occurred = load_of(t).preemptions > 0;
+    lks_buf_printf(&t->evidence, "%d slots: %" PRIu64 " taken back for other requests",
+                   config.max_seqs, load_of(t).preemptions);
     return LKS_OK;
 }
 
@@ -350,6 +393,7 @@ const lks_traffic lks_traffics[] = {
     {"shared prefixes", sharing_prefixes, false},
     {"repeated prompts", repeated, true},
     {"preemption", lks_traffic_preempted, false},
+    {"fair shares", displaced, true},
     {"recovery", recovered, true},
     {NULL, NULL, false},
 };

@@ -56,7 +56,7 @@ def test_every_condition_gives_the_same_bits(lockstep, checkpoint, name, flags, 
     assert ("on prompts of up to 64" in done.stdout) == (
         lockstep.device == "cpu" and 64 not in flags
     )
-    assert ("recovery" in rows) == ("--quick" not in flags)
+    assert ("recovery" in rows) == ("fair shares" in rows) == ("--quick" not in flags)
 
 
 @pytest.mark.parametrize(
