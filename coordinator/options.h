@@ -7,6 +7,11 @@
 typedef struct {
     const char *model;                /* a folder or a Hugging Face name */
     const char *revision;             /* --revision */
+    const char *tokenizer;            /* --tokenizer: as `model` */
+    const char *tokenizer_revision;   /* --tokenizer-revision */
+    const char *hf_overrides;         /* --hf-overrides: JSON */
+    const char *generation_config;    /* --generation-config */
+    const char *generation_overrides; /* --override-generation-config: JSON */
     const char *download_dir;         /* --download-dir */
     const char *dtype;                /* --dtype; "auto" is the default */
     bool dummy_weights;               /* --load-format dummy */
@@ -17,7 +22,7 @@ typedef struct {
     int tensor_parallel_size;         /* --tensor-parallel-size, --tp */
     int threads;                      /* --threads, for each rank */
     bool share_gpu;                   /* --share-gpu */
-    int max_model_len;                /* --max-model-len */
+    int max_model_len;                /* --max-model-len; auto is the default */
     int max_num_seqs;                 /* --max-num-seqs */
     int max_num_batched_tokens;       /* --max-num-batched-tokens */
     int block_size;                   /* --block-size */

@@ -313,7 +313,9 @@ void lks_request_init(lks_request *request, const lks_assets *assets)
 
     *request = (lks_request){.sampling = lks_sampling_defaults(),
                              .n = 1,
-                             .skip_special_tokens = true,
+                             .skip_special_tokens = !model->keep_special_tokens,
+                             .model_max_tokens = model->max_tokens ? model->max_tokens : INT32_MAX,
+                             .max_tokens_is_limit = model->max_tokens_is_limit,
                              .add_special_tokens = -1,
                              .add_generation_prompt = true,
                              .tokenizer = assets->tokenizer};
@@ -324,6 +326,8 @@ void lks_request_init(lks_request *request, const lks_assets *assets)
     request->sampling.min_p = model->min_p;
     request->sampling.processed_logprobs = assets->processed_logprobs;
     request->sampling.repetition_penalty = model->repetition_penalty;
+    request->sampling.presence_penalty = model->presence_penalty;
+    request->sampling.frequency_penalty = model->frequency_penalty;
 }
 
 lks_status lks_request_read(lks_request *request, json_t *object, const char *const *others,
@@ -360,6 +364,10 @@ static lks_status draw_seed(uint64_t *seed, lks_error *err)
 lks_status lks_request_complete(lks_request *request, const lks_engine_config *config,
                                 int32_t max_tokens, lks_error *err)
 {
+    max_tokens = LKS_MIN(max_tokens, request->model_max_tokens);
+    if (request->max_tokens_is_limit)
+        request->sampling.max_tokens =
+            LKS_MIN(request->sampling.max_tokens, request->model_max_tokens);
     lks_request_truncate(request, config->max_model_len, max_tokens);
 
     lks_sampling *sampling = &request->sampling;

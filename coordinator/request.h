@@ -30,7 +30,9 @@ static inline bool lks_is_given(const json_t *value)
 /* Owns all of its arrays. */
 typedef struct {
     lks_token_list prompt;
-    lks_sampling sampling; /* max_tokens is negative until it is given or completed */
+    lks_sampling sampling;    /* max_tokens is negative until it is given or completed */
+    int32_t model_max_tokens; /* of the generation config; INT32_MAX if it has none */
+    bool max_tokens_is_limit; /* see lks_generation_config */
     int32_t n;
     int64_t priority;
     int32_t api_key; /* which of the server's it came with, from 0; 0 with one key or none */
@@ -74,7 +76,8 @@ lks_status lks_request_set_input(lks_request *request, const lks_assets *assets,
                                  const json_t *object, lks_error *err);
 
 /* Truncates the prompt if that was asked for. Fills in a missing seed, and a missing max_tokens
- * with `max_tokens` or what the context has left. Then checks all of the request. */
+ * with `max_tokens`, the model's or what the context has left, whichever is least. Then checks all
+ * of the request. */
 lks_status lks_request_complete(lks_request *request, const lks_engine_config *config,
                                 int32_t max_tokens, lks_error *err);
 

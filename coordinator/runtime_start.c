@@ -8,6 +8,7 @@
 #include "base/version.h"
 #include "coordinator/limits.h"
 #include "coordinator/runtime_state.h"
+#include "model/generation.h"
 
 #define DEFAULT_MEMORY_UTILIZATION 0.9
 
@@ -306,6 +307,7 @@ void lks_runtime_log(const lks_runtime *rt)
     lks_info("weights %.2f GB, KV cache %.2f GB (%d tokens), context %d",
              1e-9 * (double)weight_bytes, 1e-9 * (double)page_bytes * c->n_pages,
              c->n_pages * c->page_size, c->max_model_len);
+    lks_generation_log(&rt->assets->config);
     if (c->speculation.tokens)
         lks_info("%s drafts %s%d token%s a round, accepted by %s",
                  c->speculation.model ? rt->assets->draft.config.architecture : "n-gram lookup",

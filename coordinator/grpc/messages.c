@@ -68,8 +68,10 @@ static void read_numbers(lks_sampling *s, const Lockstep__V1__SamplingParams *pa
     if (params->optional_prompt_logprobs_case)
         s->prompt_logprobs = lks_grpc_count(params->prompt_logprobs);
     s->min_tokens = lks_grpc_count(params->min_tokens);
-    s->frequency_penalty = params->frequency_penalty;
-    s->presence_penalty = params->presence_penalty;
+    if (params->frequency_penalty != 0) /* These two cannot tell 0 from absent. */
+        s->frequency_penalty = params->frequency_penalty;
+    if (params->presence_penalty != 0)
+        s->presence_penalty = params->presence_penalty;
     s->seed = (uint64_t)params->seed;
     s->ignore_eos = params->ignore_eos;
 }
