@@ -86,7 +86,7 @@ static const struct {
     {"media_io_kwargs", "{}"},
     {"mm_payload", "\"tensors\""},
     {"mm_processor_kwargs", "{}"},
-    {"prompt_embeds", "null"},
+    {"prompt_embeds", "[]"},
 
     /* Other outputs. */
     {"logprob_token_ids", "[]"},

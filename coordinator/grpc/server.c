@@ -70,6 +70,7 @@ lks_status lks_grpc_create(lks_server *server, lks_grpc **out, lks_error *err)
     grpc->rpc =
         lks_rpc_create(&(lks_rpc_options){.base = server->base,
                                           .max_message = (size_t)options->grpc_max_message_bytes,
+                                          .requests = &server->bodies,
                                           .replies = &server->replies,
                                           .authorize = authorize,
                                           .context = server});

@@ -7,7 +7,6 @@
 
 enum {
     READ_BYTES = 64 << 10,
-    SMALL_BODY = 64 << 10,  /* passes even when large ones have used up --max-total-body-bytes */
     SPARE_CONNECTIONS = 64, /* past --max-connections; any more are closed unread */
 };
 
@@ -64,8 +63,7 @@ static void close_exchange(lks_connection *c, const char *trouble)
     if (c->exchange) {
         c->owner->handler->close(c->exchange, trouble);
     }
-    c->owner->body_bytes -= c->body_bytes;
-    c->body_bytes = 0;
+    lks_budget_hold(&c->owner->server->bodies, &c->body_bytes, 0);
     c->exchange = NULL;
     lks_http_message_free(&c->message);
 }
@@ -230,13 +228,11 @@ static bool check_body(lks_connection *c)
     const lks_serve_options *limits = c->options;
     const size_t size = c->message.body.size;
 
-    c->owner->body_bytes += size - c->body_bytes;
-    c->body_bytes = size;
+    lks_budget_hold(&c->owner->server->bodies, &c->body_bytes, size);
     if (size + c->message.left > (size_t)limits->max_body_bytes)
         refuse_past(c, 413, "the body is larger than", limits->max_body_bytes,
                     "bytes (--max-body-bytes)");
-    else if (size > SMALL_BODY &&
-             c->owner->body_bytes > LKS_MAX(size, (size_t)limits->max_total_body_bytes))
+    else if (lks_budget_is_over(&c->owner->server->bodies, size))
         refuse_past(c, 429, "try again soon: the open requests together are larger than",
                     limits->max_total_body_bytes, "bytes (--max-total-body-bytes)");
     return c->state == READING;

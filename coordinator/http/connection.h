@@ -36,7 +36,6 @@ typedef struct {
 
     LIST_HEAD(, lks_connection) all;
     size_t count;
-    size_t body_bytes; /* of the open requests */
 } lks_connections;
 
 /* A lks_accept_handler whose context is a lks_connections. */

@@ -142,7 +142,8 @@ void lks_route_generate(lks_exchange *x)
     if (rc == LKS_EFULL) {
         lks_exchange_fail(x, 429, "queue_full", "%s", err.message);
     } else if (rc != LKS_OK) {
-        lks_exchange_fail(x, rc == LKS_ESTATE ? 503 : 400, NULL, "%s", err.message);
+        lks_exchange_refuse(x,
+                            &(lks_api_error){.status = rc == LKS_ESTATE ? 503 : 400, .cause = err});
     } else {
         lks_completion_write_envelope(c, x->server, lks_call_id(x->call));
         if (c->stream)

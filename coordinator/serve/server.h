@@ -16,7 +16,7 @@ typedef enum {
     LKS_STOPPING, /* open requests may finish, and new ones are refused */
 } lks_phase;
 
-/* Read-only for the front ends, but for `replies`. */
+/* Read-only for the front ends, but for the budgets. */
 typedef struct {
     const lks_serve_options *options;
     const char *model;      /* as given on the command line */
@@ -29,6 +29,7 @@ typedef struct {
     lks_runtime *runtime; /* NULL while loading */
     lks_service *service; /* NULL while loading, and under --scheduler external */
     lks_metrics metrics;
+    lks_budget bodies;  /* bytes of open requests: --max-total-body-bytes */
     lks_budget replies; /* bytes of those being made or unread: --max-total-unsent-bytes */
     size_t n_submitted; /* calls that were queued and are not closed */
     struct event *pump;

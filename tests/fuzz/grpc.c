@@ -60,7 +60,7 @@ static int authorize(void *context, const char *value, size_t size)
 
 static void start_server(void)
 {
-    static lks_budget replies = {.limit = 1 << 20};
+    static lks_budget budget = {.limit = 1 << 20};
     const ProtobufCServiceDescriptor *api = &lockstep__v1__lockstep__descriptor;
     lks_rpc_method *methods = lks_alloc(api->n_methods, sizeof *methods);
 
@@ -68,7 +68,7 @@ static void start_server(void)
         methods[i] = (lks_rpc_method){api->methods[i].name, api->methods[i].input, echo,
                                       .stream = strcmp(api->methods[i].name, "Steps") == 0};
     base = event_base_new();
-    rpc = lks_rpc_create(&(lks_rpc_options){base, MAX_MESSAGE, &replies, .authorize = authorize});
+    rpc = lks_rpc_create(&(lks_rpc_options){base, MAX_MESSAGE, &budget, &budget, .authorize = authorize});
     lks_rpc_add(rpc, &(lks_rpc_service){"echo", methods, .n_methods = api->n_methods});
     health = lks_health_create(rpc);
     reflection = lks_reflection_create(rpc, lks_descriptors, lks_descriptors_size);

@@ -11,21 +11,43 @@
 enum { HEADER_OVERHEAD = 32 }; /* what HTTP/2 counts for each header, beside its text */
 
 static const char overflow[] =
-    "this connection, or the server (--max-total-unsent-bytes), has too many bytes of requests and "
-    "replies waiting: "
-    "send less at once, and read the replies";
+    "this connection has too many bytes of requests and replies waiting, or all together have "
+    "(--max-total-body-bytes, --max-total-unsent-bytes): send less at once, and read the replies";
 
 static bool is_over_limit(const lks_connection *connection)
 {
     const lks_rpc_options *options = &connection->rpc->options;
 
-    return connection->held > lks_rpc_connection_limit(options->max_message) ||
-           lks_budget_is_over(options->replies, connection->unsent);
+    return connection->received + connection->unsent >
+           lks_rpc_connection_limit(options->max_message);
+}
+
+static void set_received(lks_connection *connection, size_t bytes)
+{
+    lks_budget_hold(connection->rpc->options.requests, &connection->received, bytes);
 }
 
 static void set_unsent(lks_connection *connection, size_t bytes)
 {
     lks_budget_hold(connection->rpc->options.replies, &connection->unsent, bytes);
+}
+
+/* Counts a reply, unless there is no room for it. */
+static bool take_room(lks_connection *connection, size_t bytes)
+{
+    if (is_over_limit(connection))
+        return false;
+    set_unsent(connection, connection->unsent + bytes);
+    if (!lks_budget_is_over(connection->rpc->options.replies, connection->unsent))
+        return true;
+    set_unsent(connection, connection->unsent - bytes);
+    return false;
+}
+
+static bool has_received_too_much(const lks_connection *connection)
+{
+    return is_over_limit(connection) ||
+           lks_budget_is_over(connection->rpc->options.requests, connection->received);
 }
 
 lks_rpc_call *lks_rpc_call_create(lks_connection *connection, int32_t stream)
@@ -45,15 +67,16 @@ lks_rpc_call *lks_rpc_call_create(lks_connection *connection, int32_t stream)
 
 static void drop_request(lks_rpc_call *call)
 {
-    call->connection->held -= call->framer.message.size;
+    set_received(call->connection, call->connection->received - call->framer.message.size);
     lks_framer_next(&call->framer);
 }
 
 static void drain(lks_rpc_call *call, struct evbuffer *buffer, size_t size)
 {
-    call->connection->held -= size;
     if (buffer == call->output)
         set_unsent(call->connection, call->connection->unsent - size);
+    else
+        set_received(call->connection, call->connection->received - size);
     evbuffer_drain(buffer, size);
 }
 
@@ -155,7 +178,7 @@ void lks_rpc_call_send_packed(lks_rpc_call *call, const lks_buf *message)
     uint8_t prefix[LKS_FRAME_HEADER];
 
     assert(!call->finished);
-    if (call->overflowed || is_over_limit(call->connection)) {
+    if (call->overflowed || !take_room(call->connection, sizeof prefix + message->size)) {
         call->overflowed = true;
         lks_rpc_call_mark_ready(call);
         return;
@@ -166,8 +189,6 @@ void lks_rpc_call_send_packed(lks_rpc_call *call, const lks_buf *message)
     evbuffer_add(call->output, prefix, sizeof prefix);
     if (message->size > 0)
         evbuffer_add(call->output, message->data, message->size);
-    call->connection->held += sizeof prefix + message->size;
-    set_unsent(call->connection, call->connection->unsent + sizeof prefix + message->size);
     if (call->responded)
         nghttp2_session_resume_data(call->connection->session, call->stream);
     else
@@ -381,7 +402,7 @@ void lks_rpc_call_take_data(lks_rpc_call *call, const uint8_t *data, size_t size
         return;
     if (evbuffer_add(call->input, data, size) != 0)
         abort();
-    call->connection->held += size;
+    set_received(call->connection, call->connection->received + size);
     lks_rpc_call_mark_ready(call);
 }
 
@@ -398,7 +419,8 @@ static void fill_frame(lks_rpc_call *call)
 
         evbuffer_peek(call->input, -1, NULL, &piece, 1);
         used = lks_framer_feed(&call->framer, piece.iov_base, piece.iov_len);
-        call->connection->held += call->framer.message.size - before;
+        set_received(call->connection,
+                     call->connection->received + call->framer.message.size - before);
         drain(call, call->input, used);
         nghttp2_session_consume_stream(call->connection->session, call->stream, used);
     }
@@ -479,7 +501,7 @@ void lks_rpc_call_advance(lks_rpc_call *call)
     if (!call->started && !call->finished)
         start(call);
     if (!call->finished &&
-        (call->overflowed || (!call->delivered && is_over_limit(call->connection))))
+        (call->overflowed || (!call->delivered && has_received_too_much(call->connection))))
         lks_rpc_call_finish(call, LKS_RPC_RESOURCE_EXHAUSTED, overflow);
     while (can_take(call) && take_frame(call))
         continue;

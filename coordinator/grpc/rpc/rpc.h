@@ -1,7 +1,7 @@
 /* A gRPC server on nghttp2 and libevent, which knows nothing of Lockstep. The loop's thread only.
  *
  * Handlers are called from the loop, and never from inside a lks_rpc_call function. Memory is
- * bounded for each connection, by lks_rpc_connection_limit, and for all replies by a budget: past
+ * bounded for each connection, by lks_rpc_connection_limit, and for all together by budgets: past
  * either, calls get RESOURCE_EXHAUSTED.
  */
 #pragma once
@@ -58,7 +58,7 @@ typedef struct {
 typedef struct {
     struct event_base *base;
     size_t max_message;
-    lks_budget *replies; /* for those that are unread; each connection is a holder */
+    lks_budget *requests, *replies; /* for those that wait; each connection is a holder */
     /* Judges the value of a call's "authorization" header, which is NULL if it has none.
      * Returns the number of the caller's key, or -1 to refuse it. */
     int (*authorize)(void *context, const char *value, size_t size);

@@ -59,8 +59,8 @@ struct lks_connection {
     int quiet_rounds; /* of the watchdog, since bytes last moved */
     LIST_HEAD(, lks_rpc_call) calls;
     TAILQ_HEAD(, lks_rpc_call) ready;
-    size_t held;   /* bytes in its calls' input, framer and output */
-    size_t unsent; /* those of the output */
+    size_t received; /* bytes in its calls' input and framer */
+    size_t unsent;   /* and in their output */
 };
 
 struct lks_rpc {
