@@ -68,7 +68,8 @@ static void start_server(void)
         methods[i] = (lks_rpc_method){api->methods[i].name, api->methods[i].input, echo,
                                       .stream = strcmp(api->methods[i].name, "Steps") == 0};
     base = event_base_new();
-    rpc = lks_rpc_create(&(lks_rpc_options){base, MAX_MESSAGE, &budget, &budget, .authorize = authorize});
+    rpc = lks_rpc_create(
+        &(lks_rpc_options){base, MAX_MESSAGE, &budget, &budget, .authorize = authorize});
     lks_rpc_add(rpc, &(lks_rpc_service){"echo", methods, .n_methods = api->n_methods});
     health = lks_health_create(rpc);
     reflection = lks_reflection_create(rpc, lks_descriptors, lks_descriptors_size);

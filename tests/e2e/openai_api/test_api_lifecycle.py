@@ -177,10 +177,8 @@ def test_variables_set_flags_unless_the_command_line_does(start, tmp_path_factor
         for _ in range(2):  # A chat goes on to the context's end.
             request = {"messages": HELLO * 3, "ignore_eos": True}
             usage = server.post(CHAT, request, key).json()["usage"]
-            assert (usage["total_tokens"], usage["prompt_tokens_details"]) == (
-                40,
-                {"cached_tokens": 0},
-            )
+            assert usage["total_tokens"] == 40
+            assert usage["prompt_tokens_details"]["cached_tokens"] == 0
     assert "id=" not in server.log() and not path.exists()
 
 
@@ -313,7 +311,7 @@ def test_a_request_gets_one_line_with_its_id_and_without_its_text(server):
     reply = server.post(COMPLETIONS, SHORT | {"prompt": secret}, "X-Request-Id: mine-1")
     assert (reply.json()["id"], reply.headers["X-Request-Id"]) == ("cmpl-mine-1", "mine-1")
     server.post(COMPLETIONS, {"prompt": [secret, 1]}, "X-Request-Id: mine-2").error(400)
-    server.get(f"/{secret}?{secret}", "X-Request-Id: mine-3").error(404)
+    server.get(f"/nowhere?{secret}", "X-Request-Id: mine-3").error(404)
     odd = server.get("/v1/models", f"X-Request-Id: {secret} status=200").headers["X-Request-Id"]
     server.await_log(f"id=req-{odd}")
     lines = [
@@ -323,7 +321,8 @@ def test_a_request_gets_one_line_with_its_id_and_without_its_text(server):
     assert lines == [
         f"lockstep: POST /v1/completions 200 id=cmpl-mine-1 prompt_tokens={tokens} cached_tokens=0 "
         "completion_tokens=30 first_token=T time=T",
-        "lockstep: POST /v1/completions 400 id=cmpl-mine-2 time=T",
-        "lockstep: HTTP 404 id=req-mine-3 time=T",
+        'lockstep: POST /v1/completions 400 id=cmpl-mine-2 field="prompt" time=T',
+        'lockstep: HTTP 404 id=req-mine-3 method="GET" path="/nowhere" reason="there is no route '
+        '/nowhere; the OpenAI API is under /v1, with completions, chat/completions and models" time=T',
     ]
     assert secret not in server.log()
