@@ -157,22 +157,18 @@ void lks_call_cancel(lks_call *call)
     lks_server_wake(server);
 }
 
-static lks_status check_room(lks_server *server, size_t choices, lks_error *err)
+static lks_status check_room(lks_server *server, int32_t api_key, size_t choices, lks_error *err)
 {
     LKS_TRY(lks_server_check_ready(server, err));
     if (!server->service)
         return lks_fail(err, LKS_ESTATE, LKS_EXTERNAL_MESSAGE);
-
-    const size_t waiting = lks_service_get_load(server->service).waiting;
-
-    /* An empty queue takes any call, or a large one could never run. */
-    if (waiting == 0 || waiting + choices <= (size_t)server->options->max_waiting)
+    if (lks_service_has_room(server->service, api_key, choices))
         return LKS_OK;
     server->metrics.refused++;
     return lks_fail(err, LKS_EFULL,
                     "the queue is full: %zu sequences are waiting, and the limit is %d "
                     "(--max-waiting); try again soon",
-                    waiting, server->options->max_waiting);
+                    lks_service_get_load(server->service).waiting, server->options->max_waiting);
 }
 
 lks_status lks_call_submit(lks_call *call, const lks_request *requests, size_t count,
@@ -181,7 +177,7 @@ lks_status lks_call_submit(lks_call *call, const lks_request *requests, size_t c
     lks_server *server = call->server;
     const size_t n = (size_t)requests[0].n;
 
-    LKS_TRY(check_room(server, count * n, err));
+    LKS_TRY(check_room(server, requests[0].api_key, count * n, err));
     server->n_submitted++;
     call->handler = handler;
     call->context = context;

@@ -31,7 +31,7 @@ void lks_call_note(lks_call *call, const char *name, const char *text);
  * `last` ends them all. The handler may close the call.
  *
  *     LKS_ESTATE  the server is loading or stopping, or has an external scheduler
- *     LKS_EFULL   --max-waiting choices are waiting: the client should try again
+ *     LKS_EFULL   the queue has no room (lks_scheduler_has_room): the client should try again
  *     LKS_EINVAL  a request cannot run */
 lks_status lks_call_submit(lks_call *call, const lks_request *requests, size_t count,
                            lks_delta_handler *handler, void *context, lks_error *err);

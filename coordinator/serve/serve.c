@@ -195,6 +195,8 @@ static void on_loaded(void *argument)
     watch_for_signals(s);
     server->runtime = s->runtime;
     server->service = server->options->external_scheduler ? NULL : lks_service_create(s->runtime);
+    if (server->service)
+        lks_service_limit_queue(server->service, (size_t)server->options->max_waiting);
     server->phase = LKS_READY;
     s->reports =
         event_new(server->base, lks_runtime_fd(s->runtime), EV_READ | EV_PERSIST, on_pump, s);

@@ -319,7 +319,7 @@ def test_the_backlog_counts_the_queue_and_a_full_queue_refuses(builtin, user):
         wait_for(lambda: user.load().waiting_sequences == 16)
         assert user.load().backlog_tokens == 60 - 48
         with refused(Code.RESOURCE_EXHAUSTED, "--max-waiting"):
-            next(user.generate(request([1])))
+            next(user.generate(request([1], n=15)))  # The 16 count as 2, their share.
     replies = list(calls[1])
     assert replies[0].start.cached_tokens == 48
     assert sum(bool(reply.finish_reason) for reply in replies) == 16
