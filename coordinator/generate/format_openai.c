@@ -71,6 +71,19 @@ static void add_flags(json_t *body, json_t *flags, bool chat)
     }
 }
 
+/* A tool that rewrites the file may turn 32 into 32.0, which must not change the id. */
+static void make_whole_numbers_integers(json_t *body)
+{
+    const char *name;
+    json_t *value;
+    int64_t whole;
+
+    json_object_foreach (body, name, value) {
+        if (json_is_real(value) && lks_as_integer(value, INT64_MIN, INT64_MAX, &whole))
+            json_object_set_new(body, name, json_integer(whole));
+    }
+}
+
 /* A reply shows little of its request, so the id stands for all of it, flags included. */
 static void set_id(call *c, const lks_batch_item *item, const json_t *body)
 {
@@ -115,6 +128,7 @@ static lks_status read_line(lks_batch_item *item, json_t *line, lks_error *err)
     lks_conversation_lead(json_object_get(body, "messages"), item->setup->options->system_prompt);
     if (lks_completion_create(&server, chat, 0, body, &c->completion, err) != LKS_OK)
         return drop_flag(err);
+    make_whole_numbers_integers(body);
     set_id(c, item, body);
     item->requests = c->completion->requests.items;
     item->answers = c->completion->answers;

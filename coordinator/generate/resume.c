@@ -7,15 +7,16 @@
 #include <sys/stat.h>
 
 #include "base/log.h"
-#include "coordinator/generate/settings.h"
+#include "coordinator/generate/match.h"
 
-enum { RECOMPUTED_RESULTS = 8, MAX_RESULT_BYTES = 1 << 30 };
+enum { RECOMPUTED_RESULTS = 8 };
 
 #define START_AGAIN                                                                                \
     "Use the input, model and options of the first run, or --overwrite to start again"
 #define OR_MIX                                                                                     \
     "Use the model, options and release of the first run, or --allow-mixed-fingerprints to keep "  \
     "the old results and go on with this one"
+#define AFTER_UPGRADE START_AGAIN ". After an upgrade, --allow-mixed-fingerprints keeps such a line"
 
 /* Lines to stand in place of an error line. */
 typedef struct {
@@ -45,38 +46,6 @@ static lks_status refuse(const lks_resume *r, uint64_t line, const char *why, co
                     line, why, remedy);
 }
 
-static const char *string_of(const json_t *line, const char *name)
-{
-    return json_string_value(json_object_get(line, name));
-}
-
-/* What is checked of a line in OpenAI's format, by the names that the native one has for it. */
-static json_t *from_openai(const json_t *line)
-{
-    const json_t *body = json_object_get(json_object_get(line, "response"), "body");
-
-    return json_pack("{sO sO sO* sO* sO*}", "id", json_object_get(line, "custom_id"), "digest",
-                     json_object_get(line, "id"), "error",
-                     json_object_get(json_object_get(line, "error"), "message"), "fingerprint",
-                     json_object_get(body, "system_fingerprint"), "chat_template_date",
-                     json_object_get(body, "chat_template_date"));
-}
-
-/* NULL unless the text is a result or an error line. */
-static json_t *parse(const char *text, size_t size)
-{
-    json_t *line = size <= MAX_RESULT_BYTES ? json_loadb(text, size, JSON_ALLOW_NUL, NULL) : NULL;
-
-    if (json_object_get(line, "id") && (json_is_array(json_object_get(line, "token_ids")) ||
-                                        json_is_string(json_object_get(line, "error"))))
-        return line;
-
-    json_t *converted = json_object_get(line, "response") ? from_openai(line) : NULL;
-
-    json_decref(line);
-    return converted;
-}
-
 /* Moves past blank lines, and returns whether there is more. */
 static bool has_line(const lks_resume *r, lks_file_position *at)
 {
@@ -94,7 +63,7 @@ static lks_status take_line(const lks_resume *r, lks_file_position *at, json_t *
 
     at->offset += size;
     at->number++;
-    *out = parse(text, size);
+    *out = lks_result_parse(text, size);
     return *out ? LKS_OK : refuse(r, at->number, "is not a result", START_AGAIN, err);
 }
 
@@ -111,7 +80,7 @@ static bool is_cut_short(const char *text, size_t size)
 {
     static const char opening[] = "{\"id\": ";
 
-    if (text[size - 1] == '\n' || size > MAX_RESULT_BYTES)
+    if (text[size - 1] == '\n' || size > LKS_MAX_RESULT_BYTES)
         return false;
     /* A host that lost power may leave zeros in place of the last writes. */
     while (size > 0 && text[size - 1] == '\0')
@@ -220,7 +189,7 @@ lks_status lks_resume_set_date(const lks_resume *r, lks_assets *assets, lks_erro
         if (take_line(r, &at, &line, err) != LKS_OK)
             continue; /* It is refused in its turn, with its number. */
 
-        const char *date = string_of(line, "chat_template_date");
+        const char *date = lks_result_string(line, "chat_template_date");
 
         if (date && lks_assets_set_date(assets, date, err) != LKS_OK)
             rc = lks_fail(err, LKS_EEXIST, "cannot resume %s: '%.40s' is no chat_template_date",
@@ -230,97 +199,12 @@ lks_status lks_resume_set_date(const lks_resume *r, lks_assets *assets, lks_erro
     return rc;
 }
 
-static const char *id_of(const lks_batch_item *item)
-{
-    return item->id ? item->id : "null";
-}
-
-static bool has_id(const json_t *line, const char *id)
-{
-    char *text = json_dumps(json_object_get(line, "id"), JSON_ENCODE_ANY);
-    const bool same = text && strcmp(text, id) == 0;
-
-    free(text);
-    return same;
-}
-
-static bool has_tokens(const json_t *list, const lks_token_list *tokens)
-{
-    bool same = json_array_size(list) == tokens->count;
-
-    for (size_t i = 0; same && i < tokens->count; i++)
-        same = json_integer_value(json_array_get(list, i)) == tokens->items[i];
-    return same;
-}
-
-/* What rules out that a line is this choice's, whichever model made it; or NULL. */
-static const char *find_other_request(const json_t *line, const lks_batch_item *item, int32_t index)
-{
-    const json_t *choice = json_object_get(line, "index");
-    const char *digest = string_of(line, "digest");
-    const bool error = string_of(line, "error");
-
-    /* A line that could not be read had no id. */
-    if (!has_id(line, id_of(item)) && !(error && has_id(line, "null")))
-        return "the id differs";
-    if (error)
-        return index == 0 ? NULL : "it is an error";
-    if (item->error)
-        return NULL;
-    if (!digest != !item->digest)
-        return "the one is in OpenAI's format, and the other is not";
-    if (digest)
-        return strcmp(digest, item->digest) == 0 ? NULL
-                                                 : "its body, or a flag that it takes, differs";
-    if (!choice != (item->requests->n == 1) || json_integer_value(choice) != index)
-        return "n differs";
-    if ((uint64_t)json_integer_value(json_object_get(line, "seed")) !=
-        item->requests->sampling.seed)
-        return "the seed differs";
-    return NULL;
-}
-
-/* The same for what another model or release could explain, by its tokenizer, template, defaults
- * or checks. */
-static const char *find_other_settings(const json_t *line, const lks_batch_item *item)
-{
-    const lks_request *request = item->requests;
-    const char *reason = string_of(line, "finish_reason");
-    const char *settings = string_of(line, "settings_hash");
-    const int64_t length = (int64_t)json_array_size(json_object_get(line, "token_ids"));
-
-    if (item->error)
-        return "that request is now refused";
-    if (item->digest)
-        return NULL;
-    if (!has_tokens(json_object_get(line, "prompt_token_ids"), &request->prompt))
-        return request->chat_date[0] && !string_of(line, "chat_template_date")
-                   ? "the prompt's tokens differ (give the day of the first run with "
-                     "--chat-template-date)"
-                   : "the prompt's tokens differ";
-    if (length > request->sampling.max_tokens ||
-        (length < request->sampling.max_tokens && reason && strcmp(reason, "length") == 0))
-        return "max_tokens differs";
-    if (!settings || strcmp(settings, lks_hash_settings(request).hex) != 0)
-        return "temperature, stop or another such field differs, in that line or in a flag or "
-               "default that it takes";
-    return NULL;
-}
-
-static void describe_mismatch(const lks_batch_item *item, const char *difference, lks_error *out)
-{
-    lks_error_set(out, LKS_EEXIST,
-                  "is not the result of line %" PRIu64 " of the input (id %.100s): %s%s%.300s",
-                  item->line, id_of(item), difference, item->error ? "; " : "",
-                  item->error ? item->error->message : "");
-}
-
 static lks_status refuse_mismatch(const lks_resume *r, const lks_batch_item *item,
                                   const char *difference, const char *remedy, lks_error *err)
 {
     lks_error why;
 
-    describe_mismatch(item, difference, &why);
+    lks_describe_mismatch(item, difference, &why);
     return refuse(r, r->unclaimed.number, why.message, remedy, err);
 }
 
@@ -331,7 +215,7 @@ static lks_status refuse_fingerprint(const lks_resume *r, const json_t *line, lk
     lks_error_set(&why, LKS_EEXIST,
                   "has the fingerprint %.40s, and this run gives it %s: the model's files, dtype, "
                   "device, build, --chat-template-date or another option that changes bits differs",
-                  string_of(line, "fingerprint"), r->fingerprint);
+                  lks_result_string(line, "fingerprint"), r->fingerprint);
     return refuse(r, r->unclaimed.number, why.message, OR_MIX, err);
 }
 
@@ -339,22 +223,22 @@ static lks_status refuse_fingerprint(const lks_resume *r, const json_t *line, lk
 static lks_status check_line(lks_resume *r, const json_t *line, const lks_batch_item *item,
                              int32_t index, lks_error *err)
 {
-    const char *fingerprint = string_of(line, "fingerprint");
-    const char *other = find_other_request(line, item, index);
+    const char *fingerprint = lks_result_string(line, "fingerprint");
+    const char *other = lks_find_other_request(line, item, index);
 
     /* A request that can no longer be read has lost its id too, which is not the cause. */
-    if (other && !(item->error && !r->mixed && !string_of(line, "error")))
+    if (other && !(item->error && !r->mixed && !lks_result_string(line, "error")))
         return refuse_mismatch(r, item, other, START_AGAIN, err);
-    if (string_of(line, "error"))
+    if (lks_result_string(line, "error"))
         return LKS_OK;
 
     const bool own = fingerprint && !item->error && strcmp(fingerprint, r->fingerprint) == 0;
-    const char *difference = find_other_settings(line, item);
+    const char *difference = lks_find_other_settings(line, item);
 
     if (!own && r->mixed) {
         r->n_foreign++;
         if (difference && r->first_odd.status == LKS_OK) {
-            describe_mismatch(item, difference, &r->first_odd);
+            lks_describe_mismatch(item, difference, &r->first_odd);
             r->first_odd_line = r->unclaimed.number;
         }
         return LKS_OK;
@@ -362,12 +246,7 @@ static lks_status check_line(lks_resume *r, const json_t *line, const lks_batch_
     if (!own && fingerprint && !item->error)
         return refuse_fingerprint(r, line, err);
     if (difference)
-        return refuse_mismatch(r, item, difference,
-                               fingerprint ? START_AGAIN
-                                           : START_AGAIN ". After an upgrade, "
-                                                         "--allow-mixed-fingerprints "
-                                                         "keeps such a line",
-                               err);
+        return refuse_mismatch(r, item, difference, fingerprint ? START_AGAIN : AFTER_UPGRADE, err);
     return LKS_OK;
 }
 
@@ -398,10 +277,10 @@ static lks_status claim_line(lks_resume *r, const lks_batch_item *item, lks_kept
 
     LKS_TRY(take_line(r, &r->unclaimed, &line, err));
     kept->end = r->unclaimed.offset;
-    kept->error = string_of(line, "error");
+    kept->error = lks_result_string(line, "error");
     if (kept->count == 0 && !kept->error && !item->error && item->drawn_seed)
         item->requests->sampling.seed = (uint64_t)json_integer_value(json_object_get(line, "seed"));
-    kept->recompute |= !kept->error && !r->mixed && !string_of(line, "fingerprint") &&
+    kept->recompute |= !kept->error && !r->mixed && !lks_result_string(line, "fingerprint") &&
                        kept->end > r->recompute_from;
 
     const lks_status rc = check_line(r, line, item, kept->count++, err);
@@ -438,7 +317,7 @@ lks_status lks_resume_skip(const lks_resume *r, lks_kept *kept, const lks_buf *r
     LKS_TRY(take_line(r, &kept->next, &before, err));
     kept->count--;
 
-    json_t *now = parse(result->data, result->size);
+    json_t *now = lks_result_parse(result->data, result->size);
     const bool same = !compare || json_equal(without_fingerprint(before), without_fingerprint(now));
 
     json_decref(before);

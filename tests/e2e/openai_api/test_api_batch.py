@@ -112,7 +112,8 @@ def test_it_is_resumed_with_its_date(run):
     assert "line 1 has the fingerprint" in run(LINES, "--resume")
     assert run.output.read_bytes() == kept + lines[4][:100]
 
-    assert "had the results of 4 of the 5" in run(LINES, *dated, "--resume")
+    respelt = [line("plain", COMPLETIONS, {"seed": 1.0, "n": None, "prompt": "one"}), *LINES[1:]]
+    assert "had the results of 4 of the 5" in run(respelt, *dated, "--resume")
     assert run.output.read_bytes().startswith(kept)
     last = run.results()[4]["response"]["body"]
     assert last["chat_template_date"] == "2024-02-29"
