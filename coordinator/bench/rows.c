@@ -200,6 +200,7 @@ static lks_status run_prompts(lks_runtime *rt, uint64_t first_text, int count, i
         lks_request request =
             lks_synthetic_request(rt->capacity.vocab, first_text + (uint64_t)i, length, max_tokens);
 
+        request.sampling.family = 1; /* Separate calls would share a step's prefill tokens. */
         rc = lks_service_submit(service, &request, check_delta, &failed, NULL, err);
         lks_request_free(&request);
     }

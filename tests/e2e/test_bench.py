@@ -13,7 +13,11 @@ def run(lockstep, checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bench")
     lines = ["\ufeffprompt_tokens\toutput_tokens", *(f"{a}\t{b}" for a, b in LENGTHS)]
     (folder / "w.tsv").write_text("\r\n".join(lines))
-    flags = ["--rows", "decode:1x40,decode:5x100,prefill:600,decode:1x5000", "--breakdown"]
+    flags = [
+        "--rows",
+        "decode:1x40,decode:5x100,prefill:600,prefill:64,decode:1x5000",
+        "--breakdown",
+    ]
     flags += ["--workload", folder / "w.tsv", "--output", folder / "b.json"]
     done = lockstep.run("bench", checkpoint("llama"), *flags)
     return done.stdout, json.loads((folder / "b.json").read_text())
@@ -22,8 +26,13 @@ def run(lockstep, checkpoint, tmp_path_factory):
 def test_each_row_is_timed_or_left_out(run):
     text, report = run
     *timed, too_long = report["rows"]
-    assert [row["name"] for row in timed] == ["decode:1x40", "decode:5x100", "prefill:600"]
-    for row, tokens in zip(timed, [1, 5, 600], strict=True):
+    assert [row["name"] for row in timed] == [
+        "decode:1x40",
+        "decode:5x100",
+        "prefill:600",
+        "prefill:64",
+    ]
+    for row, tokens in zip(timed, [1, 5, 600, 64], strict=True):
         assert 0 < row["fastest"] <= row["seconds"] <= row["slowest"]
         assert row["tokens_per_second"] == pytest.approx(tokens / row["seconds"], rel=1e-4)
         assert sum(op["flops"] for op in row["operations"]) > 0
