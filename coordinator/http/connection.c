@@ -143,11 +143,23 @@ static void free_piece(const void *data, size_t size, void *connection)
     free((void *)data);
 }
 
+/* Not evbuffer_add, which after a large piece would allocate as much again. */
+static void put_copy(lks_connection *c, lks_text text)
+{
+    struct evbuffer_iovec room;
+
+    if (evbuffer_reserve_space(c->output, (ev_ssize_t)text.size, &room, 1) != 1)
+        abort();
+    memcpy(room.iov_base, text.data, text.size);
+    room.iov_len = text.size;
+    evbuffer_commit_space(c->output, &room, 1);
+}
+
 /* Queues the piece, and leaves it empty. A large one is taken over, which saves a copy. */
 static void put_piece(lks_connection *c, lks_buf *piece)
 {
     if (piece->size <= LKS_SMALL_HOLDING) {
-        evbuffer_add(c->output, lks_buf_text(piece).data, piece->size);
+        put_copy(c, lks_buf_text(piece));
         lks_buf_truncate(piece, 0);
     } else {
         c->taken_bytes += piece->size;
@@ -193,7 +205,7 @@ void lks_connection_send(lks_connection *c, lks_buf *piece)
         evbuffer_add_printf(c->output, "%zx\r\n", piece->size);
     put_piece(c, piece);
     if (!c->message.old_version)
-        evbuffer_add(c->output, "\r\n", 2);
+        put_copy(c, lks_text_of("\r\n"));
     flush_soon(c);
 }
 

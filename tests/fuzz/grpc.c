@@ -105,7 +105,7 @@ static lks_buf converse(lks_text bytes, size_t piece)
         take_turns(ends[0], &heard);
     }
     for (const lks_connection *c = LIST_FIRST(&rpc->connections); c; c = LIST_NEXT(c, link))
-        assert(!LIST_EMPTY(&c->calls) || c->held == 0);
+        assert(!LIST_EMPTY(&c->calls) || c->received + c->unsent == 0);
     close(ends[0]);
     event_base_loop(base, EVLOOP_NONBLOCK);
     assert(rpc->n_connections == 0 && rpc->n_calls == 0);

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 
+import psutil
 import pytest
 from api_server import COMPLETIONS, Reply, encode, parse_events, wait_until
 
@@ -90,6 +91,20 @@ def test_unread_replies_have_a_limit_together(guarded, stream):
     wait_until(lambda: guarded.get("/load").json()["server_load"] == 0, "the readers have gone")
     # Only a lone reply may pass the limit, so all of the others' bytes were given back.
     assert guarded.post(COMPLETIONS, large(400)).status == 200
+
+
+@pytest.mark.slow
+def test_an_unread_stream_takes_no_more_memory_than_its_size(start):
+    with start() as server:
+        process = psutil.Process(server.process.pid)
+        assert server.post(COMPLETIONS, large(20)).status == 200
+        before = process.memory_info().data
+        with server.send(encode(COMPLETIONS, large(300, stream=True)), 4096) as connection:
+            reply = http.client.HTTPResponse(connection, method="POST")
+            reply.begin()
+            reply.read(1)
+            held = process.memory_info().data - before
+            assert held < 1.5 * len(reply.read())
 
 
 def test_the_default_limit_refuses_slow_readers_before_they_run(server):
