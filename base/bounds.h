@@ -13,6 +13,7 @@ enum {
     LKS_MAX_CONTEXT = 1 << 24,     /* tokens of one sequence */
     LKS_MAX_SEQUENCES = 1 << 16,   /* that have a slot */
     LKS_MAX_STEP_TOKENS = 1 << 20, /* computed in one step */
+    LKS_MAX_CACHE_GROUPS = 8,      /* page tables of one sequence */
     LKS_MAX_IN_FLIGHT = 2,         /* steps that were sent and are not done */
 
     /* Log-sum-exp goes by blocks of this many tokens, and a rank's share is whole blocks. */

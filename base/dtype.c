@@ -31,22 +31,33 @@ static inline float load(const char *from, lks_dtype dtype, size_t i)
     float x;
     uint16_t h;
 
-    if (dtype == LKS_F32) {
+    switch (dtype) {
+    case LKS_F32:
         memcpy(&x, from + 4 * i, 4);
         return x;
+    case LKS_BF16:
+        memcpy(&h, from + 2 * i, 2);
+        return lks_bf16_to_float(h);
+    case LKS_F16:
+        memcpy(&h, from + 2 * i, 2);
+        return lks_f16_to_float(h);
     }
-    memcpy(&h, from + 2 * i, 2);
-    return dtype == LKS_BF16 ? lks_bf16_to_float(h) : lks_f16_to_float(h);
+    abort();
 }
 
 static inline void store(char *to, lks_dtype dtype, size_t i, float x)
 {
-    if (dtype == LKS_F32) {
+    switch (dtype) {
+    case LKS_F32:
         memcpy(to + 4 * i, &x, 4);
-        return;
+        break;
+    case LKS_BF16:
+        memcpy(to + 2 * i, &(uint16_t){lks_float_to_bf16(x)}, 2);
+        break;
+    case LKS_F16:
+        memcpy(to + 2 * i, &(uint16_t){lks_float_to_f16(x)}, 2);
+        break;
     }
-    const uint16_t h = dtype == LKS_BF16 ? lks_float_to_bf16(x) : lks_float_to_f16(x);
-    memcpy(to + 2 * i, &h, 2);
 }
 
 void lks_convert(void *to, lks_dtype to_type, const void *from, lks_dtype from_type, size_t n)

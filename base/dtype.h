@@ -3,17 +3,25 @@
 #pragma once
 
 #include <stdbool.h>
-#include <stddef.h>
+#include <stdlib.h>
 
 #include "base/macros.h"
 
 LKS_BEGIN_C
 
+/* Switch over it without a default, so that the compiler lists what a new type must reach. */
 typedef enum { LKS_F32, LKS_BF16, LKS_F16 } lks_dtype;
 
 static inline size_t lks_dtype_size(lks_dtype dtype)
 {
-    return dtype == LKS_F32 ? 4 : 2;
+    switch (dtype) {
+    case LKS_F32:
+        return 4;
+    case LKS_BF16:
+    case LKS_F16:
+        return 2;
+    }
+    abort();
 }
 
 /* "float32", "bfloat16" or "float16". */

@@ -10,6 +10,13 @@
 
 #define LKS_PRINTF(format_at, args_at) __attribute__((format(printf, format_at, args_at)))
 
+/* A function in a header that both the host and CUDA kernels call. */
+#ifdef __CUDACC__
+#define LKS_ANY_DEVICE __host__ __device__ static inline
+#else
+#define LKS_ANY_DEVICE static inline
+#endif
+
 #ifdef __cplusplus
 #define LKS_BEGIN_C extern "C" {
 #define LKS_END_C }

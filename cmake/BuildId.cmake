@@ -2,7 +2,7 @@
 # changed. The hash covers file contents, not git's state, so an archive and a clone agree.
 set(patterns)
 foreach(folder base cmake comm coordinator kernels launch model proto text worker)
-  foreach(ending c h cu cuh inc proto cmake txt)
+  foreach(ending c h cu cuh def proto cmake txt)
     list(APPEND patterns ${ROOT}/${folder}/*.${ending})
   endforeach()
 endforeach()

@@ -22,7 +22,7 @@ typedef struct {
     const void *send;
     void *receive;
     lks_extent to[LKS_MAX_RANKS], from[LKS_MAX_RANKS];
-} lks_exchange;
+} lks_all_to_all;
 
 typedef struct lks_collective lks_collective;
 
@@ -32,7 +32,7 @@ struct lks_collective {
 
     /* Rank r's `send` lands at receive + r * bytes, which is where `send` may already be. */
     void (*all_gather)(lks_collective *self, const void *send, void *receive, size_t bytes);
-    void (*all_to_all)(lks_collective *self, const lks_exchange *exchange);
+    void (*all_to_all)(lks_collective *self, const lks_all_to_all *exchange);
     /* data = round(rank 0's + rank 1's). For two ranks only, where order cannot matter. */
     void (*all_reduce)(lks_collective *self, void *data, size_t count, lks_dtype dtype);
 

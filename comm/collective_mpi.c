@@ -40,7 +40,7 @@ static void doze_until_done(MPI_Request request, double yield_seconds)
     }
 }
 
-static void transfer(const lks_collective *self, const lks_exchange *e)
+static void transfer(const lks_collective *self, const lks_all_to_all *e)
 {
     const double patience = 500e-6, slow_bytes_per_second = 2e8;
     MPI_Request requests[2 * LKS_MAX_RANKS];
@@ -68,10 +68,10 @@ static void transfer(const lks_collective *self, const lks_exchange *e)
 
 /* A long message moves only while both ends poll. So they first meet, by a byte, and do their
  * sleeping then. */
-static void meet(const lks_collective *self, const lks_exchange *e)
+static void meet(const lks_collective *self, const lks_all_to_all *e)
 {
     char bytes[1 + LKS_MAX_RANKS] = {0};
-    lks_exchange greeting = {.send = bytes, .receive = bytes + 1};
+    lks_all_to_all greeting = {.send = bytes, .receive = bytes + 1};
 
     for (int r = 0; r < self->ranks; r++) {
         greeting.to[r].bytes = e->to[r].bytes + e->from[r].bytes > LONG_BYTES;
@@ -80,7 +80,7 @@ static void meet(const lks_collective *self, const lks_exchange *e)
     transfer(self, &greeting);
 }
 
-static void all_to_all(lks_collective *self, const lks_exchange *e)
+static void all_to_all(lks_collective *self, const lks_all_to_all *e)
 {
     const char *own = (const char *)e->send + e->to[self->rank].offset;
     char *own_place = (char *)e->receive + e->from[self->rank].offset;
@@ -100,7 +100,7 @@ static void all_to_all(lks_collective *self, const lks_exchange *e)
 
 static void all_gather(lks_collective *self, const void *send, void *receive, size_t bytes)
 {
-    lks_exchange e = {.send = send, .receive = receive};
+    lks_all_to_all e = {.send = send, .receive = receive};
 
     for (int r = 0; r < self->ranks; r++) {
         e.to[r] = (lks_extent){0, bytes};
@@ -134,7 +134,7 @@ static void all_reduce(lks_collective *self, void *data, size_t count, lks_dtype
     assert(self->ranks == 2);
     for (size_t at = 0; at < bytes; at += REDUCE_BYTES) {
         const size_t n = LKS_MIN(REDUCE_BYTES, bytes - at);
-        lks_exchange e = {.send = data, .receive = peer};
+        lks_all_to_all e = {.send = data, .receive = peer};
 
         e.to[other] = (lks_extent){at, n};
         e.from[other] = (lks_extent){0, n};

@@ -29,7 +29,7 @@ static void all_gather(lks_collective *self, const void *send, void *receive, si
     ok(g, ncclAllGather(send, receive, bytes, ncclUint8, g->comm, g->stream), "an all-gather");
 }
 
-static void all_to_all(lks_collective *self, const lks_exchange *e)
+static void all_to_all(lks_collective *self, const lks_all_to_all *e)
 {
     group *g = (group *)self;
 

@@ -136,7 +136,7 @@ lks_status lks_assets_open(const lks_options *options, const lks_launcher *launc
     const int32_t context =
         options->max_model_len ? options->max_model_len : lks_assets_context(out);
 
-    lks_rope_fit(&out->config.rope, context);
+    lks_config_fit_rope(&out->config, context);
     if (!options->dummy_weights)
         LKS_TRY(lks_checkpoint_open(out->dir, &out->config, &checkpoint, err));
     if (dtype_is_auto(options))

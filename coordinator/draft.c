@@ -46,7 +46,7 @@ static lks_status open_model(const lks_options *options, int32_t context, lks_dr
 
     LKS_TRY(lks_hub_resolve(options->draft_model, &hub, &out->dir, err));
     LKS_TRY(lks_config_load(out->dir, &out->config, err));
-    lks_rope_fit(&out->config.rope, context);
+    lks_config_fit_rope(&out->config, context);
     if (!options->dummy_weights)
         LKS_TRY(lks_checkpoint_open(out->dir, &out->config, &checkpoint, err));
     out->identity = lks_identity_start(&out->config, checkpoint);

@@ -96,7 +96,7 @@ lks_status lks_limits_choose(const lks_options *options, const lks_assets *asset
         .max_step_tokens = step_tokens,
         .page_size = given_or(options->block_size, DEFAULT_PAGE_SIZE),
         .prefix_caching = !options->no_prefix_caching,
-        .window = assets->config.window,
+        .window = assets->config.cache_groups[0].window,
         .speculation = speculation,
     };
     if (positions && options->max_model_len > positions)

@@ -38,15 +38,15 @@ typedef struct {
 typedef struct {
     lks_dtype dtype;
     lks_attention_limits limits;
-    lks_mask mask; /* layers with different masks need a plan, and a workspace, each */
+    lks_mask mask; /* each mask needs a plan, and a workspace, of its own */
     int n_seqs;
     int rows;                  /* q_start[n_seqs] */
     int max_q_len;             /* no sequence has more rows */
     const int32_t *q_start;    /* [n_seqs + 1] */
     const int32_t *kv_len;     /* [n_seqs] */
     const int32_t *page_start; /* [n_seqs] */
-    const int32_t *pages;
-    void *workspace; /* holds the plan, from one call of plan to the next */
+    const int32_t *pages;      /* one plan serves any page numbers */
+    void *workspace;           /* holds the plan, from one call of plan to the next */
 } lks_attention_batch;
 
 /* out = round(softmax(scale * q·kᵀ + slope * (j - p)) · v), over the keys j that position p sees.

@@ -2,7 +2,7 @@
  *
  *     seqs         [max_seqs]                       lengths and sampling parameters
  *     tokens       [max_seqs][max_len]              prompt, then output
- *     page_table   [max_seqs][max_pages]
+ *     page_tables  [max_seqs][n_groups][max_pages]  one for each cache group
  *     logit_bias   [max_seqs][LKS_MAX_LOGIT_BIAS]
  *
  * A step is: scatter (the changes), prepare, the forward pass, sample, commit. The host never
@@ -12,6 +12,7 @@
 #include <stdint.h>
 
 #include "base/bounds.h"
+#include "base/macros.h"
 
 typedef enum {
     LKS_RUNNING = 0,
@@ -49,12 +50,17 @@ typedef struct {
 } lks_logit_bias;
 
 typedef struct {
-    int max_seqs, max_len, max_pages, page_size;
+    int max_seqs, max_len, max_pages, page_size, n_groups;
     lks_seq *seqs;
     int32_t *tokens;
-    int32_t *page_table;
+    int32_t *page_tables;
     lks_logit_bias *logit_bias;
 } lks_batch_state;
+
+LKS_ANY_DEVICE int32_t *lks_page_table(const lks_batch_state *state, int seq, int group)
+{
+    return state->page_tables + ((int64_t)seq * state->n_groups + group) * state->max_pages;
+}
 
 typedef struct {
     int32_t row, column, start, count;
@@ -86,7 +92,7 @@ typedef struct {
 } lks_logit_row;
 
 /* Derives a step's inputs from the state, which it leaves unchanged. Runs of finished sequences
- * and padding are dropped: they keep their rows, with token 0, position 0 and slot -1, and have
+ * and padding are dropped: they keep their rows, with token 0, position 0 and KV slot -1, and have
  * kv_len 0 and no pages. */
 typedef struct {
     lks_batch_state state;
@@ -97,9 +103,13 @@ typedef struct {
     int32_t *logit_start; /* [n_runs + 1]: prefix sums of n_logits */
     int32_t *kv_len;      /* [n_runs]: computed + skip + n_tokens */
     int32_t *page_start;  /* [n_runs + 1]: prefix sums of the pages that hold kv_len tokens */
-    int32_t *pages;       /* padded to ragged; up to max_seqs * max_pages */
-    int32_t *tokens, *positions, *kv_slots; /* one for each token */
-    int32_t *gather;                        /* for each row of logits, its token's row */
+    int32_t *tokens, *positions; /* one for each token */
+
+    /* For each cache group. */
+    int32_t *pages[LKS_MAX_CACHE_GROUPS];    /* its tables, ragged; up to max_seqs * max_pages */
+    int32_t *kv_slots[LKS_MAX_CACHE_GROUPS]; /* one for each token */
+
+    int32_t *gather; /* for each row of logits, its token's row */
     lks_logit_row *logit_rows;
 } lks_prepare_args;
 

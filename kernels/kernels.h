@@ -37,17 +37,6 @@ typedef struct {
     bool portable; /* use the twins of the AVX2 or Hopper kernels, which give the same bits */
 } lks_device_options;
 
-/* Sets a block of a matrix to scale * lks_dummy_weight(tensor, first_row + r, first_column + c). */
-typedef struct {
-    lks_dtype dtype;
-    uint32_t tensor;
-    int first_row, first_column, rows, columns;
-    float scale;
-    void *out;
-    int64_t stride; /* elements from row to row */
-    int run;        /* 0, or LKS_GATE_RUN: leave a gap of `run` rows after every `run` rows */
-} lks_fill_args;
-
 struct lks_kernels {
     const char *name; /* "cpu" or "cuda" */
     bool host_memory; /* the host can use device pointers */
@@ -66,7 +55,6 @@ struct lks_kernels {
     void (*free_host)(lks_device *dev, void *memory);
     void (*copy)(lks_device *dev, void *to, const void *from, size_t bytes); /* any direction */
     void (*zero)(lks_device *dev, void *to, size_t bytes);
-    void (*fill)(lks_device *dev, const lks_fill_args *args);
 
     /* Ordering. `event_wait` sleeps until the work queued before `event_record` is done. */
     lks_status (*check)(lks_device *dev, lks_error *err);
@@ -99,32 +87,14 @@ struct lks_kernels {
     void (*tune_gemm)(lks_device *dev, const lks_gemm_args *args);
     void (*tune_row_parallel_gemm)(lks_device *dev, const lks_row_parallel_gemm_args *args);
 
-    void (*embed)(lks_device *dev, const lks_embed_args *args);
-    void (*gemm)(lks_device *dev, const lks_gemm_args *args);
-    unsigned (*row_parallel_gemm)(lks_device *dev, const lks_row_parallel_gemm_args *args);
-    void (*combine)(lks_device *dev, const lks_combine_args *args);
-    void (*add_norm)(lks_device *dev, const lks_add_norm_args *args);
-    void (*rope_append)(lks_device *dev, const lks_rope_args *args);
-
+    /* The bytes that these kernels need to work in. */
     size_t (*attention_workspace)(lks_device *dev, const lks_attention_limits *limits);
-    void (*attention_plan)(lks_device *dev, const lks_attention_batch *batch);
-    void (*attention)(lks_device *dev, const lks_attention_args *args);
-
-    void (*scatter)(lks_device *dev, const lks_scatter_args *args);
-    void (*prepare)(lks_device *dev, const lks_prepare_args *args);
     size_t (*sample_workspace)(lks_device *dev, int max_rows, int vocab);
-    void (*sample)(lks_device *dev, const lks_sample_args *args);
-    void (*commit)(lks_device *dev, const lks_commit_args *args);
 
-    void (*propose)(lks_device *dev, const lks_propose_args *args);
-    void (*ngram)(lks_device *dev, const lks_ngram_args *args);
-    void (*rejection_sample)(lks_device *dev, const lks_rejection_args *args);
-
-    /* For kernels/library/. */
-    void (*metadata)(lks_device *dev, const lks_metadata_args *args);
-    void (*kv_lengths)(lks_device *dev, const lks_kv_lengths_args *args);
-    void (*pack_rows)(lks_device *dev, const lks_pack_rows_args *args);
-    void (*unpack_sampled)(lks_device *dev, const lks_unpack_sampled_args *args);
+    /* The one kernel with a result, and then all the others. */
+    unsigned (*row_parallel_gemm)(lks_device *dev, const lks_row_parallel_gemm_args *args);
+#define LKS_KERNEL(name, arguments) void (*name)(lks_device * dev, const arguments *args);
+#include "kernels/kernels.def"
 };
 
 const lks_kernels *lks_cpu_kernels(void);

@@ -1,6 +1,6 @@
 /* Arguments of the kernels that make up a layer: embedding, GEMMs, norms and RoPE.
  *
- * Matrices are row-major and dense, weights are [out][in], and every array starts at a multiple
+ * Activations are row-major and dense, and every array starts at a multiple
  * of 16 bytes. `dtype` is the type of activations, and round() rounds to it. On CUDA it is
  * bfloat16 or float16 and weights have the same type; the CPU also takes float32 activations
  * with weights of any type. Norm weights, biases and tables are always FP32.
@@ -13,16 +13,27 @@
 #include <stdint.h>
 
 #include "base/bounds.h"
-#include "base/dtype.h"
 #include "base/tree.h"
+#include "kernels/matrix.h"
+
+/* Sets a block of a matrix to scale * lks_dummy_weight(tensor, first_row + r, first_column + c). */
+typedef struct {
+    lks_dtype dtype;
+    uint32_t tensor;
+    int first_row, first_column, rows, columns;
+    float scale;
+    void *out;
+    int64_t stride; /* elements from row to row */
+    int run;        /* 0, or LKS_GATE_RUN: leave a gap of `run` rows after every `run` rows */
+} lks_fill_args;
 
 /* out[t] = table[tokens[t] - first_token], or zeros for a token that this shard lacks. */
 typedef struct {
-    lks_dtype dtype, weight_dtype;
-    int rows, hidden, first_token, n_tokens;
+    lks_dtype dtype;
+    int rows, first_token;
     const int32_t *tokens; /* [rows] */
-    const void *table;     /* [n_tokens][hidden] */
-    void *out;             /* [rows][hidden] */
+    lks_matrix table;      /* n tokens of k elements */
+    void *out;             /* [rows][k] */
 } lks_embed_args;
 
 /* What becomes of the sums s = x·wᵀ. With u = round(s) + bias: */
@@ -36,15 +47,18 @@ typedef enum {
     LKS_EPILOGUE_GEGELU,
 } lks_epilogue;
 
+LKS_ANY_DEVICE bool lks_is_gated(lks_epilogue epilogue)
+{
+    return epilogue == LKS_EPILOGUE_SWIGLU || epilogue == LKS_EPILOGUE_GEGELU;
+}
+
 /* A column-parallel GEMM: each sum runs over all of k, in an order that k alone fixes. */
 typedef struct {
-    lks_dtype dtype, weight_dtype;
+    lks_dtype dtype;
     lks_epilogue epilogue;
     int rows;
-    int n;             /* a multiple of 16 (LKS_EPILOGUE_F32: any) */
-    int k;             /* a multiple of 16 */
     const void *x;     /* [rows][k] */
-    const void *w;     /* [n][k] */
+    lks_matrix w;      /* n and k are multiples of 16, but LKS_EPILOGUE_F32 takes any n */
     const float *bias; /* [n], or NULL */
     void *out;         /* [rows][out_stride] */
     int out_stride;    /* in elements, a multiple of 8 */
@@ -57,14 +71,13 @@ typedef struct {
  * aligned subtrees as far as suits it, and returns the mask of those that it wrote. The one that
  * starts at leaf first_leaf + i is at out[i]. */
 typedef struct {
-    lks_dtype dtype, weight_dtype;
-    int rows, n; /* n is a multiple of 16 */
+    lks_dtype dtype;
+    int rows;
     int first_leaf, n_leaves;
-    int bounds[LKS_LEAVES +
-               1]; /* multiples of 16, from 0 to k = bounds[n_leaves], which may be 0 */
-    const void *x; /* [rows][k] */
-    const void *w; /* [n][k] */
-    void *out;     /* [n_leaves][rows][n] */
+    int bounds[LKS_LEAVES + 1]; /* multiples of 16, from 0 to k */
+    const void *x;              /* [rows][k] */
+    lks_matrix w;               /* n is a multiple of 16, and k may be 0 */
+    void *out;                  /* [n_leaves][rows][n] */
 } lks_row_parallel_gemm_args;
 
 /* Subtrees that tile one aligned subtree. at[i] holds the one that starts at leaf i, or NULL.
@@ -87,7 +100,7 @@ typedef enum { LKS_NORM_RMS, LKS_NORM_LAYER } lks_norm;
 /* Finishes a row-parallel GEMM and starts the next block. For output row i, with t = gather[i]:
  *
  *     h = residual[t] + (root(parts)[t] + bias)                 in FP32
- *     out[i] = round((h - mean) * rstd * norm weight + shift)          RMS: mean = 0
+ *     out[i] = round((h - mean) * rstd * norm_weight + norm_bias)   RMS: mean = 0
  *
  * Without `gather`, t = i and h is stored back to residual[t]. With `first`, the old residual is
  * not read: position_table[positions[t]] stands for it, or zero if there is no table, and the root
@@ -100,7 +113,7 @@ typedef struct {
     bool first;
     lks_partials parts;                   /* each [][hidden]; together, all 8 leaves */
     const float *bias;                    /* [hidden], or NULL */
-    const float *norm_weight, *norm_bias; /* [hidden]; shift may be NULL */
+    const float *norm_weight, *norm_bias; /* [hidden]; the bias may be NULL */
     const float *position_table;          /* [][hidden], or NULL */
     const int32_t *positions;
     const int32_t *gather; /* [rows], or NULL */
@@ -126,11 +139,13 @@ typedef struct {
     int page_size; /* a power of two, up to LKS_MAX_PAGE_SIZE */
 } lks_heads;
 
-/* Adds the bias to q, k and v; with norm weights, takes each head of q and k to x * rstd * norm
- * weight (RMS); rotates q and k; and rounds once. q stays in place, and k and v go to the cache. A
- * row whose slot is negative is left alone. For i < rotary_dim / 2, the pair (a, b) at (i, i +
- * rotary_dim / 2) becomes (a*cos - b*sin, b*cos + a*sin). A v that is not finite may be stored in
- * any way that spoils just the rows that attend to it. */
+/* Adds the bias to q, k and v; takes each head of q to x * rstd * q_norm (RMS) if there is such a
+ * weight, and k likewise; rotates q and k; and rounds once. q stays in place, and k and v go to the
+ * cache. For i < rotary_dim / 2, the pair (a, b) at (i, i + rotary_dim / 2) becomes
+ * (a*cos - b*sin, b*cos + a*sin).
+ *
+ * A row whose KV slot is negative is left alone. A v that is not finite may be stored in any way
+ * that spoils just the rows that attend to it. */
 typedef struct {
     lks_dtype dtype;
     int rows;

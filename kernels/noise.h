@@ -5,11 +5,7 @@
 #include <math.h>
 #include <stdint.h>
 
-#ifdef __CUDACC__
-#define LKS_ANY_DEVICE __host__ __device__ static inline
-#else
-#define LKS_ANY_DEVICE static inline
-#endif
+#include "base/macros.h"
 
 /* Rejection sampling is exact only if its three draws are independent. */
 enum { LKS_NOISE_SAMPLE, LKS_NOISE_DRAFT, LKS_NOISE_ACCEPT, LKS_NOISE_RECOVER };

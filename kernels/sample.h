@@ -1,7 +1,7 @@
 /* Turns rows of logits into tokens and log-probabilities.
  *
  * With z the raw logits of the tokens below `vocab`, a sampled row goes through these in order:
- *   1. below min_length, the masked stop tokens become -inf
+ *   1. the suppressed tokens become -inf, and below min_length so do the masked stop tokens
  *   2. z += logit_bias
  *   3. for a token in the prompt or output: z = z > 0 ? z / repetition : z * repetition
  *   4. with c its count in the output, if c > 0: z -= frequency * c, then z -= presence
@@ -46,8 +46,12 @@ typedef struct {
     const lks_logit_row *logit_rows; /* [rows] */
     void *workspace;
     lks_sampled_token *sampled; /* [rows] */
-    const uint32_t *unused; /* or NULL. If bit v % 32 of word v / 32 is set, token v's raw logit is
-                             * taken as -inf. It covers whole blocks of LKS_VOCAB_BLOCK tokens */
+
+    /* Sets of tokens, or NULL. Token v is bit v % 32 of word v / 32, and a set covers whole blocks
+     * of LKS_VOCAB_BLOCK tokens. */
+    const uint32_t *unused;           /* their raw logits are taken as -inf */
+    const uint32_t *suppressed;       /* never sampled, though they have raw log-probabilities */
+    const uint32_t *suppressed_first; /* the same, but only as the first token after the prompt */
 
     /* For rejection sampling; all may be zero. */
     uint32_t purpose; /* of the noise */

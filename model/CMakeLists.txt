@@ -1,9 +1,9 @@
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 
-add_library(lks_model STATIC arch.c checkpoint.c config.c features.c files.c generation.c
-                             identity.c overrides.c read.c rope.c safetensors.c settings.c shard.c
-                             stored.c)
+add_library(lks_model STATIC
+  arch.c cache_groups.c checkpoint.c config.c features.c files.c generation.c identity.c layer.c
+  masks.c overrides.c read.c rope.c safetensors.c settings.c shard.c stored.c)
 target_link_libraries(lks_model PUBLIC lks_base PRIVATE PkgConfig::JANSSON PkgConfig::XXHASH)
 
 # Apart, so that only what downloads links libcurl and OpenSSL.

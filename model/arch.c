@@ -2,6 +2,7 @@
 
 enum {
     LLAMA = LKS_GATED_FFN | LKS_ROTARY,
+    QWEN = LLAMA | LKS_WINDOW_BY_LAYER | LKS_WINDOW_SWITCH,
     BIASES = LKS_QKV_BIAS | LKS_ATTN_OUT_BIAS | LKS_FFN_BIAS,
 };
 
@@ -63,7 +64,7 @@ const lks_arch lks_archs[] = {
     {
         .name = "MistralForCausalLM",
         .model_type = "mistral",
-        .features = LLAMA,
+        .features = LLAMA | LKS_WINDOW_BY_LAYER,
         .keys = windowed_keys,
         .norm_eps = 1e-6,
         .kv_heads = 8,
@@ -73,22 +74,22 @@ const lks_arch lks_archs[] = {
     {
         .name = "Qwen2ForCausalLM",
         .model_type = "qwen2",
-        .features = LLAMA | LKS_QKV_BIAS,
-        .keys = llama_keys,
-        .switches = (const lks_switch[]){{"use_sliding_window", false, 0}, {0}},
+        .features = QWEN | LKS_QKV_BIAS,
+        .keys = windowed_keys,
+        .window = 4096,
         .norm_eps = 1e-6,
         LLAMA_PREFIXES,
     },
     {
         .name = "Qwen3ForCausalLM",
         .model_type = "qwen3",
-        .features = LLAMA | LKS_QK_NORM,
+        .features = QWEN | LKS_QK_NORM,
         .head_dim = 128,
-        .keys = llama_keys,
+        .keys = windowed_keys,
+        .window = 4096,
         .switches =
             (const lks_switch[]){
                 {"attention_bias", false, LKS_QKV_BIAS | LKS_ATTN_OUT_BIAS},
-                {"use_sliding_window", false, 0},
                 {0},
             },
         .norm_eps = 1e-6,
@@ -114,7 +115,7 @@ const lks_arch lks_archs[] = {
         /* Its published configs say attention_bias = false, yet every projection has a bias. */
         .name = "Phi3SmallForCausalLM",
         .model_type = "phi3small",
-        .features = LLAMA | BIASES | LKS_LAYER_NORM | LKS_TIED_HEAD | LKS_GEGELU |
+        .features = LLAMA | BIASES | LKS_LAYER_NORM | LKS_TIED_HEAD | LKS_GATED_GELU |
                     LKS_BLOCK_SPARSE | LKS_MUP,
         .keys =
             (const lks_key_names[LKS_KEYS]){
@@ -280,17 +281,18 @@ const lks_role_shape lks_roles[LKS_ROLES] = {
     [LKS_ROLE_DOWN_BIAS] = {.rows = LKS_AXIS_HIDDEN, .needs = LKS_FFN_BIAS},
 };
 
-int lks_axis_size(const lks_config *config, lks_axis axis)
+int lks_axis_size(const lks_config *config, int layer, lks_axis axis)
 {
+    const lks_layer_type *type = lks_type_of(config, layer);
     const int sizes[] = {
         [LKS_AXIS_NONE] = 1,
         [LKS_AXIS_HIDDEN] = config->hidden,
         [LKS_AXIS_POSITIONS] = config->max_positions,
-        [LKS_AXIS_HEAD] = config->head_dim,
+        [LKS_AXIS_HEAD] = type->mixer.head_dim,
         [LKS_AXIS_VOCAB] = config->vocab,
-        [LKS_AXIS_QUERY] = config->heads * config->head_dim,
-        [LKS_AXIS_KV] = config->kv_heads * config->head_dim,
-        [LKS_AXIS_FFN] = config->ffn,
+        [LKS_AXIS_QUERY] = type->mixer.heads * type->mixer.head_dim,
+        [LKS_AXIS_KV] = type->mixer.kv_heads * type->mixer.head_dim,
+        [LKS_AXIS_FFN] = type->ffn.width,
     };
 
     return sizes[axis];

@@ -59,7 +59,7 @@ typedef struct {
 
 extern const lks_role_shape lks_roles[LKS_ROLES];
 
-int lks_axis_size(const lks_config *config, lks_axis axis);
+int lks_axis_size(const lks_config *config, int layer, lks_axis axis);
 bool lks_has_role(const lks_config *config, lks_role role);
 
 /* Numbers a model's tensors from 0, below lks_tensor_number(0, config->layers). */

@@ -108,7 +108,7 @@ static lks_status check_shape(const lks_tensor *t, int rank, const uint64_t *sha
 }
 
 /* The rows that the roles below `end` take in the tensor that holds `role`. */
-static size_t stacked_rows(const lks_config *config, lks_role role, lks_role end)
+static size_t stacked_rows(const lks_config *config, int layer, lks_role role, lks_role end)
 {
     const char *name = lks_arch_rule(config->arch, role)->name;
     size_t rows = 0;
@@ -116,21 +116,22 @@ static size_t stacked_rows(const lks_config *config, lks_role role, lks_role end
     for (lks_role other = 0; other < end; other++) {
         if (lks_has_role(config, other) &&
             strcmp(lks_arch_rule(config->arch, other)->name, name) == 0)
-            rows += (size_t)lks_axis_size(config, lks_roles[other].rows);
+            rows += (size_t)lks_axis_size(config, layer, lks_roles[other].rows);
     }
     return rows;
 }
 
-static size_t count_groups(const lks_config *config, lks_layout layout, size_t rows)
+static size_t count_groups(const lks_mixer *mixer, lks_layout layout, size_t rows)
 {
     if (layout == LKS_BY_KV_HEAD)
-        return (size_t)config->kv_heads;
+        return (size_t)mixer->kv_heads;
     return layout == LKS_BY_ROW ? rows : 1;
 }
 
-static void cut_into_cells(const lks_config *config, lks_axis columns, lks_stored *stored)
+static void cut_into_cells(const lks_config *config, int layer, lks_axis columns,
+                           lks_stored *stored)
 {
-    const lks_shard whole = lks_shard_plan(config, 0, 1);
+    const lks_layer_shard whole = lks_shard_plan(config, 0, 1).types[config->layer[layer].type];
     const int one_cell[] = {0, stored->columns};
     const int *bounds = columns == LKS_AXIS_QUERY ? whole.attention_bounds
                         : columns == LKS_AXIS_FFN ? whole.ffn_bounds
@@ -146,10 +147,10 @@ static lks_status bind_role(const binder *b, lks_role role, int layer, lks_error
     const uint32_t number = lks_tensor_number(role, layer);
     const lks_layout layout = lks_arch_rule(b->config->arch, role)->layout;
     const bool transposed = layout == LKS_TRANSPOSED;
-    const size_t own_rows = (size_t)lks_axis_size(b->config, lks_roles[role].rows);
-    const size_t groups = count_groups(b->config, layout, own_rows);
-    const size_t rows = stacked_rows(b->config, role, LKS_ROLES);
-    const size_t columns = (size_t)lks_axis_size(b->config, lks_roles[role].columns);
+    const size_t own_rows = (size_t)lks_axis_size(b->config, layer, lks_roles[role].rows);
+    const size_t groups = count_groups(&lks_type_of(b->config, layer)->mixer, layout, own_rows);
+    const size_t rows = stacked_rows(b->config, layer, role, LKS_ROLES);
+    const size_t columns = (size_t)lks_axis_size(b->config, layer, lks_roles[role].columns);
     const uint64_t shape[] = {transposed ? columns : rows, transposed ? rows : columns};
     lks_stored *stored = &b->checkpoint->stored[number];
     const lks_tensor *t;
@@ -162,11 +163,11 @@ static lks_status bind_role(const binder *b, lks_role role, int layer, lks_error
     stored->column_step = lks_dtype_size(stored->dtype) * (transposed ? rows : 1);
     stored->group_rows = own_rows / groups;
     stored->group_step = rows / groups * stored->row_step;
-    stored->data = t->data + stacked_rows(b->config, role, role) / groups * stored->row_step;
+    stored->data = t->data + stacked_rows(b->config, layer, role, role) / groups * stored->row_step;
     stored->tensor = number;
     stored->rows = (int)own_rows;
     stored->columns = (int)columns;
-    cut_into_cells(b->config, lks_roles[role].columns, stored);
+    cut_into_cells(b->config, layer, lks_roles[role].columns, stored);
     b->used[t - b->checkpoint->set.tensors.items] = true;
     return LKS_OK;
 }

@@ -11,7 +11,7 @@
 #include "model/safetensors.h"
 #include "model/settings.h"
 
-enum { MAX_LAYERS = 1024, MAX_HEADS = 1024, MAX_FFN = 1 << 18 };
+enum { MAX_HEADS = 1024, MAX_FFN = 1 << 18 };
 
 static lks_status refuse_quantised(const json_t *root, lks_error *err)
 {
@@ -104,32 +104,33 @@ static lks_status read_size(const json_t *root, const char *key, int fallback, i
 
 static lks_status read_heads(const json_t *root, lks_config *c, lks_error *err)
 {
+    lks_mixer *m = &c->types[0].mixer;
     const char *heads = lks_key_name(root, c->arch, LKS_KEY_HEADS);
     const char *kv_heads = lks_key_name(root, c->arch, LKS_KEY_KV_HEADS);
     const char *head_dim = lks_key_name(root, c->arch, LKS_KEY_HEAD_DIM);
 
-    LKS_TRY(read_size(root, heads, 0, MAX_HEADS, &c->heads, err));
+    LKS_TRY(read_size(root, heads, 0, MAX_HEADS, &m->heads, err));
 
     /* Here a null asks for the usual size, where leaving the setting out gives the family's. */
     const int own_kv_heads = json_object_get(root, "num_key_value_heads") ? 0 : c->arch->kv_heads;
     const int own_head_dim = json_object_get(root, "head_dim") ? 0 : c->arch->head_dim;
 
-    LKS_TRY(read_size(root, kv_heads, own_kv_heads ? own_kv_heads : c->heads, MAX_HEADS,
-                      &c->kv_heads, err));
-    if (c->heads % c->kv_heads != 0)
-        return lks_fail(err, LKS_EFORMAT, "%s (%d) is not a multiple of %s (%d)", heads, c->heads,
-                        kv_heads, c->kv_heads);
-    if (!lks_setting(root, head_dim) && !own_head_dim && c->hidden % c->heads != 0)
+    LKS_TRY(read_size(root, kv_heads, own_kv_heads ? own_kv_heads : m->heads, MAX_HEADS,
+                      &m->kv_heads, err));
+    if (m->heads % m->kv_heads != 0)
+        return lks_fail(err, LKS_EFORMAT, "%s (%d) is not a multiple of %s (%d)", heads, m->heads,
+                        kv_heads, m->kv_heads);
+    if (!lks_setting(root, head_dim) && !own_head_dim && c->hidden % m->heads != 0)
         return lks_fail(err, LKS_EFORMAT, "the hidden size (%d) is not a multiple of %s (%d)",
-                        c->hidden, heads, c->heads);
-    LKS_TRY(read_size(root, head_dim, own_head_dim ? own_head_dim : c->hidden / c->heads,
-                      LKS_MAX_HIDDEN, &c->head_dim, err));
+                        c->hidden, heads, m->heads);
+    LKS_TRY(read_size(root, head_dim, own_head_dim ? own_head_dim : c->hidden / m->heads,
+                      LKS_MAX_HIDDEN, &m->head_dim, err));
 
-    const int d = c->head_dim;
+    const int d = m->head_dim;
     if (d != 64 && d != 80 && d != 96 && d != 128 && d != 256)
         return lks_fail(err, LKS_EUNSUPPORTED,
                         "head size %d is not supported; 64, 80, 96, 128 and 256 are", d);
-    c->attention_scale = (float)(1 / sqrt(d));
+    m->scale = (float)(1 / sqrt(d));
     return LKS_OK;
 }
 
@@ -144,10 +145,10 @@ static lks_status read_sizes(const json_t *root, lks_config *c, lks_error *err)
         return lks_fail(err, LKS_EUNSUPPORTED, "%s is %d, but must be a multiple of 16", hidden,
                         c->hidden);
     LKS_TRY(read_heads(root, c, err));
-    LKS_TRY(
-        read_size(root, lks_key_name(root, arch, LKS_KEY_LAYERS), 0, MAX_LAYERS, &c->layers, err));
+    LKS_TRY(read_size(root, lks_key_name(root, arch, LKS_KEY_LAYERS), 0, LKS_MAX_LAYERS, &c->layers,
+                      err));
     LKS_TRY(read_size(root, lks_key_name(root, arch, LKS_KEY_FFN), arch->ffn_ratio * c->hidden,
-                      MAX_FFN, &c->ffn, err));
+                      MAX_FFN, &c->types[0].ffn.width, err));
     LKS_TRY(read_size(root, "vocab_size", 0, LKS_MAX_VOCAB, &c->vocab, err));
     if (lks_setting(root, positions) || (c->features & LKS_LEARNED_POSITIONS))
         LKS_TRY(read_size(root, positions, 0, LKS_MAX_CONTEXT, &c->max_positions, err));
@@ -181,6 +182,13 @@ static lks_status read_switches(const json_t *root, lks_config *c, lks_error *er
     return LKS_OK;
 }
 
+static lks_activation activation_of(const lks_config *c)
+{
+    if (!(c->features & LKS_GATED_FFN))
+        return LKS_GELU;
+    return c->features & LKS_GATED_GELU ? LKS_GEGELU : LKS_SWIGLU;
+}
+
 static lks_status check_activation(const json_t *root, const lks_config *c, lks_error *err)
 {
     /* transformers' names for the one function that each kind of FFN has. */
@@ -188,7 +196,7 @@ static lks_status check_activation(const json_t *root, const lks_config *c, lks_
     static const char *const gelu[] = {"gelu_new",  "gelu_pytorch_tanh", "gelu_python_tanh",
                                        "gelu_fast", "gelu_accurate",     NULL};
     static const char *const gegelu[] = {"gegelu", NULL};
-    const char *const *gated = c->features & LKS_GEGELU ? gegelu : silu;
+    const char *const *gated = c->features & LKS_GATED_GELU ? gegelu : silu;
     const char *const *names = c->features & LKS_GATED_FFN ? gated : gelu;
     const char *key = lks_key_name(root, c->arch, LKS_KEY_ACTIVATION), *name = names[0];
 
@@ -282,14 +290,19 @@ static lks_status read_model(const json_t *root, lks_config *c, lks_error *err)
     LKS_TRY(check_activation(root, c, err));
     LKS_TRY(read_dtype(root, c, err));
 
+    lks_layer_type *type = &c->types[0]; /* It stands for all layers until their masks are read. */
     double eps = c->arch->norm_eps;
     LKS_TRY(
         lks_setting_number(root, lks_key_name(root, c->arch, LKS_KEY_NORM_EPS), 0, 1, &eps, err));
-    c->norm_eps = (float)eps;
+    type->norm_eps = (float)eps;
+    type->ffn.activation = activation_of(c);
+    type->mixer.rope = LKS_NO_ROPE;
     if (c->features & LKS_ROTARY)
         LKS_TRY(lks_rope_read(root, c, err));
     LKS_TRY(cap_dual_chunks(root, c, err));
     LKS_TRY(lks_features_read(root, c, err));
+    LKS_TRY(lks_masks_read(root, c, err));
+    lks_config_group_layers(c);
     return lks_eos_read(root, c, err);
 }
 

@@ -10,17 +10,19 @@
 #include "base/bounds.h"
 #include "base/dtype.h"
 #include "base/error.h"
+#include "model/layer.h"
 
 enum {
     LKS_MAX_EOS_IDS = LKS_MAX_STOP_IDS / 2,
     LKS_MAX_UNUSED_IDS = 512,
     LKS_MAX_SUPPRESSED_IDS = 4096,
+    LKS_MAX_ROPES = 1,
     LKS_MAX_ROPE_PAIRS = 128,
 };
 
 /* Code branches on these, never on an architecture's name. */
 typedef enum {
-    LKS_LAYER_NORM = 1 << 0,        /* norms subtract the mean and add a shift; else RMS */
+    LKS_LAYER_NORM = 1 << 0,        /* norms subtract the mean and add a bias; else RMS */
     LKS_GATED_FFN = 1 << 1,         /* SwiGLU; else GELU in its tanh form */
     LKS_ROTARY = 1 << 2,            /* see lks_rope */
     LKS_LEARNED_POSITIONS = 1 << 3, /* no sequence can be longer than max_positions */
@@ -32,9 +34,11 @@ typedef enum {
     LKS_PARTIAL_ROTARY = 1 << 9, /* partial_rotary_factor may be below 1 */
     LKS_ALIBI = 1 << 10,
     LKS_EMBEDDING_NORM = 1 << 11, /* a norm between the embedding and the first layer */
-    LKS_GEGELU = 1 << 12,         /* the gated FFN's activation, in place of SwiGLU */
+    LKS_GATED_GELU = 1 << 12,     /* the gated FFN's activation, in place of SwiGLU */
     LKS_BLOCK_SPARSE = 1 << 13,   /* see lks_sparsity */
     LKS_MUP = 1 << 14, /* the config has multipliers of the embedding, scores and logits */
+    LKS_WINDOW_BY_LAYER = 1 << 15, /* layer_types may give the window to only some layers */
+    LKS_WINDOW_SWITCH = 1 << 16,   /* use_sliding_window turns it on, from max_window_layers on */
 } lks_feature;
 
 typedef enum {
@@ -46,7 +50,7 @@ typedef enum {
 } lks_rope_type;
 
 typedef struct {
-    int dim; /* the rotated part of a head; 0 without LKS_ROTARY */
+    int dim; /* the rotated part of a head */
     lks_rope_type type;
     double theta, factor, original_positions;
     double low_freq_factor, high_freq_factor; /* llama3 */
@@ -57,14 +61,6 @@ typedef struct {
     double amplitudes[2];
     float pair_factors[2][LKS_MAX_ROPE_PAIRS];
 } lks_rope;
-
-/* The block-sparse layers' mask, as lks_mask in kernels/attention.h. All zeros if there are none.
- */
-typedef struct {
-    int block, local_blocks, stride;
-    int heads_per_offset, offset_step;
-    int dense_every; /* the last of every so many layers is dense; 0 if none is */
-} lks_sparsity;
 
 /* From generation_config.json. What it omits has the value that changes nothing. */
 typedef struct {
@@ -83,18 +79,23 @@ typedef struct {
     const struct lks_arch *arch; /* static; for model/ alone */
     const char *architecture;    /* static; for messages, such as "LlamaForCausalLM" */
     unsigned features;           /* of lks_feature */
-    int layers, hidden, heads, kv_heads, head_dim;
-    int ffn;                  /* before padding */
+    int layers, hidden;
     int vocab;                /* rows of the embedding; the tokenizer may have fewer tokens */
     int max_positions;        /* 0 if the config names none */
     int dual_chunk_positions; /* what it claims with dual chunk attention, if more; else 0 */
-    int window; /* in every layer, position p sees only keys j > p - window; 0 for none */
-    lks_sparsity sparsity;
-    float norm_eps, attention_scale;
     float embedding_scale, logit_scale; /* 1 without LKS_MUP */
-    float gegelu_limit;                 /* may be infinite */
     lks_dtype dtype;                    /* as the config declares it, else float32 */
-    lks_rope rope;
+
+    lks_layer layer[LKS_MAX_LAYERS];
+    int n_types, n_ropes;
+    lks_layer_type types[LKS_MAX_LAYER_TYPES];
+    lks_rope ropes[LKS_MAX_ROPES];
+
+    /* Each group has its own page table, and all draw on one pool. The first has the widest window.
+     */
+    int n_cache_groups;
+    lks_cache_spec cache_groups[LKS_MAX_CACHE_GROUPS];
+    int page_layers; /* the layers that a page holds, and the most in a group */
 
     lks_generation_config sampling;
     int n_eos;
@@ -123,34 +124,21 @@ void *lks_config_pack(const lks_config *config, size_t *size);
 lks_status lks_config_unpack(const void *bytes, size_t size, lks_config *out, lks_error *err);
 
 /* Layers count from 0. */
-static inline bool lks_layer_is_sparse(const lks_config *config, int layer)
+static inline const lks_layer_type *lks_type_of(const lks_config *config, int layer)
 {
-    const int every = config->sparsity.dense_every;
-
-    return config->sparsity.block && !(every && (layer + 1) % every == 0);
+    return &config->types[config->layer[layer].type];
 }
 
-/* Whether any layer is block-sparse, or any is not. */
-static inline bool lks_has_layers(const lks_config *config, bool sparse)
-{
-    for (int layer = 0; layer < config->layers; layer++) {
-        if (lks_layer_is_sparse(config, layer) == sparse)
-            return true;
-    }
-    return false;
-}
+/* Sets the cache groups, from the layers' types. Loading does this. */
+void lks_config_group_layers(lks_config *config);
 
-/* For counting attention's work. A query sees about the last lks_near_keys keys in any layer, or
- * all if that is 0. Of the keys before those, lks_far_share is the part that `heads` query heads, 1
- * or a whole group, see between them on average. */
-int lks_near_keys(const lks_config *config);
-double lks_far_share(const lks_config *config, int layer, int heads);
+/* A draft model uses the page table of the target's first group, for all of its layers. So they
+ * become one group, and see no further back than that group's window. It also suppresses what the
+ * target does. */
+lks_status lks_config_fit_draft(lks_config *draft, const lks_config *target, lks_error *err);
 
-/* `head` counts over all ranks. */
-float lks_alibi_slope(int head, int heads);
-
-/* Picks longrope's table for a server whose sequences have at most `context` tokens. */
-void lks_rope_fit(lks_rope *rope, int context);
+/* Chooses longrope's table for a server whose sequences have at most `context` tokens. */
+void lks_config_fit_rope(lks_config *config, int context);
 
 /* The radians by which a pair turns from one position to the next. */
 float lks_rope_frequency(const lks_rope *rope, int pair);

@@ -44,33 +44,27 @@ struct lks_identity {
     int n_threads;
 };
 
+static uint64_t hash_rope(const lks_rope *rope, uint64_t hash)
+{
+    float frequencies[LKS_MAX_ROPE_PAIRS] = {0};
+
+    for (int pair = 0; pair < rope->dim / 2; pair++)
+        frequencies[pair] = lks_rope_frequency(rope, pair);
+    hash = XXH3_64bits_withSeed(frequencies, sizeof frequencies, hash);
+    return XXH3_64bits_withSeed(&rope->amplitudes[rope->is_long], sizeof(double), hash);
+}
+
 static uint64_t hash_maths(const lks_config *c, lks_dtype dtype)
 {
     const double numbers[] = {
-        c->features,
-        c->layers,
-        c->hidden,
-        c->heads,
-        c->kv_heads,
-        c->head_dim,
-        c->ffn,
-        c->vocab,
-        c->window,
-        c->norm_eps,
-        c->attention_scale,
-        c->embedding_scale,
-        c->logit_scale,
-        c->gegelu_limit,
-        dtype,
-        c->rope.amplitudes[c->rope.is_long],
+        c->features, c->hidden, c->vocab, c->embedding_scale, c->logit_scale, dtype,
     };
-    float frequencies[LKS_MAX_ROPE_PAIRS] = {0};
     uint64_t hash = XXH3_64bits(numbers, sizeof numbers);
 
-    for (int pair = 0; pair < c->rope.dim / 2; pair++)
-        frequencies[pair] = lks_rope_frequency(&c->rope, pair);
-    hash = XXH3_64bits_withSeed(frequencies, sizeof frequencies, hash);
-    hash = XXH3_64bits_withSeed(&c->sparsity, sizeof c->sparsity, hash);
+    for (int layer = 0; layer < c->layers; layer++)
+        hash = XXH3_64bits_withSeed(lks_type_of(c, layer), sizeof(lks_layer_type), hash);
+    for (int i = 0; i < c->n_ropes; i++)
+        hash = hash_rope(&c->ropes[i], hash);
     return XXH3_64bits_withSeed(c->unused_ids, c->n_unused * sizeof *c->unused_ids, hash);
 }
 

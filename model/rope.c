@@ -12,7 +12,7 @@
 #include "base/mem.h"
 #include "model/settings.h"
 
-static const double least = 1e-6, most = 1e30, most_gain = 1e3, usual_theta = 10000;
+static const double least = 1e-6, most = 1e30, most_amplitude = 1e3, usual_theta = 10000;
 
 const char *const lks_rope_shared_keys[] = {"rope_theta", "partial_rotary_factor",
                                             "original_max_position_embeddings", NULL};
@@ -29,7 +29,7 @@ static lks_status read_original(const json_t *root, const json_t *scaling, lks_c
 {
     static const char key[] = "original_max_position_embeddings";
     const json_t *object = lks_setting(root, key) ? root : scaling;
-    double *original = &config->rope.original_positions;
+    double *original = &config->ropes[0].original_positions;
 
     *original = config->max_positions;
     LKS_TRY(lks_setting_number(object, key, 2, LKS_MAX_CONTEXT, original, err));
@@ -58,14 +58,14 @@ static double yarn_amplitude(const lks_rope *rope, double weight)
 
 static lks_status read_yarn(const json_t *scaling, lks_config *config, lks_error *err)
 {
-    lks_rope *rope = &config->rope;
+    lks_rope *rope = &config->ropes[0];
     double fast = 32, slow = 1, weight = 0, divisor = 0;
     bool truncate = true;
 
     LKS_TRY(lks_setting_number(scaling, "beta_fast", least, most, &fast, err));
     LKS_TRY(lks_setting_number(scaling, "beta_slow", least, most, &slow, err));
-    LKS_TRY(lks_setting_number(scaling, "mscale", 0, most_gain, &weight, err));
-    LKS_TRY(lks_setting_number(scaling, "mscale_all_dim", 0, most_gain, &divisor, err));
+    LKS_TRY(lks_setting_number(scaling, "mscale", 0, most_amplitude, &weight, err));
+    LKS_TRY(lks_setting_number(scaling, "mscale_all_dim", 0, most_amplitude, &divisor, err));
     LKS_TRY(lks_setting_bool(scaling, "truncate", &truncate, err));
     if (rope->theta == 1)
         return lks_fail(err, LKS_EFORMAT, "yarn needs a rope_theta above 1");
@@ -82,7 +82,8 @@ static lks_status read_yarn(const json_t *scaling, lks_config *config, lks_error
     /* Qwen's users turn yarn on and leave max_position_embeddings as it was. */
     const double reach = fmin(rope->original_positions * rope->factor, LKS_MAX_CONTEXT);
     config->max_positions = LKS_MAX(config->max_positions, (int)reach);
-    return lks_setting_number(scaling, "attention_factor", least, most_gain, rope->amplitudes, err);
+    return lks_setting_number(scaling, "attention_factor", least, most_amplitude, rope->amplitudes,
+                              err);
 }
 
 static lks_status read_pair_factors(const json_t *scaling, const char *key, int pairs,
@@ -107,11 +108,12 @@ static lks_status read_longrope(const json_t *scaling, lks_rope *rope, lks_error
     static const char *const amplitudes[] = {"short_mscale", "long_mscale"};
     double amplitude = sqrt(1 + log(fmax(rope->factor, 1)) / log(rope->original_positions));
 
-    LKS_TRY(lks_setting_number(scaling, "attention_factor", least, most_gain, &amplitude, err));
+    LKS_TRY(
+        lks_setting_number(scaling, "attention_factor", least, most_amplitude, &amplitude, err));
     for (int i = 0; i < 2; i++) {
         rope->amplitudes[i] = amplitude;
-        LKS_TRY(lks_setting_number(scaling, amplitudes[i], least, most_gain, &rope->amplitudes[i],
-                                   err));
+        LKS_TRY(lks_setting_number(scaling, amplitudes[i], least, most_amplitude,
+                                   &rope->amplitudes[i], err));
         LKS_TRY(read_pair_factors(scaling, factors[i], rope->dim / 2, rope->pair_factors[i], err));
     }
     return LKS_OK;
@@ -254,7 +256,7 @@ static lks_status find_scaling(const json_t *root, const json_t **out, lks_error
 static lks_status read_scaling(const json_t *root, const json_t *scaling, lks_config *config,
                                lks_error *err)
 {
-    lks_rope *rope = &config->rope;
+    lks_rope *rope = &config->ropes[0];
 
     LKS_TRY(read_type(scaling, &rope->type, err));
     if (rope->type == LKS_ROPE_DEFAULT) {
@@ -280,7 +282,7 @@ lks_status lks_rope_read(const json_t *root, lks_config *config, lks_error *err)
 {
     const json_t *scaling;
     const char *theta = lks_key_name(root, config->arch, LKS_KEY_ROPE_THETA);
-    lks_rope *rope = &config->rope;
+    lks_rope *rope = &config->ropes[0];
     double partial = 1;
 
     LKS_TRY(find_scaling(root, &scaling, err));
@@ -294,7 +296,9 @@ lks_status lks_rope_read(const json_t *root, lks_config *config, lks_error *err)
         LKS_TRY(lks_setting_number(object, theta, 1, most, &rope->theta, err));
         LKS_TRY(lks_setting_number(object, "partial_rotary_factor", 0, 1, &partial, err));
     }
-    rope->dim = (int)(config->head_dim * partial);
+    config->n_ropes = 1;
+    config->types[0].mixer.rope = 0;
+    rope->dim = (int)(config->types[0].mixer.head_dim * partial);
     if (partial != 1 && !(config->features & LKS_PARTIAL_ROTARY))
         return lks_fail(err, LKS_EUNSUPPORTED, "partial_rotary_factor %g is not supported for %s",
                         partial, config->architecture);
@@ -306,9 +310,10 @@ lks_status lks_rope_read(const json_t *root, lks_config *config, lks_error *err)
     return read_scaling(root, scaling, config, err);
 }
 
-void lks_rope_fit(lks_rope *rope, int context)
+void lks_config_fit_rope(lks_config *config, int context)
 {
-    rope->is_long = rope->type == LKS_ROPE_LONGROPE && context > rope->original_positions;
+    for (lks_rope *rope = config->ropes; rope < config->ropes + config->n_ropes; rope++)
+        rope->is_long = rope->type == LKS_ROPE_LONGROPE && context > rope->original_positions;
 }
 
 /* Long waves are slowed by `factor`, short ones are kept, and those between are blended. */

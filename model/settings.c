@@ -9,6 +9,11 @@ const json_t *lks_setting(const json_t *object, const char *key)
     return json_is_null(field) ? NULL : field;
 }
 
+lks_status lks_setting_present(const json_t *object, const char *key, lks_error *err)
+{
+    return json_object_get(object, key) ? LKS_OK : lks_fail(err, LKS_EFORMAT, "%s is missing", key);
+}
+
 lks_status lks_setting_number(const json_t *object, const char *key, double low, double high,
                               double *value, lks_error *err)
 {

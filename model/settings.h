@@ -9,6 +9,9 @@
 /* NULL if the field is absent. `object` may be NULL, and so may `key`. */
 const json_t *lks_setting(const json_t *object, const char *key);
 
+/* For a setting whose null has a meaning of its own, so that leaving it out would be ambiguous. */
+lks_status lks_setting_present(const json_t *object, const char *key, lks_error *err);
+
 lks_status lks_setting_number(const json_t *object, const char *key, double low, double high,
                               double *value, lks_error *err);
 lks_status lks_setting_int(const json_t *object, const char *key, int low, int high, int *value,
@@ -36,3 +39,4 @@ bool lks_config_has_eos(const lks_config *config, double token);
 /* These read the whole of config.json, in this order, once the sizes are known. */
 lks_status lks_rope_read(const json_t *root, lks_config *config, lks_error *err);
 lks_status lks_features_read(const json_t *root, lks_config *config, lks_error *err);
+lks_status lks_masks_read(const json_t *root, lks_config *config, lks_error *err);

@@ -46,23 +46,31 @@ static int split_units(const lks_shard *shard, int units, int width, int *bounds
     return first;
 }
 
+static lks_layer_shard split_layer(const lks_shard *shard, const lks_layer_type *type)
+{
+    const lks_mixer *mixer = &type->mixer;
+    const int tiles = LKS_CEIL_DIV(type->ffn.width, LKS_FFN_TILE);
+    lks_layer_shard s = {.group = mixer->heads / mixer->kv_heads};
+
+    s.first_q_head = split_units(shard, mixer->heads, mixer->head_dim, s.attention_bounds);
+    s.q_heads = s.attention_bounds[shard->n_leaves] / mixer->head_dim;
+    s.phase = s.first_q_head % s.group;
+    s.first_kv_head = s.first_q_head / s.group;
+    s.kv_heads = s.q_heads ? LKS_CEIL_DIV(s.phase + s.q_heads, s.group) : 0;
+
+    s.first_ffn = split_units(shard, tiles, LKS_FFN_TILE, s.ffn_bounds) * LKS_FFN_TILE;
+    s.ffn = s.ffn_bounds[shard->n_leaves];
+    return s;
+}
+
 lks_shard lks_shard_plan(const lks_config *config, int rank, int ranks)
 {
     assert(0 <= rank && rank < ranks && ranks <= LKS_MAX_RANKS);
     lks_shard s = {.rank = rank, .ranks = ranks, .first_leaf = lks_rank_leaf(rank, ranks)};
 
     s.n_leaves = lks_rank_leaf(rank + 1, ranks) - s.first_leaf;
-
-    s.first_q_head = split_units(&s, config->heads, config->head_dim, s.attention_bounds);
-    s.q_heads = s.attention_bounds[s.n_leaves] / config->head_dim;
-    s.group = config->heads / config->kv_heads;
-    s.phase = s.first_q_head % s.group;
-    s.first_kv_head = s.first_q_head / s.group;
-    s.kv_heads = s.q_heads ? LKS_CEIL_DIV(s.phase + s.q_heads, s.group) : 0;
-
-    const int tiles = LKS_CEIL_DIV(config->ffn, LKS_FFN_TILE);
-    s.first_ffn = split_units(&s, tiles, LKS_FFN_TILE, s.ffn_bounds) * LKS_FFN_TILE;
-    s.ffn = s.ffn_bounds[s.n_leaves];
+    for (int type = 0; type < config->n_types; type++)
+        s.types[type] = split_layer(&s, &config->types[type]);
 
     s.shard_tokens = LKS_ROUND_UP(LKS_CEIL_DIV(config->vocab, ranks), LKS_VOCAB_BLOCK);
     s.first_token = rank * s.shard_tokens;
@@ -75,13 +83,15 @@ typedef struct {
     int first, size, real;
 } slice;
 
-static slice slice_of(const lks_config *config, const lks_shard *s, lks_axis axis)
+static slice slice_of(const lks_config *config, const lks_shard *shard, int layer, lks_axis axis)
 {
-    const int whole = lks_axis_size(config, axis), d = config->head_dim;
+    const lks_layer_shard *s = &shard->types[config->layer[layer].type];
+    const int whole = lks_axis_size(config, layer, axis);
+    const int d = lks_type_of(config, layer)->mixer.head_dim;
 
     switch (axis) {
     case LKS_AXIS_VOCAB:
-        return (slice){s->first_token, s->n_tokens, s->n_tokens};
+        return (slice){shard->first_token, shard->n_tokens, shard->n_tokens};
     case LKS_AXIS_QUERY:
         return (slice){s->first_q_head * d, s->q_heads * d, s->q_heads * d};
     case LKS_AXIS_KV:
@@ -95,13 +105,13 @@ static slice slice_of(const lks_config *config, const lks_shard *s, lks_axis axi
 
 /* Uniform(-1, 1) has variance 1/3. A GEMM then keeps its input's variance, as does a norm weight.
  */
-static float dummy_scale(const lks_config *config, lks_role role)
+static float dummy_scale(const lks_config *config, lks_role role, int layer)
 {
     const lks_role_shape *shape = &lks_roles[role];
     const unsigned added = LKS_LAYER_NORM | LKS_QKV_BIAS | LKS_ATTN_OUT_BIAS | LKS_FFN_BIAS;
     const bool is_bias = shape->needs & added;
 
-    return is_bias ? 0.1f : sqrtf(3.0f / (float)lks_axis_size(config, shape->columns));
+    return is_bias ? 0.1f : sqrtf(3.0f / (float)lks_axis_size(config, layer, shape->columns));
 }
 
 static lks_dtype exact_dtype(const lks_checkpoint *checkpoint, const lks_weight *w, lks_dtype usual)
@@ -122,25 +132,27 @@ lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *chec
     const bool before_head = kind == LKS_W_FINAL_NORM || kind == LKS_W_FINAL_NORM_BIAS;
     lks_weight w = {.factor = before_head ? config->logit_scale : 1};
 
+    if (kind < LKS_FIRST_LAYER_WEIGHT)
+        layer = 0;
     for (int i = 0; i < recipes[kind].n_roles; i++) {
         const lks_role role = recipes[kind].roles[i];
         const lks_role_shape *shape = &lks_roles[role];
 
         if (!lks_has_role(config, role))
             continue;
-        const slice rows = slice_of(config, shard, shape->rows);
-        const slice columns = slice_of(config, shard, shape->columns);
+        const slice rows = slice_of(config, shard, layer, shape->rows);
+        const slice columns = slice_of(config, shard, layer, shape->columns);
 
         if (rows.real > 0 && columns.real > 0)
             w.pieces[w.n_pieces++] = (lks_piece){
-                .tensor = lks_tensor_number(role, kind < LKS_FIRST_LAYER_WEIGHT ? 0 : layer),
+                .tensor = lks_tensor_number(role, layer),
                 .first_row = rows.first,
                 .first_column = columns.first,
                 .rows = rows.real,
                 .columns = columns.real,
                 .to_row = run ? i * run : w.rows,
                 .run = run,
-                .scale = dummy_scale(config, role),
+                .scale = dummy_scale(config, role, layer),
             };
         w.present = true;
         w.fp32 = shape->columns == LKS_AXIS_NONE || shape->rows == LKS_AXIS_POSITIONS;
@@ -156,16 +168,21 @@ uint64_t lks_shard_weight_bytes(const lks_config *config, const lks_shard *shard
 {
     uint64_t total = 0;
 
-    for (lks_weight_kind kind = 0; kind < LKS_WEIGHT_KINDS; kind++) {
-        const lks_weight w = lks_shard_weight(config, NULL, shard, kind, 0);
-        const uint64_t copies = kind < LKS_FIRST_LAYER_WEIGHT ? 1 : (uint64_t)config->layers;
+    for (int layer = 0; layer < config->layers; layer++) {
+        for (int kind = layer ? LKS_FIRST_LAYER_WEIGHT : 0; kind < LKS_WEIGHT_KINDS; kind++) {
+            const lks_weight w = lks_shard_weight(config, NULL, shard, kind, layer);
 
-        total += copies * w.rows * w.columns * lks_dtype_size(w.fp32 ? LKS_F32 : dtype);
+            total += lks_dtype_size(w.fp32 ? LKS_F32 : dtype) * w.rows * w.columns;
+        }
     }
     return total;
 }
 
 uint64_t lks_shard_token_bytes(const lks_config *config, const lks_shard *shard, lks_dtype dtype)
 {
-    return 2 * lks_dtype_size(dtype) * config->layers * shard->kv_heads * config->head_dim;
+    int widest = 0;
+
+    for (int type = 0; type < config->n_types; type++)
+        widest = LKS_MAX(widest, shard->types[type].kv_heads * config->types[type].mixer.head_dim);
+    return 2 * lks_dtype_size(dtype) * config->page_layers * widest;
 }

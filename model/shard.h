@@ -5,16 +5,20 @@
 #include "base/tree.h"
 #include "model/checkpoint.h"
 
+/* A rank's part of one type of layer. */
 typedef struct {
-    int rank, ranks;
-    int first_leaf, n_leaves;
-
     /* Both counts may be 0. Local query head h reads local KV head (phase + h) / group. */
     int first_q_head, q_heads, first_kv_head, kv_heads, group, phase;
     int attention_bounds[LKS_LEAVES + 1]; /* n_leaves + 1 columns of LKS_W_ATTN_OUT, from 0 */
 
     int first_ffn, ffn;             /* whole LKS_FFN_TILEs, padding included; ffn may be 0 */
     int ffn_bounds[LKS_LEAVES + 1]; /* n_leaves + 1 columns of LKS_W_DOWN, from 0 */
+} lks_layer_shard;
+
+typedef struct {
+    int rank, ranks;
+    int first_leaf, n_leaves;
+    lks_layer_shard types[LKS_MAX_LAYER_TYPES];
 
     int shard_tokens; /* the same on every rank: a multiple of LKS_VOCAB_BLOCK */
     int first_token;  /* rank * shard_tokens */
@@ -30,7 +34,7 @@ typedef enum {
     LKS_W_POSITIONS, /* [max_positions][hidden] */
     LKS_W_EMBEDDING_NORM,
     LKS_W_EMBEDDING_NORM_BIAS,
-    LKS_W_FINAL_NORM, /* This and the shift carry the config's logit_scale. */
+    LKS_W_FINAL_NORM, /* This and its bias carry the config's logit_scale. */
     LKS_W_FINAL_NORM_BIAS,
     LKS_W_HEAD, /* [n_tokens][hidden]; absent if tied */
 
@@ -52,6 +56,12 @@ typedef enum {
     LKS_WEIGHT_KINDS,
     LKS_FIRST_LAYER_WEIGHT = LKS_W_ATTN_NORM,
 } lks_weight_kind;
+
+/* Of one of the four norms that can have one. */
+static inline lks_weight_kind lks_norm_bias_of(lks_weight_kind norm)
+{
+    return (lks_weight_kind)(norm + 1);
+}
 
 /* A rectangle, never empty, of one of the model's tensors seen as [out][in]. It lands at column 0
  * of the weight. With `to_row`, the fields are those of lks_fill_args. */
@@ -86,5 +96,5 @@ uint64_t lks_weight_read(const lks_checkpoint *checkpoint, const lks_weight *wei
 /* What a rank's weights take with matrices of `dtype`. */
 uint64_t lks_shard_weight_bytes(const lks_config *config, const lks_shard *shard, lks_dtype dtype);
 
-/* What one token takes in a rank's KV cache, over all layers. */
+/* What one token takes in a page of a rank's KV pool, which holds one cache group's layers. */
 uint64_t lks_shard_token_bytes(const lks_config *config, const lks_shard *shard, lks_dtype dtype);

@@ -1,6 +1,7 @@
 add_library(lks_worker STATIC rank.c worker.c
-  model/forward.c model/head.c model/interpret.c model/kv_pool.c model/model.c model/profile.c
-  model/reduce.c model/setup.c model/weight_loader.c model/weights.c model/workspace.c
+  model/attention.c model/ffn.c model/forward.c model/head.c model/kv_pool.c model/model.c
+  model/pass.c model/profile.c model/reduce.c model/sample.c model/setup.c model/tables.c
+  model/weight_loader.c model/weights.c model/workspace.c
   start/budget.c start/cores.c start/device_context.c start/selftest.c
   step/graphs.c step/pipeline.c step/results.c step/step.c step/upload.c step/validator.c
   step/waiter.c)

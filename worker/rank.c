@@ -68,9 +68,12 @@ static lks_status load_models(lks_rank *rank, const lks_budget *budget, lks_erro
         budget, &target->setup, lks_weights_get(&target->weights, LKS_W_UP, 0)->dtype, shard_bytes,
         allocated_bytes(target) - shard_bytes + allocated_bytes(&rank->draft) + graph_bytes(rank),
         err));
-    LKS_TRY(lks_model_load(target, context->dev, NULL, context->threads, err));
-    if (target->setup.has_draft_model)
-        LKS_TRY(lks_model_load(&rank->draft, context->dev, target, context->threads, err));
+    LKS_TRY(lks_model_load(target, NULL, context->threads, err));
+    lks_forward_tune(target);
+    if (target->setup.has_draft_model) {
+        LKS_TRY(lks_model_load(&rank->draft, target, context->threads, err));
+        lks_forward_tune(&rank->draft);
+    }
     return LKS_OK;
 }
 
@@ -78,7 +81,7 @@ static lks_status load_models(lks_rank *rank, const lks_budget *budget, lks_erro
 static void warm_collectives(lks_collective *group, const lks_rank *rank)
 {
     const lks_workspace *space = &rank->target.space;
-    lks_exchange e = {.send = space->logits, .receive = space->received_logits};
+    lks_all_to_all e = {.send = space->logits, .receive = space->received_logits};
 
     for (size_t r = 0; r < (size_t)group->ranks; r++)
         e.to[r] = e.from[r] = (lks_extent){r * LKS_ALIGNMENT, LKS_ALIGNMENT};
@@ -92,28 +95,30 @@ static void warm_collectives(lks_collective *group, const lks_rank *rank)
 /* A step of padding alone, without its collectives. */
 static lks_status warm_kernels(const lks_model *model, lks_run *pinned, int rows, lks_error *err)
 {
-    lks_device *dev = model->forward.dev;
+    lks_device *dev = model->dev;
     const int logits = LKS_MIN(rows, LKS_HEAD_ROWS);
 
     *pinned = (lks_run){.seq = -1, .n_tokens = rows, .n_logits = logits};
     dev->k->copy(dev, model->space.inbox, pinned, sizeof *pinned);
-    lks_forward_run(&model->forward, &(lks_pass){.runs = lks_inbox_runs(&model->space, 0, 1),
-                                                 .shape = {1, rows, logits, rows},
-                                                 .cache = &model->cache});
+    const lks_pass pass = {.model = model,
+                           .runs = lks_inbox_runs(&model->space, 0, 1),
+                           .shape = {1, rows, logits, rows}};
+    lks_forward(&pass);
+    lks_sample(&pass);
     return dev->k->sync(dev, err);
 }
 
 static lks_status warm_model(lks_model *model, lks_error *err)
 {
-    lks_device *dev = model->forward.dev;
+    lks_device *dev = model->dev;
     const int rows[] = {1, LKS_MIN(model->setup.max_rows, LKS_GATHER_ROWS), model->setup.max_rows};
     lks_run *pinned = dev->k->alloc_host(dev, sizeof *pinned);
-    lks_status rc = pinned ? lks_kv_pool_create(dev, &model->setup, 1, &model->cache, err)
+    lks_status rc = pinned ? lks_kv_pool_create(dev, &model->setup, 1, &model->kv_pool, err)
                            : lks_fail(err, LKS_EFULL, "cannot pin host memory");
 
     for (size_t i = 0; i < LKS_COUNT(rows) && rc == LKS_OK; i++)
         rc = warm_kernels(model, pinned, rows[i], err);
-    lks_kv_pool_free(dev, &model->cache);
+    lks_kv_pool_free(dev, &model->kv_pool);
     dev->k->free_host(dev, pinned);
     return rc;
 }
@@ -184,16 +189,17 @@ lks_status lks_rank_allocate(lks_rank *rank, uint32_t pages, Lks__Wire__Ready *r
     lks_model *target = &rank->target, *draft = &rank->draft;
     lks_device *dev = rank->context->dev;
 
-    LKS_TRY(lks_kv_pool_create(dev, &target->setup, pages, &target->cache, err));
+    LKS_TRY(lks_kv_pool_create(dev, &target->setup, pages, &target->kv_pool, err));
     if (target->setup.has_draft_model)
-        LKS_TRY(lks_kv_pool_create(dev, &draft->setup, pages, &draft->cache, err));
+        LKS_TRY(lks_kv_pool_create(dev, &draft->setup, pages, &draft->kv_pool, err));
     LKS_TRY(lks_graphs_record(&rank->graphs, target, draft, rank->context->group, err));
     LKS_TRY(dev->k->sync(dev, err));
     ready->graphs = 0;
     for (int k = 0; k <= LKS_MAX_DRAFTS; k++)
         ready->graphs += (uint32_t)lks_graphs_count(&rank->graphs, k);
     lks_debug("made %.2f GiB of pages and %u graphs in %.2f s",
-              lks_gib(target->cache.bytes + draft->cache.bytes), ready->graphs, lks_now() - start);
+              lks_gib(target->kv_pool.bytes + draft->kv_pool.bytes), ready->graphs,
+              lks_now() - start);
     return LKS_OK;
 }
 
@@ -240,8 +246,8 @@ lks_status lks_rank_measure(const lks_rank *rank, double *bytes_per_second, lks_
     if (model->weights.bytes >= enough)
         return time_reads(context, model->weights.memory, LKS_MIN(model->weights.bytes, 4 * enough),
                           bytes_per_second, err);
-    if (!k->host_memory && model->cache.bytes >= enough)
-        return time_reads(context, model->cache.memory, enough, bytes_per_second, err);
+    if (!k->host_memory && model->kv_pool.bytes >= enough)
+        return time_reads(context, model->kv_pool.memory, enough, bytes_per_second, err);
 
     void *memory = k->alloc(context->dev, enough);
     if (!memory)
@@ -262,7 +268,7 @@ void lks_rank_free(lks_rank *rank)
 
     lks_device *dev = rank->context->dev;
     lks_graphs_free(&rank->graphs, dev);
-    lks_model_free(&rank->draft, dev);
-    lks_model_free(&rank->target, dev);
+    lks_model_free(&rank->draft);
+    lks_model_free(&rank->target);
     *rank = (lks_rank){0};
 }

@@ -23,15 +23,14 @@ typedef struct {
     json_t *report;
 } bench;
 
-/* The tokens of its context that a decode reads, averaged over the layers. */
+/* What a decode reads of the cache, in tokens of a page. */
 static double tokens_read(const lks_config *c, int context)
 {
-    const int far = LKS_MAX(0, context - lks_near_keys(c));
-    double hidden = 0;
+    double keys = 0;
 
     for (int layer = 0; layer < c->layers; layer++)
-        hidden += far * (1 - lks_far_share(c, layer, c->heads / c->kv_heads));
-    return context - hidden / c->layers;
+        keys += lks_count_attention(&lks_type_of(c, layer)->mixer, context - 1, context).keys;
+    return keys / c->page_layers;
 }
 
 /* The least that all ranks must read in one decode step: their weights and the KV cache. */

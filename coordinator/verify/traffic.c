@@ -306,7 +306,8 @@ static lks_status run_with_rivals(lks_trial *t, lks_engine_config *config, lks_e
  * sliding window would make room for the others, so it is left out. */
 lks_status lks_traffic_preempted(lks_trial *t, lks_error *err)
 {
-    const int32_t window = t->runtime->assets->config.window, max_tokens = t->probes->max_tokens;
+    const int32_t window = t->runtime->assets->config.cache_groups[0].window,
+                  max_tokens = t->probes->max_tokens;
     const size_t within = (size_t)LKS_MAX(window - max_tokens, SHORT_PROMPT);
     const bool limited = window && (!t->longest_prompt || within < t->longest_prompt);
     lks_engine_config config = uncached(t);

@@ -20,10 +20,23 @@ static void prepare_dropped(const lks_prepare_args *a, int b)
     a->page_start[b + 1] = a->page_start[b];
     for (int t = a->q_start[b]; t < a->q_start[b + 1]; t++) {
         a->tokens[t] = a->positions[t] = 0;
-        a->kv_slots[t] = -1;
+        for (int group = 0; group < a->state.n_groups; group++)
+            a->kv_slots[group][t] = -1;
     }
     for (int i = a->logit_start[b]; i < a->logit_start[b + 1]; i++)
         a->logit_rows[i] = (lks_logit_row){.seq = -1};
+}
+
+static void prepare_pages(const lks_prepare_args *a, int b, int group)
+{
+    const int32_t *table = lks_page_table(&a->state, a->runs[b].seq, group);
+    const int page_size = a->state.page_size;
+
+    for (int i = a->page_start[b]; i < a->page_start[b + 1]; i++)
+        a->pages[group][i] = table[i - a->page_start[b]];
+    for (int t = a->q_start[b]; t < a->q_start[b + 1]; t++)
+        a->kv_slots[group][t] =
+            table[a->positions[t] / page_size] * page_size + a->positions[t] % page_size;
 }
 
 static void prepare_running(const lks_prepare_args *a, int b)
@@ -31,7 +44,6 @@ static void prepare_running(const lks_prepare_args *a, int b)
     const lks_run run = a->runs[b];
     const lks_seq *seq = &a->state.seqs[run.seq];
     const int32_t *tokens = a->state.tokens + (int64_t)run.seq * a->state.max_len;
-    const int32_t *pages = a->state.page_table + (int64_t)run.seq * a->state.max_pages;
     const int page_size = a->state.page_size, start = seq->computed + run.skip;
     const int kv_len = start + run.n_tokens, n_pages = LKS_CEIL_DIV(kv_len, page_size);
 
@@ -39,13 +51,12 @@ static void prepare_running(const lks_prepare_args *a, int b)
     assert(kv_len <= a->state.max_len && n_pages <= a->state.max_pages);
     a->kv_len[b] = kv_len;
     a->page_start[b + 1] = a->page_start[b] + n_pages;
-    for (int i = 0; i < n_pages; i++)
-        a->pages[a->page_start[b] + i] = pages[i];
     for (int t = a->q_start[b], position = start; position < kv_len; t++, position++) {
         a->tokens[t] = tokens[position];
         a->positions[t] = position;
-        a->kv_slots[t] = pages[position / page_size] * page_size + position % page_size;
     }
+    for (int group = 0; group < a->state.n_groups; group++)
+        prepare_pages(a, b, group);
     for (int i = a->logit_start[b]; i < a->logit_start[b + 1]; i++)
         a->logit_rows[i] = (lks_logit_row){run.seq, a->positions[a->gather[i]] + 1};
 }

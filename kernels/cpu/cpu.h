@@ -53,30 +53,9 @@ void lks_cpu_free(lks_device *dev, void *memory);
  * free(). */
 void *lks_scratch_reserve(lks_scratch *scratch, size_t bytes);
 
-/* plan.c */
-
 size_t lks_cpu_attention_workspace(lks_device *dev, const lks_attention_limits *limits);
-void lks_cpu_attention_plan(lks_device *dev, const lks_attention_batch *batch);
 
-/* batch.c */
-
-void lks_cpu_scatter(lks_device *dev, const lks_scatter_args *args);
-void lks_cpu_prepare(lks_device *dev, const lks_prepare_args *args);
-void lks_cpu_commit(lks_device *dev, const lks_commit_args *args);
-
-/* operators.c */
-
-void lks_cpu_metadata(lks_device *dev, const lks_metadata_args *args);
-void lks_cpu_kv_lengths(lks_device *dev, const lks_kv_lengths_args *args);
-void lks_cpu_pack_rows(lks_device *dev, const lks_pack_rows_args *args);
-void lks_cpu_unpack_sampled(lks_device *dev, const lks_unpack_sampled_args *args);
-
-/* sample.c */
-
-void lks_cpu_sample(lks_device *dev, const lks_sample_args *args);
-
-/* speculate.c */
-
-void lks_cpu_propose(lks_device *dev, const lks_propose_args *args);
-void lks_cpu_ngram(lks_device *dev, const lks_ngram_args *args);
-void lks_cpu_rejection_sample(lks_device *dev, const lks_rejection_args *args);
+/* The kernels. simd/simd.h declares those that are compiled twice. */
+#define LKS_KERNEL(name, arguments) void lks_cpu_##name(lks_device *dev, const arguments *args);
+#define LKS_SIMD_KERNEL(name, arguments)
+#include "kernels/kernels.def"

@@ -9,9 +9,8 @@
 #include "base/clock.h"
 #include "base/mem.h"
 #include "kernels/cpu/simd/simd.h"
-#include "kernels/noise.h"
 
-enum { MAX_THREADS = 1024, FILL_RUN = 256 };
+enum { MAX_THREADS = 1024 };
 
 struct lks_event {
     double time;
@@ -90,53 +89,6 @@ static void zero(lks_device *dev, void *to, size_t bytes)
         memset(to, 0, bytes);
 }
 
-static void fill_rows(const void *context, int64_t first, int64_t end, void *scratch)
-{
-    const lks_fill_args *a = context;
-    const int64_t size = (int64_t)lks_dtype_size(a->dtype);
-    float values[FILL_RUN];
-
-    (void)scratch;
-    for (int64_t r = first; r < end; r++) {
-        const int64_t row = a->run ? r + r / a->run * a->run : r;
-
-        for (int c = 0; c < a->columns; c += FILL_RUN) {
-            const int n = LKS_MIN(FILL_RUN, a->columns - c);
-
-            for (int i = 0; i < n; i++)
-                values[i] = a->scale * lks_dummy_weight(a->tensor, (uint32_t)(a->first_row + r),
-                                                        (uint32_t)(a->first_column + c + i));
-            lks_convert((char *)a->out + (row * a->stride + c) * size, a->dtype, values, LKS_F32,
-                        (size_t)n);
-        }
-    }
-}
-
-static void fill(lks_device *dev, const lks_fill_args *a)
-{
-    lks_cpu_run(lks_cpu_of(dev), &(lks_cpu_job){.run = fill_rows,
-                                                .context = a,
-                                                .items = a->rows,
-                                                .work = (int64_t)a->rows * a->columns});
-}
-
-static void embed(lks_device *dev, const lks_embed_args *a)
-{
-    const size_t from_row = (size_t)a->hidden * lks_dtype_size(a->weight_dtype);
-    const size_t to_row = (size_t)a->hidden * lks_dtype_size(a->dtype);
-
-    for (int t = 0; t < a->rows; t++) {
-        const int token = a->tokens[t] - a->first_token;
-        char *out = (char *)a->out + t * to_row;
-
-        if (token >= 0 && token < a->n_tokens)
-            lks_convert(out, a->dtype, (const char *)a->table + token * from_row, a->weight_dtype,
-                        (size_t)a->hidden);
-        else
-            zero(dev, out, to_row);
-    }
-}
-
 static lks_status nothing_failed(lks_device *dev, lks_error *err)
 {
     (void)dev, (void)err;
@@ -205,35 +157,19 @@ static void read_memory(lks_device *dev, const void *memory, size_t bytes)
     lks_cpu_of(dev)->simd->read(lks_cpu_of(dev), memory, bytes);
 }
 
-static void gemm(lks_device *dev, const lks_gemm_args *args)
-{
-    lks_cpu_of(dev)->simd->gemm(lks_cpu_of(dev), args);
-}
-
 static unsigned row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args)
 {
     return lks_cpu_of(dev)->simd->row_parallel_gemm(lks_cpu_of(dev), args);
 }
 
-static void combine(lks_device *dev, const lks_combine_args *args)
-{
-    lks_cpu_of(dev)->simd->combine(lks_cpu_of(dev), args);
-}
-
-static void add_norm(lks_device *dev, const lks_add_norm_args *args)
-{
-    lks_cpu_of(dev)->simd->add_norm(lks_cpu_of(dev), args);
-}
-
-static void rope_append(lks_device *dev, const lks_rope_args *args)
-{
-    lks_cpu_of(dev)->simd->rope_append(lks_cpu_of(dev), args);
-}
-
-static void attention(lks_device *dev, const lks_attention_args *args)
-{
-    lks_cpu_of(dev)->simd->attention(lks_cpu_of(dev), args);
-}
+/* Each of these runs the build for the device's instruction set. */
+#define LKS_KERNEL(name, arguments)
+#define LKS_SIMD_KERNEL(name, arguments)                                                           \
+    static void lks_cpu_##name(lks_device *dev, const arguments *args)                             \
+    {                                                                                              \
+        lks_cpu_of(dev)->simd->name(lks_cpu_of(dev), args);                                        \
+    }
+#include "kernels/kernels.def"
 
 const lks_kernels *lks_cpu_kernels(void)
 {
@@ -250,7 +186,6 @@ const lks_kernels *lks_cpu_kernels(void)
         .free_host = lks_cpu_free,
         .copy = copy,
         .zero = zero,
-        .fill = fill,
         .check = nothing_failed,
         .sync = nothing_failed,
         .event_create = event_create,
@@ -263,27 +198,11 @@ const lks_kernels *lks_cpu_kernels(void)
         .read = read_memory,
         .tune_gemm = tune_gemm,
         .tune_row_parallel_gemm = tune_row_parallel_gemm,
-        .embed = embed,
-        .gemm = gemm,
-        .row_parallel_gemm = row_parallel_gemm,
-        .combine = combine,
-        .add_norm = add_norm,
-        .rope_append = rope_append,
         .attention_workspace = lks_cpu_attention_workspace,
-        .attention_plan = lks_cpu_attention_plan,
-        .attention = attention,
-        .scatter = lks_cpu_scatter,
-        .prepare = lks_cpu_prepare,
         .sample_workspace = sample_workspace,
-        .sample = lks_cpu_sample,
-        .commit = lks_cpu_commit,
-        .propose = lks_cpu_propose,
-        .ngram = lks_cpu_ngram,
-        .rejection_sample = lks_cpu_rejection_sample,
-        .metadata = lks_cpu_metadata,
-        .kv_lengths = lks_cpu_kv_lengths,
-        .pack_rows = lks_cpu_pack_rows,
-        .unpack_sampled = lks_cpu_unpack_sampled,
+        .row_parallel_gemm = row_parallel_gemm,
+#define LKS_KERNEL(name, arguments) .name = lks_cpu_##name,
+#include "kernels/kernels.def"
     };
 
     return &table;

@@ -27,6 +27,7 @@ typedef struct {
     const lks_seq *seq;
     const int32_t *history;
     const lks_logit_bias *bias;
+    const uint32_t *suppressed, *suppressed_first;
     int position;
     uint32_t purpose;
     int32_t given;     /* or -1 */
@@ -68,11 +69,26 @@ static void penalise(const row *r)
     }
 }
 
+static void drop_set(const row *r, const uint32_t *set)
+{
+    for (int first = 0; set && first < r->vocab; first += 32) {
+        for (uint32_t bits = set[first / 32]; bits; bits &= bits - 1) {
+            const int v = first + __builtin_ctz(bits);
+
+            if (v < r->vocab)
+                r->z[v] = -INFINITY;
+        }
+    }
+}
+
 /* Steps 1 to 4. */
 static void adjust(const row *r)
 {
     const lks_seq *seq = r->seq;
 
+    drop_set(r, r->suppressed);
+    if (r->position == seq->prompt_length)
+        drop_set(r, r->suppressed_first);
     for (int i = 0; r->position < seq->min_length && i < seq->n_masked; i++) {
         if (seq->stop_ids[i] < r->vocab)
             r->z[seq->stop_ids[i]] = -INFINITY;
@@ -311,10 +327,9 @@ static void load_row(const lks_sample_args *a, int64_t index, const row *r)
     for (int first = 0; first < a->vocab; first += a->shard_tokens)
         memcpy(r->z + first, logit_at(a, index, first),
                (size_t)LKS_MIN(a->shard_tokens, a->vocab - first) * sizeof(float));
-    for (int v = a->unused ? 0 : r->vocab; v < r->padded; v++) {
-        if (is_unused(a, v))
-            r->z[v] = -INFINITY;
-    }
+    for (int v = r->vocab; v < r->padded; v++)
+        r->z[v] = -INFINITY;
+    drop_set(r, a->unused);
 }
 
 static int rank_of(const row *r, float value)
@@ -378,7 +393,7 @@ static lks_sampled_token sample_row(const lks_sample_args *a, int64_t index, con
         result.token = choose(r, best_y);
     }
 
-    /* A prompt may hold an unused id, or one from the padding past `vocab`. */
+    /* A prompt may hold an unused id, or one past `vocab`. */
     const float logit = is_unused(a, result.token) ? -INFINITY : *logit_at(a, index, result.token);
     result.logprob = (logit - best) - log_sum;
     if (wanted >= 0) {
@@ -409,6 +424,8 @@ static void sample_rows(const void *context, int64_t first, int64_t end, void *s
             .seq = &a->state.seqs[seq],
             .history = a->state.tokens + seq * a->state.max_len,
             .bias = a->state.logit_bias + seq * LKS_MAX_LOGIT_BIAS,
+            .suppressed = a->suppressed,
+            .suppressed_first = a->suppressed_first,
             .position = a->logit_rows[i].position,
             .purpose = a->purpose,
             .given = i < a->n_given ? a->given[i] : -1,

@@ -28,7 +28,7 @@ __device__ int length_after(const lks_batch_state &state, lks_run run)
 
 /* Launch: a block for each run. Each sums the runs before it for itself, which is quicker than a
  * second launch. */
-__global__ void __launch_bounds__(THREADS) prepare_runs(const lks_prepare_args a)
+__global__ void __launch_bounds__(THREADS) prepare_runs(const __grid_constant__ lks_prepare_args a)
 {
     const lks_batch_state &state = a.state;
     const int b = blockIdx.x;
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(THREADS) prepare_runs(const lks_prepare_args a
 
     const lks_run run = a.runs[b];
     const int kv_len = length_after(state, run), pages = LKS_CEIL_DIV(kv_len, state.page_size);
-    const int32_t *table = state.page_table + int64_t(run.seq) * state.max_pages;
+    const int start = kv_len - run.n_tokens;
     const int32_t *history = state.tokens + int64_t(run.seq) * state.max_len;
 
     if (threadIdx.x == 0) {
@@ -57,16 +57,19 @@ __global__ void __launch_bounds__(THREADS) prepare_runs(const lks_prepare_args a
         a.page_start[b + 1] = page + pages;
         a.kv_len[b] = kv_len;
     }
-    for (int j = threadIdx.x; j < pages; j += THREADS)
-        a.pages[page + j] = table[j];
     for (int j = threadIdx.x; j < run.n_tokens; j += THREADS) {
-        const int position = kv_len ? kv_len - run.n_tokens + j : 0;
+        a.tokens[row + j] = kv_len ? history[start + j] : 0;
+        a.positions[row + j] = kv_len ? start + j : 0;
+    }
+    for (int group = 0; group < state.n_groups; group++) {
+        const int32_t *table = lks_page_table(&state, run.seq, group);
+        const int size = state.page_size;
 
-        a.tokens[row + j] = kv_len ? history[position] : 0;
-        a.positions[row + j] = position;
-        a.kv_slots[row + j] = kv_len ? table[position / state.page_size] * state.page_size +
-                                           position % state.page_size
-                                     : -1;
+        for (int j = threadIdx.x; j < pages; j += THREADS)
+            a.pages[group][page + j] = table[j];
+        for (int j = threadIdx.x; j < run.n_tokens; j += THREADS)
+            a.kv_slots[group][row + j] =
+                kv_len ? table[(start + j) / size] * size + (start + j) % size : -1;
     }
     for (int j = threadIdx.x; j < run.n_logits; j += THREADS) {
         a.gather[logit + j] = row + run.n_tokens - run.n_logits + j;

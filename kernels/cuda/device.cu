@@ -35,10 +35,22 @@ lks_status Device::status(lks_error *err)
     return failure.status;
 }
 
+bool Device::reads_as_is(const lks_matrix &matrix, lks_dtype dtype)
+{
+    const lks_dtype stored = lks_matrix_dtype(&matrix);
+
+    if (stored != dtype || lks_dtype_size(dtype) != 2)
+        fail(LKS_EUNSUPPORTED, "CUDA has no kernel for %s weights with %s activations",
+             lks_dtype_name(stored), lks_dtype_name(dtype));
+    return stored == dtype && lks_dtype_size(dtype) == 2;
+}
+
 void Device::launch(const char *what, const Grid &grid, const void *kernel, const void *args)
 {
     if (!grid.blocks.x || !grid.blocks.y)
         return;
+    if (!kernel)
+        return fail(LKS_EUNSUPPORTED, "CUDA has no kernel of this type for %s", what);
     if (configured.insert(kernel).second) {
         if (grid.shared)
             ok(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

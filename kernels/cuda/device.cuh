@@ -48,6 +48,10 @@ struct Device : lks_device {
     bool ok(cudaError_t result, const char *what);
     lks_status status(lks_error *err);
 
+    /* Fails unless the matrix holds elements of the activations' type, which is all that CUDA's
+     * kernels read. */
+    bool reads_as_is(const lks_matrix &matrix, lks_dtype dtype);
+
     /* Every kernel takes one struct by value, and always the same amount of shared memory. */
     template <class Args>
     void launch(const char *what, const Grid &grid, void (*kernel)(Args), const Args &args)
@@ -71,31 +75,14 @@ inline Device &device(lks_device *dev)
 }
 
 /* The entries of the table in kernels/kernels.h that have files of their own. */
-void fill(lks_device *dev, const lks_fill_args *args);
 void read(lks_device *dev, const void *memory, size_t bytes);
 void tune_gemm(lks_device *dev, const lks_gemm_args *args);
 void tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args);
-void embed(lks_device *dev, const lks_embed_args *args);
-void gemm(lks_device *dev, const lks_gemm_args *args);
-unsigned row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args);
-void combine(lks_device *dev, const lks_combine_args *args);
-void add_norm(lks_device *dev, const lks_add_norm_args *args);
-void rope_append(lks_device *dev, const lks_rope_args *args);
 size_t attention_workspace(lks_device *dev, const lks_attention_limits *limits);
-void attention_plan(lks_device *dev, const lks_attention_batch *batch);
-void attention(lks_device *dev, const lks_attention_args *args);
-void scatter(lks_device *dev, const lks_scatter_args *args);
-void prepare(lks_device *dev, const lks_prepare_args *args);
 size_t sample_workspace(lks_device *dev, int max_rows, int vocab);
-void sample(lks_device *dev, const lks_sample_args *args);
-void commit(lks_device *dev, const lks_commit_args *args);
-void propose(lks_device *dev, const lks_propose_args *args);
-void ngram(lks_device *dev, const lks_ngram_args *args);
-void rejection_sample(lks_device *dev, const lks_rejection_args *args);
-void metadata(lks_device *dev, const lks_metadata_args *args);
-void kv_lengths(lks_device *dev, const lks_kv_lengths_args *args);
-void pack_rows(lks_device *dev, const lks_pack_rows_args *args);
-void unpack_sampled(lks_device *dev, const lks_unpack_sampled_args *args);
+unsigned row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args);
+#define LKS_KERNEL(name, arguments) void name(lks_device *dev, const arguments *args);
+#include "kernels/kernels.def"
 
 void destroy(CublasLt *cublaslt);
 

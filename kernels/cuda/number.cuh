@@ -18,10 +18,27 @@ using f16 = __half;
 template <class T>
 constexpr bool is_bf16 = std::is_same_v<T, bf16>;
 
-/* The instance of a kernel template for a dtype: LKS_FOR_DTYPE(dtype, kernel<T, 128>). */
+template <class F>
+auto for_dtype(lks_dtype dtype, F f) -> decltype(f(bf16()))
+{
+    switch (dtype) {
+    case LKS_BF16:
+        return f(bf16());
+    case LKS_F16:
+        return f(f16());
+    case LKS_F32:
+        break;
+    }
+    return nullptr;
+}
+
+/* The instance of a kernel template for a dtype: LKS_FOR_DTYPE(dtype, kernel<T, 128>). It is null
+ * if there is none, and its launch then fails. */
 #define LKS_FOR_DTYPE(dtype, ...)                                                                  \
-    ((dtype) == LKS_BF16 ? [] { using T = lks::bf16; return __VA_ARGS__; }()                       \
-                         : [] { using T = lks::f16; return __VA_ARGS__; }())
+    lks::for_dtype(dtype, [](auto zero) {                                                          \
+        using T = decltype(zero);                                                                  \
+        return __VA_ARGS__;                                                                        \
+    })
 
 template <class T>
 __device__ __forceinline__ uint32_t pack(float low, float high)

@@ -39,13 +39,10 @@ static void linear(lks_op_call *call, const void *args)
         return;
     call->dev->k->gemm(call->dev, &(lks_gemm_args){
                                       .dtype = dtype,
-                                      .weight_dtype = dtype,
                                       .epilogue = epilogues[a.output],
                                       .rows = (int)a.rows,
-                                      .n = (int)a.n,
-                                      .k = (int)a.k,
                                       .x = a.x,
-                                      .w = a.weight,
+                                      .w = lks_dense_matrix(dtype, (int)a.n, (int)a.k, a.weight),
                                       .bias = a.bias,
                                       .out = a.out,
                                       .out_stride = (int)a.out_stride,
@@ -60,14 +57,11 @@ static void linear_tree(lks_op_call *call, const void *args)
 
     lks_read_args(call, args, &a, sizeof a);
     const lks_dtype dtype = lks_check_dtype(call, a.dtype);
-    lks_row_parallel_gemm_args leaves = {.dtype = dtype,
-                                         .weight_dtype = dtype,
-                                         .rows = (int)a.rows,
-                                         .n = (int)a.n,
-                                         .n_leaves = (int)a.leaves,
-                                         .x = a.x,
-                                         .w = a.weight,
-                                         .out = a.workspace};
+    lks_row_parallel_gemm_args gemm = {.dtype = dtype,
+                                       .rows = (int)a.rows,
+                                       .n_leaves = (int)a.leaves,
+                                       .x = a.x,
+                                       .out = a.workspace};
 
     LKS_RANGE(rows, 0, LKS_MAX_STEP_TOKENS);
     LKS_MULTIPLE(n, 16, 16, LKS_MAX_WIDTH);
@@ -76,7 +70,7 @@ static void linear_tree(lks_op_call *call, const void *args)
     LKS_RANGE(bounds[0], 0, 0);
     for (int i = 1; lks_passed(call) && i <= a.leaves; i++) {
         lks_check_range(call, "a bound", a.bounds[i], a.bounds[i - 1], LKS_MAX_WIDTH, 16);
-        leaves.bounds[i] = (int)a.bounds[i];
+        gemm.bounds[i] = (int)a.bounds[i];
     }
     const bool sums = lks_passed(call) && a.rows && a.bounds[a.leaves];
     LKS_DATA(x, sums);
@@ -86,7 +80,9 @@ static void linear_tree(lks_op_call *call, const void *args)
     if (!lks_passed(call) || !a.rows)
         return;
 
-    const unsigned written = call->dev->k->row_parallel_gemm(call->dev, &leaves);
+    gemm.w = lks_dense_matrix(dtype, (int)a.n, (int)a.bounds[a.leaves], a.weight);
+
+    const unsigned written = call->dev->k->row_parallel_gemm(call->dev, &gemm);
     lks_combine_args combine = {.dtype = dtype, .count = a.rows * a.n, .out = a.out};
     for (int i = 0; i < a.leaves; i++) {
         if (written >> i & 1)
@@ -211,10 +207,10 @@ lockstep_status lockstep_rope_table(const lockstep_rope_table_args *args)
     LKS_ARRAY(table, false);
     LKS_ARRAY(rotary_dim, true);
     if (lks_passed(call) && lks_config_load(a.folder, &config, &call->err) == LKS_OK) {
-        lks_rope_fit(&config.rope, (int)a.positions);
-        *a.rotary_dim = config.rope.dim;
+        lks_config_fit_rope(&config, (int)a.positions);
+        *a.rotary_dim = config.ropes[0].dim;
         if (a.table)
-            lks_rope_table(&config.rope, (int)a.positions, a.table);
+            lks_rope_table(&config.ropes[0], (int)a.positions, a.table);
     }
     return lks_call_end("rope_table", call);
 }

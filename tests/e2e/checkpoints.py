@@ -112,6 +112,7 @@ PHI3_SMALL_128K = changed(
     mup_width_multiplier=2.0,
     rope_scaling=longrope(64, type="su", short_mscale=1.05, long_mscale=1.2),
 )
+WINDOWED = {"use_sliding_window": True, "sliding_window": 48}
 
 FAMILIES = {
     "mistral": Variant("mistral", heads=4, config={"sliding_window": 200}),
@@ -122,6 +123,13 @@ FAMILIES = {
     "qwen3-yarn-biases": changed(
         replace(QWEN3, biases=True), rope_scaling=YARN | YARN_OPTIONS | {"truncate": False}
     ),
+    "qwen3-alternating": changed(
+        replace(QWEN3, layers=4),
+        **WINDOWED,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+    ),
+    # Four cache groups, of one layer each.
+    "qwen2-late-windows": changed(replace(QWEN2, layers=4), **WINDOWED, max_window_layers=1),
     "phi3": changed(PHI3, sliding_window=255),
     "phi4-mini-short": replace(PHI4_MINI, **BELOW),
     "phi4-mini-long": replace(PHI4_MINI, **ABOVE),

@@ -7,11 +7,11 @@
 
 static void check_sizes(const lks_config *c)
 {
-    assert(c->layers > 0 && c->ffn > 0 && c->vocab > 0 && c->vocab <= LKS_MAX_VOCAB);
+    assert(c->layers > 0 && c->vocab > 0 && c->vocab <= LKS_MAX_VOCAB);
     assert(c->hidden > 0 && c->hidden <= LKS_MAX_HIDDEN && c->hidden % 16 == 0);
-    assert(c->kv_heads > 0 && c->heads % c->kv_heads == 0);
-    assert(c->rope.dim <= c->head_dim && c->rope.dim <= 2 * LKS_MAX_ROPE_PAIRS);
-    assert(c->max_positions >= 0 && c->max_positions <= LKS_MAX_CONTEXT && c->window >= 0);
+    assert(c->n_types <= LKS_MAX_LAYER_TYPES && c->n_cache_groups <= LKS_MAX_CACHE_GROUPS);
+    assert(c->ropes[0].dim <= 2 * LKS_MAX_ROPE_PAIRS);
+    assert(c->max_positions >= 0 && c->max_positions <= LKS_MAX_CONTEXT);
     assert(c->n_eos <= LKS_MAX_EOS_IDS && c->n_unused <= LKS_MAX_UNUSED_IDS);
     for (int i = 0; i < c->n_eos; i++)
         assert(c->eos_ids[i] >= 0 && c->eos_ids[i] < c->vocab);
@@ -21,18 +21,29 @@ static void check_sizes(const lks_config *c)
         assert(c->suppressed_ids[i] >= 0 && c->suppressed_ids[i] < c->vocab);
 }
 
-static void check_numbers(const lks_config *c)
+static void check_layer(const lks_config *c, int layer)
+{
+    const lks_layer_type *type = lks_type_of(c, layer);
+    const lks_mixer *m = &type->mixer;
+
+    assert(c->layer[layer].type < c->n_types && c->layer[layer].cache_layer < c->page_layers);
+    assert(m->window == c->cache_groups[c->layer[layer].cache_group].window && m->window >= 0);
+    assert(m->kv_heads > 0 && m->heads % m->kv_heads == 0 && isfinite(m->scale));
+    assert(m->rope == LKS_NO_ROPE || c->ropes[m->rope].dim <= m->head_dim);
+    assert(type->ffn.width > 0 && type->norm_eps >= 0);
+    assert(lks_count_attention(m, 999, 1000).keys <= 1000);
+}
+
+static void check_numbers(lks_config *c)
 {
     enum { POSITIONS = 2 };
     float table[POSITIONS * 2 * LKS_MAX_ROPE_PAIRS];
-    lks_rope rope = c->rope;
 
-    assert(isfinite(c->attention_scale) && isfinite(c->embedding_scale));
-    assert(isfinite(c->logit_scale) && c->norm_eps >= 0 && c->sampling.temperature >= 0);
-    assert(lks_near_keys(c) >= 0 && lks_far_share(c, 0, 1) <= 1);
-    lks_rope_fit(&rope, c->max_positions);
-    lks_rope_table(&rope, POSITIONS, table);
-    for (int i = 0; i < POSITIONS * rope.dim; i++)
+    assert(isfinite(c->embedding_scale) && isfinite(c->logit_scale));
+    assert(c->sampling.temperature >= 0);
+    lks_config_fit_rope(c, c->max_positions);
+    lks_rope_table(&c->ropes[0], POSITIONS, table);
+    for (int i = 0; i < POSITIONS * c->ropes[0].dim; i++)
         assert(isfinite(table[i]));
 }
 
@@ -43,13 +54,15 @@ static void check_shards(const lks_config *c, int ranks)
 
     for (int rank = 0; rank < ranks; rank++) {
         const lks_shard shard = lks_shard_plan(c, rank, ranks);
+        const lks_layer_shard *part = &shard.types[0];
 
-        assert(shard.first_q_head == heads && shard.first_kv_head + shard.kv_heads <= c->kv_heads);
+        assert(part->first_q_head == heads);
+        assert(part->first_kv_head + part->kv_heads <= c->types[0].mixer.kv_heads);
         assert(lks_shard_weight_bytes(c, &shard, c->dtype) > 0);
-        heads += shard.q_heads;
+        heads += part->q_heads;
         tokens += shard.n_tokens;
     }
-    assert(heads == c->heads && tokens == c->vocab);
+    assert(heads == c->types[0].mixer.heads && tokens == c->vocab);
 }
 
 void fuzz_one(lks_text input)
@@ -64,6 +77,8 @@ void fuzz_one(lks_text input)
         !fuzz_ok(lks_generation_load(fuzz_folder(), NULL, NULL, &config, &err), &err))
         return;
     check_sizes(&config);
+    for (int layer = 0; layer < config.layers; layer++)
+        check_layer(&config, layer);
     check_numbers(&config);
     check_shards(&config, ranks);
 }

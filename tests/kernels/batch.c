@@ -89,6 +89,27 @@ static const struct run_case *case_of(int run)
     return &run_cases[(size_t)run % LKS_COUNT(run_cases)];
 }
 
+static void expect_pages(lks_prepare_args *a, int group)
+{
+    const int size = a->state.page_size;
+
+    a->pages[group] = host_alloc(a->page_start[a->n_runs], sizeof(int32_t));
+    a->kv_slots[group] = host_alloc(a->q_start[a->n_runs], sizeof(int32_t));
+    for (int b = 0; b < a->n_runs; b++) {
+        const int64_t table = ((int64_t)a->runs[b].seq * CACHE_GROUPS + group) * a->state.max_pages;
+        const int32_t *tables = a->state.page_tables;
+
+        for (int p = 0; p < a->kv_len[b]; p += size)
+            a->pages[group][a->page_start[b] + p / size] = tables[table + p / size];
+        for (int row = a->q_start[b]; row < a->q_start[b + 1]; row++) {
+            const int p = a->positions[row];
+
+            a->kv_slots[group][row] =
+                a->kv_len[b] ? tables[table + p / size] * size + p % size : -1;
+        }
+    }
+}
+
 /* Sets up the sequences, and returns what prepare must make of them, all on the host. */
 static lks_prepare_args make_step(int n_runs, int page_size)
 {
@@ -102,18 +123,15 @@ static lks_prepare_args make_step(int n_runs, int page_size)
                           .logit_start = host_alloc(n, word),
                           .kv_len = host_alloc(n, word),
                           .page_start = host_alloc(n, word),
-                          .pages = host_alloc(most, word),
                           .tokens = host_alloc(most, word),
                           .positions = host_alloc(most, word),
-                          .kv_slots = host_alloc(most, word),
                           .gather = host_alloc(most, word),
                           .logit_rows = host_alloc(most, sizeof(lks_logit_row))};
 
     a.state.tokens = random_order(n_runs * MAX_LEN);
-    a.state.page_table = random_order(n_runs * a.state.max_pages);
+    a.state.page_tables = random_order(n_runs * CACHE_GROUPS * a.state.max_pages);
     for (int b = 0, row = 0, logit = 0, page = 0; b < n_runs; b++) {
         const struct run_case *c = case_of(b);
-        const int32_t *table = &a.state.page_table[(int64_t)seqs[b] * a.state.max_pages];
         const bool live = c->want_kv_len > 0;
         lks_seq *seq = &a.state.seqs[seqs[b]];
 
@@ -130,20 +148,20 @@ static lks_prepare_args make_step(int n_runs, int page_size)
             const int p = a.positions[row] = live ? c->computed + c->skip + i : 0;
 
             a.tokens[row] = live ? a.state.tokens[seqs[b] * MAX_LEN + p] : 0;
-            a.kv_slots[row] = live ? table[p / page_size] * page_size + p % page_size : -1;
             if (i >= c->n_tokens - c->n_logits) {
                 a.logit_rows[logit] =
                     live ? (lks_logit_row){seqs[b], p + 1} : (lks_logit_row){-1, 0};
                 a.gather[logit++] = row;
             }
         }
-        for (int p = 0; p < c->want_kv_len; p += page_size)
-            a.pages[page++] = table[p / page_size];
+        page += LKS_CEIL_DIV(c->want_kv_len, page_size);
         a.kv_len[b] = c->want_kv_len;
         a.q_start[b + 1] = row;
         a.logit_start[b + 1] = logit;
         a.page_start[b + 1] = page;
     }
+    for (int group = 0; group < CACHE_GROUPS; group++)
+        expect_pages(&a, group);
     return a;
 }
 
@@ -151,29 +169,33 @@ static lks_prepare_args check_prepare(const lks_prepare_args *want)
 {
     lks_device *dev = rig.subject;
     const int n = want->n_runs, rows = want->q_start[n], logits = want->logit_start[n];
-    const lks_prepare_args a = {.state = upload_state(dev, want->state),
-                                .n_runs = n,
-                                .runs = UPLOAD(dev, want->runs, n),
-                                .q_start = blank_words(n + 1),
-                                .logit_start = blank_words(n + 1),
-                                .kv_len = blank_words(n),
-                                .page_start = blank_words(n + 1),
-                                .pages = blank_words(want->page_start[n]),
-                                .tokens = blank_words(rows),
-                                .positions = blank_words(rows),
-                                .kv_slots = blank_words(rows),
-                                .gather = blank_words(logits),
-                                .logit_rows = blank_words(2 * logits)};
+    lks_prepare_args a = {.state = upload_state(dev, want->state),
+                          .n_runs = n,
+                          .runs = UPLOAD(dev, want->runs, n),
+                          .q_start = blank_words(n + 1),
+                          .logit_start = blank_words(n + 1),
+                          .kv_len = blank_words(n),
+                          .page_start = blank_words(n + 1),
+                          .tokens = blank_words(rows),
+                          .positions = blank_words(rows),
+                          .gather = blank_words(logits),
+                          .logit_rows = blank_words(2 * logits)};
 
+    for (int group = 0; group < CACHE_GROUPS; group++) {
+        a.pages[group] = blank_words(want->page_start[n]);
+        a.kv_slots[group] = blank_words(rows);
+    }
     dev->k->prepare(dev, &a);
     EXPECT_WORDS("q_start", a.q_start, want->q_start, n + 1);
     EXPECT_WORDS("logit_start", a.logit_start, want->logit_start, n + 1);
     EXPECT_WORDS("kv_len", a.kv_len, want->kv_len, n);
     EXPECT_WORDS("page_start", a.page_start, want->page_start, n + 1);
-    EXPECT_WORDS("pages", a.pages, want->pages, want->page_start[n]);
     EXPECT_WORDS("tokens", a.tokens, want->tokens, rows);
     EXPECT_WORDS("positions", a.positions, want->positions, rows);
-    EXPECT_WORDS("slots", a.kv_slots, want->kv_slots, rows);
+    for (int group = 0; group < CACHE_GROUPS; group++) {
+        EXPECT_WORDS("pages", a.pages[group], want->pages[group], want->page_start[n]);
+        EXPECT_WORDS("KV slots", a.kv_slots[group], want->kv_slots[group], rows);
+    }
     EXPECT_WORDS("gather", a.gather, want->gather, logits);
     EXPECT_WORDS("logit_rows", a.logit_rows, want->logit_rows, logits);
     expect_state(a.state, want->state);

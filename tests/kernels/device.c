@@ -149,20 +149,20 @@ void test_fill(void **state)
 static void check_embed(lks_embed_args a)
 {
     lks_device *dev = rig.subject;
-    const matrix table = random_matrix(a.weight_dtype, a.n_tokens, a.hidden, 1);
-    const matrix want = poisoned(a.dtype, a.rows, a.hidden);
+    const matrix table = random_matrix(lks_matrix_dtype(&a.table), a.table.n, a.table.k, 1);
+    const matrix want = poisoned(a.dtype, a.rows, a.table.k);
     int32_t *tokens = host_alloc((size_t)a.rows, sizeof *tokens);
 
     a.out = upload(dev, want);
     for (int t = 0; t < a.rows; t++) {
-        const int row = t % (a.n_tokens + 2) - 1; /* from one before the shard to one after it */
+        const int row = t % (a.table.n + 2) - 1; /* from one before the shard to one after it */
 
         tokens[t] = a.first_token + row;
-        for (int c = 0; c < a.hidden; c++)
-            set(want, t, c, row >= 0 && row < a.n_tokens ? get(table, row, c) : 0);
+        for (int c = 0; c < a.table.k; c++)
+            set(want, t, c, row >= 0 && row < a.table.n ? get(table, row, c) : 0);
     }
     a.tokens = UPLOAD(dev, tokens, a.rows);
-    a.table = upload(dev, table);
+    a.table.data = upload(dev, table);
     dev->k->embed(dev, &a);
     expect_same("rows", download(dev, a.out, want), want);
 }
@@ -173,12 +173,12 @@ void test_embed(void **state)
         const char *name;
         lks_embed_args args;
     } cases[] = {
-        {"narrow", {LKS_BF16, LKS_BF16, 9, 16, .first_token = 1, .n_tokens = 5}},
-        {"wide", {LKS_F16, LKS_F16, 70, 4112, .first_token = 2048, .n_tokens = 33}},
-        {"an empty shard", {LKS_BF16, LKS_BF16, 3, 64, .first_token = 4096, .n_tokens = 0}},
-        {"no rows", {LKS_BF16, LKS_BF16, 0, 64, .first_token = 1, .n_tokens = 2}},
-        {"float32", {LKS_F32, LKS_F32, 9, 48, .first_token = 1, .n_tokens = 5}},
-        {"widened", {LKS_F32, LKS_BF16, 9, 48, .first_token = 1, .n_tokens = 5}},
+        {"narrow", {LKS_BF16, 9, 1, .table = {LKS_MATRIX_BF16, 5, 16, NULL}}},
+        {"wide", {LKS_F16, 70, 2048, .table = {LKS_MATRIX_F16, 33, 4112, NULL}}},
+        {"an empty shard", {LKS_BF16, 3, 4096, .table = {LKS_MATRIX_BF16, 0, 64, NULL}}},
+        {"no rows", {LKS_BF16, 0, 1, .table = {LKS_MATRIX_BF16, 2, 64, NULL}}},
+        {"float32", {LKS_F32, 9, 1, .table = {LKS_MATRIX_F32, 5, 48, NULL}}},
+        {"widened", {LKS_F32, 9, 1, .table = {LKS_MATRIX_BF16, 5, 48, NULL}}},
     };
 
     (void)state;

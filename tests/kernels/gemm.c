@@ -103,6 +103,11 @@ static int64_t output_columns(lks_epilogue epilogue, int64_t n)
     return is_gated(epilogue) ? n / 2 : n;
 }
 
+static lks_matrix upload_weights(lks_device *dev, matrix w)
+{
+    return lks_dense_matrix(w.dtype, (int)w.rows, (int)w.columns, upload(dev, w));
+}
+
 static matrix run_gemm(lks_device *dev, operands in, bool tune)
 {
     const int64_t rows = in.x.rows, columns = output_columns(in.epilogue, in.w.rows);
@@ -111,19 +116,16 @@ static matrix run_gemm(lks_device *dev, operands in, bool tune)
         poisoned(in.epilogue == LKS_EPILOGUE_F32 ? LKS_F32 : in.x.dtype, rows, stride);
     lks_gemm_args a = {
         .dtype = in.x.dtype,
-        .weight_dtype = in.w.dtype,
         .epilogue = in.epilogue,
         .rows = (int)rows,
-        .n = (int)in.w.rows,
-        .k = (int)in.w.columns,
-        .w = upload(dev, in.w),
+        .w = upload_weights(dev, in.w),
         .bias = upload(dev, in.bias),
         .out_stride = (int)stride,
         .limit = in.limit,
     };
 
     if (in.epilogue == LKS_EPILOGUE_GELU || is_gated(in.epilogue))
-        a.scratch = upload(dev, poisoned(a.dtype, rows, a.n));
+        a.scratch = upload(dev, poisoned(a.dtype, rows, a.w.n));
     for (int pass = !tune; pass < 2; pass++) {
         a.x = upload(dev, in.x);
         a.out = upload(dev, blank);
@@ -315,12 +317,10 @@ static void run_rank(lks_device *dev, operands in, int first, int end, bool tune
     const matrix blank = poisoned(x.dtype, end - first, x.rows * in.w.rows);
     lks_row_parallel_gemm_args a = {
         .dtype = x.dtype,
-        .weight_dtype = in.w.dtype,
         .rows = (int)x.rows,
-        .n = (int)in.w.rows,
         .first_leaf = first,
         .n_leaves = end - first,
-        .w = upload(dev, slice(in.w, 0, in.w.rows, begin, k)),
+        .w = upload_weights(dev, slice(in.w, 0, in.w.rows, begin, k)),
     };
 
     for (int i = 0; i <= a.n_leaves; i++)

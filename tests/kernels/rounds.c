@@ -52,19 +52,29 @@ static const float *upload_logits(lks_device *dev, const float *logits, int rows
 static pipeline make_pipeline(lks_device *dev, method how, int n)
 {
     const int k = how.k, rows = n * (k + 1);
-    const lks_batch_state state = upload_state(dev, host_state(n, MAX_LEN, MAX_LEN));
+    lks_batch_state state = upload_state(dev, host_state(n, MAX_LEN, MAX_LEN));
     lks_run *runs = host_alloc((size_t)rows, sizeof *runs);
     lks_logit_row *logit_rows = words(dev, 2 * rows);
 
+    state.n_groups = 1;
     for (int i = 0; i < rows; i++)
         runs[i] = i / n < k ? (lks_run){i % n, 1, 1, i / n} : (lks_run){i % n, k + 1, k + 1, 0};
     return (pipeline){
         .dev = dev,
         .how = how,
         .n_seqs = n,
-        .prepare = {state, n, NULL, words(dev, n + 1), words(dev, n + 1), words(dev, n),
-                    words(dev, n + 1), words(dev, n), words(dev, rows), words(dev, rows),
-                    words(dev, rows), words(dev, rows), logit_rows},
+        .prepare = {.state = state,
+                    .n_runs = n,
+                    .q_start = words(dev, n + 1),
+                    .logit_start = words(dev, n + 1),
+                    .kv_len = words(dev, n),
+                    .page_start = words(dev, n + 1),
+                    .tokens = words(dev, rows),
+                    .positions = words(dev, rows),
+                    .pages = {words(dev, n)},
+                    .kv_slots = {words(dev, rows)},
+                    .gather = words(dev, rows),
+                    .logit_rows = logit_rows},
         .sample = {.state = state,
                    .vocab = VOCAB,
                    .shard_tokens = LKS_VOCAB_BLOCK,

@@ -113,7 +113,7 @@ typedef struct {
     lks_batch_state state;
     matrix logits; /* [rows][vocab] */
     lks_logit_row *rows;
-    uint32_t *unused;
+    uint32_t *unused, *suppressed, *suppressed_first;
 
     uint32_t purpose;
     matrix probs; /* that the rows must give, with a gap after each */
@@ -267,6 +267,11 @@ static lks_sampled_token make_row(sample_inputs *in, int r, int seq)
     return reference_sample(&in->state, in->rows[r], logits, vocab, options).result;
 }
 
+static int set_words(int vocab)
+{
+    return LKS_ROUND_UP(vocab, LKS_VOCAB_BLOCK) / 32;
+}
+
 static lks_sampled_token *run_sample(lks_device *dev, const sample_inputs *in, int first, int rows,
                                      int shard_tokens)
 {
@@ -293,7 +298,9 @@ static lks_sampled_token *run_sample(lks_device *dev, const sample_inputs *in, i
         .logit_rows = UPLOAD(dev, in->rows + first, rows),
         .workspace = upload_bytes(dev, host_alloc(bytes, 1), bytes),
         .sampled = UPLOAD(dev, sampled, rows),
-        .unused = UPLOAD(dev, in->unused, LKS_ROUND_UP(vocab, LKS_VOCAB_BLOCK) / 32),
+        .unused = UPLOAD(dev, in->unused, set_words(vocab)),
+        .suppressed = UPLOAD(dev, in->suppressed, set_words(vocab)),
+        .suppressed_first = UPLOAD(dev, in->suppressed_first, set_words(vocab)),
         .purpose = in->purpose,
         .probs = in->probs.data ? upload(dev, poisoned(LKS_F32, rows, in->probs.columns)) : NULL,
         .probs_stride = in->probs.columns,
@@ -356,7 +363,7 @@ static void check_unused(sample_inputs in)
 {
     static const float junk[] = {100, NAN, INFINITY};
     const int rows = (int)in.logits.rows, vocab = (int)in.logits.columns;
-    uint32_t *unused = host_alloc(LKS_ROUND_UP(vocab, LKS_VOCAB_BLOCK) / 32, sizeof *unused);
+    uint32_t *unused = host_alloc(set_words(vocab), sizeof *unused);
     sample_inputs marked = in;
 
     marked.logits = converted(in.logits, LKS_F32);
@@ -372,6 +379,57 @@ static void check_unused(sample_inputs in)
     }
     expect_sampled("unused tokens", run_sample(rig.subject, &marked, 0, rows, LKS_VOCAB_BLOCK),
                    run_sample(rig.subject, &in, 0, rows, LKS_VOCAB_BLOCK), 0, rows, true);
+}
+
+/* Suppresses half of the tokens, and a quarter more in the rows that follow a prompt. Returns the
+ * inputs with -inf in their place. */
+static sample_inputs suppress(sample_inputs *in)
+{
+    const int rows = (int)in->logits.rows, vocab = (int)in->logits.columns;
+    sample_inputs dropped = *in;
+
+    dropped.logits = converted(in->logits, LKS_F32);
+    in->suppressed = host_alloc(set_words(vocab), sizeof(uint32_t));
+    in->suppressed_first = host_alloc(set_words(vocab), sizeof(uint32_t));
+    for (int v = 0; v < vocab; v++) {
+        const int kind = random_below(4);
+
+        in->suppressed[v / 32] |= (uint32_t)(kind < 2) << v % 32;
+        in->suppressed_first[v / 32] |= (uint32_t)(kind == 2) << v % 32;
+        for (int r = 0; r < rows; r++) {
+            if (isfinite(get(in->logits, r, v)) && (kind < 2 || (kind == 2 && r % 3 == 0)))
+                set(dropped.logits, r, v, -INFINITY);
+        }
+    }
+    for (int r = 0; r < rows; r++) {
+        if (in->rows[r].seq >= 0)
+            in->state.seqs[in->rows[r].seq].prompt_length = in->rows[r].position - (r % 3 != 0);
+    }
+    return dropped;
+}
+
+/* The draw must be the one without those tokens, and raw scores those with them. */
+static void check_suppressed(sample_inputs plain)
+{
+    const int rows = (int)plain.logits.rows;
+    sample_inputs in = plain;
+    const sample_inputs dropped = suppress(&in);
+    const lks_sampled_token *got = run_sample(rig.subject, &in, 0, rows, LKS_VOCAB_BLOCK);
+    const lks_sampled_token *raw = run_sample(rig.subject, &plain, 0, rows, LKS_VOCAB_BLOCK);
+    lks_sampled_token *want = run_sample(rig.subject, &dropped, 0, rows, LKS_VOCAB_BLOCK);
+
+    for (int r = 0; r < rows; r++) {
+        const lks_logit_row row = in.rows[r];
+
+        if (row.seq < 0 || row.position < in.state.seqs[row.seq].length) {
+            want[r] = raw[r];
+        } else if (!is_processed(r) && want[r].token >= 0) {
+            memcpy(want[r].top, raw[r].top, sizeof want[r].top);
+            want[r].logprob = want[r].token == raw[r].token ? raw[r].logprob : got[r].logprob;
+            want[r].rank = want[r].token == raw[r].token ? raw[r].rank : got[r].rank;
+        }
+    }
+    expect_sampled("suppressed tokens", got, want, 0, rows, true);
 }
 
 /* Makes the rows, and returns the sampled tokens that they must give. */
@@ -405,6 +463,7 @@ static void check_sample(int vocab, int seeds)
     for (int r = 0; r < 2 * (int)LKS_COUNT(sample_cases); r += rig.size == SMALL ? 9 : 3)
         expect_sampled("alone", run_sample(rig.subject, &in, r, 1, whole), got, r, 1, true);
     run_sample(rig.subject, &in, 0, 0, whole);
+    check_suppressed(in);
     check_unused(in);
 }
 

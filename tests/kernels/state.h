@@ -3,6 +3,8 @@
 
 #include "tests/kernels/harness.h"
 
+enum { CACHE_GROUPS = 3 };
+
 /* Zeroed. */
 static inline lks_batch_state host_state(int max_seqs, int max_len, int page_size)
 {
@@ -13,9 +15,10 @@ static inline lks_batch_state host_state(int max_seqs, int max_len, int page_siz
                              max_len,
                              max_pages,
                              page_size,
+                             CACHE_GROUPS,
                              host_alloc(n, sizeof(lks_seq)),
                              host_alloc(n * (size_t)max_len, sizeof(int32_t)),
-                             host_alloc(n * (size_t)max_pages, sizeof(int32_t)),
+                             host_alloc(n * CACHE_GROUPS * (size_t)max_pages, sizeof(int32_t)),
                              host_alloc(n * LKS_MAX_LOGIT_BIAS, sizeof(lks_logit_bias))};
 }
 
@@ -23,7 +26,7 @@ static inline lks_batch_state upload_state(lks_device *dev, lks_batch_state s)
 {
     s.seqs = UPLOAD(dev, s.seqs, s.max_seqs);
     s.tokens = UPLOAD(dev, s.tokens, (int64_t)s.max_seqs * s.max_len);
-    s.page_table = UPLOAD(dev, s.page_table, (int64_t)s.max_seqs * s.max_pages);
+    s.page_tables = UPLOAD(dev, s.page_tables, (int64_t)s.max_seqs * s.n_groups * s.max_pages);
     s.logit_bias = UPLOAD(dev, s.logit_bias, (int64_t)s.max_seqs * LKS_MAX_LOGIT_BIAS);
     return s;
 }
@@ -44,5 +47,6 @@ static inline void expect_state(lks_batch_state got, lks_batch_state want)
 {
     EXPECT_WORDS("the sequences", got.seqs, want.seqs, want.max_seqs);
     EXPECT_WORDS("the histories", got.tokens, want.tokens, want.max_seqs * want.max_len);
-    EXPECT_WORDS("the page table", got.page_table, want.page_table, want.max_seqs * want.max_pages);
+    EXPECT_WORDS("the page tables", got.page_tables, want.page_tables,
+                 want.max_seqs * want.n_groups * want.max_pages);
 }

@@ -70,15 +70,16 @@ static void omitted_settings_take_the_defaults_of_transformers(void **state)
     const lks_config gpt2 = must_load(*state, GPT2 ",'n_inner':null", "");
 
     assert_int_equal(llama.features, LKS_GATED_FFN | LKS_ROTARY);
-    assert_int_equal(llama.kv_heads, 32);
-    assert_int_equal(llama.head_dim, 128);
+    assert_int_equal(llama.types[0].mixer.kv_heads, 32);
+    assert_int_equal(llama.types[0].mixer.head_dim, 128);
     assert_int_equal(llama.max_positions, 0);
-    assert_true(llama.norm_eps == 1e-6f && llama.rope.theta == 10000 && llama.dtype == LKS_F32);
+    assert_true(llama.types[0].norm_eps == 1e-6f && llama.ropes[0].theta == 10000 &&
+                llama.dtype == LKS_F32);
     assert_true(llama.sampling.temperature == 1 && llama.sampling.top_p == 1);
     assert_true(gpt2.features & LKS_TIED_HEAD);
-    assert_int_equal(gpt2.ffn, 3072);
-    assert_int_equal(gpt2.rope.dim, 0);
-    assert_true(gpt2.norm_eps == 1e-5f && gpt2.attention_scale == 0.125f);
+    assert_int_equal(gpt2.types[0].ffn.width, 3072);
+    assert_int_equal(gpt2.ropes[0].dim, 0);
+    assert_true(gpt2.types[0].norm_eps == 1e-5f && gpt2.types[0].mixer.scale == 0.125f);
 }
 
 static void both_generations_of_config_are_read(void **state)
@@ -113,45 +114,108 @@ static void both_generations_of_config_are_read(void **state)
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
         const lks_config c = must_load(*state, cases[i].fields, "");
 
-        if (c.rope.theta != cases[i].theta || c.rope.type != cases[i].type ||
-            c.rope.original_positions != cases[i].original_positions || c.dtype != cases[i].dtype)
+        if (c.ropes[0].theta != cases[i].theta || c.ropes[0].type != cases[i].type ||
+            c.ropes[0].original_positions != cases[i].original_positions ||
+            c.dtype != cases[i].dtype)
             fail_msg("%s", cases[i].name);
     }
 }
+
+#define TWO_LAYERS(first, second)                                                                  \
+    ",'num_hidden_layers':2,'layer_types':['" first "_attention','" second "_attention']"
+#define QWEN_WINDOW AS("Qwen2") ",'use_sliding_window':true"
 
 static void windows_are_read_as_transformers_reads_them(void **state)
 {
     static const struct {
         const char *name, *fields;
-        int window;
+        int first, last; /* layers' windows */
     } cases[] = {
-        {"Mistral's default", AS("Mistral"), 4096},
-        {"null is none", AS("Mistral") ",'sliding_window':null", 0},
-        {"Phi-3-mini", AS("Phi3") ",'sliding_window':2047,'max_position_embeddings':4096", 2047},
-        {"Phi-3's default", AS("Phi3"), 0},
+        {"Mistral's default", AS("Mistral"), 4096, 4096},
+        {"null is none", AS("Mistral") ",'sliding_window':null", 0, 0},
+        {"Ministral", AS("Mistral") TWO_LAYERS("full", "sliding"), 0, 4096},
+        {"Phi-3-mini", AS("Phi3") ",'sliding_window':2047,'max_position_embeddings':4096", 2047,
+         2047},
+        {"Phi-3's default", AS("Phi3"), 0, 0},
         {"as long as the context", AS("Phi3") ",'sliding_window':64,'max_position_embeddings':64",
-         0},
-        {"Qwen's is off", AS("Qwen2") ",'sliding_window':64,'layer_types':['full_attention']", 0},
-        {"Llama has none", LLAMA ",'sliding_window':64", 0},
+         0, 0},
+        {"Qwen's is off", AS("Qwen2") ",'sliding_window':64" TWO_LAYERS("full", "full"), 0, 0},
+        {"Qwen's defaults", QWEN_WINDOW ",'num_hidden_layers':29", 0, 4096},
+        {"Qwen's default first layer", QWEN_WINDOW ",'num_hidden_layers':28", 0, 0},
+        {"from Qwen's first layer", QWEN_WINDOW ",'max_window_layers':0", 4096, 4096},
+        {"Qwen's list wins", QWEN_WINDOW TWO_LAYERS("sliding", "full"), 4096, 0},
+        {"Llama has none", LLAMA ",'sliding_window':64", 0, 0},
     };
 
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
-        const int window = must_load(*state, cases[i].fields, "").window;
+        const lks_config c = must_load(*state, cases[i].fields, "");
+        const int first = lks_type_of(&c, 0)->mixer.window;
+        const int last = lks_type_of(&c, c.layers - 1)->mixer.window;
 
-        if (window != cases[i].window)
-            fail_msg("%s: got %d", cases[i].name, window);
+        if (first != cases[i].first || last != cases[i].last)
+            fail_msg("%s: got %d and %d", cases[i].name, first, last);
+    }
+}
+
+/* No two layers may have the same place in the same group. */
+static void check_places(const lks_config *c)
+{
+    for (int i = 0; i < c->layers; i++) {
+        const lks_layer *layer = &c->layer[i];
+
+        assert_in_range(layer->cache_layer, 0, c->page_layers - 1);
+        assert_int_equal(c->cache_groups[layer->cache_group].window,
+                         lks_type_of(c, i)->mixer.window);
+        for (const lks_layer *other = c->layer; other < layer; other++)
+            assert_true(other->cache_group != layer->cache_group ||
+                        other->cache_layer != layer->cache_layer);
+    }
+}
+
+static void layers_are_dealt_into_groups_of_one_size(void **state)
+{
+    static const struct {
+        const char *name;
+        int layers, full_every;
+        int groups, page_layers;
+    } cases[] = {
+        {"all full", 32, 1, 1, 32},
+        {"all windowed", 32, 99, 1, 32},
+        {"alternating", 24, 2, 2, 12},
+        {"five to one", 48, 6, 6, 8},
+        {"10 and 52, with the spare layers behind a window", 62, 6, 7, 10},
+        {"one full layer among many", 40, 40, 8, 6},
+    };
+
+    (void)state;
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        lks_config c = {.layers = cases[i].layers, .n_types = 2, .types[0].mixer.window = 128};
+
+        for (int layer = 0; layer < c.layers; layer++)
+            c.layer[layer].type = (layer + 1) % cases[i].full_every == 0;
+        lks_config_group_layers(&c);
+        if (c.n_cache_groups != cases[i].groups || c.page_layers != cases[i].page_layers)
+            fail_msg("%s: %d groups of %d", cases[i].name, c.n_cache_groups, c.page_layers);
+        assert_true(c.n_cache_groups == 1 || c.cache_groups[0].window == 0);
+        check_places(&c);
     }
 }
 
 static void phi3_small_has_its_published_pattern(void **state)
 {
     const lks_config c = must_load(*state, PHI3_SMALL, "");
+    const lks_mixer *sparse = &lks_type_of(&c, 0)->mixer;
 
     assert_true(c.features & LKS_QKV_BIAS);
-    assert_true(c.rope.theta == 1e6 && c.attention_scale == 1.0f / 128);
-    assert_true(c.sparsity.heads_per_offset == 1 && c.sparsity.offset_step == 1);
-    assert_true(lks_layer_is_sparse(&c, 0) && !lks_layer_is_sparse(&c, 1));
-    assert_true(lks_far_share(&c, 0, 1) == 1.0 / 8 && lks_far_share(&c, 0, 4) == 4.0 / 8);
+    assert_true(c.ropes[0].theta == 1e6 && c.types[0].mixer.scale == 1.0f / 128);
+    assert_true(sparse->sparsity.heads_per_offset == 1 && sparse->sparsity.offset_step == 1);
+    assert_true(sparse->sparsity.block && !lks_type_of(&c, 1)->mixer.sparsity.block);
+    assert_int_equal(c.n_cache_groups, 1);
+
+    /* Far back, a query head sees one block in 8, and a KV head's four see half between them. */
+    const lks_attention_work near = lks_count_attention(sparse, 4095, 4096);
+    const lks_attention_work far = lks_count_attention(sparse, 4095 + 800, 4096 + 800);
+    assert_true(far.pairs - near.pairs == 100 && far.keys - near.keys == 400);
     assert_int_equal(c.n_unused, 91);
     assert_memory_equal(c.unused_ids,
                         ((int32_t[]){100256, 100258, 100259, 100260, 100264, 100265, 100267}),
@@ -164,13 +228,13 @@ static void longrope_turns_long_past_the_original_context(void **state)
                                             LONGROPE "'type':'su'}", LONGROPE "'type':'yarn'}"};
 
     for (size_t i = 0; i < LKS_COUNT(spellings); i++) {
-        lks_rope rope = must_load(*state, spellings[i], "").rope;
+        lks_config c = must_load(*state, spellings[i], "");
 
-        lks_rope_fit(&rope, 4096);
-        assert_true(lks_rope_frequency(&rope, 0) == 1);
-        lks_rope_fit(&rope, 4097);
-        assert_true(lks_rope_frequency(&rope, 0) == 0.25f);
-        assert_true(fabs(rope.amplitudes[1] - sqrt(1 + 5.0 / 12)) < 1e-12);
+        lks_config_fit_rope(&c, 4096);
+        assert_true(lks_rope_frequency(c.ropes, 0) == 1);
+        lks_config_fit_rope(&c, 4097);
+        assert_true(lks_rope_frequency(c.ropes, 0) == 0.25f);
+        assert_true(fabs(c.ropes[0].amplitudes[1] - sqrt(1 + 5.0 / 12)) < 1e-12);
     }
 }
 
@@ -222,8 +286,10 @@ static void the_family_goes_by_model_type(void **state)
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
         const lks_config c = must_load(*state, cases[i].fields, "");
 
-        if (strcmp(c.architecture, cases[i].architecture) != 0 || c.heads != cases[i].heads ||
-            c.kv_heads != cases[i].kv_heads || c.head_dim != cases[i].head_dim)
+        if (strcmp(c.architecture, cases[i].architecture) != 0 ||
+            c.types[0].mixer.heads != cases[i].heads ||
+            c.types[0].mixer.kv_heads != cases[i].kv_heads ||
+            c.types[0].mixer.head_dim != cases[i].head_dim)
             fail_msg("%s", cases[i].name);
     }
 }
@@ -251,7 +317,7 @@ static void an_override_of_rope_wins_wherever_the_file_has_the_setting(void **st
 
         write_object(*state, "config.json", cases[i].fields);
         if (lks_config_load_with(*state, overrides, &c, &err) != LKS_OK ||
-            c.rope.theta != cases[i].theta || c.rope.factor != cases[i].factor)
+            c.ropes[0].theta != cases[i].theta || c.ropes[0].factor != cases[i].factor)
             fail_msg("%s: %s", cases[i].name, err.message);
         free(overrides);
     }
@@ -326,9 +392,10 @@ static void refusals_name_the_cause(void **state)
         {LONGROPE "'type':'su','long_factor':[1,2]}", "", "long_factor must be a list of 8"},
         {LONGROPE "'type':'su','short_factor':[1,1,1,1,1,1,1,0]}", "", "short_factor must be"},
         {LLAMA ",'rope_scaling':{'type':'yarn','factor':4}", "", "no original_max_position"},
-        {AS("Qwen2") ",'use_sliding_window':true", "", "use_sliding_window = true"},
-        {AS("Mistral") ",'layer_types':['sliding_attention','full_attention']", "",
-         "layer_types[1] is not sliding_attention"},
+        {AS("Qwen2") TWO_LAYERS("sliding", "full"), "", "no sliding_window is in force"},
+        {AS("Phi3") ",'sliding_window':9" TWO_LAYERS("sliding", "full"), "", "in every layer"},
+        {AS("Mistral") TWO_LAYERS("sliding", "linear"), "", "layer_types[1] is neither"},
+        {AS("Mistral") ",'layer_types':['full_attention']", "", "must list each of the"},
         {AS("Mistral") ",'sliding_window':0", "", "sliding_window is 0"},
         {AS("Bloom") ",'apply_residual_connection_post_layernorm':true", "",
          "post_layernorm = true"},
@@ -374,7 +441,7 @@ static void rope_table_rounds_as_transformers_does(void **state)
         must_load(*state, LLAMA ",'rope_theta':5e5,'rope_scaling':{" LLAMA3 "}", "");
     float *table = lks_alloc(POSITION + 1, DIM * sizeof *table), row[DIM];
 
-    lks_rope_table(&c.rope, POSITION + 1, table);
+    lks_rope_table(c.ropes, POSITION + 1, table);
     memcpy(row, table + (size_t)POSITION * DIM, sizeof row);
     free(table);
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
@@ -390,6 +457,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(omitted_settings_take_the_defaults_of_transformers),
         cmocka_unit_test(both_generations_of_config_are_read),
+        cmocka_unit_test(layers_are_dealt_into_groups_of_one_size),
         cmocka_unit_test(windows_are_read_as_transformers_reads_them),
         cmocka_unit_test(phi3_small_has_its_published_pattern),
         cmocka_unit_test(longrope_turns_long_past_the_original_context),

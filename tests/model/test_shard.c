@@ -9,14 +9,17 @@ enum { HIDDEN = 192, HEADS = 3, HEAD_DIM = 64, FFN = 100, VOCAB = 2100, POSITION
 
 static lks_config llama_8b(void)
 {
-    return (lks_config){.features = LKS_GATED_FFN | LKS_ROTARY,
-                        .layers = 32,
-                        .hidden = 4096,
-                        .heads = 32,
-                        .kv_heads = 8,
-                        .head_dim = 128,
-                        .ffn = 14336,
-                        .vocab = 128256};
+    lks_config config = {
+        .features = LKS_GATED_FFN | LKS_ROTARY,
+        .layers = 32,
+        .hidden = 4096,
+        .vocab = 128256,
+        .n_types = 1,
+        .types = {{.mixer = {.heads = 32, .kv_heads = 8, .head_dim = 128}, .ffn.width = 14336}},
+    };
+
+    lks_config_group_layers(&config);
+    return config;
 }
 
 static void plans_match_hand_worked_ones(void **state)
@@ -39,9 +42,9 @@ static void plans_match_hand_worked_ones(void **state)
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
         lks_config config = llama_8b();
 
-        config.heads = cases[i].heads;
-        config.kv_heads = cases[i].kv_heads;
-        const lks_shard s = lks_shard_plan(&config, cases[i].rank, cases[i].ranks);
+        config.types[0].mixer.heads = cases[i].heads;
+        config.types[0].mixer.kv_heads = cases[i].kv_heads;
+        const lks_layer_shard s = lks_shard_plan(&config, cases[i].rank, cases[i].ranks).types[0];
         const int got[] = {s.first_q_head, s.q_heads, s.first_kv_head, s.kv_heads, s.phase};
         if (memcmp(got, cases[i].want, sizeof got) != 0)
             fail_msg("%s: got %d %d %d %d %d", cases[i].name, got[0], got[1], got[2], got[3],
@@ -52,22 +55,25 @@ static void plans_match_hand_worked_ones(void **state)
 /* The promise rests on this: a leaf holds the same columns on any number of ranks. */
 static void check_tiling(const lks_config *config, int ranks)
 {
-    const lks_shard whole = lks_shard_plan(config, 0, 1);
+    const lks_layer_shard whole = lks_shard_plan(config, 0, 1).types[0];
+    const lks_mixer *mixer = &config->types[0].mixer;
+    const int ffn = config->types[0].ffn.width;
     int leaf = 0, tokens = 0;
 
     for (int rank = 0; rank < ranks; rank++) {
         const lks_shard s = lks_shard_plan(config, rank, ranks);
+        const lks_layer_shard *part = &s.types[0];
 
         assert_int_equal(s.first_leaf, leaf);
         for (int i = 0; i <= s.n_leaves; i++) {
-            assert_int_equal(s.first_q_head * config->head_dim + s.attention_bounds[i],
+            assert_int_equal(part->first_q_head * mixer->head_dim + part->attention_bounds[i],
                              whole.attention_bounds[leaf + i]);
-            assert_int_equal(s.first_ffn + s.ffn_bounds[i], whole.ffn_bounds[leaf + i]);
+            assert_int_equal(part->first_ffn + part->ffn_bounds[i], whole.ffn_bounds[leaf + i]);
         }
-        for (int h = 0; h < s.q_heads; h++) {
-            assert_in_range((s.phase + h) / s.group, 0, s.kv_heads - 1);
-            assert_int_equal(s.first_kv_head + (s.phase + h) / s.group,
-                             (s.first_q_head + h) * config->kv_heads / config->heads);
+        for (int h = 0; h < part->q_heads; h++) {
+            assert_in_range((part->phase + h) / part->group, 0, part->kv_heads - 1);
+            assert_int_equal(part->first_kv_head + (part->phase + h) / part->group,
+                             (part->first_q_head + h) * mixer->kv_heads / mixer->heads);
         }
         assert_int_equal(s.shard_tokens % LKS_VOCAB_BLOCK, 0);
         assert_true(s.n_tokens == 0 || s.first_token == tokens);
@@ -76,20 +82,21 @@ static void check_tiling(const lks_config *config, int ranks)
     }
     assert_int_equal(leaf, LKS_LEAVES);
     assert_int_equal(tokens, config->vocab);
-    assert_int_equal(whole.q_heads, config->heads);
-    assert_in_range(whole.ffn, config->ffn, config->ffn + LKS_FFN_TILE - 1);
+    assert_int_equal(whole.q_heads, mixer->heads);
+    assert_in_range(whole.ffn, ffn, ffn + LKS_FFN_TILE - 1);
 }
 
 static void ranks_tile_the_model(void **state)
 {
     lks_config config = llama_8b();
+    lks_mixer *mixer = &config.types[0].mixer;
 
     (void)state;
-    for (config.kv_heads = 1; config.kv_heads <= 13; config.kv_heads++) {
+    for (mixer->kv_heads = 1; mixer->kv_heads <= 13; mixer->kv_heads++) {
         for (int group = 1; group <= 8; group++) {
-            config.heads = config.kv_heads * group;
-            config.ffn = 37 * config.heads;
-            config.vocab = 1009 * config.heads;
+            mixer->heads = mixer->kv_heads * group;
+            config.types[0].ffn.width = 37 * mixer->heads;
+            config.vocab = 1009 * mixer->heads;
             for (int ranks = 1; ranks <= LKS_MAX_RANKS; ranks++)
                 check_tiling(&config, ranks);
         }
@@ -98,13 +105,28 @@ static void ranks_tile_the_model(void **state)
 
 static void sizes_are_those_of_llama_8b(void **state)
 {
-    const uint64_t parameters = 8030261248, gains = 65 * 4096ULL;
+    const uint64_t parameters = 8030261248, norms = 65 * 4096ULL;
     const lks_config config = llama_8b();
     const lks_shard whole = lks_shard_plan(&config, 0, 1);
 
     (void)state;
-    assert_int_equal(lks_shard_weight_bytes(&config, &whole, LKS_BF16), 2 * (parameters + gains));
+    assert_int_equal(lks_shard_weight_bytes(&config, &whole, LKS_BF16), 2 * (parameters + norms));
     assert_int_equal(lks_shard_token_bytes(&config, &whole, LKS_BF16), 128 << 10);
+}
+
+static void each_layer_has_the_shapes_of_its_type(void **state)
+{
+    lks_config config = llama_8b();
+
+    (void)state;
+    config.types[config.n_types++] = (lks_layer_type){.mixer = {8, 2, 256}, .ffn.width = 1024};
+    config.layer[5].type = 1;
+
+    const lks_shard half = lks_shard_plan(&config, 1, 2);
+    assert_int_equal(lks_shard_weight(&config, NULL, &half, LKS_W_QKV, 4).rows, (16 + 8) * 128);
+    assert_int_equal(lks_shard_weight(&config, NULL, &half, LKS_W_QKV, 5).rows, (4 + 2) * 256);
+    assert_int_equal(lks_shard_weight(&config, NULL, &half, LKS_W_DOWN, 4).columns, 7168);
+    assert_int_equal(lks_shard_weight(&config, NULL, &half, LKS_W_DOWN, 5).columns, 512);
 }
 
 typedef struct {
@@ -195,14 +217,15 @@ static lks_checkpoint *open_counting(const char *dir, const stored_tensor *tenso
 /* Each gives 1 + the element's place in the file, or 0 for padding. */
 static int fused_transposed_qkv(const lks_shard *s, int row, int column)
 {
-    const int part = s->q_heads * HEAD_DIM;
+    const int part = s->types[0].q_heads * HEAD_DIM;
 
-    return 1 + column * 3 * HIDDEN + row / part * HIDDEN + s->first_q_head * HEAD_DIM + row % part;
+    return 1 + column * 3 * HIDDEN + row / part * HIDDEN + s->types[0].first_q_head * HEAD_DIM +
+           row % part;
 }
 
 static int transposed_down(const lks_shard *s, int row, int column)
 {
-    const int unit = s->first_ffn + column;
+    const int unit = s->types[0].first_ffn + column;
 
     return unit < FFN ? 1 + 3 * HIDDEN * HIDDEN + unit * HIDDEN + row : 0;
 }
@@ -210,14 +233,14 @@ static int transposed_down(const lks_shard *s, int row, int column)
 static int gate_and_up(const lks_shard *s, int row, int column)
 {
     const int run = row / LKS_GATE_RUN;
-    const int unit = s->first_ffn + run / 2 * LKS_GATE_RUN + row % LKS_GATE_RUN;
+    const int unit = s->types[0].first_ffn + run / 2 * LKS_GATE_RUN + row % LKS_GATE_RUN;
 
     return unit < FFN ? 1 + (run % 2 * FFN + unit) * HIDDEN + column : 0;
 }
 
 static int plain_down(const lks_shard *s, int row, int column)
 {
-    const int unit = s->first_ffn + column;
+    const int unit = s->types[0].first_ffn + column;
 
     return unit < FFN ? 1 + 2 * FFN * HIDDEN + row * FFN + unit : 0;
 }
@@ -378,6 +401,7 @@ int main(void)
         cmocka_unit_test(plans_match_hand_worked_ones),
         cmocka_unit_test(ranks_tile_the_model),
         cmocka_unit_test(sizes_are_those_of_llama_8b),
+        cmocka_unit_test(each_layer_has_the_shapes_of_its_type),
         cmocka_unit_test(weights_hold_the_right_elements),
         cmocka_unit_test(a_digest_differs_just_where_a_changed_byte_was_loaded),
     };

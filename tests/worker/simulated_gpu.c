@@ -9,7 +9,7 @@
 #include "base/clock.h"
 #include "base/mem.h"
 
-enum { ARGUMENT_BYTES = 320, GUARD_BYTES = 4096 };
+enum { ARGUMENT_BYTES = 384, GUARD_BYTES = 4096 };
 
 typedef struct {
     void (*run)(const void *args);
@@ -89,32 +89,23 @@ static void run_until(size_t end)
     pthread_mutex_unlock(&lock);
 }
 
-#define QUEUED(name, type, count)                                                                  \
+#define LKS_KERNEL(name, arguments)                                                                \
     static void run_##name(const void *args)                                                       \
     {                                                                                              \
         gpu.cpu->k->name(gpu.cpu, args);                                                           \
     }                                                                                              \
-    static void name(lks_device *dev, const type *args)                                            \
+    static void name(lks_device *dev, const arguments *args)                                       \
     {                                                                                              \
-        (void)dev, (void)(count);                                                                  \
+        (void)dev;                                                                                 \
         enqueue(run_##name, args, sizeof *args);                                                   \
     }
+#include "kernels/kernels.def"
 
-QUEUED(fill, lks_fill_args, 0)
-QUEUED(embed, lks_embed_args, 0)
-QUEUED(gemm, lks_gemm_args, 0)
-QUEUED(combine, lks_combine_args, 0)
-QUEUED(add_norm, lks_add_norm_args, 0)
-QUEUED(rope_append, lks_rope_args, 0)
-QUEUED(attention_plan, lks_attention_batch, 0)
-QUEUED(attention, lks_attention_args, 0)
-QUEUED(scatter, lks_scatter_args, simulated_gpu_counts.scatters++)
-QUEUED(prepare, lks_prepare_args, 0)
-QUEUED(sample, lks_sample_args, 0)
-QUEUED(commit, lks_commit_args, 0)
-QUEUED(propose, lks_propose_args, 0)
-QUEUED(ngram, lks_ngram_args, 0)
-QUEUED(rejection_sample, lks_rejection_args, 0)
+static void counted_scatter(lks_device *dev, const lks_scatter_args *args)
+{
+    simulated_gpu_counts.scatters++;
+    scatter(dev, args);
+}
 
 static void run_joined_leaves(const void *args)
 {
@@ -126,7 +117,7 @@ static void run_joined_leaves(const void *args)
 static void run_single_leaves(const void *args)
 {
     const lks_row_parallel_gemm_args *a = args;
-    const size_t plane = lks_dtype_size(a->dtype) * a->rows * a->n;
+    const size_t plane = lks_dtype_size(a->dtype) * a->rows * a->w.n;
     char *planes = aligned_alloc(16, 4 * plane);
 
     for (int i = 0; i < a->n_leaves; i++) {
@@ -359,18 +350,18 @@ static void tune_gemm(lks_device *dev, const lks_gemm_args *a)
 {
     (void)dev;
     simulated_gpu_counts.tunings++;
-    spoil(a->x, a->rows, a->k, a->dtype);
+    spoil(a->x, a->rows, a->w.k, a->dtype);
     spoil(a->out, a->rows, a->out_stride, a->epilogue == LKS_EPILOGUE_F32 ? LKS_F32 : a->dtype);
     if (a->scratch)
-        spoil(a->scratch, a->rows, a->n, a->dtype);
+        spoil(a->scratch, a->rows, a->w.n, a->dtype);
 }
 
 static void tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *a)
 {
     (void)dev;
     simulated_gpu_counts.tunings++;
-    spoil(a->x, a->rows, a->bounds[a->n_leaves], a->dtype);
-    spoil(a->out, (size_t)a->n_leaves * a->rows, a->n, a->dtype);
+    spoil(a->x, a->rows, a->w.k, a->dtype);
+    spoil(a->out, (size_t)a->n_leaves * a->rows, a->w.n, a->dtype);
 }
 
 static lks_status open_device(const lks_device_options *options, lks_device **out, lks_error *err)
@@ -409,7 +400,6 @@ const lks_kernels *simulated_gpu(void)
         .free_host = release_host,
         .copy = copy,
         .zero = zero,
-        .fill = fill,
         .check = check,
         .sync = sync_stream,
         .event_create = event_create,
@@ -426,24 +416,13 @@ const lks_kernels *simulated_gpu(void)
         .read = read_memory,
         .tune_gemm = tune_gemm,
         .tune_row_parallel_gemm = tune_row_parallel_gemm,
-        .embed = embed,
-        .gemm = gemm,
-        .row_parallel_gemm = row_parallel_gemm,
-        .combine = combine,
-        .add_norm = add_norm,
-        .rope_append = rope_append,
         .attention_workspace = cpu->attention_workspace,
-        .attention_plan = attention_plan,
-        .attention = attention,
-        .scatter = scatter,
-        .prepare = prepare,
         .sample_workspace = cpu->sample_workspace,
-        .sample = sample,
-        .commit = commit,
-        .propose = propose,
-        .ngram = ngram,
-        .rejection_sample = rejection_sample,
+        .row_parallel_gemm = row_parallel_gemm,
+#define LKS_KERNEL(name, arguments) .name = (name),
+#include "kernels/kernels.def"
     };
+    table.scatter = counted_scatter;
     return &table;
 }
 
@@ -472,7 +451,7 @@ static void all_gather(lks_collective *self, const void *send, void *receive, si
     enqueue_transfer(run_all_gather, (transfer){.to = receive, .from = send, .size = bytes});
 }
 
-static void all_to_all(lks_collective *self, const lks_exchange *exchange)
+static void all_to_all(lks_collective *self, const lks_all_to_all *exchange)
 {
     (void)self;
     enqueue(run_all_to_all, exchange, sizeof *exchange);

@@ -128,7 +128,7 @@ static void the_budget_goes_to_weights_and_pages(void **state)
 
         f.context.dev->k->memory(f.context.dev, &free_bytes, &total_bytes);
         const double used = lks_gib(total_bytes - free_bytes) - cases[i].others_gib;
-        const double useful = lks_gib(f.loaded.weight_bytes + f.rank.target.cache.bytes);
+        const double useful = lks_gib(f.loaded.weight_bytes + f.rank.target.kv_pool.bytes);
         if (used > cases[i].budget_gib || useful < cases[i].least_useful * cases[i].budget_gib)
             fail_msg("%s: %.2f GiB used, %.2f of them useful", cases[i].name, used, useful);
         stop(&f);

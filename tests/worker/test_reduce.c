@@ -117,7 +117,7 @@ static void all_to_all_moves_messages_of_any_size(void **state)
 {
     enum { ROOM = 1 << 17 };
     static unsigned char send[LKS_MAX_RANKS][ROOM], received[LKS_MAX_RANKS][ROOM];
-    lks_exchange e = {.send = send, .receive = received};
+    lks_all_to_all e = {.send = send, .receive = received};
 
     (void)state;
     for (int r = 0; r < group->ranks; r++) {

@@ -6,12 +6,13 @@
 
 enum { POOL = 10 };
 
-static const lks_setup setup = {.config.vocab = 100,
+static const lks_setup setup = {.config = {.vocab = 100, .n_types = 1},
                                 .max_seqs = 2,
                                 .max_len = 12,
                                 .max_rows = 8,
                                 .max_pages = 3,
-                                .heads.page_size = 4};
+                                .page_size = 4,
+                                .page_tables = 1};
 
 /* Admits 6 tokens to slot 1, of which 2 are cached, and samples after the rest. */
 typedef struct {
@@ -19,7 +20,7 @@ typedef struct {
     Lks__Wire__Admit admit, *admits[2];
     int32_t tokens[12], bias_token, stop_id;
     float bias_value;
-    uint32_t page_slot, page_first, page_count, pages[4], copy_from, copy_to;
+    uint32_t page_slot, page_group, page_first, page_count, pages[4], copy_from, copy_to;
     uint32_t run_slots[2], run_tokens[2], run_logits[2];
     uint32_t draft_lag, draft_tokens;
 } example;
@@ -31,6 +32,8 @@ static void make_example(example *e)
                  .admits = e->admits,
                  .n_page_slots = 1,
                  .page_slots = &e->page_slot,
+                 .n_page_groups = 1,
+                 .page_groups = &e->page_group,
                  .n_page_firsts = 1,
                  .page_firsts = &e->page_first,
                  .n_page_counts = 1,
@@ -86,14 +89,14 @@ typedef struct {
 static void try_case(const lks_setup *s, example *e, const step_case *row)
 {
     lks_validator *validator = lks_validator_create(s, POOL);
-    lks_attention_work context;
+    lks_attention_work attention;
     lks_error err = {0};
     lks_shape shape;
 
     for (const change *c = row->changes; c->size; c++)
         memcpy((char *)e + c->offset, &c->value, c->size);
 
-    const lks_status rc = lks_validator_enter(validator, &e->step, &shape, &context, &err);
+    const lks_status rc = lks_validator_enter(validator, &e->step, &shape, &attention, &err);
     lks_validator_destroy(validator);
     if (row->cause ? rc != LKS_EFORMAT || !strstr(err.message, row->cause) : rc != LKS_OK)
         fail_msg("%s: got \"%s\"", row->name, err.message);
@@ -107,6 +110,7 @@ static void inconsistent_steps_are_refused(void **state)
          NULL,
          {SET(step.n_run_slots, 0), SET(step.n_run_tokens, 0), SET(step.n_run_logits, 0)}},
         {"uneven lists", "differ in length", {SET(step.n_run_logits, 0)}},
+        {"a group that the model lacks", "cache group 1 of 1", {SET(page_group, 1)}},
         {"slot past the end", "slot 2 of 2", {SET(admit.slot, 2)}},
         {"admitted twice", "admissions name slot 1 twice", {SET(step.n_admits, 2)}},
         {"no tokens", "no tokens", {SET(admit.n_tokens, 0)}},
@@ -189,11 +193,29 @@ static void inconsistent_rounds_are_refused(void **state)
     }
 }
 
+static void a_run_needs_pages_in_every_group(void **state)
+{
+    static const step_case cases[] = {
+        {"pages in the first alone", "6 tokens in cache group 1", {{0}}},
+        {"in the second alone", "6 tokens in cache group 0", {SET(page_group, 1)}},
+    };
+    lks_setup grouped = setup;
+
+    (void)state;
+    grouped.page_tables = 2;
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        example e;
+
+        make_example(&e);
+        try_case(&grouped, &e, &cases[i]);
+    }
+}
+
 static void lengths_are_followed_from_step_to_step(void **state)
 {
     static const struct {
         const char *name;
-        uint64_t keys, pairs;
+        double keys, pairs;
     } steps[] = {
         {"the prompt's last 4 tokens", 6, 3 + 4 + 5 + 6},
         {"the decode that reaches max_length", 7, 7},
@@ -206,12 +228,12 @@ static void lengths_are_followed_from_step_to_step(void **state)
     (void)state;
     make_example(&e);
     for (size_t i = 0; i < LKS_COUNT(steps); i++) {
-        lks_attention_work context;
+        lks_attention_work attention;
         lks_error err = {0};
         lks_shape shape;
 
-        if (lks_validator_enter(validator, &e.step, &shape, &context, &err) != LKS_OK ||
-            context.keys != steps[i].keys || context.pairs != steps[i].pairs ||
+        if (lks_validator_enter(validator, &e.step, &shape, &attention, &err) != LKS_OK ||
+            attention.keys != steps[i].keys || attention.pairs != steps[i].pairs ||
             shape.rows != (int)e.run_tokens[0] || shape.logit_rows != 1)
             fail_msg("%s: wrong counts, or \"%s\"", steps[i].name, err.message);
         e.step.n_admits = 0;
@@ -225,6 +247,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(inconsistent_steps_are_refused),
         cmocka_unit_test(inconsistent_rounds_are_refused),
+        cmocka_unit_test(a_run_needs_pages_in_every_group),
         cmocka_unit_test(lengths_are_followed_from_step_to_step),
     };
 

@@ -32,11 +32,11 @@ static void hang(void)
         pause();
 }
 
-static void (*real_all_to_all)(lks_collective *self, const lks_exchange *exchange);
+static void (*real_all_to_all)(lks_collective *self, const lks_all_to_all *exchange);
 
-static void misdeliver(lks_collective *self, const lks_exchange *exchange)
+static void misdeliver(lks_collective *self, const lks_all_to_all *exchange)
 {
-    lks_exchange shifted = *exchange;
+    lks_all_to_all shifted = *exchange;
 
     shifted.to[0] = exchange->to[1];
     real_all_to_all(self, &shifted);

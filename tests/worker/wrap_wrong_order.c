@@ -11,8 +11,10 @@ lks_shard __wrap_lks_shard_plan(const lks_config *config, int rank, int ranks)
     lks_shard shard = __real_lks_shard_plan(config, rank, ranks);
 
     for (int i = 1; ranks > 1 && i < shard.n_leaves; i++) {
-        shard.attention_bounds[i] = shard.attention_bounds[shard.n_leaves];
-        shard.ffn_bounds[i] = shard.ffn_bounds[shard.n_leaves];
+        for (lks_layer_shard *s = shard.types; s < shard.types + config->n_types; s++) {
+            s->attention_bounds[i] = s->attention_bounds[shard.n_leaves];
+            s->ffn_bounds[i] = s->ffn_bounds[shard.n_leaves];
+        }
     }
     return shard;
 }

@@ -4,8 +4,7 @@
 
 uint64_t lks_kv_pool_page_bytes(const lks_setup *setup)
 {
-    return setup->heads.page_size *
-           lks_shard_token_bytes(&setup->config, &setup->shard, setup->dtype);
+    return setup->page_size * lks_shard_token_bytes(&setup->config, &setup->shard, setup->dtype);
 }
 
 lks_status lks_kv_pool_create(lks_device *dev, const lks_setup *setup, uint32_t pages,
@@ -20,9 +19,9 @@ lks_status lks_kv_pool_create(lks_device *dev, const lks_setup *setup, uint32_t 
                         lks_kv_pool_most_pages(setup), pages);
     *out = (lks_kv_pool){
         .pages = (int)pages,
-        .layers = setup->config.layers,
+        .layers = setup->config.page_layers,
         .bytes = pages * page_bytes,
-        .layer_page_bytes = page_bytes / setup->config.layers,
+        .layer_page_bytes = page_bytes / setup->config.page_layers,
         .element_bytes = lks_dtype_size(setup->dtype),
     };
 
@@ -38,29 +37,29 @@ lks_status lks_kv_pool_create(lks_device *dev, const lks_setup *setup, uint32_t 
     return LKS_OK;
 }
 
-void lks_kv_pool_free(lks_device *dev, lks_kv_pool *cache)
+void lks_kv_pool_free(lks_device *dev, lks_kv_pool *pool)
 {
-    dev->k->free(dev, cache->memory);
-    *cache = (lks_kv_pool){0};
+    dev->k->free(dev, pool->memory);
+    *pool = (lks_kv_pool){0};
 }
 
-static char *page_of(const lks_kv_pool *cache, int layer, uint32_t page)
+static char *page_of(const lks_kv_pool *pool, int layer, uint32_t page)
 {
-    return cache->memory + ((size_t)layer * cache->pages + page) * cache->layer_page_bytes;
+    return pool->memory + ((size_t)layer * pool->pages + page) * pool->layer_page_bytes;
 }
 
-lks_kv_cache lks_kv_pool_layer(const lks_kv_pool *cache, int layer)
+lks_kv_cache lks_kv_pool_layer(const lks_kv_pool *pool, int cache_layer)
 {
-    char *k = page_of(cache, layer, 0);
+    char *k = page_of(pool, cache_layer, 0);
 
     return (lks_kv_cache){.k = k,
-                          .v = k + cache->layer_page_bytes / 2,
-                          .page_stride = (int64_t)(cache->layer_page_bytes / cache->element_bytes)};
+                          .v = k + pool->layer_page_bytes / 2,
+                          .page_stride = (int64_t)(pool->layer_page_bytes / pool->element_bytes)};
 }
 
-void lks_kv_pool_copy(lks_device *dev, const lks_kv_pool *cache, uint32_t from, uint32_t to)
+void lks_kv_pool_copy(lks_device *dev, const lks_kv_pool *pool, uint32_t from, uint32_t to)
 {
-    for (int layer = 0; layer < cache->layers; layer++)
-        dev->k->copy(dev, page_of(cache, layer, to), page_of(cache, layer, from),
-                     cache->layer_page_bytes);
+    for (int layer = 0; layer < pool->layers; layer++)
+        dev->k->copy(dev, page_of(pool, layer, to), page_of(pool, layer, from),
+                     pool->layer_page_bytes);
 }

@@ -1,5 +1,8 @@
-/* The pool of KV pages: [layer][page][k, v][kv head][token][head_dim].
- * A layer's pages lie together, so that one attention call needs few TLB entries. */
+/* The pool of KV pages: [cache layer][page][k, v][kv head][token][head_dim].
+ *
+ * A page belongs to one cache group at a time, and has a place for each of that group's layers. So
+ * layers of different groups share a cache layer, through different pages. A cache layer's pages
+ * lie together, so that one attention call needs few TLB entries. */
 #pragma once
 
 #include "worker/model/setup.h"
@@ -12,13 +15,13 @@ typedef struct {
     size_t element_bytes;
 } lks_kv_pool;
 
-/* One page, over all layers. */
+/* One page, over all of its layers. */
 uint64_t lks_kv_pool_page_bytes(const lks_setup *setup);
 
 /* A token's KV slot is a 32-bit number. */
 static inline int lks_kv_pool_most_pages(const lks_setup *setup)
 {
-    return INT32_MAX / setup->heads.page_size;
+    return INT32_MAX / setup->page_size;
 }
 
 /* Free *out whether or not this succeeds. */
@@ -26,9 +29,9 @@ lks_status lks_kv_pool_create(lks_device *dev, const lks_setup *setup, uint32_t 
                               lks_kv_pool *out, lks_error *err);
 
 /* The device must be done with it. Accepts the zero value. */
-void lks_kv_pool_free(lks_device *dev, lks_kv_pool *cache);
+void lks_kv_pool_free(lks_device *dev, lks_kv_pool *pool);
 
-lks_kv_cache lks_kv_pool_layer(const lks_kv_pool *cache, int layer);
+lks_kv_cache lks_kv_pool_layer(const lks_kv_pool *pool, int cache_layer);
 
-/* Queues the copy of a page in every layer. */
-void lks_kv_pool_copy(lks_device *dev, const lks_kv_pool *cache, uint32_t from, uint32_t to);
+/* Queues the copy of a whole page. */
+void lks_kv_pool_copy(lks_device *dev, const lks_kv_pool *pool, uint32_t from, uint32_t to);

@@ -3,6 +3,7 @@
 lks_status lks_model_plan(lks_model *model, lks_device *dev, const Lks__Wire__Model *stored,
                           lks_error *err)
 {
+    model->dev = dev;
     if (stored)
         LKS_TRY(lks_checkpoint_reopen(
             stored->dir, (lks_file_names){stored->weight_files, stored->n_weight_files},
@@ -12,10 +13,10 @@ lks_status lks_model_plan(lks_model *model, lks_device *dev, const Lks__Wire__Mo
     return LKS_OK;
 }
 
-lks_status lks_model_load(lks_model *model, lks_device *dev, const lks_model *target, int threads,
-                          lks_error *err)
+lks_status lks_model_load(lks_model *model, const lks_model *target, int threads, lks_error *err)
 {
     const lks_setup *setup = &model->setup;
+    lks_device *dev = model->dev;
 
     model->weights.memory = dev->k->alloc(dev, model->weights.bytes);
     model->space = lks_workspace_layout(dev, setup, dev->k->alloc(dev, model->space.bytes));
@@ -29,17 +30,17 @@ lks_status lks_model_load(lks_model *model, lks_device *dev, const lks_model *ta
     LKS_TRY(lks_weights_load(&model->weights, dev, setup, model->checkpoint, threads, err));
     lks_checkpoint_close(model->checkpoint);
     model->checkpoint = NULL;
-
-    lks_forward_build(dev, setup, &model->weights, &model->space, &model->forward);
-    lks_forward_tune(&model->forward);
     return LKS_OK;
 }
 
-void lks_model_free(lks_model *model, lks_device *dev)
+void lks_model_free(lks_model *model)
 {
+    lks_device *dev = model->dev;
+
+    if (!dev)
+        return;
     lks_checkpoint_close(model->checkpoint);
-    lks_kv_pool_free(dev, &model->cache);
-    lks_forward_free(&model->forward);
+    lks_kv_pool_free(dev, &model->kv_pool);
     dev->k->free(dev, model->space.memory);
     dev->k->free(dev, model->weights.memory);
     lks_weights_free(&model->weights);

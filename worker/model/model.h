@@ -1,16 +1,18 @@
 /* One model on a rank's device: its shard of the target, or the whole of a draft model. */
 #pragma once
 
-#include "worker/model/forward.h"
+#include "worker/model/kv_pool.h"
+#include "worker/model/weights.h"
+#include "worker/model/workspace.h"
 
-/* Its parts point to one another, so it must not move. Zero is no model. */
+/* Zero is no model. */
 typedef struct {
+    lks_device *dev; /* borrowed */
     lks_setup setup;
     lks_checkpoint *checkpoint; /* until it is loaded; NULL with dummy weights */
     lks_weights weights;
     lks_workspace space;
-    lks_forward forward;
-    lks_kv_pool cache;
+    lks_kv_pool kv_pool;
 } lks_model;
 
 /* Once `setup` is set: opens the checkpoint of `stored`, which is NULL for dummy weights, and works
@@ -18,10 +20,9 @@ typedef struct {
 lks_status lks_model_plan(lks_model *model, lks_device *dev, const Lks__Wire__Model *stored,
                           lks_error *err);
 
-/* Puts the weights on the device, and builds and tunes the forward pass. A draft model works on the
- * batch state of `target`, which is otherwise NULL. */
-lks_status lks_model_load(lks_model *model, lks_device *dev, const lks_model *target, int threads,
-                          lks_error *err);
+/* Puts the weights on the device. A draft model works on the batch state of `target`, which is
+ * otherwise NULL. */
+lks_status lks_model_load(lks_model *model, const lks_model *target, int threads, lks_error *err);
 
 /* The device must be idle. */
-void lks_model_free(lks_model *model, lks_device *dev);
+void lks_model_free(lks_model *model);

@@ -143,8 +143,8 @@ static lks_partials gather_whole(const lks_reduce_args *a, uint64_t *sent)
 static void exchange_shares(const lks_reduce_args *a, int j, uint64_t *sent)
 {
     const int own = a->setup->shard.rank, ranks = a->setup->shard.ranks;
-    lks_exchange e = {.send = a->partials + j * plane_bytes(a->setup, a->rows),
-                      .receive = a->received};
+    lks_all_to_all e = {.send = a->partials + j * plane_bytes(a->setup, a->rows),
+                        .receive = a->received};
 
     for (int rank = 0; rank < ranks; rank++) {
         const size_t piece = (size_t)rank * most_subtrees(ranks) + j;

@@ -32,14 +32,14 @@ static lks_status check_ranges(const Lks__Wire__Setup *wire, const lks_config *c
     return LKS_OK;
 }
 
-static lks_status check_combinations(const Lks__Wire__Setup *wire, lks_error *err)
+static lks_status check_combinations(const Lks__Wire__Setup *wire, int page_tables, lks_error *err)
 {
     const double share = wire->gpu_memory_utilization;
 
     if (wire->page_size & (wire->page_size - 1))
         return lks_fail(err, LKS_EINVAL, "--block-size is %" PRIu32 ", and must be a power of two",
                         wire->page_size);
-    if (wire->max_seqs *
+    if ((uint64_t)page_tables * wire->max_seqs *
             LKS_CEIL_DIV((uint64_t)wire->max_model_len + wire->max_drafts, wire->page_size) >
         INT32_MAX)
         return lks_fail(err, LKS_EINVAL,
@@ -57,14 +57,21 @@ static lks_status check_combinations(const Lks__Wire__Setup *wire, lks_error *er
 void lks_setup_set_rank(lks_setup *setup, int rank, int ranks)
 {
     setup->shard = lks_shard_plan(&setup->config, rank, ranks);
-    setup->heads = (lks_heads){
-        .q_heads = setup->shard.q_heads,
-        .kv_heads = setup->shard.kv_heads,
-        .group = setup->shard.group,
-        .phase = setup->shard.phase,
-        .head_dim = setup->config.head_dim,
-        .page_size = setup->heads.page_size,
+}
+
+lks_attention_limits lks_setup_attention_limits(const lks_setup *setup, int type)
+{
+    const lks_layer_shard *shard = &setup->shard.types[type];
+    const lks_heads heads = {
+        .q_heads = shard->q_heads,
+        .kv_heads = shard->kv_heads,
+        .group = shard->group,
+        .phase = shard->phase,
+        .head_dim = setup->config.types[type].mixer.head_dim,
+        .page_size = setup->page_size,
     };
+
+    return (lks_attention_limits){heads, setup->max_seqs, setup->max_rows, setup->max_len};
 }
 
 static lks_status take_config(const Lks__Wire__Model *model, lks_config *out, lks_error *err)
@@ -79,10 +86,11 @@ lks_status lks_setup_read(const Lks__Wire__Setup *wire, int rank, int ranks, lks
 {
     LKS_TRY(take_config(wire->model, &out->config, err));
     LKS_TRY(check_ranges(wire, &out->config, ranks, err));
-    LKS_TRY(check_combinations(wire, err));
+    LKS_TRY(check_combinations(wire, out->config.n_cache_groups, err));
 
     out->dtype = (lks_dtype)wire->dtype;
     out->vocab = (int)wire->vocab;
+    out->scored_vocab = out->config.vocab;
     out->max_seqs = (int)wire->max_seqs;
     out->max_drafts = (int)wire->max_drafts;
     out->max_rounds = wire->max_drafts ? (int)LKS_MIN(wire->max_seqs, wire->max_step_tokens) : 0;
@@ -91,7 +99,8 @@ lks_status lks_setup_read(const Lks__Wire__Setup *wire, int rank, int ranks, lks
     out->max_len = (int)wire->max_model_len + out->max_drafts;
     out->max_rows = (int)wire->max_step_tokens + out->max_rounds * out->max_drafts;
     out->max_pages = LKS_CEIL_DIV(out->max_len, (int)wire->page_size);
-    out->heads.page_size = (int)wire->page_size;
+    out->page_size = (int)wire->page_size;
+    out->page_tables = out->config.n_cache_groups;
     lks_setup_set_rank(out, rank, LKS_MAX(ranks, (int)wire->share_of_ranks));
     return LKS_OK;
 }
@@ -100,17 +109,13 @@ lks_status lks_setup_read_draft(const Lks__Wire__Setup *wire, const lks_setup *t
                                 lks_setup *out, lks_error *err)
 {
     lks_config *config = &out->config;
-    const int window = target->config.window;
 
     *out = *target;
     LKS_TRY(take_config(wire->draft, config, err));
     LKS_TRY(check_ranges(wire, config, 1, err));
+    LKS_TRY(lks_config_fit_draft(config, &target->config, err));
 
-    if (window && config->sparsity.block)
-        return lks_fail(err, LKS_EUNSUPPORTED,
-                        "a block-sparse model cannot draft for one with a sliding window");
-    if (window) /* The pages behind the target's window are gone. */
-        config->window = config->window ? LKS_MIN(config->window, window) : window;
+    out->scored_vocab = out->vocab;
     out->is_draft_model = true;
     out->max_rows = (int)wire->max_step_tokens + out->max_rounds;
     lks_setup_set_rank(out, 0, 1);

@@ -14,12 +14,14 @@ typedef struct {
     lks_config config;
     lks_shard shard;
     lks_dtype dtype;
-    int vocab; /* tokens that can be sampled */
+    int vocab;        /* tokens that can be sampled */
+    int scored_vocab; /* those, and the padding after them, which raw scores cover too */
     int max_seqs;
     int max_len;   /* the context, and a round's drafts past it */
     int max_rows;  /* tokens in a step, drafts included */
-    int max_pages; /* in one sequence */
-    lks_heads heads;
+    int max_pages; /* in one page table */
+    int page_size;
+    int page_tables; /* of one sequence: the target's cache groups */
 
     int max_drafts; /* in a round */
     int max_rounds; /* in a step */
@@ -45,6 +47,14 @@ lks_status lks_setup_read_draft(const Lks__Wire__Setup *wire, const lks_setup *t
 /* Makes it the setup of another rank, with the same model and limits. */
 void lks_setup_set_rank(lks_setup *setup, int rank, int ranks);
 
+static inline const lks_layer_shard *lks_setup_layer_shard(const lks_setup *setup, int layer)
+{
+    return &setup->shard.types[setup->config.layer[layer].type];
+}
+
+/* For the layers of one type. */
+lks_attention_limits lks_setup_attention_limits(const lks_setup *setup, int type);
+
 /* The size of a step. The host needs no more than this to queue the forward pass. */
 typedef struct {
     int runs, rows, logit_rows;
@@ -67,15 +77,14 @@ static inline int lks_draft_passes(const lks_drafting *drafting)
     return drafting->first_pass.runs ? LKS_MAX(drafting->drafts, 1) : 0;
 }
 
+/* The cache group of a step's i-th change to a page table. */
+static inline uint32_t lks_page_group(const Lks__Wire__Step *step, size_t i)
+{
+    return step->n_page_groups ? step->page_groups[i] : 0;
+}
+
 /* Of a step that has been checked. */
 lks_drafting lks_drafting_of(const Lks__Wire__Step *step);
-
-/* What attention does in a step, by the host's count of lengths. */
-typedef struct {
-    uint64_t keys;                /* tokens of context, summed over the runs */
-    uint64_t pairs;               /* of a query row and a key that does not come after it */
-    uint64_t far_keys, far_pairs; /* of those, the ones behind the window or the local blocks */
-} lks_attention_work;
 
 static inline double lks_gib(uint64_t bytes)
 {

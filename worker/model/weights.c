@@ -1,7 +1,6 @@
 #include "worker/model/weights.h"
 
 #include <pthread.h>
-#include <string.h>
 
 #include "base/mem.h"
 #include "worker/model/weight_loader.h"
@@ -11,25 +10,6 @@ enum { PER_LAYER = LKS_WEIGHT_KINDS - LKS_FIRST_LAYER_WEIGHT };
 static int index_of(lks_weight_kind kind, int layer)
 {
     return (int)kind + (kind < LKS_FIRST_LAYER_WEIGHT ? 0 : layer * PER_LAYER);
-}
-
-/* The tables follow the weights, in this order. */
-typedef struct {
-    size_t rope, slopes, unused, all;
-} table_bytes;
-
-static table_bytes measure_tables(const lks_setup *setup)
-{
-    const lks_config *c = &setup->config;
-    const size_t slopes = c->features & LKS_ALIBI ? setup->shard.q_heads : 0;
-    table_bytes bytes = {
-        .rope = LKS_ROUND_UP(sizeof(float) * setup->max_len * c->rope.dim, LKS_ALIGNMENT),
-        .slopes = LKS_ROUND_UP(sizeof(float) * slopes, LKS_ALIGNMENT),
-        .unused = c->n_unused ? LKS_ROUND_UP(c->vocab, LKS_VOCAB_BLOCK) / 8 : 0,
-    };
-
-    bytes.all = bytes.rope + bytes.slopes + bytes.unused;
-    return bytes;
 }
 
 /* Drafts past the context's end are never kept, but they look up a position, and find zeros. */
@@ -57,7 +37,7 @@ void lks_weights_plan(const lks_setup *setup, const lks_checkpoint *checkpoint, 
         }
     }
     out->tables_offset = out->bytes;
-    out->bytes += measure_tables(setup).all;
+    out->bytes += lks_tables_layout(setup, NULL).bytes;
 }
 
 static void fill_dummy(const lks_weights *weights, lks_device *dev, const lks_device_weight *w)
@@ -84,42 +64,29 @@ static void fill_dummy(const lks_weights *weights, lks_device *dev, const lks_de
 
 typedef struct {
     const lks_setup *setup;
-    table_bytes bytes;
-    char *memory;
+    lks_tables on_host;
 } table_job;
 
 static void *make_tables(void *argument)
 {
     const table_job *job = argument;
-    const lks_config *c = &job->setup->config;
-    const lks_shard *shard = &job->setup->shard;
-    float *slopes = (float *)(job->memory + job->bytes.rope);
-    uint32_t *unused = (uint32_t *)(job->memory + job->bytes.rope + job->bytes.slopes);
 
-    if (job->bytes.rope)
-        lks_rope_table(&c->rope, job->setup->max_len, (float *)job->memory);
-    for (int h = 0; job->bytes.slopes && h < shard->q_heads; h++)
-        slopes[h] = lks_alibi_slope(shard->first_q_head + h, c->heads);
-    memset(unused, 0, job->bytes.unused);
-    for (int i = 0; i < c->n_unused; i++)
-        unused[c->unused_ids[i] / 32] |= 1U << c->unused_ids[i] % 32;
+    lks_tables_fill(job->setup, &job->on_host);
     return NULL;
 }
 
 lks_status lks_weights_load(lks_weights *weights, lks_device *dev, const lks_setup *setup,
                             const lks_checkpoint *checkpoint, int threads, lks_error *err)
 {
-    const table_bytes bytes = measure_tables(setup);
-    table_job job = {setup, bytes, dev->k->alloc_host(dev, bytes.all)};
-    char *tables = weights->memory + weights->tables_offset;
+    const size_t table_bytes = weights->bytes - weights->tables_offset;
+    char *staging = dev->k->alloc_host(dev, table_bytes);
+    table_job job = {setup, lks_tables_layout(setup, staging)};
     lks_status rc = LKS_OK;
     pthread_t thread;
 
-    if (!job.memory)
-        return lks_fail(err, LKS_EFULL, "no host memory for a RoPE table of %zu bytes", bytes.rope);
-    weights->rope = bytes.rope ? (float *)tables : NULL;
-    weights->slopes = bytes.slopes ? (float *)(tables + bytes.rope) : NULL;
-    weights->unused = bytes.unused ? (uint32_t *)(tables + bytes.rope + bytes.slopes) : NULL;
+    if (!staging)
+        return lks_fail(err, LKS_EFULL, "no host memory for RoPE tables of %zu bytes", table_bytes);
+    weights->tables = lks_tables_layout(setup, weights->memory + weights->tables_offset);
     for (int i = 0; i < weights->count; i++) {
         lks_device_weight *w = &weights->items[i];
 
@@ -142,10 +109,10 @@ lks_status lks_weights_load(lks_weights *weights, lks_device *dev, const lks_set
 
         if (spare)
             dev->k->zero(dev, weights->memory + positions->offset + positions->bytes, spare);
-        dev->k->copy(dev, tables, job.memory, bytes.all);
+        dev->k->copy(dev, weights->tables.memory, staging, table_bytes);
         rc = dev->k->sync(dev, err);
     }
-    dev->k->free_host(dev, job.memory);
+    dev->k->free_host(dev, staging);
     return rc;
 }
 
@@ -155,6 +122,13 @@ const lks_device_weight *lks_weights_get(const lks_weights *weights, lks_weight_
     const bool tied = kind == LKS_W_HEAD && !weights->items[LKS_W_HEAD].source.present;
 
     return &weights->items[index_of(tied ? LKS_W_EMBEDDING : kind, layer)];
+}
+
+lks_matrix lks_weights_matrix(const lks_weights *weights, lks_weight_kind kind, int layer)
+{
+    const lks_device_weight *w = lks_weights_get(weights, kind, layer);
+
+    return lks_dense_matrix(w->dtype, w->source.rows, w->source.columns, w->data);
 }
 
 uint64_t lks_weights_step_bytes(const lks_weights *weights)

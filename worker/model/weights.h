@@ -1,7 +1,7 @@
 /* A rank's weights and the tables that its config gives, in one block of device memory. */
 #pragma once
 
-#include "worker/model/setup.h"
+#include "worker/model/tables.h"
 
 typedef struct {
     lks_weight source;
@@ -16,11 +16,7 @@ typedef struct {
     size_t tables_offset, bytes;
     char *memory;
     uint64_t digest; /* of the stored bytes that were loaded: see lks_weight_read */
-
-    /* Each is NULL if the model has none. */
-    const float *rope;
-    const float *slopes;    /* ALiBi's, of the rank's query heads */
-    const uint32_t *unused; /* as lks_sample_args has it */
+    lks_tables tables;
 } lks_weights;
 
 /* Lays the block out, and touches no device. */
@@ -33,6 +29,15 @@ lks_status lks_weights_load(lks_weights *weights, lks_device *dev, const lks_set
 /* `layer` is ignored below LKS_FIRST_LAYER_WEIGHT. A tied head is the embedding. */
 const lks_device_weight *lks_weights_get(const lks_weights *weights, lks_weight_kind kind,
                                          int layer);
+
+lks_matrix lks_weights_matrix(const lks_weights *weights, lks_weight_kind kind, int layer);
+
+/* A norm's weight, a bias or the table of positions, in FP32. NULL if the model lacks it. */
+static inline const float *lks_weights_vector(const lks_weights *weights, lks_weight_kind kind,
+                                              int layer)
+{
+    return lks_weights_get(weights, kind, layer)->data;
+}
 
 /* What a decode step reads: all but the tables that it only looks rows up in. */
 uint64_t lks_weights_step_bytes(const lks_weights *weights);

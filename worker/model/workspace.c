@@ -20,10 +20,11 @@ static void carve_common(lks_workspace *w, const lks_setup *s)
     state->max_seqs = s->max_seqs;
     state->max_len = s->max_len;
     state->max_pages = s->max_pages;
-    state->page_size = s->heads.page_size;
+    state->page_size = s->page_size;
+    state->n_groups = s->page_tables;
     state->seqs = carve(w, seqs, sizeof(lks_seq));
     state->tokens = carve(w, seqs * s->max_len, sizeof(int32_t));
-    state->page_table = carve(w, seqs * s->max_pages, sizeof(int32_t));
+    state->page_tables = carve(w, seqs * s->page_tables * s->max_pages, sizeof(int32_t));
     state->logit_bias = carve(w, seqs * LKS_MAX_LOGIT_BIAS, sizeof(lks_logit_bias));
     w->inbox = carve(w, lks_upload_words(s), sizeof(int32_t));
 
@@ -51,41 +52,65 @@ static void carve_step(lks_workspace *w, const lks_setup *s)
     step->logit_start = carve(w, seqs + 1, word);
     step->kv_len = carve(w, seqs, word);
     step->page_start = carve(w, seqs + 1, word);
-    step->pages = carve(w, seqs * s->max_pages, word);
     step->tokens = carve(w, rows, word);
     step->positions = carve(w, rows, word);
-    step->kv_slots = carve(w, rows, word);
+    for (int group = 0; group < s->page_tables; group++) {
+        step->pages[group] = carve(w, seqs * s->max_pages, word);
+        step->kv_slots[group] = carve(w, rows, word);
+    }
     step->gather = carve(w, rows, word);
     step->logit_rows = carve(w, rows, sizeof(lks_logit_row));
     w->sampled =
         carve(w, rows + (size_t)LKS_MAX_RANKS * (1 + s->max_drafts), sizeof(lks_sampled_token));
 }
 
+/* The columns of each buffer, in the type of layer that needs most. */
+typedef struct {
+    size_t qkv, attended, activated, scratch;
+} widths;
+
+static widths widest(const lks_setup *s)
+{
+    widths most = {0};
+
+    for (int type = 0; type < s->config.n_types; type++) {
+        const lks_layer_shard *shard = &s->shard.types[type];
+        const size_t head = s->config.types[type].mixer.head_dim, ffn = shard->ffn;
+
+        most.qkv = LKS_MAX(most.qkv, head * (shard->q_heads + 2 * shard->kv_heads));
+        most.attended = LKS_MAX(most.attended, head * shard->q_heads);
+        most.activated = LKS_MAX(most.activated, ffn);
+        most.scratch = LKS_MAX(most.scratch, s->config.features & LKS_GATED_FFN ? 2 * ffn : ffn);
+    }
+    return most;
+}
+
 static void carve_activations(lks_workspace *w, const lks_setup *s, size_t logit_bytes)
 {
+    const widths columns = widest(s);
     const size_t rows = s->max_rows, column = rows * lks_dtype_size(s->dtype);
-    const size_t head = column * s->heads.head_dim, activated = column * s->shard.ffn;
-    const size_t scratch = activated * (s->config.features & LKS_GATED_FFN ? 2 : 1);
-    const size_t embedded = s->config.features & LKS_EMBEDDING_NORM ? column * s->config.hidden : 0;
+    const size_t embedded = s->config.features & LKS_EMBEDDING_NORM ? s->config.hidden : 0;
     const size_t partials = lks_reduce_partial_bytes(s);
 
     w->residual = carve(w, rows * s->config.hidden, sizeof(float));
     w->normed = carve(w, column, s->config.hidden);
 
-    const size_t inner = w->bytes;
-    w->embedded = w->activated = w->qkv = carve(w, head, s->heads.q_heads + 2 * s->heads.kv_heads);
-    w->attended = carve(w, head, s->heads.q_heads);
-    w->bytes = LKS_MAX(w->bytes, inner + LKS_ROUND_UP(LKS_MAX(activated, embedded), LKS_ALIGNMENT));
+    const size_t inner = w->bytes, others = column * LKS_MAX(columns.activated, embedded);
+    w->embedded = w->activated = w->qkv = carve(w, column, columns.qkv);
+    w->attended = carve(w, column, columns.attended);
+    w->bytes = LKS_MAX(w->bytes, inner + LKS_ROUND_UP(others, LKS_ALIGNMENT));
 
     w->partials = w->scratch = w->logits =
-        carve(w, LKS_MAX(LKS_MAX(partials, scratch), logit_bytes), 1);
+        carve(w, LKS_MAX(LKS_MAX(partials, column * columns.scratch), logit_bytes), 1);
 }
 
-static void carve_attention(lks_workspace *w, const lks_config *config, size_t bytes)
+static void carve_attention_plans(lks_workspace *w, const lks_setup *s, lks_device *dev)
 {
-    for (int sparse = 0; sparse < 2; sparse++) {
-        if (lks_has_layers(config, sparse))
-            w->attention[sparse] = carve(w, bytes, 1);
+    for (int type = 0; type < s->config.n_types; type++) {
+        const lks_attention_limits limits = lks_setup_attention_limits(s, type);
+
+        if (limits.heads.q_heads)
+            w->attention_plans[type] = carve(w, dev->k->attention_workspace(dev, &limits), 1);
     }
 }
 
@@ -97,16 +122,14 @@ lks_workspace lks_workspace_layout(lks_device *dev, const lks_setup *setup, void
     const size_t logit_row = sizeof(float) * setup->shard.shard_tokens;
     lks_workspace w = {
         .memory = memory,
-        .limits = {setup->heads, setup->max_seqs, setup->max_rows, setup->max_len},
     };
 
     if (!setup->is_draft_model)
         carve_common(&w, setup);
     carve_step(&w, setup);
     carve_activations(&w, setup, block * logit_row);
-    if (setup->heads.q_heads)
-        carve_attention(&w, &setup->config, dev->k->attention_workspace(dev, &w.limits));
-    w.sampler = carve(&w, dev->k->sample_workspace(dev, share, setup->vocab), 1);
+    carve_attention_plans(&w, setup, dev);
+    w.sampler = carve(&w, dev->k->sample_workspace(dev, share, setup->scored_vocab), 1);
     if (rejects) {
         w.target_probs = carve(&w, (size_t)share * setup->vocab, sizeof(float));
         w.chosen = carve(&w, share, sizeof(int32_t));

@@ -19,9 +19,7 @@ typedef struct {
     int32_t *inbox;             /* lks_upload_words */
     lks_sampled_token *sampled; /* with room for a last block that is padded to whole shares */
 
-    lks_attention_limits limits;
-    void *
-        attention[2]; /* of the layers that are not block-sparse, then of those that are, or NULL */
+    void *attention_plans[LKS_MAX_LAYER_TYPES];
     void *sampler;
 
     float *residual;

@@ -66,10 +66,10 @@ static uint64_t largest_share(lks_device *dev, lks_setup setup, lks_dtype weight
     for (int rank = 0; rank < ranks; rank++) {
         lks_setup_set_rank(&setup, rank, ranks);
 
-        const uint64_t bytes =
-            lks_shard_weight_bytes(&setup.config, &setup.shard, weight_dtype) +
-            lks_workspace_layout(dev, &setup, NULL).bytes +
-            tokens * lks_shard_token_bytes(&setup.config, &setup.shard, setup.dtype);
+        const uint64_t bytes = lks_shard_weight_bytes(&setup.config, &setup.shard, weight_dtype) +
+                               lks_workspace_layout(dev, &setup, NULL).bytes +
+                               tokens * setup.page_tables *
+                                   lks_shard_token_bytes(&setup.config, &setup.shard, setup.dtype);
         most = LKS_MAX(most, bytes);
     }
     return most;
@@ -105,7 +105,7 @@ lks_status lks_budget_check(const lks_budget *budget, const lks_setup *setup,
     const uint64_t others = other_bytes + budget->overhead;
     char remedy[128];
 
-    if (weight_bytes + others + lks_kv_pool_page_bytes(setup) <= budget->bytes)
+    if (weight_bytes + others + setup->page_tables * lks_kv_pool_page_bytes(setup) <= budget->bytes)
         return LKS_OK;
     suggest(budget, setup, weight_dtype, others, remedy, sizeof remedy);
     return lks_fail(err, LKS_EFULL,
@@ -126,7 +126,7 @@ uint64_t lks_budget_pages(const lks_budget *budget, const lks_setup *setup, uint
 
     if (dev->k->host_memory) {
         room = LKS_MIN(room, CPU_CACHE_BYTES);
-        most = LKS_MIN(most, (uint64_t)setup->max_seqs * setup->max_pages);
+        most = LKS_MIN(most, (uint64_t)setup->max_seqs * setup->page_tables * setup->max_pages);
     } else {
         size_t free_bytes, total_bytes;
 

@@ -44,7 +44,7 @@ static lks_status expect_parts(const test *t, const char *collective, int to, lk
 static lks_status run(const test *t, lks_error *err)
 {
     lks_collective *group = t->group;
-    lks_exchange e = {.send = t->send, .receive = t->receive};
+    lks_all_to_all e = {.send = t->send, .receive = t->receive};
 
     for (int i = 0; i < group->ranks * COUNT; i++)
         t->host[i] = value(group->rank, i / COUNT, i % COUNT);

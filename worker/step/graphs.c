@@ -53,7 +53,7 @@ static lks_pass steady_pass(const lks_graphs *graphs, int runs, int drafts)
 static lks_status record(const lks_model *target, const lks_model *draft, lks_pass pass,
                          lks_graph **out, lks_error *err)
 {
-    lks_device *dev = target->forward.dev;
+    lks_device *dev = target->dev;
 
     dev->k->graph_begin(dev);
     lks_step_run(target, draft, pass);

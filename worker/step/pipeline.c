@@ -10,7 +10,7 @@
 typedef struct {
     int32_t *staging; /* pinned, as are the next two */
     lks_sampled_token *sampled;
-    int32_t *inputs; /* the step's tokens and then their KV slots, for the checksum */
+    int32_t *inputs; /* the step's tokens and each group's KV slots, for the checksum */
     uint32_t *round_slots;
     lks_event *start, *end;
     lks_profile profile;
@@ -30,6 +30,11 @@ struct lks_pipeline {
     Lks__Wire__StepDone done;
 };
 
+static size_t count_inputs(const lks_setup *setup, int rows)
+{
+    return (size_t)(1 + setup->page_tables) * rows;
+}
+
 lks_status lks_pipeline_create(const lks_rank *rank, lks_pipeline **out, lks_error *err)
 {
     const lks_setup *setup = &rank->target.setup;
@@ -38,14 +43,15 @@ lks_status lks_pipeline_create(const lks_rank *rank, lks_pipeline **out, lks_err
 
     p->rank = rank;
     p->dev = dev;
-    p->validator = lks_validator_create(setup, rank->target.cache.pages);
+    p->validator = lks_validator_create(setup, rank->target.kv_pool.pages);
     lks_results_create(&p->done, setup->max_rows);
 
     lks_status rc = lks_waiter_create(dev, &p->waiter, err);
     for (flight *f = p->flights; f < p->flights + LKS_MAX_IN_FLIGHT; f++) {
         f->staging = dev->k->alloc_host(dev, lks_upload_words(setup) * sizeof *f->staging);
         f->sampled = dev->k->alloc_host(dev, setup->max_rows * sizeof *f->sampled);
-        f->inputs = dev->k->alloc_host(dev, 2 * sizeof *f->inputs * setup->max_rows);
+        f->inputs =
+            dev->k->alloc_host(dev, count_inputs(setup, setup->max_rows) * sizeof *f->inputs);
         f->round_slots = lks_alloc(setup->max_rounds + 1, sizeof *f->round_slots);
         f->start = dev->k->event_create(dev);
         f->end = dev->k->event_create(dev);
@@ -100,7 +106,9 @@ static void queue_results(const lks_rank *rank, const flight *f)
     dev->k->copy(dev, f->sampled, space->sampled, f->shape.logit_rows * sizeof *f->sampled);
     if (rank->context->group) {
         dev->k->copy(dev, f->inputs, space->step.tokens, bytes);
-        dev->k->copy(dev, f->inputs + f->shape.rows, space->step.kv_slots, bytes);
+        for (int group = 0; group < space->step.state.n_groups; group++)
+            dev->k->copy(dev, f->inputs + (size_t)(1 + group) * f->shape.rows,
+                         space->step.kv_slots[group], bytes);
     }
 }
 
@@ -123,8 +131,8 @@ static lks_status queue(const lks_rank *rank, flight *f, const Lks__Wire__Step *
     LKS_TRY(lks_upload(dev, &target->setup, &target->space, step, graph ? graph : pass->shape.runs,
                        f->staging, err));
     for (size_t i = 0; i < step->n_copy_from; i++) {
-        lks_kv_pool_copy(dev, &target->cache, step->copy_from[i], step->copy_to[i]);
-        lks_kv_pool_copy(dev, &rank->draft.cache, step->copy_from[i], step->copy_to[i]);
+        lks_kv_pool_copy(dev, &target->kv_pool, step->copy_from[i], step->copy_to[i]);
+        lks_kv_pool_copy(dev, &rank->draft.kv_pool, step->copy_from[i], step->copy_to[i]);
     }
     if (pass->profile)
         lks_profile_mark(pass->profile, dev, "upload", (lks_cost){0});
@@ -145,7 +153,7 @@ lks_status lks_pipeline_submit(lks_pipeline *pipeline, const Lks__Wire__Step *st
     lks_pass pass = {.group = rank->context->group, .profile = step->profile ? &f->profile : NULL};
 
     assert(lks_pipeline_in_flight(pipeline) < LKS_MAX_IN_FLIGHT);
-    if (lks_validator_enter(pipeline->validator, step, &pass.shape, &pass.context, err) != LKS_OK)
+    if (lks_validator_enter(pipeline->validator, step, &pass.shape, pass.attention, err) != LKS_OK)
         return lks_error_wrap(err, "step %" PRIu64 " is inconsistent", step->number);
     pass.drafting = lks_drafting_of(step);
 
@@ -199,8 +207,9 @@ lks_status lks_pipeline_collect(lks_pipeline *pipeline, bool wait, Lks__Wire__St
     lks_results_set(done, f->sampled, context->host->rank == 0 ? n_sampled : 0);
     count_rounds(pipeline, f);
     if (context->group)
-        done->checksum =
-            lks_results_checksum(f->inputs, 2 * (size_t)f->shape.rows, f->sampled, n_sampled);
+        done->checksum = lks_results_checksum(
+            f->inputs, count_inputs(&pipeline->rank->target.setup, f->shape.rows), f->sampled,
+            n_sampled);
     lks_profile_report(&f->profile, dev, f->start, done);
     done->number = f->number;
     done->graph = f->graph;

@@ -8,8 +8,8 @@
  * same bits, so drafting needs no collective. */
 #pragma once
 
-#include "worker/model/model.h"
+#include "worker/model/forward.h"
 
-/* Queues it. `pass` is the target's, but for `cache` and `runs`. What is queued depends on `pass`
+/* Queues it. `pass` is the target's, but for `model` and `runs`. What is queued depends on `pass`
  * alone, so a graph can record it. */
 void lks_step_run(const lks_model *target, const lks_model *draft, lks_pass pass);

@@ -126,7 +126,8 @@ static void put_pages(packer *p, const Lks__Wire__Step *step)
     const lks_batch_state *state = &p->space->step.state;
 
     for (size_t i = 0, next = 0; i < step->n_page_slots; next += step->page_counts[i++]) {
-        const int32_t *table = state->page_table + (size_t)step->page_slots[i] * state->max_pages;
+        const int32_t *table =
+            lks_page_table(state, (int)step->page_slots[i], (int)lks_page_group(step, i));
 
         if (step->page_counts[i])
             put(p, table + step->page_firsts[i], step->pages + next,

@@ -1,17 +1,19 @@
 #include "worker/step/validator.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "base/mem.h"
 
-typedef enum { ADMITS, PAGE_CHANGES, RUNS, LISTS } list;
+/* Where a step may name a slot, once each. Every cache group has its own list of page changes. */
+enum { ADMITS, RUNS, PAGE_CHANGES, LISTS = PAGE_CHANGES + LKS_MAX_CACHE_GROUPS };
 
 typedef struct {
     uint32_t length; /* 0 until a sequence is admitted */
     uint32_t computed, max_length;
-    uint32_t pages;            /* entries of its table that are set */
-    bool finished;             /* it has certainly reached max_length */
-    uint64_t last_step[LISTS]; /* in which each list named it */
+    uint32_t pages[LKS_MAX_CACHE_GROUPS]; /* entries of each table that are set */
+    bool finished;                        /* it has certainly reached max_length */
+    uint64_t last_step[LISTS];            /* in which each list named it */
 } slot;
 
 struct lks_validator {
@@ -35,19 +37,20 @@ void lks_validator_destroy(lks_validator *validator)
     free(validator);
 }
 
-static lks_status claim(lks_validator *validator, list in, uint32_t index, slot **out,
+static lks_status claim(lks_validator *validator, uint32_t in, uint32_t index, slot **out,
                         lks_error *err)
 {
-    static const char *const names[LISTS] = {"admissions", "page changes", "runs"};
+    static const char *const names[] = {"admissions", "runs", "page changes"};
+    const char *list = names[LKS_MIN(in, PAGE_CHANGES)];
 
     if (index >= (uint32_t)validator->setup->max_seqs)
-        return lks_fail(err, LKS_EFORMAT, "the %s name slot %u of %d", names[in], index,
+        return lks_fail(err, LKS_EFORMAT, "the %s name slot %u of %d", list, index,
                         validator->setup->max_seqs);
     *out = &validator->slots[index];
     if ((*out)->last_step[in] == validator->step)
-        return lks_fail(err, LKS_EFORMAT, "the %s name slot %u twice", names[in], index);
+        return lks_fail(err, LKS_EFORMAT, "the %s name slot %u twice", list, index);
     if (in != ADMITS && !(*out)->length)
-        return lks_fail(err, LKS_EFORMAT, "the %s name slot %u, which is empty", names[in], index);
+        return lks_fail(err, LKS_EFORMAT, "the %s name slot %u, which is empty", list, index);
     (*out)->last_step[in] = validator->step;
     return LKS_OK;
 }
@@ -105,7 +108,7 @@ static lks_status enter_admit(lks_validator *validator, const Lks__Wire__Admit *
     s->length = (uint32_t)admit->n_tokens;
     s->computed = admit->computed;
     s->max_length = admit->max_length;
-    s->pages = 0;
+    memset(s->pages, 0, sizeof s->pages);
     s->finished = false;
     return LKS_OK;
 }
@@ -116,13 +119,17 @@ static lks_status enter_pages(lks_validator *validator, const Lks__Wire__Step *s
 
     for (size_t i = 0; i < step->n_page_slots; i++) {
         const uint64_t end = (uint64_t)step->page_firsts[i] + step->page_counts[i];
+        const uint32_t group = lks_page_group(step, i);
         slot *s;
 
-        LKS_TRY(claim(validator, PAGE_CHANGES, step->page_slots[i], &s, err));
-        if (step->page_firsts[i] > s->pages || end > (uint64_t)validator->setup->max_pages)
+        if (group >= (uint32_t)validator->setup->page_tables)
+            return lks_fail(err, LKS_EFORMAT, "a page change names cache group %u of %d", group,
+                            validator->setup->page_tables);
+        LKS_TRY(claim(validator, PAGE_CHANGES + group, step->page_slots[i], &s, err));
+        if (step->page_firsts[i] > s->pages[group] || end > (uint64_t)validator->setup->max_pages)
             return lks_fail(err, LKS_EFORMAT, "slot %u's page table would have a gap or overflow",
                             step->page_slots[i]);
-        s->pages = LKS_MAX(s->pages, (uint32_t)end);
+        s->pages[group] = LKS_MAX(s->pages[group], (uint32_t)end);
         total += step->page_counts[i];
     }
     if (total != step->n_pages)
@@ -134,26 +141,19 @@ static lks_status enter_pages(lks_validator *validator, const Lks__Wire__Step *s
     return LKS_OK;
 }
 
-static uint64_t triangle(int64_t n)
+static void count_attention(const lks_config *config, int64_t first, int64_t end,
+                            lks_attention_work *attention)
 {
-    return n > 0 ? (uint64_t)(n * (n + 1) / 2) : 0;
-}
+    for (int type = 0; type < config->n_types; type++) {
+        const lks_attention_work work = lks_count_attention(&config->types[type].mixer, first, end);
 
-static void count_context(const lks_config *config, int64_t first, int64_t end,
-                          lks_attention_work *context)
-{
-    const int near = lks_near_keys(config);
-
-    context->keys += end;
-    context->pairs += triangle(end) - triangle(first);
-    if (near) {
-        context->far_keys += LKS_MAX(0, first + 1 - near);
-        context->far_pairs += triangle(end - near) - triangle(first - near);
+        attention[type].keys += work.keys;
+        attention[type].pairs += work.pairs;
     }
 }
 
 static lks_status advance(const lks_setup *setup, slot *s, uint32_t tokens, uint32_t logits,
-                          uint32_t drafts, lks_attention_work *context, lks_error *err)
+                          uint32_t drafts, lks_attention_work *attention, lks_error *err)
 {
     const uint32_t end = s->computed + tokens;
 
@@ -161,15 +161,18 @@ static lks_status advance(const lks_setup *setup, slot *s, uint32_t tokens, uint
         return lks_fail(err, LKS_EFORMAT, "it would compute %u tokens of %u", end, s->length);
     if (drafts && (end < s->length || logits != 1))
         return lks_fail(err, LKS_EFORMAT, "it is a round, and must sample and not score");
-    if (end + drafts > (uint64_t)s->pages * setup->heads.page_size)
-        return lks_fail(err, LKS_EFORMAT, "its %u pages cannot hold %u tokens", s->pages,
-                        end + drafts);
+    for (int group = 0; group < setup->page_tables; group++) {
+        if (end + drafts > (uint64_t)s->pages[group] * setup->page_size)
+            return lks_fail(err, LKS_EFORMAT,
+                            "its %u pages cannot hold %u tokens in cache group %d", s->pages[group],
+                            end + drafts, group);
+    }
     if (logits && end == s->length) {
         if (s->length == context_of(setup))
             return lks_fail(err, LKS_EFORMAT, "it has no room for a sampled token");
         s->finished = ++s->length >= s->max_length;
     }
-    count_context(&setup->config, s->computed, end + drafts, context);
+    count_attention(&setup->config, s->computed, end + drafts, attention);
     s->computed = end;
     return LKS_OK;
 }
@@ -199,7 +202,7 @@ static const char *drafting_fault(const lks_validator *validator, const Lks__Wir
 }
 
 static lks_status enter_run(lks_validator *validator, const Lks__Wire__Step *step, size_t i,
-                            lks_shape *shape, lks_attention_work *context, lks_error *err)
+                            lks_shape *shape, lks_attention_work *attention, lks_error *err)
 {
     const uint32_t tokens = step->run_tokens[i], logits = step->run_logits[i];
     const uint32_t drafts = i < step->rounds ? step->drafts : 0;
@@ -217,7 +220,7 @@ static lks_status enter_run(lks_validator *validator, const Lks__Wire__Step *ste
         return lks_fail(err, LKS_EFORMAT, "the draft model would start before slot %u does",
                         step->run_slots[i]);
     if (!s->finished &&
-        advance(validator->setup, s, tokens, logits, drafts, context, err) != LKS_OK)
+        advance(validator->setup, s, tokens, logits, drafts, attention, err) != LKS_OK)
         return lks_error_wrap(err, "the run of slot %u", step->run_slots[i]);
     shape->runs++;
     shape->rows += (int)(tokens + drafts);
@@ -227,14 +230,15 @@ static lks_status enter_run(lks_validator *validator, const Lks__Wire__Step *ste
 }
 
 lks_status lks_validator_enter(lks_validator *validator, const Lks__Wire__Step *step,
-                               lks_shape *shape, lks_attention_work *context, lks_error *err)
+                               lks_shape *shape, lks_attention_work *attention, lks_error *err)
 {
     *shape = (lks_shape){0};
-    *context = (lks_attention_work){0};
+    memset(attention, 0, validator->setup->config.n_types * sizeof *attention);
     validator->step++;
     if (step->n_page_firsts != step->n_page_slots || step->n_page_counts != step->n_page_slots ||
         step->n_copy_to != step->n_copy_from || step->n_run_tokens != step->n_run_slots ||
         step->n_run_logits != step->n_run_slots || step->n_draft_lags != step->n_draft_tokens ||
+        (step->n_page_groups && step->n_page_groups != step->n_page_slots) ||
         (step->n_draft_lags && step->n_draft_lags != step->n_run_slots))
         return lks_fail(err, LKS_EFORMAT, "lists that belong together differ in length");
 
@@ -246,18 +250,18 @@ lks_status lks_validator_enter(lks_validator *validator, const Lks__Wire__Step *
         LKS_TRY(enter_admit(validator, step->admits[i], err));
     LKS_TRY(enter_pages(validator, step, err));
     for (size_t i = 0; i < step->n_run_slots; i++)
-        LKS_TRY(enter_run(validator, step, i, shape, context, err));
+        LKS_TRY(enter_run(validator, step, i, shape, attention, err));
     return LKS_OK;
 }
 
 void lks_validator_accept_drafts(lks_validator *validator, uint64_t step, uint32_t index,
-                                 uint32_t gained)
+                                 uint32_t accepted)
 {
     slot *s = &validator->slots[index];
 
     if (s->last_step[ADMITS] > step)
         return;
-    s->length += gained;
-    s->computed += gained;
+    s->length += accepted;
+    s->computed += accepted;
     s->finished = s->length >= s->max_length;
 }

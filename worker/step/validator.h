@@ -16,10 +16,12 @@ lks_validator *lks_validator_create(const lks_setup *setup, int pages);
 /* Accepts NULL. */
 void lks_validator_destroy(lks_validator *validator);
 
-/* Checks a step and enters it. After a failure the validator is only good for destroying. */
+/* Checks a step and enters it. `attention` has an entry for each type of layer. After a failure the
+ * validator is only good for destroying. */
 lks_status lks_validator_enter(lks_validator *validator, const Lks__Wire__Step *step,
-                               lks_shape *shape, lks_attention_work *context, lks_error *err);
+                               lks_shape *shape, lks_attention_work *attention, lks_error *err);
 
-/* Enters the result of a round in step `step`, counted from 1: `gained` tokens beyond the first. */
+/* Enters the result of a round in step `step`, counted from 1: `accepted` tokens beyond the first.
+ */
 void lks_validator_accept_drafts(lks_validator *validator, uint64_t step, uint32_t index,
-                                 uint32_t gained);
+                                 uint32_t accepted);

@@ -253,12 +253,17 @@ static void attend_tiles(const void *context, int64_t first, int64_t end, void *
         s.cold = !s.tile || s.tile->seq != tile->seq || s.tile->kv_head != tile->kv_head;
         s.tile = tile;
         locate_keys(&s);
-        if (a->batch.dtype == LKS_F32)
+        switch (a->batch.dtype) {
+        case LKS_F32:
             attend_tile(&s, LKS_F32);
-        else if (a->batch.dtype == LKS_BF16)
+            break;
+        case LKS_BF16:
             attend_tile(&s, LKS_BF16);
-        else
+            break;
+        case LKS_F16:
             attend_tile(&s, LKS_F16);
+            break;
+        }
     }
 }
 

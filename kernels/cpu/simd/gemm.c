@@ -20,23 +20,23 @@ typedef struct {
 struct problem {
     const void *args;
     void (*run)(const problem *p, block b, panel_sums *sums); /* with room for every leaf */
-    lks_dtype weight_dtype;
-    int rows, n, k;
+    int rows;
+    lks_matrix w;
     const float *x;
-    const char *w;
 };
 
 /* One strip of a block: `width` columns from `first` on, for every row. */
 LKS_INLINE void sum_strip(const problem *p, lks_dtype dtype, block b, int first, int width,
                           int begin, int end, panel_sums sums)
 {
-    const int64_t size = (int64_t)lks_dtype_size(dtype), k = p->k;
+    const int64_t size = (int64_t)lks_dtype_size(dtype), k = p->w.k;
+    const char *w = p->w.data;
     lks_dots d = {.x_stride = k, .length = end - begin, .out_stride = PANEL};
 
     /* Columns past the last repeat it, and their sums are never stored. */
     LKS_UNROLL
     for (int c = 0; c < width; c++)
-        d.w[c] = p->w + ((b.column + LKS_MIN(first + c, b.columns - 1)) * k + begin) * size;
+        d.w[c] = w + ((b.column + LKS_MIN(first + c, b.columns - 1)) * k + begin) * size;
 
     /* Whatever the leaves, the strips of this panel prefetch the next one from start to end. The
      * first few tiles of rows share that out, so that memory is busy while they compute. */
@@ -46,8 +46,8 @@ LKS_INLINE void sum_strip(const problem *p, lks_dtype dtype, block b, int first,
 
     d.ahead_step = LKS_CEIL_DIV(width * LKS_LANES * (int)size, tiles);
     for (int r = 0, tile = 0; r < b.rows; r += LKS_DOT_ROWS, tile++) {
-        d.ahead = tile < tiles && b.column + 2 * PANEL <= p->n
-                      ? p->w + next * size + (int64_t)tile * d.ahead_step * (d.length / LKS_LANES)
+        d.ahead = tile < tiles && b.column + 2 * PANEL <= p->w.n
+                      ? w + next * size + (int64_t)tile * d.ahead_step * (d.length / LKS_LANES)
                       : NULL;
         d.x = p->x + (b.row + r) * k + begin;
         d.out = &sums[r][first];
@@ -75,25 +75,32 @@ LKS_INLINE void sum_block_of(const problem *p, lks_dtype dtype, block b, int beg
 /* The block's sums over the columns of x and w from `begin` up to `end`. */
 static void sum_block(const problem *p, block b, int begin, int end, panel_sums sums)
 {
-    if (begin == end)
+    if (begin == end) {
         memset(sums, 0, (size_t)b.rows * sizeof sums[0]);
-    else if (p->weight_dtype == LKS_F32)
+        return;
+    }
+    switch (p->w.format) {
+    case LKS_MATRIX_F32:
         sum_block_of(p, LKS_F32, b, begin, end, sums);
-    else if (p->weight_dtype == LKS_BF16)
+        break;
+    case LKS_MATRIX_BF16:
         sum_block_of(p, LKS_BF16, b, begin, end, sums);
-    else
+        break;
+    case LKS_MATRIX_F16:
         sum_block_of(p, LKS_F16, b, begin, end, sums);
+        break;
+    }
 }
 
 static void run_blocks(const void *context, int64_t first, int64_t end, void *scratch)
 {
     const problem *p = context;
-    const int panels = LKS_CEIL_DIV(p->n, PANEL);
+    const int panels = LKS_CEIL_DIV(p->w.n, PANEL);
 
     for (int64_t i = first; i < end; i++) {
         const int row = (int)(i / panels) * BLOCK_ROWS, column = (int)(i % panels) * PANEL;
         const block b = {row, LKS_MIN(BLOCK_ROWS, p->rows - row), column,
-                         LKS_MIN(PANEL, p->n - column)};
+                         LKS_MIN(PANEL, p->w.n - column)};
 
         p->run(p, b, scratch);
     }
@@ -101,9 +108,9 @@ static void run_blocks(const void *context, int64_t first, int64_t end, void *sc
 
 static void multiply(lks_cpu *cpu, problem p, const void *x, lks_dtype dtype)
 {
-    const int64_t count = (int64_t)p.rows * p.k;
+    const int64_t count = (int64_t)p.rows * p.w.k;
 
-    if (p.rows == 0 || p.n == 0)
+    if (p.rows == 0 || p.w.n == 0)
         return;
     p.x = x;
     if (dtype != LKS_F32) {
@@ -116,8 +123,8 @@ static void multiply(lks_cpu *cpu, problem p, const void *x, lks_dtype dtype)
     lks_cpu_run(cpu, &(lks_cpu_job){.run = run_blocks,
                                     .context = &p,
                                     .items = (int64_t)LKS_CEIL_DIV(p.rows, BLOCK_ROWS) *
-                                             LKS_CEIL_DIV(p.n, PANEL),
-                                    .work = count * p.n,
+                                             LKS_CEIL_DIV(p.w.n, PANEL),
+                                    .work = count * p.w.n,
                                     .scratch_bytes = LKS_LEAVES * sizeof(panel_sums)});
 }
 
@@ -176,15 +183,14 @@ static void store_row(const lks_gemm_args *a, block b, int64_t row, const float 
 
 static void gemm_block(const problem *p, block b, panel_sums *sums)
 {
-    sum_block(p, b, 0, p->k, *sums);
+    sum_block(p, b, 0, p->w.k, *sums);
     for (int r = 0; r < b.rows; r++)
         store_row(p->args, b, b.row + r, (*sums)[r]);
 }
 
 void LKS_SIMD(gemm)(lks_cpu *cpu, const lks_gemm_args *a)
 {
-    multiply(cpu, (problem){a, gemm_block, a->weight_dtype, a->rows, a->n, a->k, .w = a->w}, a->x,
-             a->dtype);
+    multiply(cpu, (problem){a, gemm_block, a->rows, .w = a->w}, a->x, a->dtype);
 }
 
 /* The root of `count` leaves, a power of two, for 8 columns of one row. */
@@ -211,7 +217,7 @@ static void leaves_block(const problem *p, block b, panel_sums *sums)
         for (int i = 0; i < count; i++)
             sum_block(p, b, a->bounds[first + i], a->bounds[first + i + 1], sums[i]);
         for (int r = 0; r < b.rows; r++) {
-            const int64_t start = ((int64_t)first * a->rows + b.row + r) * a->n + b.column;
+            const int64_t start = ((int64_t)first * a->rows + b.row + r) * a->w.n + b.column;
 
             for (int c = 0; c < PANEL; c += LKS_LANES)
                 vec_store(a->out, a->dtype, start + c, join_leaves(sums, count, r, c, a->dtype));
@@ -221,9 +227,6 @@ static void leaves_block(const problem *p, block b, panel_sums *sums)
 
 unsigned LKS_SIMD(row_parallel_gemm)(lks_cpu *cpu, const lks_row_parallel_gemm_args *a)
 {
-    const int k = a->bounds[a->n_leaves];
-
-    multiply(cpu, (problem){a, leaves_block, a->weight_dtype, a->rows, a->n, k, .w = a->w}, a->x,
-             a->dtype);
+    multiply(cpu, (problem){a, leaves_block, a->rows, .w = a->w}, a->x, a->dtype);
     return lks_subtree_mask(a->first_leaf, a->first_leaf + a->n_leaves, LKS_LEAVES);
 }

@@ -7,12 +7,10 @@
 enum { LKS_LANES = 8 };
 
 struct lks_simd {
-    void (*gemm)(lks_cpu *cpu, const lks_gemm_args *args);
+#define LKS_KERNEL(name, arguments)
+#define LKS_SIMD_KERNEL(name, arguments) void (*name)(lks_cpu * cpu, const arguments *args);
+#include "kernels/kernels.def"
     unsigned (*row_parallel_gemm)(lks_cpu *cpu, const lks_row_parallel_gemm_args *args);
-    void (*combine)(lks_cpu *cpu, const lks_combine_args *args);
-    void (*add_norm)(lks_cpu *cpu, const lks_add_norm_args *args);
-    void (*rope_append)(lks_cpu *cpu, const lks_rope_args *args);
-    void (*attention)(lks_cpu *cpu, const lks_attention_args *args);
     void (*read)(lks_cpu *cpu, const void *memory, size_t bytes);
 
     /* Passes over n floats, a multiple of LKS_LANES, on the calling thread. */
@@ -29,12 +27,10 @@ extern const lks_simd lks_portable_table, lks_avx2_table;
 #define LKS_SIMD(name) lks_portable_##name
 #endif
 
-void LKS_SIMD(gemm)(lks_cpu *cpu, const lks_gemm_args *args);
+#define LKS_KERNEL(name, arguments)
+#define LKS_SIMD_KERNEL(name, arguments) void LKS_SIMD(name)(lks_cpu * cpu, const arguments *args);
+#include "kernels/kernels.def"
 unsigned LKS_SIMD(row_parallel_gemm)(lks_cpu *cpu, const lks_row_parallel_gemm_args *args);
-void LKS_SIMD(combine)(lks_cpu *cpu, const lks_combine_args *args);
-void LKS_SIMD(add_norm)(lks_cpu *cpu, const lks_add_norm_args *args);
-void LKS_SIMD(rope_append)(lks_cpu *cpu, const lks_rope_args *args);
-void LKS_SIMD(attention)(lks_cpu *cpu, const lks_attention_args *args);
 void LKS_SIMD(read)(lks_cpu *cpu, const void *memory, size_t bytes);
 float LKS_SIMD(largest)(const float *x, int n);
 float LKS_SIMD(sum_exp)(const float *x, int n, float shift);

@@ -40,22 +40,24 @@ LKS_INLINE vec vec_min(vec a, vec b)
     return _mm256_min_ps(a, b);
 }
 
-LKS_INLINE vec vec_widen(const uint16_t *from, lks_dtype dtype)
+LKS_INLINE vec vec_load_f16(const uint16_t *from)
 {
-    const __m128i halves = _mm_loadu_si128((const __m128i *)from);
-
-    if (dtype == LKS_F16)
-        return _mm256_cvtph_ps(halves);
-    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16);
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
 }
 
-LKS_INLINE void vec_narrow(uint16_t *to, lks_dtype dtype, vec x)
+LKS_INLINE vec vec_load_bf16(const uint16_t *from)
 {
-    if (dtype == LKS_F16) {
-        _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
-        return;
-    }
+    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from)),
+                                  16);
+}
 
+LKS_INLINE void vec_store_f16(uint16_t *to, vec x)
+{
+    _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+LKS_INLINE void vec_store_bf16(uint16_t *to, vec x)
+{
     const vec_bits bits = (vec_bits)x, nan = (vec_bits)_mm256_cmp_ps(x, x, _CMP_UNORD_Q);
     const vec_bits nearest = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     const __m256i words = (__m256i)((nearest & ~nan) | ((bits >> 16 | 0x40) & nan));
@@ -89,19 +91,34 @@ LKS_INLINE vec vec_min(vec a, vec b)
     return a;
 }
 
-LKS_INLINE vec vec_widen(const uint16_t *from, lks_dtype dtype)
+LKS_INLINE vec vec_load_f16(const uint16_t *from)
 {
     vec x = {0};
 
     for (int i = 0; i < LKS_LANES; i++)
-        x[i] = dtype == LKS_F16 ? lks_f16_to_float(from[i]) : lks_bf16_to_float(from[i]);
+        x[i] = lks_f16_to_float(from[i]);
     return x;
 }
 
-LKS_INLINE void vec_narrow(uint16_t *to, lks_dtype dtype, vec x)
+LKS_INLINE void vec_store_f16(uint16_t *to, vec x)
 {
     for (int i = 0; i < LKS_LANES; i++)
-        to[i] = dtype == LKS_F16 ? lks_float_to_f16(x[i]) : lks_float_to_bf16(x[i]);
+        to[i] = lks_float_to_f16(x[i]);
+}
+
+LKS_INLINE vec vec_load_bf16(const uint16_t *from)
+{
+    vec x = {0};
+
+    for (int i = 0; i < LKS_LANES; i++)
+        x[i] = lks_bf16_to_float(from[i]);
+    return x;
+}
+
+LKS_INLINE void vec_store_bf16(uint16_t *to, vec x)
+{
+    for (int i = 0; i < LKS_LANES; i++)
+        to[i] = lks_float_to_bf16(x[i]);
 }
 
 #endif
@@ -111,28 +128,39 @@ LKS_INLINE vec vec_load(const void *array, lks_dtype dtype, int64_t index)
 {
     vec x;
 
-    if (dtype != LKS_F32)
-        return vec_widen((const uint16_t *)array + index, dtype);
-    memcpy(&x, (const float *)array + index, sizeof x);
-    return x;
+    switch (dtype) {
+    case LKS_F32:
+        memcpy(&x, (const float *)array + index, sizeof x);
+        return x;
+    case LKS_BF16:
+        return vec_load_bf16((const uint16_t *)array + index);
+    case LKS_F16:
+        return vec_load_f16((const uint16_t *)array + index);
+    }
+    abort();
 }
 
 LKS_INLINE void vec_store(void *array, lks_dtype dtype, int64_t index, vec x)
 {
-    if (dtype == LKS_F32)
+    switch (dtype) {
+    case LKS_F32:
         memcpy((float *)array + index, &x, sizeof x);
-    else
-        vec_narrow((uint16_t *)array + index, dtype, x);
+        break;
+    case LKS_BF16:
+        vec_store_bf16((uint16_t *)array + index, x);
+        break;
+    case LKS_F16:
+        vec_store_f16((uint16_t *)array + index, x);
+        break;
+    }
 }
 
 LKS_INLINE vec vec_round(vec x, lks_dtype dtype)
 {
-    uint16_t halves[LKS_LANES];
+    uint16_t stored[sizeof x / sizeof(uint16_t)];
 
-    if (dtype == LKS_F32)
-        return x;
-    vec_narrow(halves, dtype, x);
-    return vec_widen(halves, dtype);
+    vec_store(stored, dtype, 0, x);
+    return vec_load(stored, dtype, 0);
 }
 
 /* x + addends[index...], or x if there are no addends. */

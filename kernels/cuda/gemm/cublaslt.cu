@@ -63,6 +63,19 @@ Gemm before_activation(Gemm p)
     return p;
 }
 
+cudaDataType data_type(lks_dtype dtype)
+{
+    switch (dtype) {
+    case LKS_F32:
+        return CUDA_R_32F;
+    case LKS_BF16:
+        return CUDA_R_16BF;
+    case LKS_F16:
+        return CUDA_R_16F;
+    }
+    abort();
+}
+
 /* A call's descriptors, in cuBLAS's column-major terms: outᵀ = w · xᵀ. */
 struct Matmul {
     cublasLtMatmulDescOpaque_t operation;
@@ -70,7 +83,7 @@ struct Matmul {
 
     Matmul(const Gemm &p, Call call)
     {
-        const cudaDataType type = p.dtype == LKS_BF16 ? CUDA_R_16BF : CUDA_R_16F;
+        const cudaDataType type = data_type(p.dtype);
         const cublasOperation_t transpose = CUBLAS_OP_T;
         const auto describe = [&](cublasLtMatrixLayout_t layout, cudaDataType of, int height,
                                   int width, int64_t pitch, int64_t next) {
@@ -94,7 +107,7 @@ struct Matmul {
 template <class T>
 __global__ void __launch_bounds__(THREADS) activate(const __grid_constant__ Gemm p)
 {
-    const int width = is_gated(p.epilogue) ? 16 : 8;
+    const int width = lks_is_gated(p.epilogue) ? 16 : 8;
     const int token = blockIdx.x, column = (blockIdx.y * THREADS + threadIdx.x) * width;
 
     pdl_launch_dependents();
@@ -269,7 +282,7 @@ unsigned gemm_cublaslt(Device &d, const Gemm &whole)
     if (!d.cublaslt || p.rows < FEWEST_ROWS || !each_call(p, run))
         return 0;
     if (whole.activates()) {
-        const int threads = p.n / (is_gated(whole.epilogue) ? 16 : 8);
+        const int threads = p.n / (lks_is_gated(whole.epilogue) ? 16 : 8);
 
         d.launch("an activation", {dim3(p.rows, LKS_CEIL_DIV(threads, THREADS)), THREADS},
                  LKS_FOR_DTYPE(p.dtype, activate<T>), whole);

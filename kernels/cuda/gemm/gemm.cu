@@ -15,9 +15,10 @@ Gemm operands(const Args &a)
 
     p.dtype = a.dtype;
     p.rows = a.rows;
-    p.n = a.n;
+    p.n = a.w.n;
+    p.k = a.w.k;
     p.x = a.x;
-    p.w = a.w;
+    p.w = a.w.data;
     p.out = a.out;
     return p;
 }
@@ -32,7 +33,7 @@ Gemm describe(const lks_gemm_args &a)
     p.scratch = a.scratch;
     p.out_stride = a.out_stride;
     p.n_leaves = 1;
-    p.k = p.bounds[1] = a.k;
+    p.bounds[1] = p.k;
     return p;
 }
 
@@ -41,17 +42,19 @@ Gemm describe(const lks_row_parallel_gemm_args &a)
     Gemm p = operands(a);
 
     p.epilogue = LKS_EPILOGUE_PLAIN;
-    p.out_stride = a.n;
+    p.out_stride = p.n;
     p.first_leaf = a.first_leaf;
     p.n_leaves = a.n_leaves;
     std::copy_n(a.bounds, a.n_leaves + 1, p.bounds);
-    p.k = a.bounds[a.n_leaves];
     return p;
 }
 
-unsigned run(Device &d, Gemm p)
+template <class Args>
+unsigned run(Device &d, const Args &args)
 {
-    if (!p.rows || !p.n)
+    Gemm p = describe(args);
+
+    if (!p.rows || !p.n || !d.reads_as_is(args.w, args.dtype))
         return p.join(LKS_LEAVES);
 
     unsigned mask = d.hopper ? gemm_hopper(d, p) : 0;
@@ -64,12 +67,12 @@ unsigned run(Device &d, Gemm p)
 
 void gemm(lks_device *dev, const lks_gemm_args *args)
 {
-    run(device(dev), describe(*args));
+    run(device(dev), *args);
 }
 
 unsigned row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args)
 {
-    return run(device(dev), describe(*args));
+    return run(device(dev), *args);
 }
 
 void tune_gemm(lks_device *dev, const lks_gemm_args *args)

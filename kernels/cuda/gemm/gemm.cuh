@@ -15,10 +15,8 @@
 namespace lks
 {
 
-__host__ __device__ constexpr bool is_gated(lks_epilogue epilogue)
-{
-    return output == LKS_EPILOGUE_SWIGLU || output == LKS_EPILOGUE_GEGELU;
-}
+template <lks_epilogue EPILOGUE>
+constexpr bool GATED = EPILOGUE == LKS_EPILOGUE_SWIGLU || EPILOGUE == LKS_EPILOGUE_GEGELU;
 
 struct Gemm {
     lks_dtype dtype;
@@ -50,9 +48,9 @@ struct Gemm {
     /* The part that the weight rows [first, first + count) give. */
     Gemm columns(int first, int count) const
     {
-        const int first_byte = output == LKS_EPILOGUE_F32 ? 4 * first
-                               : is_gated(output)         ? first
-                                                          : 2 * first;
+        const int first_byte = epilogue == LKS_EPILOGUE_F32 ? 4 * first
+                               : lks_is_gated(epilogue)     ? first
+                                                            : 2 * first;
         Gemm part = *this;
 
         part.n = count;
@@ -64,7 +62,7 @@ struct Gemm {
 
     bool activates() const
     {
-        return output == LKS_EPILOGUE_GELU || is_gated(output);
+        return epilogue == LKS_EPILOGUE_GELU || lks_is_gated(epilogue);
     }
 };
 
@@ -163,7 +161,7 @@ __device__ __forceinline__ void finish(const Gemm &p, void *out, int token, int 
         for (float &x : u.at)
             x = gate(x, x * fmaf(x * x, 0.0713548163f, 1.59576912f));
         result = pack<T>(u);
-    } else if constexpr (is_gated(EPILOGUE)) {
+    } else if constexpr (GATED<EPILOGUE>) {
         Float8 u = biased(0);
         const Float8 up = biased(1);
 #pragma unroll
@@ -172,7 +170,7 @@ __device__ __forceinline__ void finish(const Gemm &p, void *out, int token, int 
                                                       : gegelu(u.at[i], up.at[i], p.limit);
         result = pack<T>(u);
     }
-    half8(out, token * p.out_stride + (is_gated(EPILOGUE) ? column / 2 : column)) = result;
+    half8(out, token * p.out_stride + (GATED<EPILOGUE> ? column / 2 : column)) = result;
 }
 
 /* Where four warps' results go. */
@@ -191,7 +189,7 @@ constexpr int STAGED_BYTES = (STAGED_TOKENS<TOKENS>)*STAGED_PITCH;
 template <class T, lks_epilogue EPILOGUE, int UNROLL>
 __device__ __forceinline__ void finish_staged(const Gemm &p, TileCoord at, const char *staging)
 {
-    constexpr int ACROSS = is_gated(EPILOGUE) ? 4 : 8;
+    constexpr int ACROSS = GATED<EPILOGUE> ? 4 : 8;
     const int thread = threadIdx.x % 128, column = thread % ACROSS * (TILE_ROWS / ACROSS);
     void *out = static_cast<T *>(p.out) + int64_t(at.leaf) * p.rows * p.out_stride;
 

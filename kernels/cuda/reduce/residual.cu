@@ -16,10 +16,11 @@ __global__ void __launch_bounds__(THREADS) embed_rows(const lks_embed_args a)
     pdl_wait();
 
     const int token = a.tokens[blockIdx.x] - a.first_token;
-    const bool mine = token >= 0 && token < a.n_tokens;
-    for (int c = 8 * threadIdx.x; c < a.hidden; c += 8 * THREADS)
-        half8(a.out, int64_t(blockIdx.x) * a.hidden + c) =
-            mine ? half8(a.table, int64_t(token) * a.hidden + c) : uint4{};
+    const int hidden = a.table.k;
+    const bool mine = token >= 0 && token < a.table.n;
+    for (int c = 8 * threadIdx.x; c < hidden; c += 8 * THREADS)
+        half8(a.out, int64_t(blockIdx.x) * hidden + c) =
+            mine ? half8(a.table.data, int64_t(token) * hidden + c) : uint4{};
 }
 
 /* Eight elements of the root, if all parts start at multiples of STEP. All loads are issued before
@@ -141,7 +142,8 @@ __global__ void __launch_bounds__(MAX_NORM_THREADS, STEP == HALF_TREE ? 2 : 1)
 
 void embed(lks_device *dev, const lks_embed_args *args)
 {
-    device(dev).launch("embed", {args->rows, THREADS}, embed_rows, *args);
+    if (device(dev).reads_as_is(args->table, args->dtype))
+        device(dev).launch("embed", {args->rows, THREADS}, embed_rows, *args);
 }
 
 void combine(lks_device *dev, const lks_combine_args *args)

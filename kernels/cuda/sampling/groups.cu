@@ -124,18 +124,24 @@ __global__ void __launch_bounds__(THREADS) summarize(const __grid_constant__ Sam
     const bool samples = row.position >= seq.length;
     const bool adjusts =
         samples && (penalises(seq) || seq.n_bias > 0 || row.position < seq.min_length);
+    const uint32_t *suppressed_first =
+        row.position == seq.prompt_length ? s.args.suppressed_first : nullptr;
     if (adjusts)
         collect(s.args.state, row, first, adjustments);
 
 #pragma unroll
     for (int g = 0; g < GROUPS_EACH; g++) {
         const int at = 4 * (g * THREADS + threadIdx.x);
+        const uint32_t suppressed =
+            bits_from(s.args.suppressed, first + at) | bits_from(suppressed_first, first + at);
         Group group = {warp_max(z[g]), 0, 0, 0};
 
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             /* A NaN or +inf makes the sum NaN, which is how it is noticed. */
             group.raw_sum += z[g][i] == -INFINITY ? 0 : __expf(z[g][i] - group.raw_max);
+            if (suppressed >> i & 1)
+                z[g][i] = -INFINITY;
             if (adjusts)
                 z[g][i] = adjust(seq, z[g][i], adjustments.bias[at + i], adjustments.seen[at + i]);
         }

@@ -420,8 +420,8 @@ __global__ void __launch_bounds__(THREADS) sample_tokens(const __grid_constant__
     if (!scored && seq.processed)
         return;
 
-    /* A prompt may hold a token from the padding, which has no probability. */
-    const bool used = token < s.args.vocab && !(s.unused_from(token) & 1);
+    /* A prompt may hold an unused id, or one past `vocab`. */
+    const bool used = token < s.args.vocab && !(bits_from(s.args.unused, token) & 1);
     const float z = used ? *s.logit(blockIdx.x, token) : -INFINITY;
     report(raw, lse, token, z, min(scored ? seq.n_prompt_top : seq.n_top, s.args.vocab), result);
 }

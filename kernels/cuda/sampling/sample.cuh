@@ -44,6 +44,12 @@ __device__ __forceinline__ int token_of(Ranked r)
     return ~int(r);
 }
 
+/* Of a set of tokens, which may be NULL: this token's bit, and those after it in its word. */
+__device__ __forceinline__ uint32_t bits_from(const uint32_t *set, int token)
+{
+    return set ? set[token / 32] >> token % 32 : 0;
+}
+
 struct Group {
     float raw_max, raw_sum; /* the sum of exp(z - raw_max) */
     float y_max;
@@ -67,17 +73,11 @@ struct Sampler {
         return y + int64_t(row) * n_groups * GROUP_TOKENS;
     }
 
-    /* A bit for this token and each after it in its word. */
-    __device__ __forceinline__ uint32_t unused_from(int token) const
-    {
-        return args.unused ? args.unused[token / 32] >> token % 32 : 0;
-    }
-
     /* Four logits, with -inf past the vocabulary and for unused tokens. */
     __device__ __forceinline__ void load_raw(int row, int token, float (&z)[4]) const
     {
         const float4 v = *reinterpret_cast<const float4 *>(logit(row, token));
-        const uint32_t unused = unused_from(token);
+        const uint32_t unused = bits_from(args.unused, token);
 
 #pragma unroll
         for (int i = 0; i < 4; i++)

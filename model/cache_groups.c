@@ -1,0 +1,132 @@
+/* Deals a model's layers into cache groups, each with a page table of its own.
+ *
+ * All groups draw on one pool, so a page holds the same number of layers in every group. A model
+ * with five windowed layers to each full one thus has six groups, five of them windowed. Where the
+ * counts do not divide, a group's pages have layers to spare. */
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "model/config.h"
+
+enum { LONG_SEQUENCE = 32768 };
+
+static int reach(int window)
+{
+    return window ? window : INT_MAX;
+}
+
+typedef struct {
+    lks_cache_spec spec;
+    int layers;
+} spec_count;
+
+static lks_cache_spec spec_of(const lks_config *config, int layer)
+{
+    const lks_mixer *mixer = &lks_type_of(config, layer)->mixer;
+
+    return (lks_cache_spec){mixer->kv_heads, mixer->head_dim, mixer->window};
+}
+
+static bool same_spec(lks_cache_spec a, lks_cache_spec b)
+{
+    return memcmp(&a, &b, sizeof a) == 0;
+}
+
+static int widest_first(const void *left, const void *right)
+{
+    const int a = reach(((const spec_count *)left)->spec.window);
+    const int b = reach(((const spec_count *)right)->spec.window);
+
+    return (a < b) - (a > b);
+}
+
+static int count_specs(const lks_config *config, spec_count counts[LKS_MAX_LAYER_TYPES])
+{
+    int n = 0;
+
+    for (int layer = 0; layer < config->layers; layer++) {
+        const lks_cache_spec spec = spec_of(config, layer);
+        int i = 0;
+
+        while (i < n && !same_spec(counts[i].spec, spec))
+            i++;
+        if (i == n)
+            counts[n++] = (spec_count){spec, 0};
+        counts[i].layers++;
+    }
+    qsort(counts, n, sizeof *counts, widest_first);
+    return n;
+}
+
+/* The layers in a page with which a long sequence takes least memory, and then the fewest groups.
+ * A spare layer costs little behind a window, and much in a group that keeps every token. */
+static int choose_page_layers(const spec_count *counts, int n_specs, int layers)
+{
+    int64_t least = INT64_MAX;
+    int best = layers;
+
+    for (int depth = layers; depth > 0; depth--) {
+        int64_t memory = 0;
+        int groups = 0;
+
+        for (int i = 0; i < n_specs; i++) {
+            const int own = LKS_CEIL_DIV(counts[i].layers, depth);
+
+            groups += own;
+            memory += (int64_t)own * depth * LKS_MIN(reach(counts[i].spec.window), LONG_SEQUENCE);
+        }
+        if (groups <= LKS_MAX_CACHE_GROUPS && memory < least) {
+            best = depth;
+            least = memory;
+        }
+    }
+    return best;
+}
+
+static void add_to_group(lks_config *config, int layer, int cache_layer)
+{
+    if (cache_layer == 0)
+        config->cache_groups[config->n_cache_groups++] = spec_of(config, layer);
+    config->layer[layer].cache_group = (uint8_t)(config->n_cache_groups - 1);
+    config->layer[layer].cache_layer = (uint16_t)cache_layer;
+}
+
+void lks_config_group_layers(lks_config *config)
+{
+    spec_count counts[LKS_MAX_LAYER_TYPES];
+    const int n_specs = count_specs(config, counts);
+
+    config->page_layers = choose_page_layers(counts, n_specs, config->layers);
+    config->n_cache_groups = 0;
+    for (int i = 0; i < n_specs; i++) {
+        for (int layer = 0, dealt = 0; layer < config->layers; layer++) {
+            if (same_spec(spec_of(config, layer), counts[i].spec))
+                add_to_group(config, layer, dealt++ % config->page_layers);
+        }
+    }
+}
+
+lks_status lks_config_fit_draft(lks_config *draft, const lks_config *target, lks_error *err)
+{
+    const int window = target->cache_groups[0].window;
+
+    for (int type = 0; window && type < draft->n_types; type++) {
+        lks_mixer *mixer = &draft->types[type].mixer;
+
+        if (mixer->sparsity.block)
+            return lks_fail(err, LKS_EUNSUPPORTED,
+                            "a block-sparse model cannot draft for one with a sliding window");
+        mixer->window = LKS_MIN(reach(mixer->window), window);
+    }
+    draft->n_suppressed = target->n_suppressed;
+    draft->n_first_suppressed = target->n_first_suppressed;
+    memcpy(draft->suppressed_ids, target->suppressed_ids, sizeof draft->suppressed_ids);
+    memcpy(draft->first_suppressed_ids, target->first_suppressed_ids,
+           sizeof draft->first_suppressed_ids);
+    draft->page_layers = draft->layers;
+    draft->n_cache_groups = 0;
+    for (int layer = 0; layer < draft->layers; layer++)
+        add_to_group(draft, layer, layer);
+    return LKS_OK;
+}

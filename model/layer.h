@@ -1,0 +1,67 @@
+/* A model, layer by layer. Plain values without padding, so they may be compared and hashed.
+ *
+ * Most models have one type of layer, and none has more than a few. So a layer names its type, and
+ * whatever follows from a type (a rank's share of it, attention's plan) is worked out once. */
+#pragma once
+
+#include <stdint.h>
+
+enum { LKS_MAX_LAYERS = 1024, LKS_MAX_LAYER_TYPES = 2, LKS_NO_ROPE = -1 };
+
+/* A block-sparse mask, as in lks_mask of kernels/attention.h. All zeros for a dense one. */
+typedef struct {
+    int block, local_blocks, stride;
+    int heads_per_offset, offset_step;
+} lks_sparsity;
+
+/* What mixes a sequence's tokens: causal attention. */
+typedef struct {
+    int heads, kv_heads, head_dim;
+    float scale; /* of the scores */
+    int window;  /* position p sees only the keys j > p - window; 0 for all */
+    lks_sparsity sparsity;
+    int rope; /* which of the config's tables, or LKS_NO_ROPE */
+} lks_mixer;
+
+typedef enum {
+    LKS_GELU, /* its tanh form, and no gate */
+    LKS_SWIGLU,
+    LKS_GEGELU,
+} lks_activation;
+
+typedef struct {
+    int width; /* before padding */
+    lks_activation activation;
+    float limit; /* of LKS_GEGELU; may be infinite */
+} lks_ffn;
+
+/* The kind of norm is a feature of the whole model. */
+typedef struct {
+    lks_mixer mixer;
+    lks_ffn ffn;
+    float norm_eps;
+} lks_layer_type;
+
+/* What a layer keeps for each token. Layers can share a page table only if these are equal. */
+typedef struct {
+    int kv_heads, head_dim;
+    int window; /* pages that lie wholly behind it are freed; 0 for none */
+} lks_cache_spec;
+
+typedef struct {
+    uint8_t type, cache_group;
+    uint16_t cache_layer; /* its place in each page of its group */
+} lks_layer;
+
+/* What one layer's attention must do, leaving out what its mask hides. Under a block-sparse mask
+ * these are averages over the positions in a block. */
+typedef struct {
+    double keys;  /* that one KV head reads */
+    double pairs; /* of a query and a key, for one query head */
+} lks_attention_work;
+
+/* For the queries at the positions [first, end) of one sequence. */
+lks_attention_work lks_count_attention(const lks_mixer *mixer, int64_t first, int64_t end);
+
+/* `head` counts over all ranks. */
+float lks_alibi_slope(int head, int heads);

@@ -1,0 +1,154 @@
+#include "worker/model/attention.h"
+
+static lks_mask mask_of(const lks_setup *setup, int type)
+{
+    const lks_mixer *mixer = &setup->config.types[type].mixer;
+    const lks_sparsity *s = &mixer->sparsity;
+
+    return (lks_mask){
+        .window = mixer->window,
+        .block = s->block,
+        .local_blocks = s->local_blocks,
+        .stride = s->stride,
+        .first_head = setup->shard.types[type].first_q_head,
+        .heads_per_offset = s->heads_per_offset,
+        .offset_step = s->offset_step,
+    };
+}
+
+static lks_attention_batch batch_of(const lks_pass *pass, int type, int cache_group)
+{
+    const lks_model *model = pass->model;
+    const lks_prepare_args *step = &model->space.step;
+
+    return (lks_attention_batch){
+        .dtype = model->setup.dtype,
+        .limits = lks_setup_attention_limits(&model->setup, type),
+        .mask = mask_of(&model->setup, type),
+        .n_seqs = pass->shape.runs,
+        .rows = pass->shape.rows,
+        .max_q_len = pass->shape.longest_run,
+        .q_start = step->q_start,
+        .kv_len = step->kv_len,
+        .page_start = step->page_start,
+        .pages = step->pages[cache_group],
+        .workspace = model->space.attention_plans[type],
+    };
+}
+
+/* Layers of one type share a plan, whatever their cache groups. */
+void lks_plan_attention(const lks_pass *pass)
+{
+    const lks_setup *setup = &pass->model->setup;
+
+    for (int type = 0; type < setup->config.n_types; type++) {
+        const lks_attention_batch batch = batch_of(pass, type, 0);
+
+        if (batch.limits.heads.q_heads)
+            LKS_LAUNCH(pass, "attention_plan", attention_plan, &batch, (lks_cost){0});
+    }
+}
+
+static lks_gemm_args qkv_gemm(const lks_model *model, int layer, int rows)
+{
+    const lks_matrix w = lks_weights_matrix(&model->weights, LKS_W_QKV, layer);
+
+    return (lks_gemm_args){
+        .dtype = model->setup.dtype,
+        .epilogue = LKS_EPILOGUE_PLAIN,
+        .rows = rows,
+        .x = model->space.normed,
+        .w = w,
+        .out = model->space.qkv,
+        .out_stride = w.n,
+    };
+}
+
+static lks_row_parallel_gemm_args output_gemm(const lks_model *model, int layer, int rows)
+{
+    return lks_row_parallel_args(model, rows, model->space.attended,
+                                 lks_weights_matrix(&model->weights, LKS_W_ATTN_OUT, layer),
+                                 lks_setup_layer_shard(&model->setup, layer)->attention_bounds);
+}
+
+static void rope_append(const lks_pass *pass, int layer, int qkv_width)
+{
+    const lks_model *model = pass->model;
+    const lks_config *config = &model->setup.config;
+    const lks_layer *at = &config->layer[layer];
+    const int rope = config->types[at->type].mixer.rope;
+    const lks_rope_args args = {
+        .dtype = model->setup.dtype,
+        .rows = pass->shape.rows,
+        .heads = lks_setup_attention_limits(&model->setup, at->type).heads,
+        .rotary_dim = rope == LKS_NO_ROPE ? 0 : config->ropes[rope].dim,
+        .rope = rope == LKS_NO_ROPE ? NULL : model->weights.tables.ropes[rope],
+        .bias = lks_weights_vector(&model->weights, LKS_W_QKV_BIAS, layer),
+        .positions = model->space.step.positions,
+        .kv_slots = model->space.step.kv_slots[at->cache_group],
+        .qkv = model->space.qkv,
+        .cache = lks_kv_pool_layer(&model->kv_pool, at->cache_layer),
+        .q_norm = lks_weights_vector(&model->weights, LKS_W_Q_NORM, layer),
+        .k_norm = lks_weights_vector(&model->weights, LKS_W_K_NORM, layer),
+        .eps = config->types[at->type].norm_eps,
+    };
+    const lks_cost cost = {.bytes = 2 * lks_activation_bytes(pass, args.rows, qkv_width)};
+
+    LKS_LAUNCH(pass, "rope_append", rope_append, &args, cost);
+}
+
+static lks_cost attention_cost(const lks_pass *pass, int type, const lks_heads *heads)
+{
+    const lks_attention_work work = pass->attention[type];
+    const uint64_t vectors =
+        (uint64_t)work.keys * heads->kv_heads + (uint64_t)pass->shape.rows * heads->q_heads;
+
+    return (lks_cost){
+        .bytes = 2 * lks_activation_bytes(pass, vectors, heads->head_dim),
+        .flops = 4 * (uint64_t)work.pairs * heads->q_heads * heads->head_dim,
+    };
+}
+
+static void attend(const lks_pass *pass, int layer, int qkv_width)
+{
+    const lks_model *model = pass->model;
+    const lks_layer *at = &model->setup.config.layer[layer];
+    const lks_attention_args args = {
+        .batch = batch_of(pass, at->type, at->cache_group),
+        .scale = model->setup.config.types[at->type].mixer.scale,
+        .slopes = model->weights.tables.slopes[at->type],
+        .q = model->space.qkv,
+        .q_stride = qkv_width,
+        .cache = lks_kv_pool_layer(&model->kv_pool, at->cache_layer),
+        .out = model->space.attended,
+    };
+    const char *name = args.batch.mask.block ? "sparse_attention" : "attention";
+
+    LKS_LAUNCH(pass, name, attention, &args,
+               attention_cost(pass, at->type, &args.batch.limits.heads));
+}
+
+lks_branch lks_run_attention(const lks_pass *pass, int layer)
+{
+    const lks_model *model = pass->model;
+    const lks_gemm_args qkv = qkv_gemm(model, layer, pass->shape.rows);
+    const lks_row_parallel_gemm_args output = output_gemm(model, layer, pass->shape.rows);
+
+    /* A rank with no head still has leaves, which are zero. */
+    if (qkv.w.n) {
+        lks_run_gemm(pass, "qkv", &qkv);
+        rope_append(pass, layer, qkv.w.n);
+        attend(pass, layer, qkv.w.n);
+    }
+    return (lks_branch){lks_run_row_parallel_gemm(pass, "attention_out", &output),
+                        lks_weights_vector(&model->weights, LKS_W_ATTN_OUT_BIAS, layer)};
+}
+
+void lks_tune_attention(const lks_model *model, int layer)
+{
+    const lks_gemm_args qkv = qkv_gemm(model, layer, model->setup.max_rows);
+    const lks_row_parallel_gemm_args output = output_gemm(model, layer, model->setup.max_rows);
+
+    model->dev->k->tune_gemm(model->dev, &qkv);
+    model->dev->k->tune_row_parallel_gemm(model->dev, &output);
+}

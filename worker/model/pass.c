@@ -1,0 +1,88 @@
+#include "worker/model/pass.h"
+
+#include <string.h>
+
+#include "worker/model/reduce.h"
+
+void lks_op_begin(const lks_pass *pass, const char *name)
+{
+    pass->model->dev->k->range_push(pass->model->dev, name);
+}
+
+void lks_op_end(const lks_pass *pass, const char *name, lks_cost cost)
+{
+    lks_device *dev = pass->model->dev;
+
+    dev->k->range_pop(dev);
+    if (pass->profile)
+        lks_profile_mark(pass->profile, dev, name, cost);
+}
+
+static lks_cost gemm_cost(const lks_pass *pass, int rows, const lks_matrix *w, uint64_t out_bytes)
+{
+    return (lks_cost){
+        .bytes =
+            w->n * lks_matrix_row_bytes(w) + lks_activation_bytes(pass, rows, w->k) + out_bytes,
+        .flops = 2 * (uint64_t)rows * w->n * w->k,
+    };
+}
+
+void lks_run_gemm(const lks_pass *pass, const char *name, const lks_gemm_args *args)
+{
+    const uint64_t columns = lks_is_gated(args->epilogue) ? args->w.n / 2 : args->w.n;
+    const lks_dtype out = args->epilogue == LKS_EPILOGUE_F32 ? LKS_F32 : args->dtype;
+
+    LKS_LAUNCH(pass, name, gemm, args,
+               gemm_cost(pass, args->rows, &args->w, args->rows * columns * lks_dtype_size(out)));
+}
+
+lks_row_parallel_gemm_args lks_row_parallel_args(const lks_model *model, int rows, const void *x,
+                                                 lks_matrix w, const int *bounds)
+{
+    lks_row_parallel_gemm_args args = {
+        .dtype = model->setup.dtype,
+        .rows = rows,
+        .first_leaf = model->setup.shard.first_leaf,
+        .n_leaves = model->setup.shard.n_leaves,
+        .x = x,
+        .w = w,
+        .out = model->space.partials,
+    };
+
+    memcpy(args.bounds, bounds, sizeof args.bounds);
+    return args;
+}
+
+lks_partials lks_run_row_parallel_gemm(const lks_pass *pass, const char *name,
+                                       const lks_row_parallel_gemm_args *args)
+{
+    const uint64_t out_bytes = lks_activation_bytes(pass, args->rows, args->w.n);
+    lks_device *dev = pass->model->dev;
+
+    lks_op_begin(pass, name);
+    const unsigned mask = dev->k->row_parallel_gemm(dev, args);
+    lks_op_end(pass, name, gemm_cost(pass, args->rows, &args->w, out_bytes));
+    return lks_run_reduce(pass, mask);
+}
+
+lks_partials lks_run_reduce(const lks_pass *pass, unsigned mask)
+{
+    const lks_model *model = pass->model;
+    const lks_reduce_args args = {
+        .dev = model->dev,
+        .group = pass->group,
+        .setup = &model->setup,
+        .rows = pass->shape.rows,
+        .mask = mask,
+        .partials = model->space.partials,
+        .received = model->space.received_partials,
+    };
+    lks_cost cost = {0};
+
+    if (model->setup.shard.ranks == 1) /* It queues nothing. */
+        return lks_reduce(&args, &cost.bytes);
+    lks_op_begin(pass, "reduce");
+    const lks_partials parts = lks_reduce(&args, &cost.bytes);
+    lks_op_end(pass, "reduce", cost);
+    return parts;
+}

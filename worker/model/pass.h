@@ -1,0 +1,57 @@
+/* What the parts of the forward pass share: the step that they work on, and how they launch. */
+#pragma once
+
+#include "comm/collective.h"
+#include "worker/model/model.h"
+#include "worker/model/profile.h"
+
+/* One model's pass over one step. What is queued depends on this alone, so a graph can record it.
+ */
+typedef struct {
+    const lks_model *model;
+    const lks_run *runs; /* on the device */
+    lks_shape shape;     /* of those; there is at least one */
+    lks_drafting drafting;
+    int draft;             /* which of a round's drafts a draft model's pass draws */
+    lks_collective *group; /* NULL skips the collectives, for one rank or for timing alone */
+
+    lks_profile *profile;                              /* or NULL */
+    lks_attention_work attention[LKS_MAX_LAYER_TYPES]; /* of the runs, for the profile */
+} lks_pass;
+
+/* What a sublayer adds to the residual stream. The next add_norm adds it. */
+typedef struct {
+    lks_partials parts;
+    const float *bias; /* or NULL */
+} lks_branch;
+
+/* An operation is an NVTX range, and a line of the profile. `name` is static. */
+void lks_op_begin(const lks_pass *pass, const char *name);
+void lks_op_end(const lks_pass *pass, const char *name, lks_cost cost);
+
+/* An operation that is one kernel. */
+#define LKS_LAUNCH(pass, name, kernel, args, cost)                                                 \
+    do {                                                                                           \
+        lks_op_begin(pass, name);                                                                  \
+        (pass)->model->dev->k->kernel((pass)->model->dev, args);                                   \
+        lks_op_end(pass, name, cost);                                                              \
+    } while (0)
+
+void lks_run_gemm(const lks_pass *pass, const char *name, const lks_gemm_args *args);
+
+/* x·wᵀ over this rank's leaves, into the workspace's partials. */
+lks_row_parallel_gemm_args lks_row_parallel_args(const lks_model *model, int rows, const void *x,
+                                                 lks_matrix w, const int *bounds);
+
+/* Runs it, and brings all ranks' results together. */
+lks_partials lks_run_row_parallel_gemm(const lks_pass *pass, const char *name,
+                                       const lks_row_parallel_gemm_args *args);
+
+/* Brings together the subtrees in the workspace's partials, of which `mask` has this rank's. */
+lks_partials lks_run_reduce(const lks_pass *pass, unsigned mask);
+
+/* The bytes of so many activations. */
+static inline uint64_t lks_activation_bytes(const lks_pass *pass, uint64_t rows, uint64_t columns)
+{
+    return rows * columns * lks_dtype_size(pass->model->setup.dtype);
+}
