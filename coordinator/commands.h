@@ -71,9 +71,9 @@ typedef struct {
     /* For a server, with exactly one of `workload` and `dataset_path`. Each has the flag of its
      * name.
      */
-    const char *url, *dataset_path, *served_model_name, *api_key;
+    const char *url, *dataset_path, *served_model_name, *api_key, *extra_body;
     double request_rate; /* a second; 0: all at once */
-    int max_concurrency, num_prompts, seed, request_timeout;
+    int max_concurrency, num_prompts, seed, request_timeout, random_prefix_len;
     bool ignore_eos;
 } lks_bench_options;
 

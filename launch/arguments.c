@@ -7,9 +7,9 @@
 static lks_status check_bench(const lks_options *options, const lks_bench_options *b,
                               lks_error *err)
 {
-    if (!b->url &&
-        (b->dataset_path || b->num_prompts || b->request_rate > 0 || b->max_concurrency ||
-         b->seed || b->ignore_eos || b->served_model_name || b->api_key || b->request_timeout))
+    if (!b->url && (b->dataset_path || b->num_prompts || b->request_rate > 0 ||
+                    b->max_concurrency || b->seed || b->ignore_eos || b->served_model_name ||
+                    b->api_key || b->request_timeout || b->random_prefix_len || b->extra_body))
         return lks_fail(err, LKS_EINVAL, "the options under '%s' need --url", LKS_REMOTE_SECTION);
     if (!b->url)
         return LKS_OK;
@@ -20,6 +20,8 @@ static lks_status check_bench(const lks_options *options, const lks_bench_option
         return lks_fail(err, LKS_EINVAL, "with --url, give --draft-model or --ngram to the server");
     if (!b->workload == !b->dataset_path)
         return lks_fail(err, LKS_EINVAL, "--url needs either --workload or --dataset-path");
+    if (b->dataset_path && b->random_prefix_len)
+        return lks_fail(err, LKS_EINVAL, "--random-prefix-len needs --workload");
     if (b->dataset_path && options->skip_tokenizer_init)
         return lks_fail(err, LKS_EINVAL, "--dataset-path needs the tokenizer, to count tokens");
     return LKS_OK;

@@ -13,24 +13,56 @@
 
 /* The conversations that vLLM's benchmark keeps, and how many it takes. */
 enum { MIN_TOKENS = 4, MAX_PROMPT_TOKENS = 1024, MAX_TOTAL_TOKENS = 2048, DEFAULT_PROMPTS = 1000 };
+enum { PREFIX_TEXT = LKS_MAX_WORKLOAD_REQUESTS }; /* a number that no request's own text has */
 
 typedef struct {
     const lks_bench_options *bench;
     const char *served_name;
     char *dir;
     lks_tokenizer *tokenizer; /* may be NULL for a table of lengths */
+    json_t *fields;           /* that all requests have */
     lks_dataset *out;
 } reader;
+
+static lks_status read_fields(reader *r, lks_error *err)
+{
+    static const char *const ours[] = {"model",           "prompt", "max_tokens",
+                                       "prompt_logprobs", "stream", "stream_options"};
+    const char *text = r->bench->extra_body ? r->bench->extra_body : "{}";
+    json_error_t why;
+
+    r->fields = json_loads(text, JSON_REJECT_DUPLICATES, &why);
+    if (!json_is_object(r->fields))
+        return lks_fail(err, LKS_EINVAL, "--extra-body must be a JSON object: %s",
+                        r->fields ? "this is a list" : why.text);
+    for (size_t i = 0; i < LKS_COUNT(ours); i++)
+        if (json_object_get(r->fields, ours[i]))
+            return lks_fail(err, LKS_EINVAL,
+                            "--extra-body cannot set %s, which the benchmark chooses", ours[i]);
+    json_object_update_missing_new(r->fields,
+                                   json_pack("{si so* sb s{sb}}", "temperature", 0, "ignore_eos",
+                                             r->bench->ignore_eos ? json_true() : NULL, "stream",
+                                             true, "stream_options", "include_usage", true));
+    return LKS_OK;
+}
+
+static int append(const char *text, size_t size, void *body)
+{
+    lks_buf_add(body, text, size);
+    return 0;
+}
 
 /* Returns the body, which lacks the prompt's value and the closing brace. */
 static lks_buf *add_sample(const reader *r, lks_sample sample)
 {
+    const json_int_t n = json_integer_value(json_object_get(r->fields, "n"));
+
+    sample.choices = (int32_t)LKS_MAX(1, LKS_MIN(n, INT32_MAX));
     lks_buf_puts(&sample.body, "{\"model\":");
     lks_json_string(&sample.body, r->served_name, strlen(r->served_name));
-    lks_buf_printf(&sample.body,
-                   ",\"max_tokens\":%d,\"temperature\":0,%s\"stream\":true,"
-                   "\"stream_options\":{\"include_usage\":true},\"prompt\":",
-                   sample.max_tokens, r->bench->ignore_eos ? "\"ignore_eos\":true," : "");
+    lks_buf_putc(&sample.body, ',');
+    json_dump_callback(r->fields, append, &sample.body, JSON_COMPACT | JSON_EMBED);
+    lks_buf_printf(&sample.body, ",\"max_tokens\":%d,\"prompt\":", sample.max_tokens);
     LKS_PUSH(r->out, sample);
     return &r->out->items[r->out->count - 1].body;
 }
@@ -48,22 +80,33 @@ static lks_status find_vocab(const reader *r, int32_t *vocab, lks_error *err)
     return LKS_OK;
 }
 
-static void add_lengths(const reader *r, int32_t vocab, lks_lengths lengths)
+/* Each id is followed by a comma. Seed 0 gives the texts of lks_workload_time. */
+static void add_ids(const reader *r, int32_t vocab, uint32_t text, int32_t count, lks_buf *body)
 {
-    /* Seed 0 gives the texts of lks_workload_time. */
-    const uint64_t text = (uint64_t)r->bench->seed << 32 | r->out->count;
-    lks_request request = lks_synthetic_request(vocab, text, lengths.prompt_tokens, 0);
-    lks_buf *body = add_sample(r, (lks_sample){.number = lengths.line,
-                                               .prompt_tokens = lengths.prompt_tokens,
-                                               .max_tokens = lengths.output_tokens});
+    lks_request request =
+        lks_synthetic_request(vocab, (uint64_t)r->bench->seed << 32 | text, count, 0);
 
     for (size_t i = 0; i < request.prompt.count; i++)
-        lks_buf_printf(body, "%c%d", i == 0 ? '[' : ',', request.prompt.items[i]);
+        lks_buf_printf(body, "%d,", request.prompt.items[i]);
+    lks_request_free(&request);
+}
+
+static void add_lengths(const reader *r, int32_t vocab, lks_lengths lengths)
+{
+    const int32_t shared = r->bench->random_prefix_len;
+    const uint32_t text = (uint32_t)r->out->count;
+    lks_buf *body = add_sample(r, (lks_sample){.number = lengths.line,
+                                               .prompt_tokens = shared + lengths.prompt_tokens,
+                                               .max_tokens = lengths.output_tokens});
+
+    lks_buf_putc(body, '[');
+    add_ids(r, vocab, PREFIX_TEXT, shared, body);
+    add_ids(r, vocab, text, lengths.prompt_tokens, body);
+    lks_buf_truncate(body, body->size - 1);
     if (lengths.prompt_logprobs >= 0)
         lks_buf_printf(body, "],\"prompt_logprobs\":%d}", lengths.prompt_logprobs);
     else
         lks_buf_puts(body, "]}");
-    lks_request_free(&request);
 }
 
 static lks_status read_table(const reader *r, size_t wanted, lks_error *err)
@@ -73,9 +116,14 @@ static lks_status read_table(const reader *r, size_t wanted, lks_error *err)
 
     LKS_TRY(find_vocab(r, &vocab, err));
 
-    const lks_status rc = lks_workload_read(r->bench->workload, &workload, err);
+    lks_status rc = lks_workload_read(r->bench->workload, &workload, err);
+    const size_t count = LKS_MIN(workload.count, wanted);
 
-    for (size_t i = 0; rc == LKS_OK && i < LKS_MIN(workload.count, wanted); i++)
+    if (rc == LKS_OK && count * (size_t)r->bench->random_prefix_len > LKS_MAX_WORKLOAD_TOKENS)
+        rc =
+            lks_fail(err, LKS_EFULL, "--random-prefix-len adds more than %d tokens to %zu requests",
+                     LKS_MAX_WORKLOAD_TOKENS, count);
+    for (size_t i = 0; rc == LKS_OK && i < count; i++)
         add_lengths(r, vocab, workload.items[i]);
     free(workload.items);
     return rc;
@@ -178,6 +226,7 @@ static lks_status read_all(reader *r, const lks_options *options, lks_error *err
                                  .skip_tokenizer = options->skip_tokenizer_init};
     const size_t wanted = (size_t)r->bench->num_prompts;
 
+    LKS_TRY(read_fields(r, err));
     LKS_TRY(lks_hub_resolve(options->model, &hub, &r->dir, err));
     if (!options->skip_tokenizer_init) {
         const lks_status rc = lks_tokenizer_load(r->dir, &r->tokenizer, err);
@@ -200,6 +249,7 @@ lks_status lks_dataset_read(const lks_options *options, const lks_bench_options 
     const lks_status rc = read_all(&r, options, err);
 
     lks_tokenizer_destroy(r.tokenizer);
+    json_decref(r.fields);
     free(r.dir);
     return rc;
 }

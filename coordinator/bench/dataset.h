@@ -9,7 +9,7 @@
 typedef struct {
     lks_buf body;    /* of a streamed POST to /v1/completions */
     uint64_t number; /* of its line or conversation in the file, from 1 */
-    int32_t prompt_tokens, max_tokens;
+    int32_t prompt_tokens, max_tokens, choices;
 } lks_sample;
 
 typedef LKS_VEC(lks_sample) lks_dataset;

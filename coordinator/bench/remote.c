@@ -36,7 +36,7 @@ typedef struct {
 
     /* Of the requests that completed. */
     size_t completed, without_usage;
-    int64_t prompt_tokens, cached_tokens, output_tokens, tokens_asked;
+    int64_t prompt_tokens, cached_tokens, output_tokens, tokens_asked, chunks;
     lks_times times[N_LATENCIES];
 } benchmark;
 
@@ -51,9 +51,12 @@ static void add_completed(benchmark *b, const lks_sample *sample, const lks_repl
     b->prompt_tokens += reply->has_usage ? reply->prompt_tokens : sample->prompt_tokens;
     b->cached_tokens += reply->cached_tokens;
     b->output_tokens += tokens;
-    b->tokens_asked += sample->max_tokens;
+    b->tokens_asked += (int64_t)sample->choices * sample->max_tokens;
+    b->chunks += (int64_t)chunks->count;
     LKS_PUSH(&b->times[FIRST_TOKEN], first - reply->sent);
     LKS_PUSH(&b->times[WHOLE_REQUEST], last - reply->sent);
+    if (sample->choices > 1) /* Their chunks interleave, so a gap says nothing of a token. */
+        return;
     if (tokens > 1)
         LKS_PUSH(&b->times[OUTPUT_TOKEN], (last - first) / (double)(tokens - 1));
     for (size_t i = 1; i < chunks->count; i++)
@@ -140,6 +143,7 @@ static void report(benchmark *b)
         (json_int_t)b->cached_tokens, "output_tokens", (json_int_t)b->output_tokens, "seconds",
         b->seconds, "requests_per_second", requests, "output_tokens_per_second", output,
         "total_tokens_per_second", total, "client_cpu_share", b->cpu_share);
+    json_object_set_new(b->report, "chunks", json_integer(b->chunks));
     for (int i = 0; i < N_LATENCIES; i++)
         json_object_set_new(b->report, latencies[i].key,
                             report_latency(b, latencies[i].label, &b->times[i]));
@@ -149,13 +153,15 @@ static void report(benchmark *b)
 /* Whatever would make the figures mislead. */
 static void warn_of_doubts(const benchmark *b)
 {
+    const int64_t shared = (int64_t)b->completed * b->options->random_prefix_len;
+
     if (b->without_usage > 0)
         lks_warn("%zu replies had no usage, so each of their chunks counts as one token",
                  b->without_usage);
     else if (b->options->ignore_eos && b->output_tokens != b->tokens_asked)
         lks_warn("%" PRId64 " output tokens were asked for; does the server honour ignore_eos?",
                  b->tokens_asked);
-    if (b->options->workload && 10 * b->cached_tokens > b->prompt_tokens)
+    if (b->options->workload && 10 * (b->cached_tokens - shared) > b->prompt_tokens - shared)
         lks_warn("the server had seen these prompts; another --seed gives new ones");
     if (b->cpu_share > BUSY_CLIENT && b->seconds > 1)
         lks_warn("the client was so busy that it may have held the server back");

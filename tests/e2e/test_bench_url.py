@@ -265,3 +265,39 @@ def test_sharegpt(bench, mock, checkpoint, tmp_path, text):
 def test_bad_datasets(bench, tmp_path, text, cause):
     (tmp_path / "s.json").write_text(text)
     assert cause in bench("--dataset-path", tmp_path / "s.json", status=1)[1]
+
+
+def test_a_prefix_goes_before_each_prompt_and_follows_the_seed(bench, mock):
+    def prompts(*flags):
+        mock.requests.clear()
+        bench("--max-concurrency", 1, *flags)
+        return [request["prompt"] for request in mock.requests]
+
+    own, whole = prompts(), prompts("--random-prefix-len", 9)
+    prefix = whole[0][:9]
+    assert whole == [prefix + prompt for prompt in own]
+    assert prefix not in [prompt[:9] for prompt in own]
+    assert prompts("--random-prefix-len", 9, "--seed", 1)[0][:9] != prefix
+
+
+def test_extra_fields_reach_the_server_and_choices_have_no_gaps(bench, mock):
+    extra = {"n": 2, "temperature": 0.7, "stop": ['"é']}
+    report, _ = bench("--extra-body", json.dumps(extra))
+    assert [request | extra == request for request in mock.requests] == [True] * 4
+    assert all(request["stream"] and request["ignore_eos"] for request in mock.requests)
+    assert report["chunks"] == sum((tokens + 1) // 2 for _, tokens in LENGTHS)
+    assert report["time_between_chunks"] is report["time_per_output_token"] is None
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--extra-body={n: 2}", "must be a JSON object"),
+        ("--extra-body=[]", "must be a JSON object"),
+        ('--extra-body={"max_tokens": 2}', "cannot set max_tokens"),
+        ("--random-prefix-len=100000000", "adds more than 268435456 tokens to 4 requests"),
+    ],
+)
+def test_what_cannot_be_sent_is_refused(bench, mock, flag, message):
+    assert message in bench(flag, status=1)[1]
+    assert not mock.requests
