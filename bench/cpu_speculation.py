@@ -13,13 +13,12 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
-from compare.cases import ROOT
-from compare.measure import say
-from compare.results import Json, write_whole
-from compare.tables import NONE, fill, table
+from common import ROOT, Json, say, write_whole
+from common.markdown import NONE, table
 
 MODEL, DRAFT = "openai-community/gpt2", "distilbert/distilgpt2"
 DRAFTS = 2
+TABLE_PLACE = re.compile(r"(?<=<!-- bench: cpu-speculation -->\n).*?(?=<!-- /bench -->)", re.DOTALL)
 TEMPERATURES = {"Greedy": 0.0, "Sampled": 1.0}
 PROMPTS = (
     "The committee met on Tuesday to discuss the new bridge, and",
@@ -140,7 +139,7 @@ def main() -> None:
         f"temperature 1. One run of each row, in float32 on {machine()}, {date.today()}.\n"
     )
     print(text, end="")
-    write_whole(options.page, fill(page, {"cpu-speculation": text}))
+    write_whole(options.page, TABLE_PLACE.sub(lambda _: f"\n{text}\n", page))
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""Compares Lockstep with its peer. Only the package `peer` imports PyTorch."""
+"""Times Lockstep and vLLM in turn, on one checkpoint and with one client."""

@@ -1,145 +1,131 @@
-"""Times Lockstep and its peer, PyTorch with FlashInfer, on one GPU, and writes the figures as
-JSON, as tables in performance.md and as plots beside it."""
+"""Times Lockstep and vLLM in turn, on one checkpoint and with one client. It writes results.json,
+tables.md, performance.svg and each server's log. See bench/README.md."""
 
 import argparse
-import os
+import math
+import shlex
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
-from . import card, limits, prefix, results, sparse, speculation, tables
-from .cases import CASES, ROOT
-from .limits_table import limits_table
-from .measure import Run, say
-from .plot import plot
-from .projection import projection
+from common import MODEL, ROOT, Failed, results, say
 
-COMPARED = ("steps", "chat", "kernels")
-ALONE = ("breakdown", "small", "shares", "parallel")
-LIMITS = tuple(f"limits:{name}" for name in limits.MEASURES)
-FEATURES = {
-    "sparse": sparse.measure,
-    "prefix": prefix.measure,
-    "speculation": speculation.measure,
-    "rejection": speculation.measure_kernel,
-}
-PARTS = (*COMPARED, *ALONE, *FEATURES, "limits", *LIMITS)
-SIDES = ("lockstep", "peer")
+from . import model, report, rows
+from .run import Run
+from .servers import SERVERS, Setup
+
+PROGRAM = "bench/run"
+
+
+def server_list(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if unknown := [name for name in names if name not in SERVERS]:
+        raise argparse.ArgumentTypeError(f"'{unknown[0]}' is none of {', '.join(SERVERS)}")
+    return list(dict.fromkeys(names))
+
+
+def row_list(text: str) -> list[rows.Row]:
+    try:
+        return rows.parse(text)
+    except Failed as error:
+        raise argparse.ArgumentTypeError(error) from error
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
+    parser = argparse.ArgumentParser(prog=PROGRAM, description=__doc__)
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
-    add("--only", choices=SIDES, help="time one side")
+    add("model", nargs="?", default=MODEL, help="a folder, a config, or a name in bench/models/")
+    add("--name", help="the model's name in the results (default: its folder's)")
+    add("--servers", type=server_list, help=f"of {','.join(SERVERS)}")
+    add("--rows", type=row_list, help=f"of the kinds in the default: {rows.DEFAULT}")
+    for flag, whom in ("flags", "both"), ("lockstep-flags", "Lockstep"), ("vllm-flags", "vLLM"):
+        add(f"--{flag}", type=shlex.split, default=[], help=f"for {whom}: --{flag}='--a --b'")
+    add("--dummy", action="store_true", help="write no weights: each engine makes up its own")
     add(
-        "--build",
+        "--vllm",
+        type=shlex.split,
+        default=[sys.executable, "-m", "vllm.entrypoints.cli.main"],
+        metavar="COMMAND",
+        help="such as venv/bin/vllm (default: the vLLM of this Python)",
+    )
+    add(
+        "--scratch",
         type=Path,
-        default=os.environ.get("LOCKSTEP_BUILD", ROOT / "build"),
+        default=ROOT / "build" / "scratch",
         metavar="FOLDER",
-        help="Lockstep's build folder (default: LOCKSTEP_BUILD, or build/)",
+        help="keeps made-up checkpoints and vLLM's compile cache (default: build/scratch/)",
     )
-    add(
-        "--output",
-        type=Path,
-        default=ROOT / "build" / "performance.json",
-        metavar="FILE",
-        help="the JSON file, which keeps earlier figures from the same card "
-        "(default: build/performance.json)",
+    add("--start-timeout", type=seconds, default=900, metavar="SECONDS", help="default: 900")
+    add("--row-timeout", type=seconds, default=300, metavar="SECONDS", help="default: 300")
+    results.add_options(parser, "compare")
+    return parser.parse_args(argv)
+
+
+def rows_of(server: str, options: argparse.Namespace) -> list[rows.Row]:
+    """A server keeps to its own kinds of row, unless both it and the rows were named."""
+    kinds = SERVERS[server].rows.split()
+    if not kinds or (options.servers and options.rows):
+        kinds = list(rows.KINDS)
+    return [row for row in options.rows or rows.parse(rows.DEFAULT) if row.kind in kinds]
+
+
+def set_up(options: argparse.Namespace, chosen: model.Model) -> Setup:
+    lockstep = options.build.absolute() / "bin" / "lockstep"
+    if not lockstep.exists():
+        raise Failed(f"{lockstep} is missing; build it, or pass --build")
+    both = ["--load-format=dummy"] * options.dummy + options.flags
+    scratch = options.scratch.absolute()
+    return Setup(
+        programs={"lockstep": [str(lockstep)], "vllm": options.vllm},
+        extra_flags={"lockstep": both + options.lockstep_flags, "vllm": both + options.vllm_flags},
+        model=model.prepare(chosen, scratch, options.dummy),
+        context=chosen.context(),
+        compile_cache=scratch / "vllm",
+        start_timeout=options.start_timeout,
+        row_timeout=options.row_timeout,
     )
-    add("--overwrite", action="store_true", help="keep no earlier figures")
-    add("--report", type=Path, metavar="FILE", help="time nothing, and report this JSON file")
-    add(
-        "--docs",
-        type=Path,
-        default=ROOT / "docs",
-        metavar="FOLDER",
-        help="where the page and the plot are (default: docs/)",
-    )
-    options = parser.parse_args(argv)
-    for part in set(options.parts) - set(PARTS):
-        parser.error(f"'{part}' is not a part; choose from {', '.join(PARTS)}")
-    if options.report and (options.parts or options.only):
-        parser.error("--report times nothing, so it takes no parts and no --only")
-    return options
 
 
 def measure(options: argparse.Namespace) -> Run:
-    parts = options.parts or PARTS
-    if "limits" in parts:
-        parts = [*parts, *LIMITS]
-    sides = [options.only] if options.only else SIDES
-    cards = card.visible_cards()
-    if "lockstep" in sides:
-        extras = {
-            "kernels": "bench_kernels",
-            "sparse": "bench_kernels",
-            "limits:coordinator": "bench_coordinator",
-        }
-        for program in ["lockstep", *(extras[part] for part in extras if part in parts)]:
-            if not (path := options.build / "bin" / program).exists():
-                raise FileNotFoundError(f"{path} is missing; build it, or pass --build")
-    if options.overwrite:
-        figures = results.Results(cards[0])
-    else:
-        figures = results.resume(options.output, cards[0])
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    run = Run(figures, options.output, options.build)
-    run.compare(parts, sides)
-    for part in ALONE:
-        if part in parts and "lockstep" in sides:
-            run.alone(part, len(cards))
-    for name, take in FEATURES.items():
-        if name in parts and "lockstep" in sides:
-            limits.attempt(run, figures.features, name, take)
-    for name in limits.MEASURES:
-        if f"limits:{name}" in parts and "lockstep" in sides:
-            limits.measure(run, name)
-    if "parallel" in options.parts and len(cards) == 1:
-        say("the part 'parallel' is left out: it needs at least two GPUs")
-    figures.save(options.output)
+    chosen = model.find(options.model)
+    figures = results.resume(options.output, PROGRAM, options.overwrite)
+    run = Run(set_up(options, chosen), figures, options.name or chosen.name)
+    figures.save()
+    for server in options.servers or SERVERS:
+        if wanted := rows_of(server, options):
+            run.serve(server, wanted)
     return run
-
-
-def report(figures: results.Results, docs: Path) -> None:
-    texts = tables.blocks(figures)
-    texts |= {"limits": limits_table(figures), "projection": projection(figures)}
-    texts |= {"sparse": sparse.report(figures), "prefix": prefix.report(figures)}
-    texts |= {"speculation": speculation.report(figures)}
-    texts = {name: text for name, text in texts.items() if text}
-    print("\n".join(texts.values()), end="")
-    page = docs / "performance.md"
-    if page.exists():
-        results.write_whole(page, tables.fill(page.read_text(encoding="utf-8"), texts))
-    else:
-        say(f"{page} does not exist, so the tables are only printed")
-    for name, draw in ("performance.svg", plot), ("prefix.svg", prefix.plot):
-        if picture := draw(figures):
-            docs.mkdir(parents=True, exist_ok=True)
-            results.write_whole(docs / name, picture)
-    if weak := [case.name for case in CASES if tables.weak_peer(figures, case)]:
-        say(f"the peer is slower than it should be, which flatters Lockstep: {', '.join(weak)}")
 
 
 def main(argv: list[str]) -> int:
     options = parse(argv)
     try:
-        if options.report:
-            report(results.load(options.report), options.docs)
-            return 0
-        run = measure(options)
-        report(run.results, options.docs)
-    except card.NoGpu as error:
-        say(f"{error}; without a GPU, only --report works")
-        return 1
-    except (OSError, results.BadResults) as error:
+        failures = [] if options.report else measure(options).failures
+        figures = results.load(options.output, PROGRAM)
+        report.write(figures)
+    except (Failed, OSError, subprocess.TimeoutExpired) as error:
         say(str(error))
         return 1
     except KeyboardInterrupt:
+        say(f"stopped; what was measured is in {options.output}")
         return 130
-    if run.failures:
-        say(f"these failed: {', '.join(run.failures)}")
-    return 1 if run.failures else 0
+    print(report.tables(figures), end="")
+    if failures:
+        say(f"these failed: {'; '.join(failures)}")
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":
+    for stop in (
+        signal.SIGTERM,
+        signal.SIGHUP,
+    ):  # A server is in a session of its own, and gets none.
+        signal.signal(stop, signal.default_int_handler)
     sys.exit(main(sys.argv[1:]))

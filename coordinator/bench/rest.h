@@ -1,5 +1,5 @@
 /* A GPU's power limiter sets its clock by the recent load, so the time of a row would depend on
- * what ran before it. Each row therefore starts from rest, as bench/compare's peer does. */
+ * what ran before it. Each row therefore starts from rest. */
 #pragma once
 
 #include <time.h>

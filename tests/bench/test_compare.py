@@ -1,54 +1,167 @@
-"""bench/run without a GPU: its reports, its files, and the programs that it starts."""
+"""bench/run on the CPU, with the work shrunk and Lockstep standing in for vLLM."""
 
 import json
 import os
+import shlex
 import subprocess
 import sys
-from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
+import psutil
 import pytest
+from common import BUILD, MODELS, ROOT, Failed, results
 from compare import __main__ as command
-from compare import card, cases, measure, results, tables
-from compare.plot import plot
+from compare import report, rows, servers
 
-BUILD = Path(os.environ.get("LOCKSTEP_BUILD", cases.ROOT / "build")).resolve()
-H100 = {"name": "NVIDIA H100 80GB HBM3", "uuid": "a"}
-PAGE = "before\n<!-- bench: comparison -->\nold\n<!-- /bench -->\nafter\n"
-# Takes 12 ms for anything, but fails on one case.
-PEER = """
-import json, sys
-print("compiling")
-for name in sys.argv[1:]:
-    if name != "top-p:64":
-        print(json.dumps({"name": name, "seconds": 0.012}))
+pytestmark = pytest.mark.slow
+
+# Notes how it was started, leaves a process behind, and keeps the flags that Lockstep has too.
+STAND_IN = """
+import json, os, subprocess, sys
+lockstep, notes, *words = sys.argv[1:]
+child = subprocess.Popen(["sleep", "600"])
+with open(notes, "a") as file:
+    print(json.dumps({"words": words, "env": dict(os.environ), "child": child.pid}), file=file)
+own = ("--api", "--attention", "--disable", "--enable", "--no-disable", "--quantization")
+os.execv(lockstep, [lockstep, *(word for word in words if not word.startswith(own))])
 """
+TINY = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 512}
+TINY |= {"num_attention_heads": 7, "num_key_value_heads": 1, "head_dim": 64}
+TINY |= {"bos_token_id": 1, "eos_token_id": 2, "max_position_embeddings": 256}
+SHRUNK = {"LONG_PROMPT": 40, "SHORT_PROMPT": 20, "OUTPUT": 4, "SHARED_PREFIX": 64}
+SHRUNK |= {"ROLLOUT_TOKENS": 4, "PROBE_TOKENS": 2, "CROWD_PROMPTS": range(20, 40)}
+SHRUNK |= {"REST_SECONDS": 0, "WARM_UP": [(8192, 2), (16, 2)]}
+SHRUNK |= {"DEFAULT": "start,decode:1,decode:3,prefill:48,chat,rate:90,shared:3,rollouts:2,crowd:3"}
+CARD = {"name": "<A & B>", "uuid": "a"}
 
 
-def one_case(ours, peer, gpu=H100, name="decode:1x256"):
-    sides = ({name: {"seconds": seconds}} if seconds else {} for seconds in (ours, peer))
-    return results.Results(gpu, *sides)
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    config = json.loads((MODELS / "qwen2.5-7b/config.json").read_text()) | TINY
+    (tmp_path / "tiny.json").write_text(json.dumps(config))
+    (tmp_path / "chat.tsv").write_text("prompt_tokens\toutput_tokens\n20\t5\n37\t9\n")
+    for name, value in (SHRUNK | {"WORKLOAD": tmp_path / "chat.tsv"}).items():
+        monkeypatch.setattr(rows, name, value)
+    monkeypatch.chdir(tmp_path)
+    vllm = [sys.executable, "-c", STAND_IN, str(BUILD / "bin/lockstep"), "starts"]
+    flags = ["tiny.json", "--output=out", "--scratch=scratch", f"--vllm={shlex.join(vllm)}"]
+    flags += ["--flags=--device=cpu --threads=1 --max-num-seqs=16 --max-num-batched-tokens=128"]
+    return lambda *args: command.main([*flags, *args])
 
 
-ROWS = {
-    "met": (5e-3, 6e-3, H100, "5.00 ms | 6.00 ms | **1.200** | 1.12 | 6.01 ms (-0%) |"),
-    "missed": (6e-3, 6e-3, H100, "**1.000** | 1.12, missed |"),
-    "a weak peer": (5e-3, 6.4e-3, H100, "| 6.01 ms (+6%), too slow |"),
-    "a peer within 5%": (5e-3, 6.3e-3, H100, "| 6.01 ms (+5%) |"),
-    "an H200": (4e-3, 4.92e-3, {"name": "NVIDIA H200"}, "| 4.92 ms (+0%) |"),
-    "no reference": (5e-3, 9e-3, {"name": "NVIDIA H100 PCIe"}, "**1.800** | 1.12 | – |"),
-    "one side": (5e-3, None, H100, "| 5.00 ms | – | – | 1.12 | 6.01 ms |"),
+def saved(tmp_path):
+    return results.load(tmp_path / "out", command.PROGRAM).figures["tiny"]
+
+
+def test_every_server_runs_its_rows(bench, tmp_path, capsys):
+    assert bench("--vllm-flags=--quantization=fp8") == 0
+    figures = saved(tmp_path)
+    assert list(figures["lockstep"]) == list(figures["vllm"]) == SHRUNK["DEFAULT"].split(",")
+    assert list(figures["portable"]) == ["decode:1", "decode:3", "chat"]
+    counts = {
+        row: [figure[f"{kind}_tokens"] for kind in ("prompt", "cached", "output")]
+        for row, figure in figures["vllm"].items()
+        if row not in ("start", "crowd:3")
+    }
+    assert counts == {
+        "decode:1": [20, 0, 4],
+        "decode:3": [120, 0, 12],
+        "prefill:48": [336, 0, 7],
+        "chat": [57, 0, 14],
+        "rate:90": [57, 0, 14],
+        "shared:3": [252, 192, 12],
+        "rollouts:2": [8, 0, 64],
+    }
+
+    text = (tmp_path / "out/tables.md").read_text(encoding="utf-8")
+    assert text == capsys.readouterr().out
+    assert "| vLLM, batch-invariant | 0 of 8 | 0 of 8 |" in text and "--quantization=fp8`" in text
+    assert len(ElementTree.parse(tmp_path / "out/performance.svg").findall("{*}rect")) == 1 + 9
+
+    plain, invariant, cascade = map(json.loads, (tmp_path / "starts").read_text().splitlines())
+    assert plain["words"][-1] == "--quantization=fp8" and "VLLM_BATCH_INVARIANT" not in plain["env"]
+    assert invariant["env"]["VLLM_BATCH_INVARIANT"] == "1"
+    assert "--no-disable-cascade-attn" in cascade["words"]
+    assert "--portable-kernels" in (tmp_path / "out/tiny-portable.log").read_text()
+    child = plain["child"]
+    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+
+
+def test_runs_are_merged_and_a_failure_loses_only_its_own_figure(bench, tmp_path, capsys):
+    assert bench("--servers=vllm", "--rows=decode:1,chat") == 0
+    failing = ["--vllm=sh -c 'echo no GPU; exit 3'", "--rows=prefill:999,decode:1"]
+    assert bench("--servers=vllm,lockstep", *failing) == 1
+    figures, printed = saved(tmp_path), capsys.readouterr()
+    assert figures["vllm"]["decode:1"] == {"error": "it ended with status 3"}
+    assert figures["vllm"]["chat"]["output_tokens"] == 14
+    assert "HTTP 400" in figures["lockstep"]["prefill:999"]["error"]
+    assert figures["lockstep"]["decode:1"]["output_tokens"] == 4
+    assert "no GPU" in printed.err and "**Lockstep failed in prefill:999.**" in printed.out
+    assert len(list((tmp_path / "scratch").iterdir())) == 1
+
+
+def test_a_server_that_hangs_is_ended(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(servers, "STOP_SECONDS", 0.1)
+    hangs = "--vllm=sh -c 'trap \"\" TERM; sleep 600'"
+    assert bench("--servers=vllm", "--rows=chat", "--start-timeout=0.2", hangs, "--dummy") == 1
+    assert "--start-timeout" in saved(tmp_path)["vllm"]["chat"]["error"]
+    assert not psutil.Process().children()
+
+
+@pytest.mark.parametrize(
+    ("row", "cached", "output", "message"),
+    [
+        ("decode:1", 16, 128, "cache supplied 16 tokens, not 0"),
+        ("shared:2", 0, 256, "cache supplied 0 tokens, not 8192"),
+        ("decode:2", 0, 255, "made 255 tokens, not 256"),
+    ],
+)
+def test_a_row_fails_unless_its_work_was_done(row, cached, output, message):
+    client = SimpleNamespace(load=lambda *_: {"cached_tokens": cached, "output_tokens": output})
+    row = rows.parse_row(row)
+    with pytest.raises(Failed, match=message):
+        rows.MEASURES[row.kind](client, row)
+
+
+def test_a_crowd_counts_tokens_and_scores_apart():
+    def complete(fields):
+        count, score = fields["max_tokens"], -1.0 - 1e-7 * ("together" in fields["cache_salt"])
+        return {"logprobs": {"tokens": ["a"] * count, "token_logprobs": [score] * count}}
+
+    figure = rows.crowd(SimpleNamespace(complete=complete), rows.Row("crowd", 5))
+    assert figure["changed"] == {"tokens": 0, "token_logprobs": 8}
+
+
+def gaps(folder, chunks=10, **milliseconds):
+    origin = {"version": "1", "flags": "", "date": "2026-01-01"}
+    origin |= {"chunks": chunks, "output_tokens": 10}
+    model = {
+        server: {"shared:2": origin | {"time_between_chunks": {"median": ms / 1000}}}
+        for server, ms in milliseconds.items()
+    }
+    return results.Results(folder, command.PROGRAM, CARD, {"m": model})
+
+
+CELLS = {
+    "ahead": ({"lockstep": 5, "vllm": 6}, "| 5.00 ms | 6.00 ms | **1.20** |"),
+    "one side": ({"lockstep": 5}, "| 5.00 ms | – | – |"),
+    "cascade wins": ({"lockstep": 5, "vllm": 6, "cascade": 4}, "| 4.00 ms | **0.80** |"),
+    "cascade loses": ({"lockstep": 5, "vllm": 6, "cascade": 7}, "| 6.00 ms | **1.20** |"),
+    "portable": ({"lockstep": 5, "vllm": 6, "portable": 8}, "| 8.00 ms | **0.75** |"),
+    "invariant": ({"lockstep": 5, "vllm": 6, "invariant": 9}, "| 9.00 ms | **1.80** |"),
+    "joined tokens": ({"vllm": 6, "chunks": 5}, "**vLLM, shared:2: it sent only 0.50 chunks"),
 }
 
 
-@pytest.mark.parametrize(("ours", "peer", "gpu", "expected"), ROWS.values(), ids=ROWS)
-def test_a_row_shows_its_target_and_reference(ours, peer, gpu, expected):
-    assert expected in tables.comparison(one_case(ours, peer, gpu))
+@pytest.mark.parametrize(("times", "expected"), CELLS.values(), ids=CELLS)
+def test_a_ratio_is_vllms_best_time_over_ours(tmp_path, times, expected):
+    assert expected in report.tables(gaps(tmp_path, **times))
 
 
-def test_bars_go_right_for_faster_and_left_for_slower():
+def test_bars_go_right_for_faster_and_left_for_slower(tmp_path):
     def bar(ratio):
-        svg = ElementTree.fromstring(plot(one_case(1, ratio, {"name": "<A & B>"})))
+        svg = ElementTree.fromstring(report.plot(gaps(tmp_path, lockstep=1, vllm=ratio)))
         one = next(float(e.get("x")) for e in svg if e.text == "1×")
         left, width = (float(svg.findall("{*}rect")[1].get(key)) for key in ("x", "width"))
         return round(left - one), round(left + width - one)
@@ -57,108 +170,42 @@ def test_bars_go_right_for_faster_and_left_for_slower():
     assert bar(0.7)[0] < 0 == bar(0.7)[1]
 
 
-def test_report_fills_its_blocks_and_leaves_the_rest(tmp_path):
-    other = "<!-- bench: shares -->\nkept\n<!-- /bench -->\n"
-    page = tmp_path / "performance.md"
-    page.write_text(PAGE + other)
-    one_case(5e-3, 6e-3).save(tmp_path / "r.json")
-    run = [cases.ROOT / "bench/run", "--report=r.json", "--docs=."]
-    env = os.environ | {"PYTHON": sys.executable}
-    printed = subprocess.check_output(run, cwd=tmp_path, env=env, encoding="utf-8")
-    assert "**1.200**" in printed
-    assert page.read_text(encoding="utf-8") == PAGE.replace("old", f"\n{printed}") + other
-    assert "1.20×" in (tmp_path / "performance.svg").read_text(encoding="utf-8")
-
-
-@pytest.fixture
-def peer_only(monkeypatch, tmp_path):
-    """Runs the command on a made-up card and peer, and returns its status."""
-    monkeypatch.setattr(card, "visible_cards", lambda: [H100])
-    monkeypatch.setattr(measure, "PEER", (sys.executable, "-c", PEER))
-    flags = ["--only=peer", f"--output={tmp_path}/r.json", f"--docs={tmp_path}"]
-    return lambda *args: command.main([*flags, *args])
-
-
-def test_figures_from_the_same_card_are_merged(peer_only, tmp_path):
-    one_case(0.01, 0.5).save(tmp_path / "r.json")
-    assert peer_only("steps") == 0
-    assert results.load(tmp_path / "r.json").ratio("decode:1x256") == pytest.approx(1.2)
-
-
-def test_a_failed_case_loses_its_old_figure_and_stops_no_other(peer_only, tmp_path, capsys):
-    one_case(1, 1, name="top-p:64").save(tmp_path / "r.json")
-    assert peer_only("kernels") == 1
-    assert "these failed: peer top-p:64\n" in capsys.readouterr().err
-    figures = results.load(tmp_path / "r.json").peer
-    assert "top-p:64" not in figures and "top-p:256" in figures
+def test_the_script_reports_figures_from_any_card(tmp_path):
+    gaps(tmp_path, lockstep=5, vllm=6).save()
+    run, env = [ROOT / "bench/run", "--report", "--output=."], {"PYTHON": sys.executable}
+    assert b"**1.20**" in subprocess.check_output(run, cwd=tmp_path, env=os.environ | env)
 
 
 FOREIGN = {
-    "another card": (json.dumps({"card": H100 | {"uuid": "b"}}), "another card"),
+    "another card": (json.dumps({"program": "bench/run", "card": CARD}), "another card"),
+    "another program": (json.dumps({"program": "x", "card": CARD}), "but by x"),
     "not JSON": ("notes", "not written by bench/run"),
     "other JSON": ('{"rows": []}', "not written by bench/run"),
 }
 
 
 @pytest.mark.parametrize(("text", "message"), FOREIGN.values(), ids=FOREIGN)
-def test_a_foreign_file_is_kept_unless_overwritten(peer_only, tmp_path, capsys, text, message):
-    (tmp_path / "r.json").write_text(text)
-    assert peer_only("steps") == 1
+def test_a_foreign_file_is_kept_unless_overwritten(bench, tmp_path, capsys, text, message):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/results.json").write_text(text)
+    assert bench() == 1
     assert message in capsys.readouterr().err
-    assert (tmp_path / "r.json").read_text() == text
-    assert peer_only("steps", "--overwrite") == 0
-    assert results.load(tmp_path / "r.json").card == H100
+    assert (tmp_path / "out/results.json").read_text() == text
+    bench("--overwrite", "--servers=vllm", "--vllm=false")
+    assert list(saved(tmp_path)) == ["vllm"]
 
 
-@pytest.mark.slow
-def test_the_engine_gives_steps_and_the_workload(cpu_run):
-    names = ["decode:2x32", "prefill:16", "chat"]
-    cpu_run.engine([cases.Case(name) for name in names])
-    saved = results.load(cpu_run.output)
-    assert list(saved.lockstep) == names
-    assert saved.lockstep["chat"]["output_tokens"] == 14
-    assert "the GPU is idle for" in tables.comparison(saved)
+@pytest.mark.parametrize("text", ["decod", "decode:0", "decode:x", "chat:2", "", "rate:1.5"])
+def test_what_is_no_row_is_refused(text):
+    with pytest.raises(Failed):
+        rows.parse(text)
 
 
-@pytest.mark.slow
-def test_steps_rest_and_repeat_as_the_peers_do(cpu_run):
-    chosen = [cases.Case(name) for name in ("decode:1x64", "decode:1x41", "prefill:16")]
-    command = [BUILD / "testbin/lockstep-simulated-gpu", "bench", measure.MODELS / cases.MODEL]
-    command += ["--device=cuda", "--load-format=dummy", "--skip-tokenizer-init", "--output=-"]
-    command += ["--max-num-seqs=2", "--max-num-batched-tokens=64", "--num-gpu-blocks-override=64"]
-    command += [f"--rows={','.join(case.name for case in chosen)}"]
-    report = json.loads(subprocess.check_output(command, timeout=120))
-    assert report["rest_seconds"] == cases.REST_SECONDS
-    for case, row in zip(chosen, report["rows"], strict=True):
-        assert cases.Repeats(row["warm_up"], row["samples"]) == cases.repeats(case)
+def test_a_kind_stands_for_its_sizes_and_no_row_runs_twice():
+    names = ["prefill:2048", "prefill:512", "prefill:8192", "chat"]
+    assert list(map(str, rows.parse("prefill:2048, prefill,chat"))) == names
 
 
-@pytest.mark.slow
-def test_parts_without_a_peer_reach_their_tables(cpu_run):
-    cpu_run.alone("parallel", gpus=1)
-    assert not cpu_run.results.reports
-    for part in "breakdown", "shares", "parallel":
-        cpu_run.alone(part, gpus=2)
-    texts = tables.blocks(results.load(cpu_run.output))
-    assert "| `attention` | 2 |" in texts["breakdown"]
-    assert "| llama-3.1-8b | 2 | Decode, 1 at 32 tokens |" in texts["parallel"]
-    collectives, sent = texts["shares"].strip(" |\n").split(" | ")[-2:]
-    assert int(collectives) >= 4 and sent != "0 kB"  # two reductions in each layer
-
-
-@pytest.mark.slow
-def test_kernels_are_repeated_as_often_as_the_peers(cpu_run):
-    chosen = [cases.Case(n) for n in ("attention:2x17", "prefill-attention:3", "top-k-top-p:1")]
-    cpu_run.kernels(chosen)
-    for case in chosen:
-        figure = cpu_run.results.lockstep[case.name]
-        assert figure["seconds"] > 0
-        assert figure["calls"] == cases.kernel_calls(case)
-        assert figure["samples"] == cases.repeats(case).samples
-
-
-@pytest.mark.parametrize("name", ["attention:2", "attention:0x4", "top-p:257", "top-p:1x", "x"])
-def test_bench_kernels_refuses_what_is_not_a_case(name):
-    run = subprocess.run([BUILD / "bin/bench_kernels", "cpu", name], capture_output=True, text=True)
-    assert (run.returncode, run.stdout) == (2, "")
-    assert f"'{name}' is not a case" in run.stderr
+@pytest.mark.parametrize(("flags", "count"), [([], 0), (["--servers=portable"], 1)])
+def test_a_server_runs_another_kind_of_row_only_if_it_is_named(flags, count):
+    assert len(command.rows_of("portable", command.parse(["--rows=prefill:9", *flags]))) == count

@@ -11,16 +11,15 @@ import tempfile
 import time
 from collections.abc import Iterator
 
-from .cases import MODEL, MODELS
-from .limits import TIMEOUT, Failed
-from .measure import Run, say
-from .plot import AHEAD, FAINT, INK, document, text, upright
-from .results import Json, Results
-from .tables import NONE, duration, table, target
+from common import MODEL, Failed, Json, say
+from common.markdown import duration, table
+from common.results import Results
+from common.svg import BLUE, FAINT, INK, document, text, upright
+
+from .measure import TIMEOUT, Run
 
 PROMPT, PAGE_SIZE = 8192, 16
 PERCENTS = (0, 25, 50, 75, 90, 99)
-TARGETS = {90: 5.0}
 WARM_UP, SAMPLES = 1, 5
 TOKEN_IDS = range(10, 4000)
 
@@ -50,8 +49,7 @@ def serve(run: Run) -> Iterator[str]:
     """The socket of a new server."""
     with tempfile.TemporaryDirectory() as folder:
         path, deadline = f"{folder}/http", time.monotonic() + TIMEOUT
-        command = [str(run.build / "bin" / "lockstep"), "serve", str(MODELS / MODEL)]
-        command += [f"--device={run.device}", "--load-format=dummy", "--skip-tokenizer-init"]
+        command = run.engine("serve", MODEL)
         with subprocess.Popen([*command, f"--uds={path}", "--log-level=warning"]) as server:
             try:
                 while not is_ready(path):
@@ -64,7 +62,7 @@ def serve(run: Run) -> Iterator[str]:
 
 
 def first_token(path: str, prompt: list[int], cached: int) -> float:
-    request = {"model": str(MODELS / MODEL), "prompt": prompt, "max_tokens": 1, "temperature": 0}
+    request = {"prompt": prompt, "max_tokens": 1, "temperature": 0}
     start = time.monotonic()
     status, body = ask(path, "/v1/completions", request)
     seconds = time.monotonic() - start
@@ -95,36 +93,29 @@ def measure(run: Run) -> Json:
 
 
 def note(results: Results) -> str:
-    f = results.features["prefix"]
+    f = results.figures["prefix"]
     return (
         f"A prompt of {f['prompt']:,} tokens, Llama-3.1-8B's shapes, "
-        f"one {results.card['name']}, {f['date'][:10]}."
+        f"one {results.card['name']}, {f['date']}."
     )
 
 
 def report(results: Results) -> str:
-    if "prefix" not in results.features:
+    if "prefix" not in results.figures:
         return ""
-    rows, cells = results.features["prefix"]["rows"], []
+    rows, cells = results.figures["prefix"]["rows"], []
     for row in rows:
-        gain, least = rows[0]["seconds"] / row["seconds"], TARGETS.get(row["percent"])
-        cells.append(
-            [
-                f"{row['percent']}%",
-                f"{row['cached_tokens']:,}",
-                duration(row["seconds"]),
-                f"{gain:.2f}×",
-                target(gain, least) if least else NONE,
-            ]
-        )
-    heads = ("Hit rate", "Cached tokens", "Time to first token", "Gain", "Target")
+        gain = rows[0]["seconds"] / row["seconds"]
+        hit = [f"{row['percent']}%", f"{row['cached_tokens']:,}"]
+        cells.append([*hit, duration(row["seconds"]), f"{gain:.2f}×"])
+    heads = ("Hit rate", "Cached tokens", "Time to first token", "Gain")
     return f"{table(heads, cells)}\n{note(results)}\n"
 
 
 def plot(results: Results) -> str | None:
-    if "prefix" not in results.features:
+    if "prefix" not in results.figures:
         return None
-    figures = results.features["prefix"]
+    figures = results.figures["prefix"]
     left, right, top, bottom = 60, 690, 90, 330
     longest = max(row["seconds"] for row in figures["rows"])
     middle = 'text-anchor="middle"'
@@ -137,12 +128,12 @@ def plot(results: Results) -> str | None:
         x = left + (right - left) * row["cached_tokens"] / figures["prompt"]
         y = bottom - (bottom - top) * row["seconds"] / longest
         points.append(f"{x:.1f},{y:.1f}")
-        shapes.append(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="4" fill="{AHEAD}"/>')
+        shapes.append(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="4" fill="{BLUE}"/>')
         shapes.append(text(x + 6, y - 8, f"{1e3 * row['seconds']:,.1f} ms"))
     shapes += [
         text(left - 8, bottom + 4, "0 ms", 'text-anchor="end"'),
         f'<path d="M{left} {top}V{bottom}H{right}" fill="none" stroke="{INK}"/>',
-        f'<polyline points="{" ".join(points)}" fill="none" stroke="{AHEAD}" stroke-width="2"/>',
+        f'<polyline points="{" ".join(points)}" fill="none" stroke="{BLUE}" stroke-width="2"/>',
     ]
     title = "Time to first token against prefix hit rate"
     return document(title, note(results), shapes, bottom + 60)

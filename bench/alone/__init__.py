@@ -1,0 +1,1 @@
+"""Measures Lockstep's features and limits, which have no peer."""

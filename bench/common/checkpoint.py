@@ -1,0 +1,131 @@
+"""Writes a checkpoint of seeded random bfloat16 weights for a config. None is zero, since a GPU
+draws less power on zeros and so runs faster."""
+
+import json
+import math
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from . import Failed, Json
+
+Shapes = dict[str, tuple[int, ...]]
+# These are written in seconds, by repeating one block of values. Transformers builds the others.
+LLAMA_LAYOUT = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+SHARDS = 16  # written at once
+BLOCK_VALUES = 1_000_003  # a prime, so that rows differ
+# A value's upper byte. Sizes of 2^-9 to 2^-5, and of 0.5 to 2 in a norm, keep activations near 1.
+WEIGHT_BYTES, NORM_BYTES = b"\x3b\x3c\xbb\xbc", b"\x3f"
+TRANSFORMERS_TIMEOUT = 1800
+
+
+def linear(name: str, rows: int, columns: int, bias: bool = False) -> Shapes:
+    weight: Shapes = {f"{name}.weight": (rows, columns)}
+    return weight | {f"{name}.bias": (rows,)} if bias else weight
+
+
+def attention_shapes(config: Json) -> Shapes:
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    head_dim = config.get("head_dim") or hidden // heads
+    kv_heads = config.get("num_key_value_heads") or heads
+    bias = config.get("attention_bias", False)
+    qkv_bias = bias or config["model_type"] == "qwen2"
+    tensors = linear("self_attn.o_proj", hidden, heads * head_dim, bias)
+    for name, count in ("q", heads), ("k", kv_heads), ("v", kv_heads):
+        tensors |= linear(f"self_attn.{name}_proj", count * head_dim, hidden, qkv_bias)
+    if config["model_type"].startswith("qwen3"):
+        tensors |= {f"self_attn.{name}_norm.weight": (head_dim,) for name in "qk"}
+    return tensors
+
+
+def ffn_shapes(config: Json, layer: int) -> Shapes:
+    hidden, bias = config["hidden_size"], config.get("mlp_bias", False)
+    experts = config.get("num_experts") or config.get("num_local_experts")
+    dense = layer in (config.get("mlp_only_layers") or ())
+    tensors: Shapes = {}
+    if not experts or dense or (layer + 1) % config.get("decoder_sparse_step", 1):
+        names, width = ["mlp"], config["intermediate_size"]
+    else:
+        names, width = [f"mlp.experts.{i}" for i in range(experts)], config["moe_intermediate_size"]
+        tensors |= linear("mlp.gate", experts, hidden)
+    for name in names:
+        tensors |= linear(f"{name}.gate_proj", width, hidden, bias)
+        tensors |= linear(f"{name}.up_proj", width, hidden, bias)
+        tensors |= linear(f"{name}.down_proj", hidden, width, bias)
+    return tensors
+
+
+def shapes(config: Json) -> Shapes:
+    hidden, vocab = config["hidden_size"], config["vocab_size"]
+    tensors = linear("model.embed_tokens", vocab, hidden) | {"model.norm.weight": (hidden,)}
+    for i in range(config["num_hidden_layers"]):
+        layer = attention_shapes(config) | ffn_shapes(config, i)
+        layer |= {f"{name}_layernorm.weight": (hidden,) for name in ("input", "post_attention")}
+        tensors |= {f"model.layers.{i}.{name}": shape for name, shape in layer.items()}
+    if not config.get("tie_word_embeddings"):
+        tensors |= linear("lm_head", vocab, hidden)
+    return tensors
+
+
+def random_block(upper_bytes: bytes) -> memoryview:
+    """Twice over, so that a whole block can be read from any of its values."""
+    block = bytearray(random.Random(0).randbytes(2 * BLOCK_VALUES))
+    block[1::2] = block[1::2].translate(upper_bytes * (256 // len(upper_bytes)))
+    return memoryview(2 * block)
+
+
+def write_shard(path: Path, tensors: Shapes, weights: memoryview, norms: memoryview) -> None:
+    header: Json = {}
+    size = 0
+    for name, shape in tensors.items():
+        end = size + 2 * math.prod(shape)
+        header[name], size = {"dtype": "BF16", "shape": shape, "data_offsets": [size, end]}, end
+    text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, shape in tensors.items():
+            start = 2 * random.Random(name).randrange(BLOCK_VALUES)
+            block = (norms if name.endswith("norm.weight") else weights)[start:]
+            for left in range(math.prod(shape), 0, -BLOCK_VALUES):
+                file.write(block[: 2 * min(left, BLOCK_VALUES)])
+
+
+def write_llama_layout(config: Json, folder: Path) -> None:
+    try:
+        tensors = list(shapes(config).items())
+    except KeyError as error:
+        raise Failed(f"the config lacks {error}") from error
+    count = min(SHARDS, len(tensors))
+    shards = {
+        f"model-{i + 1:05}-of-{count:05}.safetensors": dict(
+            tensors[i * len(tensors) // count : (i + 1) * len(tensors) // count]
+        )
+        for i in range(count)
+    }
+    index = {
+        "metadata": {"total_size": sum(2 * math.prod(shape) for _, shape in tensors)},
+        "weight_map": {name: file for file, shard in shards.items() for name in shard},
+    }
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index), encoding="utf-8")
+    blocks = random_block(WEIGHT_BYTES), random_block(NORM_BYTES)
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(lambda file: write_shard(folder / file, shards[file], *blocks), shards))
+
+
+def write(config: Json, folder: Path) -> int:
+    """Into an empty folder. Returns the bytes of the weights."""
+    if "quantization_config" in config:
+        raise Failed("quantised weights are not made up: give a checkpoint, or pass --dummy")
+    config = {key: value for key, value in config.items() if key != "dtype"}
+    config["torch_dtype"] = "bfloat16"
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    if config.get("model_type") in LLAMA_LAYOUT:
+        write_llama_layout(config, folder)
+    else:  # In a process of its own, which gives the GPU's memory back when it ends.
+        command = [sys.executable, str(Path(__file__).with_name("build_model.py")), str(folder)]
+        if subprocess.call(command, timeout=TRANSFORMERS_TIMEOUT):
+            raise Failed(f"transformers did not build a '{config.get('model_type')}' model")
+    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
