@@ -1,8 +1,8 @@
 /* The CUDA device, and how kernels are launched on it.
  *
- * On Hopper, consecutive kernels overlap (programmatic dependent launch), so that a GEMM loads
- * its first weights while the kernels before it finish. Every kernel keeps three rules:
- *   - Before pdl_wait() it writes nothing, and reads only what is settled: weights,
+ * From Hopper on, consecutive kernels overlap by programmatic dependent launch (PDL), so that a
+ * GEMM loads its first weights while the kernels before it finish. Every kernel keeps three rules:
+ *   - Before pdl_wait() it writes nothing, and reads only what cannot be in flight: weights,
  *     tables, and the output of a launch that was followed by Device::serialize().
  *   - At least one of its blocks calls pdl_wait(), which makes the order transitive.
  *   - It calls pdl_launch_dependents() when the next kernel may begin to take up room. */

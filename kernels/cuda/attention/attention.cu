@@ -12,13 +12,14 @@ namespace
 
 constexpr int THREADS = 512;
 constexpr size_t MAX_STATE_BYTES = 128 << 20;
-constexpr int MAX_STREAMS = 5; /* of one sequence: enough for 8 drafts in groups of 8 heads */
+constexpr int MAX_DECODE_TILES = 5; /* of one sequence: enough for 8 drafts in groups of 8 heads */
 
-/* How many streams a sequence may become. Each reads the keys again, so this pays only while
+/* How many decode tiles a sequence may become. Each reads the keys again, so this pays only while
  * prefill, with a block for each sequence and KV head, would leave most multiprocessors idle. */
-int streams_each(const Device &d, const lks_heads &heads, int seqs)
+int decode_tiles_each(const Device &d, const lks_heads &heads, int seqs)
 {
-    return std::clamp(d.multiprocessors / 2 / LKS_MAX(seqs * heads.kv_heads, 1), 1, MAX_STREAMS);
+    return std::clamp(d.multiprocessors / 2 / LKS_MAX(seqs * heads.kv_heads, 1), 1,
+                      MAX_DECODE_TILES);
 }
 
 int most_tiles(const lks_heads &heads, int seqs, int rows)
@@ -31,10 +32,10 @@ size_t lay_out(const Device &d, const lks_attention_limits &limits, void *start,
 {
     const lks_heads &heads = limits.heads;
     const size_t state_bytes = sizeof(float) * (heads.head_dim + 4);
-    const int streams =
-        std::clamp(d.multiprocessors, limits.max_seqs, limits.max_seqs * MAX_STREAMS);
+    const int decode_tiles =
+        std::clamp(d.multiprocessors, limits.max_seqs, limits.max_seqs * MAX_DECODE_TILES);
     const size_t all_states =
-        size_t(streams) * heads.kv_heads * LKS_CEIL_DIV(limits.max_kv_len, SPAN) * DECODE_ROWS;
+        size_t(decode_tiles) * heads.kv_heads * LKS_CEIL_DIV(limits.max_kv_len, SPAN) * DECODE_ROWS;
     size_t used = 0;
     const auto take = [&](auto *&part, size_t count) {
         part = reinterpret_cast<std::decay_t<decltype(part)>>(uintptr_t(start) + used);
@@ -42,15 +43,15 @@ size_t lay_out(const Device &d, const lks_attention_limits &limits, void *start,
     };
 
     /* As many blocks as are resident at once. */
-    plan.n_stretches = d.multiprocessors * (heads.head_dim <= 128 ? 2 : 1);
+    plan.n_items = d.multiprocessors * (heads.head_dim <= 128 ? 2 : 1);
     plan.n_states = int(LKS_MIN(all_states, MAX_STATE_BYTES / state_bytes));
-    take(plan.stretches, plan.n_stretches);
-    take(plan.streams, streams);
+    take(plan.items, plan.n_items);
+    take(plan.decode_tiles, decode_tiles);
     take(plan.seen_spans, limits.max_seqs);
     take(plan.n_merges, 1);
-    take(plan.merges, plan.n_stretches);
-    take(plan.n_tiles, 1);
-    take(plan.tiles, most_tiles(heads, limits.max_seqs, limits.max_rows));
+    take(plan.merges, plan.n_items);
+    take(plan.n_prefill_tiles, 1);
+    take(plan.prefill_tiles, most_tiles(heads, limits.max_seqs, limits.max_rows));
     take(plan.states, plan.n_states * state_bytes / sizeof(float));
     return used;
 }
@@ -63,7 +64,7 @@ Attention describe(const Device &d, const lks_attention_batch &batch)
 
     a.heads = batch.limits.heads;
     a.mask = m;
-    a.decode_tokens = DECODE_ROWS / a.heads.group * streams_each(d, a.heads, batch.n_seqs);
+    a.decode_tokens = DECODE_ROWS / a.heads.group * decode_tiles_each(d, a.heads, batch.n_seqs);
     a.row_step = m.block && m.offset_step && m.heads_per_offset < a.heads.group ? a.heads.group : 1;
     a.page_shift = __builtin_ctz(a.heads.page_size);
     a.pages = batch.pages;
@@ -117,17 +118,17 @@ __device__ Sequence some_tokens(const Sequence &seq, int first, int count)
     return {seq.q_start + first, end - first, seq.kv_len - seq.q_len + end, seq.page_start};
 }
 
-struct Line {
-    int64_t streams, units;
+struct DecodeWork {
+    int64_t decode_tiles, kv_tiles;
 };
 
-/* Sorts the sequences into decode's streams and prefill's tiles. */
-__device__ Line list_work(const lks_attention_batch &batch, const Attention &a)
+/* Sorts the sequences into decode tiles and prefill tiles. */
+__device__ DecodeWork list_work(const lks_attention_batch &batch, const Attention &a)
 {
     const lks_heads &heads = a.heads;
     const Plan &plan = a.plan;
-    const int stream_tokens = DECODE_ROWS / heads.group;
-    int64_t streams = 0, units = 0, states = 0, tiles = 0;
+    const int tile_tokens = DECODE_ROWS / heads.group;
+    int64_t decode_tiles = 0, kv_tiles = 0, states = 0, prefill_tiles = 0;
 
     for (int first = 0; first < batch.n_seqs; first += THREADS) {
         const int b = first + threadIdx.x;
@@ -138,72 +139,74 @@ __device__ Line list_work(const lks_attention_batch &batch, const Attention &a)
                               ? plan.seen_spans[b]
                               : LKS_CEIL_DIV(seq.kv_len, SPAN) -
                                     oldest_key(a.mask, seq.kv_len - seq.q_len) / SPAN;
-        const int my_streams = decodes ? LKS_CEIL_DIV(seq.q_len, stream_tokens) : 0;
-        const int64_t units_each = decodes ? spans * heads.kv_heads : 0;
-        const int my_tiles = decodes ? 0 : LKS_CEIL_DIV(rows, PREFILL_ROWS * step) * step;
-        const int64_t stream = block_offset<int64_t>(my_streams, streams);
-        const int64_t unit = block_offset(units_each * my_streams, units);
-        const int64_t state = block_offset(units_each * rows, states);
-        const int64_t tile = block_offset<int64_t>(my_tiles, tiles);
-        const bool has_room = state + units_each * rows <= plan.n_states;
+        const int my_decode_tiles = decodes ? LKS_CEIL_DIV(seq.q_len, tile_tokens) : 0;
+        const int64_t kv_tiles_each = decodes ? spans * heads.kv_heads : 0;
+        const int my_prefill_tiles = decodes ? 0 : LKS_CEIL_DIV(rows, PREFILL_ROWS * step) * step;
+        const int64_t decode_tile = block_offset<int64_t>(my_decode_tiles, decode_tiles);
+        const int64_t kv_tile = block_offset(kv_tiles_each * my_decode_tiles, kv_tiles);
+        const int64_t state = block_offset(kv_tiles_each * rows, states);
+        const int64_t prefill_tile = block_offset<int64_t>(my_prefill_tiles, prefill_tiles);
+        const bool has_room = state + kv_tiles_each * rows <= plan.n_states;
 
-        for (int i = 0; i < my_streams; i++) {
-            const int64_t first_state = state + units_each * i * stream_tokens * heads.group;
+        for (int i = 0; i < my_decode_tiles; i++) {
+            const int64_t first_state = state + kv_tiles_each * i * tile_tokens * heads.group;
 
-            plan.streams[stream + i] = {some_tokens(seq, i * stream_tokens, stream_tokens), spans,
-                                        has_room ? int(first_state) : -1, unit + units_each * i};
+            plan.decode_tiles[decode_tile + i] = {some_tokens(seq, i * tile_tokens, tile_tokens),
+                                                  spans, has_room ? int(first_state) : -1,
+                                                  kv_tile + kv_tiles_each * i};
         }
-        for (int i = 0; i < my_tiles; i++)
-            plan.tiles[tile + my_tiles - 1 - i] = {seq, i / step * step * PREFILL_ROWS + i % step};
+        for (int i = 0; i < my_prefill_tiles; i++)
+            plan.prefill_tiles[prefill_tile + my_prefill_tiles - 1 - i] = {
+                seq, i / step * step * PREFILL_ROWS + i % step};
     }
     if (threadIdx.x == 0)
-        *plan.n_tiles = int(tiles);
-    return {streams, units};
+        *plan.n_prefill_tiles = int(prefill_tiles);
+    return {decode_tiles, kv_tiles};
 }
 
-/* The unit at which a stretch starts: its equal share, or the start of that head if the stream may
- * not be cut. */
-__device__ int64_t find_start(const Plan &plan, Line line, int index, Stretch &stretch)
+/* The KV tile at which a work item starts: its equal share, or the start of that head if the decode
+ * tile may not be cut. */
+__device__ int64_t find_start(const Plan &plan, DecodeWork work, int index, WorkItem &item)
 {
-    const int64_t busy = min(line.units, int64_t(plan.n_stretches));
+    const int64_t busy = min(work.kv_tiles, int64_t(plan.n_items));
 
-    stretch = {};
+    item = {};
     if (index >= busy)
-        return line.units;
+        return work.kv_tiles;
 
-    const int64_t unit = line.units * index / busy;
-    for (int end = int(line.streams); end - stretch.stream > 1;) {
-        const int middle = (stretch.stream + end) / 2;
+    const int64_t kv_tile = work.kv_tiles * index / busy;
+    for (int end = int(work.decode_tiles); end - item.decode_tile > 1;) {
+        const int middle = (item.decode_tile + end) / 2;
 
-        (plan.streams[middle].first_unit <= unit ? stretch.stream : end) = middle;
+        (plan.decode_tiles[middle].first_kv_tile <= kv_tile ? item.decode_tile : end) = middle;
     }
-    const Stream of = plan.streams[stretch.stream];
-    const int within = int(unit - of.first_unit);
+    const DecodeTile of = plan.decode_tiles[item.decode_tile];
+    const int within = int(kv_tile - of.first_kv_tile);
 
-    stretch.head = within / of.spans;
-    stretch.index = of.first_state < 0 ? 0 : within % of.spans;
-    stretch.skip = stretch.index;
-    return of.first_unit + stretch.head * of.spans + stretch.index;
+    item.head = within / of.spans;
+    item.index = of.first_state < 0 ? 0 : within % of.spans;
+    item.skip = item.index;
+    return of.first_kv_tile + item.head * of.spans + item.index;
 }
 
-/* A stretch that leads a head and ends inside it leaves that head to be merged. */
-__device__ void cut_line(const lks_heads &heads, const Plan &plan, Line line)
+/* A work item that leads a head and ends inside it leaves that head to be merged. */
+__device__ void split_work(const lks_heads &heads, const Plan &plan, DecodeWork work)
 {
     int merges = 0;
 
-    for (int first = 0; first < plan.n_stretches; first += THREADS) {
+    for (int first = 0; first < plan.n_items; first += THREADS) {
         const int i = first + threadIdx.x;
-        Stretch mine, next;
-        const int64_t start = find_start(plan, line, i, mine);
+        WorkItem mine, next;
+        const int64_t start = find_start(plan, work, i, mine);
 
-        mine.units = int(find_start(plan, line, i + 1, next) - start);
-        if (i < plan.n_stretches)
-            plan.stretches[i] = mine;
+        mine.kv_tiles = int(find_start(plan, work, i + 1, next) - start);
+        if (i < plan.n_items)
+            plan.items[i] = mine;
 
-        const bool cuts = next.index > 0 && mine.units >= next.index;
+        const bool cuts = next.index > 0 && mine.kv_tiles >= next.index;
         const int merge = block_offset<int>(cuts, merges);
         if (cuts) {
-            const Stream of = plan.streams[next.stream];
+            const DecodeTile of = plan.decode_tiles[next.decode_tile];
             const int folded = next.head * of.spans + next.index - 1;
 
             plan.merges[merge] = {of.seq, next.head,
@@ -220,29 +223,30 @@ __global__ void __launch_bounds__(THREADS) make_plan(const __grid_constant__ Pla
 {
     pdl_wait();
 
-    const Line line = list_work(args.batch, args.a);
+    const DecodeWork work = list_work(args.batch, args.a);
     __syncthreads();
-    cut_line(args.a.heads, args.a.plan, line);
+    split_work(args.a.heads, args.a.plan, work);
 }
 
-/* Under a block-sparse mask, finding a stretch's first span takes a walk, which the layers share.
- * Launch: a warp for each stretch. */
+/* Under a block-sparse mask, finding a work item's first span takes a walk, which the layers share.
+ * Launch: a warp for each work item. */
 __global__ void __launch_bounds__(32) skip_hidden_spans(const __grid_constant__ Attention a)
 {
     pdl_wait();
 
-    Stretch &stretch = a.plan.stretches[blockIdx.x];
-    if (stretch.index == 0)
+    WorkItem &item = a.plan.items[blockIdx.x];
+    if (item.index == 0)
         return;
 
-    const Viewers viewers(a, a.plan.streams[stretch.stream].seq, stretch.head, 0, DECODE_ROWS, 1);
+    const Viewers viewers(a, a.plan.decode_tiles[item.decode_tile].seq, item.head, 0, DECODE_ROWS,
+                          1);
     SpanWalk walk(a.mask, viewers);
-    for (int i = stretch.index; i > 0; i--)
+    for (int i = item.index; i > 0; i--)
         walk.next(a.mask);
 
     const int span = walk.next(a.mask).span;
     if (threadIdx.x == 0)
-        stretch.skip = span - oldest_key(a.mask, viewers.first_position) / SPAN;
+        item.skip = span - oldest_key(a.mask, viewers.first_position) / SPAN;
 }
 
 } // namespace
@@ -266,7 +270,7 @@ void attention_plan(lks_device *dev, const lks_attention_batch *batch)
         d.launch("attention's plan", {batch->n_seqs, THREADS}, count_spans, args);
     d.launch("attention's plan", {1, THREADS}, make_plan, args);
     if (batch->mask.block)
-        d.launch("attention's plan", {args.a.plan.n_stretches, 32}, skip_hidden_spans, args.a);
+        d.launch("attention's plan", {args.a.plan.n_items, 32}, skip_hidden_spans, args.a);
     d.serialize();
 }
 
@@ -297,10 +301,10 @@ void attention(lks_device *dev, const lks_attention_args *args)
         merge_states(d, batch.dtype, a, LKS_MIN(batch.max_q_len * heads.group, DECODE_ROWS));
     }
     if (prefills) {
-        const int tiles = most_tiles(heads, batch.n_seqs, batch.rows);
+        const int prefill_tiles = most_tiles(heads, batch.n_seqs, batch.rows);
 
-        if (!d.hopper || !attend_prefill_hopper(d, batch.dtype, a, tiles))
-            attend_prefill(d, batch.dtype, a, tiles);
+        if (!d.hopper || !attend_prefill_hopper(d, batch.dtype, a, prefill_tiles))
+            attend_prefill(d, batch.dtype, a, prefill_tiles);
     }
 }
 

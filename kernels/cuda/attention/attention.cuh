@@ -29,49 +29,51 @@ namespace lks
 {
 
 constexpr int SPAN = 128;
-constexpr int DECODE_ROWS = 16;   /* the most in a stream of decode */
-constexpr int PREFILL_ROWS = 128; /* in a tile of prefill */
+constexpr int DECODE_ROWS = 16;   /* the most in a decode tile */
+constexpr int PREFILL_ROWS = 128; /* in a prefill tile */
 
 struct alignas(16) Sequence {
     int q_start, q_len, kv_len, page_start;
 };
 
-/* Decode's work is a line of units: each span that is seen, of each KV head of each stream. A
- * stream is a sequence, or a few of its tokens with the keys up to the last of them. */
-struct Stream {
+/* Decode splits the keys (split-KV). Its work is a list of KV tiles: for each decode tile and KV
+ * head, each span that is seen. A decode tile is a sequence's few rows, or some of them with the
+ * keys up to the last. */
+struct DecodeTile {
     Sequence seq;
     int spans;       /* for each head; a head that sees fewer ends with empty ones */
     int first_state; /* in Plan::states; -1 if there was no room, so that it may not be cut */
-    int64_t first_unit;
+    int64_t first_kv_tile;
 };
 
-/* Where one block's stretch of that line starts. */
-struct Stretch {
-    int stream, head, index, units;
+/* One block's equal part of that list: where it starts, and how many KV tiles it has. */
+struct WorkItem {
+    int decode_tile, head, index, kv_tiles;
     int skip; /* the head's spans before this one, with those that its mask hides */
 };
 
-/* A head that was cut, and so is left as `count` states for each of its rows. */
+/* A head that several work items share, and that so is left as `count` states for each of its rows.
+ */
 struct Merge {
     Sequence seq;
     int head, first_state, count;
 };
 
-struct RowTile {
+struct PrefillTile {
     Sequence seq;
     int first_row; /* the others follow at Attention::row_step */
 };
 
 /* The parts of the workspace. */
 struct Plan {
-    int n_stretches, n_states;
-    Stretch *stretches;
-    Stream *streams;
+    int n_items, n_states;
+    WorkItem *items;
+    DecodeTile *decode_tiles;
     int *seen_spans; /* for each sequence, under a block-sparse mask */
-    int *n_merges, *n_tiles;
+    int *n_merges, *n_prefill_tiles;
     Merge *merges;
-    RowTile *tiles;
-    float *states; /* [n_states][head_dim + 4]: o, m, l. By stream, KV head, span and row */
+    PrefillTile *prefill_tiles;
+    float *states; /* [n_states][head_dim + 4]: o, m, l. By decode tile, KV head, span and row */
 };
 
 struct Attention {

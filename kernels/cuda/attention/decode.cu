@@ -1,7 +1,7 @@
-/* Attention for streams of at most 16 rows for a KV head. See attention.cuh for the maths and
+/* Attention for tiles of at most 16 rows for a KV head. See attention.cuh for the maths and
  * the order.
  *
- * Launch: the plan gives every block an equal stretch of the line of spans, whatever the sequences'
+ * Launch: the plan gives every block an equal work item, whatever the sequences'
  *         lengths. Four warps share a span: each scores 32 of its keys, and then multiplies all of
  *         p by a quarter of v's columns. The next K loads behind the softmax, and the next V behind
  *         the scores.
@@ -43,10 +43,10 @@ struct Shared {
     float4 sums[2][32];       /* for each row of each lane, from each warp */
 };
 
-/* A unit of the line. */
-struct Unit {
-    Stream of;
-    int stream, head, index; /* among the head's spans */
+/* One span of one KV head, for one decode tile. */
+struct KvTile {
+    DecodeTile of;
+    int decode_tile, head, index; /* among the head's spans */
 
     __device__ __forceinline__ int rows(const Attention &a) const
     {
@@ -62,14 +62,15 @@ struct Unit {
     }
 };
 
-/* Moves along the line, and knows which span a unit stands for. */
+/* Moves along the list of KV tiles, and knows which span each stands for. */
 template <bool PLAIN>
-struct Cursor : Unit {
+struct Cursor : KvTile {
     SpanWalk walk;
     Seen seen;
 
-    __device__ __forceinline__ Cursor(const Attention &a, const Stream &in, const Stretch &start)
-        : Unit{in, start.stream, start.head, start.index},
+    __device__ __forceinline__ Cursor(const Attention &a, const DecodeTile &in,
+                                      const WorkItem &start)
+        : KvTile{in, start.decode_tile, start.head, start.index},
           walk(a.mask, Viewers(a, in.seq, head, 0, DECODE_ROWS, 1), start.skip)
     {
         find_span(a);
@@ -81,9 +82,9 @@ struct Cursor : Unit {
             return find_span(a);
         if (++head == a.heads.kv_heads) {
             head = 0;
-            of = a.plan.streams[++stream];
+            of = a.plan.decode_tiles[++decode_tile];
         }
-        *this = Cursor(a, of, {stream, head, 0, 0, 0});
+        *this = Cursor(a, of, {decode_tile, head, 0, 0, 0});
     }
 
     template <int D>
@@ -133,7 +134,7 @@ struct Partial {
             o[i / 8][i % 8] = folds[i % 4 / 2](o[i / 8][i % 8], span.o[i / 8][i % 8]);
     }
 
-    __device__ __forceinline__ void save(const Attention &a, const Unit &at) const
+    __device__ __forceinline__ void save(const Attention &a, const KvTile &at) const
     {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -150,7 +151,7 @@ struct Partial {
     }
 
     template <class T>
-    __device__ __forceinline__ void store(const Attention &a, const Unit &at) const
+    __device__ __forceinline__ void store(const Attention &a, const KvTile &at) const
     {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -165,7 +166,7 @@ struct Partial {
 };
 
 template <int D>
-__device__ __forceinline__ void load_queries(const Attention &a, const Unit &at, Padded<D> to)
+__device__ __forceinline__ void load_queries(const Attention &a, const KvTile &at, Padded<D> to)
 {
     const int row = threadIdx.x / 8;
     const Query mine(a, at.of.seq, at.head, row);
@@ -175,7 +176,7 @@ __device__ __forceinline__ void load_queries(const Attention &a, const Unit &at,
 }
 
 template <int D, bool PLAIN>
-__device__ __forceinline__ RowMasks<PLAIN> masks_of(const Attention &a, const Unit &at)
+__device__ __forceinline__ RowMasks<PLAIN> masks_of(const Attention &a, const KvTile &at)
 {
     RowMasks<PLAIN> masks;
 
@@ -273,15 +274,15 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? 3 : 2)
     const Padded<D> q = {shared_address(shared.q)};
     const SpanTile<D> k = {shared_address(shared.k)}, v = {shared_address(shared.v)};
     const uint64_t policy = l2_policy(true);
-    const Stretch stretch = a.plan.stretches[blockIdx.x];
+    const WorkItem item = a.plan.items[blockIdx.x];
 
     pdl_launch_dependents();
-    if (stretch.units == 0) {
+    if (item.kv_tiles == 0) {
         if (blockIdx.x == 0)
             pdl_wait();
         return;
     }
-    Cursor<PLAIN> at(a, a.plan.streams[stretch.stream], stretch);
+    Cursor<PLAIN> at(a, a.plan.decode_tiles[item.decode_tile], item);
     Keys<D> keys = at.keys<D>(a);
     keys.prefetch(a, a.cache.k);
     keys.prefetch(a, a.cache.v);
@@ -295,7 +296,7 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? 3 : 2)
     RowMasks<PLAIN> masks = masks_of<D, PLAIN>(a, at);
     Partial<D> total;
     bool leads = at.index == 0;
-    for (int left = stretch.units; left > 0; left--) {
+    for (int left = item.kv_tiles; left > 0; left--) {
         Cursor<PLAIN> next = at;
         Partial<D> span;
         float s[16] = {};
@@ -354,7 +355,7 @@ void attend_decode(Device &d, lks_dtype dtype, const Attention &a)
             d.fail(LKS_EUNSUPPORTED,
                    "head size %d needs %zu KiB of shared memory, and this GPU has %zu KiB", D,
                    sizeof(Shared<D>) / 1024, d.max_shared / 1024);
-        d.launch("decode attention", {a.plan.n_stretches, THREADS, shared},
+        d.launch("decode attention", {a.plan.n_items, THREADS, shared},
                  a.plain() ? LKS_FOR_DTYPE(dtype, decode_attention<T, D, true>)
                            : LKS_FOR_DTYPE(dtype, decode_attention<T, D, false>),
                  a);

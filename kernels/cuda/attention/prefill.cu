@@ -13,8 +13,8 @@ namespace
 constexpr int THREADS = 2 * PREFILL_ROWS;
 
 template <class T, int D>
-__device__ __forceinline__ void attend_tile(const Attention &a, const RowTile &tile, int kv_head,
-                                            SpanTile<D> k, SpanTile<D> v)
+__device__ __forceinline__ void attend_tile(const Attention &a, const PrefillTile &tile,
+                                            int kv_head, SpanTile<D> k, SpanTile<D> v)
 {
     const bool loads_k = threadIdx.x < SPAN;
     const auto load = [&](Seen seen) {
@@ -76,7 +76,8 @@ __global__ void __launch_bounds__(THREADS) prefill_attention(const __grid_consta
 
     pdl_launch_dependents();
     pdl_wait();
-    each_row_tile(a, [&](const RowTile tile, int head) { attend_tile<T>(a, tile, head, k, v); });
+    each_prefill_tile(
+        a, [&](const PrefillTile tile, int head) { attend_tile<T>(a, tile, head, k, v); });
 }
 
 } // namespace

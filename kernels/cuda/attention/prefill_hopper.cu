@@ -1,5 +1,5 @@
 /* Prefill attention on wgmma, for head sizes 64 and 128. See attention.cuh for the maths and the
- * order; attention_prefill.cu is its portable twin.
+ * order; prefill.cu is its portable twin.
  *
  * Launch: persistent blocks of three warpgroups. One gathers K and V from their pages into a ring
  *         of swizzled tiles. It uses cp.async, which takes any page size and can write zeros past
@@ -67,7 +67,7 @@ struct Ring {
 template <int D>
 __device__ __forceinline__ void produce(const Attention &a, Ring<D> ring)
 {
-    each_row_tile(a, [&](const RowTile tile, int kv_head) {
+    each_prefill_tile(a, [&](const PrefillTile tile, int kv_head) {
         SpanWalk spans = spans_of(a, tile, kv_head);
         Seen seen = spans.next(a.mask);
         Keys<D> keys(a, tile.seq, kv_head, seen.span, seen.halves);
@@ -120,7 +120,7 @@ __device__ __forceinline__ void consume(const Attention &a, Ring<D> ring, int gr
 {
     if (group == 1)
         arrive_named(1, CONSUMERS);
-    each_row_tile(a, [&](const RowTile tile, int kv_head) {
+    each_prefill_tile(a, [&](const PrefillTile tile, int kv_head) {
         pdl_wait();
         PrefillRows<T, D, PLAIN> rows(a, tile, kv_head);
 

@@ -10,19 +10,20 @@ namespace lks
 /* Calls f(tile, kv_head) for this block's share. A sequence's tiles are listed longest first, and
  * the blocks take them back and forth, which evens out their loads. */
 template <class F>
-__device__ __forceinline__ void each_row_tile(const Attention &a, F f)
+__device__ __forceinline__ void each_prefill_tile(const Attention &a, F f)
 {
-    const int items = *a.plan.n_tiles * a.heads.kv_heads, blocks = gridDim.x;
+    const int items = *a.plan.n_prefill_tiles * a.heads.kv_heads, blocks = gridDim.x;
 
     for (int first = 0, forth = 1; first < items; first += blocks, forth ^= 1) {
         const int item = first + (forth ? blockIdx.x : blocks - 1 - blockIdx.x);
 
         if (item < items)
-            f(a.plan.tiles[item / a.heads.kv_heads], item % a.heads.kv_heads);
+            f(a.plan.prefill_tiles[item / a.heads.kv_heads], item % a.heads.kv_heads);
     }
 }
 
-__device__ __forceinline__ SpanWalk spans_of(const Attention &a, const RowTile &tile, int kv_head)
+__device__ __forceinline__ SpanWalk spans_of(const Attention &a, const PrefillTile &tile,
+                                             int kv_head)
 {
     return SpanWalk(a.mask,
                     Viewers(a, tile.seq, kv_head, tile.first_row, PREFILL_ROWS, a.row_step));
@@ -35,7 +36,7 @@ struct PrefillRows {
     RowState state[2];
     RowMasks<PLAIN> masks;
 
-    static __device__ __forceinline__ Query query(const Attention &a, const RowTile &tile,
+    static __device__ __forceinline__ Query query(const Attention &a, const PrefillTile &tile,
                                                   int kv_head, int row)
     {
         const int in_tile = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * row;
@@ -43,7 +44,7 @@ struct PrefillRows {
         return Query(a, tile.seq, kv_head, tile.first_row + in_tile * a.row_step);
     }
 
-    __device__ __forceinline__ PrefillRows(const Attention &a, const RowTile &tile, int kv_head)
+    __device__ __forceinline__ PrefillRows(const Attention &a, const PrefillTile &tile, int kv_head)
         : o{}
     {
 #pragma unroll
@@ -87,7 +88,7 @@ struct PrefillRows {
             o[first / 2 + i] = folds[i % 4 / 2](o[first / 2 + i], part[i]);
     }
 
-    __device__ __forceinline__ void store(const Attention &a, const RowTile &tile,
+    __device__ __forceinline__ void store(const Attention &a, const PrefillTile &tile,
                                           int kv_head) const
     {
 #pragma unroll
