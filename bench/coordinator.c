@@ -54,6 +54,7 @@ static bench *start(void)
                                       .max_seqs = SEQS,
                                       .max_step_tokens = STEP_TOKENS,
                                       .page_size = 16,
+                                      .n_groups = 1,
                                       .n_pages = 1 << 15,
                                       .prefix_caching = true};
     bench *b = lks_alloc(1, sizeof *b);

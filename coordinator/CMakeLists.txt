@@ -2,9 +2,10 @@ pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 
 # The engine and the built-in scheduler, which do no I/O.
 add_library(lks_engine STATIC
-            engine/check.c engine/engine.c engine/finish.c engine/id_map.c engine/message.c
-            engine/pace.c engine/pool.c engine/rebuild.c engine/replay.c engine/script.c
-            engine/rounds.c engine/sampling.c engine/sequence.c engine/step.c
+            engine/check.c engine/draft_length.c engine/engine.c engine/finish.c engine/id_map.c
+            engine/message.c engine/rounds.c engine/sampling.c engine/sequence.c engine/step.c
+            engine/cache/groups.c engine/cache/pool.c engine/cache/prefix.c
+            engine/replay/rebuild.c engine/replay/replay.c engine/replay/script.c
             scheduler.c scheduler_policy.c scheduler_queue.c scheduler_shares.c)
 target_link_libraries(lks_engine PUBLIC lks_base lks_proto PRIVATE PkgConfig::XXHASH)
 

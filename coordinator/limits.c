@@ -3,7 +3,6 @@
 #include "base/log.h"
 #include "base/tree.h"
 #include "coordinator/engine/engine.h"
-#include "coordinator/engine/window.h"
 
 enum {
     DEFAULT_PAGE_SIZE = 16,
@@ -96,9 +95,16 @@ lks_status lks_limits_choose(const lks_options *options, const lks_assets *asset
         .max_step_tokens = step_tokens,
         .page_size = given_or(options->block_size, DEFAULT_PAGE_SIZE),
         .prefix_caching = !options->no_prefix_caching,
-        .window = assets->config.cache_groups[0].window,
+        .n_groups = assets->config.n_cache_groups,
         .speculation = speculation,
     };
+    for (int32_t g = 0; g < out->n_groups; g++)
+        out->windows[g] = assets->config.cache_groups[g].window;
+    if (options->num_gpu_blocks_override > MAX_CACHE_TOKENS / out->page_size / out->n_groups)
+        return lks_fail(err, LKS_EINVAL,
+                        "--num-gpu-blocks-override must be from 1 to %d for this model, not %d",
+                        MAX_CACHE_TOKENS / out->page_size / out->n_groups,
+                        options->num_gpu_blocks_override);
     if (positions && options->max_model_len > positions)
         return lks_fail(err, LKS_EINVAL,
                         "--max-model-len is %d, but the model's config allows at most %d",
@@ -117,8 +123,9 @@ lks_status lks_limits_fit(const lks_options *options, bool cuda, uint64_t max_pa
                           lks_engine_config *config, lks_error *err)
 {
     const uint64_t most = (uint64_t)(DEFAULT_MAX_CACHE_TOKENS / config->page_size);
+    const int32_t by_memory = lks_whole_pages(config, (int32_t)LKS_MIN(max_pages, most));
 
-    config->n_pages = given_or(options->num_gpu_blocks_override, (int)LKS_MIN(max_pages, most));
+    config->n_pages = config->n_groups * given_or(options->num_gpu_blocks_override, by_memory);
 
     const int32_t room = lks_cache_room(config);
 

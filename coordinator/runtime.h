@@ -1,8 +1,8 @@
 /* A started group of workers and the engine that mirrors it. It moves steps out and their reports
  * back, for whichever scheduler drives the engine. One thread only.
  *
- * When the workers fail, it starts new ones and replays what they held (engine/replay.h), all
- * inside lks_runtime_receive and without blocking. Its owner sees only a slow step.
+ * When the workers fail, it starts new ones and replays what they held (engine/replay/replay.h),
+ * all inside lks_runtime_receive and without blocking. Its owner sees only a slow step.
  *
  * After a failure of any call, a runtime is only good for stopping. */
 #pragma once

@@ -114,7 +114,7 @@ static void look_for_culprit(lks_runtime *rt)
     if (!again)
         return;
     lks_warn("failing sequence %" PRIu64 ": the workers failed twice with it alone", id);
-    lks_engine_doom(rt->engine, id);
+    lks_engine_poison(rt->engine, id);
     if (h->excuses++ < MAX_EXCUSES)
         h->counted.count -= (size_t)h->unexplained;
     h->unexplained = 0;

@@ -306,7 +306,7 @@ void lks_runtime_log(const lks_runtime *rt)
              rt->device, rt->fingerprint);
     lks_info("weights %.2f GB, KV cache %.2f GB (%d tokens), context %d",
              1e-9 * (double)weight_bytes, 1e-9 * (double)page_bytes * c->n_pages,
-             c->n_pages * c->page_size, c->max_model_len);
+             lks_whole_pages(c, c->n_pages) * c->page_size, c->max_model_len);
     lks_generation_log(&rt->assets->config);
     if (c->speculation.tokens)
         lks_info("%s drafts %s%d token%s a round, accepted by %s",

@@ -10,7 +10,7 @@
 
 #include "base/host.h"
 #include "base/mem.h"
-#include "coordinator/engine/replay.h"
+#include "coordinator/engine/replay/replay.h"
 #include "coordinator/runtime.h"
 
 /* Each but the last ends with a report. The group is at the stage of its slowest rank. */

@@ -1,7 +1,7 @@
 /* A plan is made in three passes, in the order that scheduler_shares.h gives:
  *
  *   1. Running jobs claim pages for the tokens that they have, and take them from the last if
- *      need be. With a sliding window, they claim at most a window and the steps in flight.
+ *      need be. In a windowed cache group, they claim at most a window and the steps in flight.
  *   2. Waiting jobs start, in free room or in that of jobs which must give way to them.
  *   3. Every job gets a token, and the rest are dealt to the prefills.
  *
@@ -10,8 +10,6 @@
 #include "coordinator/scheduler_policy.h"
 
 #include <assert.h>
-
-#include "coordinator/engine/window.h"
 
 enum {
     /* A job starts only if all could then grow by this many tokens. Filling the cache to the brim
@@ -36,26 +34,26 @@ typedef struct {
     int64_t headroom;             /* of `pages`, those kept for growth */
 } planner;
 
-static int32_t pages_for(const planner *p, int32_t tokens)
-{
-    return (tokens + p->config->page_size - 1) >> __builtin_ctz((unsigned)p->config->page_size);
-}
-
-/* How far a job may compute, and how far its pages must then reach. */
+/* How far a job may compute now, and what it claims for that and for the rest of its tokens. */
 typedef struct {
-    int32_t length, reach;
+    int32_t length;
+    int32_t reach; /* with the drafts */
+    int32_t pages; /* besides those that it holds */
 } extent;
 
-/* Towards `length`, while it has `behind` pages behind its window. It stops short of the end unless
- * the drafts fit too. */
-static extent furthest(const planner *p, int32_t length, int32_t lookahead, int32_t behind)
+/* Towards `length`. It stops short of the end unless the drafts fit too. */
+static extent furthest(const planner *p, const lks_footprint *held, int32_t length,
+                       int32_t lookahead)
 {
-    const int64_t room = ((int64_t)behind + p->most_held) * p->config->page_size;
+    const int64_t limit = lks_write_limit(p->config, held);
+    const int32_t reach = length + lookahead;
 
-    if (length + lookahead <= room)
-        return (extent){length, length + lookahead};
-    length = (int32_t)LKS_MIN(length - 1, room);
-    return (extent){length, length};
+    if (reach <= limit)
+        return (extent){length, reach, lks_pages_to_reach(p->config, held, reach)};
+
+    const int32_t stop = (int32_t)LKS_MIN(length - 1, limit);
+
+    return (extent){stop, stop, lks_pages_to_reach(p->config, held, length - 1)};
 }
 
 static lks_sequence_info look_up(const planner *p, const lks_job *job)
@@ -75,16 +73,20 @@ static int32_t headroom_for(const planner *p, const lks_job *job, int32_t length
     const lks_job_request *request = job->request;
     const int32_t to_go = request->prompt_length + request->sampling->max_tokens - 1 - length;
 
-    return pages_for(p, length + LKS_MIN(LKS_MAX(to_go, 0) / 2, HEADROOM)) - pages_for(p, length);
+    return (int32_t)lks_pages_needed(p->config, lks_table_length(p->config, length),
+                                     length + LKS_MIN(LKS_MAX(to_go, 0) / 2, HEADROOM));
 }
 
-/* Notes what a job weighs, once its pages reach so far. */
-static void note_pages(const planner *p, lks_job *job, int32_t reach, int32_t behind)
+/* Notes what a job weighs, once it has the pages that it claims. */
+static void note_pages(const planner *p, lks_job *job, const lks_footprint *held, extent e)
 {
     const int32_t in_prompt = job->request->prompt_length / p->config->page_size;
+    lks_footprint output = {.length = lks_table_length(p->config, e.reach)};
 
-    job->pages = pages_for(p, reach) - behind;
-    job->output_pages = pages_for(p, reach) - LKS_MAX(in_prompt, behind);
+    for (int32_t g = 0; g < p->config->n_groups; g++)
+        output.behind[g] = LKS_MAX(in_prompt, held->behind[g]);
+    job->pages = (int32_t)lks_pages_held(p->config, held) + e.pages;
+    job->output_pages = (int32_t)lks_pages_held(p->config, &output);
 }
 
 static void give_token(planner *p, lks_job *job)
@@ -129,8 +131,8 @@ static void claim_pages(planner *p)
     for (size_t i = 0; i < ranked->count; i++) {
         lks_job *job = ranked->items[i];
         const lks_sequence_info info = look_up(p, job);
-        const extent e = furthest(p, info.computed + info.left, info.lookahead, info.pages_behind);
-        const int32_t need = LKS_MAX(pages_for(p, e.reach) - info.pages_behind - info.n_pages, 0);
+        const extent e = furthest(p, &info.held, info.computed + info.left, info.lookahead);
+        const int32_t need = e.pages;
 
         if (need > p->pages && !is_short) {
             is_short = true;
@@ -148,7 +150,7 @@ static void claim_pages(planner *p)
         job->forked = false;
         p->pages -= job->claimed;
         p->headroom += job->headroom;
-        note_pages(p, job, e.reach, info.pages_behind);
+        note_pages(p, job, &info.held, e);
         if (job->left > 0)
             give_token(p, job);
         if (runs && job->confirmed < job->request->prompt_length)
@@ -175,13 +177,13 @@ static bool scores_prompt(const lks_job *job)
     return job == job->request->jobs && job->request->sampling->prompt_logprobs >= 0;
 }
 
-/* Whether a running job's window has yet to pass what a fork at the prompt's end needs. */
+/* Whether a running job's windows have yet to pass what a fork at the prompt's end needs. */
 static bool keeps_prompt(const planner *p, const lks_job *job)
 {
     lks_sequence_info info;
 
     return !lks_engine_sequence(p->policy->engine, job->id, &info) ||
-           info.pages_behind <= lks_pages_behind(p->config, info.prompt_length - 1);
+           lks_can_run_from(p->config, &info.held, info.prompt_length - 1);
 }
 
 /* A running choice of the same request, if the prompt has a full page to share. */
@@ -229,14 +231,13 @@ static start plan_start(const planner *p, lks_job *job, lks_job *sibling)
     }
     s.computed = match.tokens;
 
-    const int32_t behind = lks_pages_behind(p->config, s.computed);
-    const extent e = furthest(p, s.length, lookahead, behind);
-    const int32_t pages =
-        pages_for(p, e.reach) - match.tokens / p->config->page_size + match.idle_pages;
+    const lks_footprint shared = lks_footprint_at(p->config, s.computed);
+    const extent e = furthest(p, &shared, s.length, lookahead);
+    const int32_t pages = e.pages + match.idle_pages;
 
     s.length = e.length;
     job->reserved = LKS_MIN(pages + headroom_for(p, job, s.length), p->most_held);
-    note_pages(p, job, e.reach, behind);
+    note_pages(p, job, &shared, e);
     return s;
 }
 
@@ -463,16 +464,14 @@ lks_plan lks_policy_plan(lks_policy *policy)
 {
     const lks_engine_config *config = lks_engine_get_config(policy->engine);
     const lks_engine_load load = lks_engine_get_load(policy->engine);
-    const int64_t unconfirmed =
-        (int64_t)LKS_MAX_IN_FLIGHT * (config->max_step_tokens + config->speculation.tokens);
+    const int32_t longest = config->max_model_len + config->speculation.tokens;
     planner p = {.policy = policy,
                  .config = config,
                  .step = load.steps,
                  .tokens = config->max_step_tokens,
                  .slots = policy->shares.slots - (int32_t)policy->running.count,
                  .pages = load.available_pages,
-                 .most_held =
-                     (int32_t)LKS_MIN(config->n_pages, lks_window_pages(config, unconfirmed)),
+                 .most_held = lks_pages_to_reach(config, &(lks_footprint){0}, longest),
                  .sendable = lks_max_sent_tokens(config)};
 
     policy->preempts.count = policy->admits.count = policy->samplings.count = 0;

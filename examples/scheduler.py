@@ -68,7 +68,7 @@ class Scheduler:
         return min(-(-(job.length + self.unheard) // self.page_size), self.total_pages)
 
     def window_chunk(self) -> int | None:
-        """The tokens that fit beside a job that relies on its sliding window, if one is running.
+        """The tokens that fit beside a job that relies on sliding windows, if one is running.
 
         Such a job is charged the whole cache, so it is alone. It frees pages only as results come.
         """
@@ -77,9 +77,14 @@ class Scheduler:
             return None  # Without a window, the server allows no longer context.
         if all(self.pages(job) < self.total_pages for job in self.running):
             return None
-        # A page more, as the window may start inside one, and a token each for forks and drafts.
-        window = max(info.sliding_window, self.page_size) + self.page_size + 2
-        return max(cache - window - info.lookahead_tokens, 1)
+        length = max(job.length for job in self.running) + self.unheard
+        # A page more, as a window may start inside one, and a token each for forks and drafts.
+        held = [
+            min(max(window, self.page_size) + self.page_size + 2, length) if window else length
+            for window in info.cache_group_windows
+        ]
+        # Each cache group has an equal part of every page, and the chunk may end inside one.
+        return max(cache - sum(held) // len(held) - self.page_size - info.lookahead_tokens, 1)
 
     def preempt_last(self, step: pb.StepRequest) -> int:
         """Takes the worst running job off the device, and returns the pages that this frees."""

@@ -266,7 +266,8 @@ static json_t *memory_json(const lks_runtime *rt)
     }
     return json_pack("{sI sI sI si si}", "budget_bytes", (json_int_t)budget, "weight_bytes",
                      (json_int_t)weights, "cache_bytes", (json_int_t)cache, "pages",
-                     rt->capacity.n_pages, "page_size", rt->capacity.page_size);
+                     lks_whole_pages(&rt->capacity, rt->capacity.n_pages), "page_size",
+                     rt->capacity.page_size);
 }
 
 static void report_setting(bench *b, const lks_options *options)

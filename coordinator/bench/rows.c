@@ -102,7 +102,7 @@ bool lks_row_fits(const lks_runtime *rt, lks_bench_row row, lks_error *reason)
 {
     const lks_engine_config *c = &rt->capacity;
     const int32_t length = row.tokens + 1 + (row.sequences ? decode_reach(rt) : 0);
-    const int64_t pages = (int64_t)row.sequences * LKS_CEIL_DIV(length, c->page_size);
+    const int64_t pages = row.sequences * lks_pages_needed(c, 0, length);
 
     if (length > c->max_model_len)
         lks_error_set(reason, LKS_EFULL, "the context is at most %d", c->max_model_len);
@@ -110,7 +110,8 @@ bool lks_row_fits(const lks_runtime *rt, lks_bench_row row, lks_error *reason)
         lks_error_set(reason, LKS_EFULL, "a step has at most %d sequences",
                       LKS_MIN(c->max_seqs, c->max_step_tokens));
     else if (pages > c->n_pages)
-        lks_error_set(reason, LKS_EFULL, "the KV cache holds %d tokens", c->n_pages * c->page_size);
+        lks_error_set(reason, LKS_EFULL, "the KV cache holds %d tokens",
+                      lks_whole_pages(c, c->n_pages) * c->page_size);
     else if (row.sequences && decode_prompt(rt, row) == 0)
         lks_error_set(reason, LKS_EINVAL, "the context must be over %d",
                       decode_reach(rt) + WARM_UP_STEPS);

@@ -62,8 +62,9 @@ static lks_status check_vacated(checker *c, const char *verb, const uint64_t *id
 
         LKS_TRY(claim(c, verb, ids[i], &seq, err));
         c->slots.have += seq->slot != LKS_NO_SLOT;
-        for (int32_t j = seq->behind; j < seq->n_pages; j++)
-            c->pages.have += lks_pool_try(c->engine->pool, seq->pages[j], -1);
+        for (int32_t g = 0; g < seq->config->n_groups; g++)
+            for (int32_t j = seq->held.behind[g]; j < seq->held.length; j++)
+                c->pages.have += lks_pool_try(c->engine->pool, seq->tables[g][j], -1);
     }
     return LKS_OK;
 }
@@ -84,8 +85,8 @@ static void credit_releases(checker *c)
         c->live_tokens.have += lks_engine_find(c->engine, c->plan->releases[i])->max_length;
 }
 
-/* Makes a new sequence known, or destroys it. The bounds cannot wait for the end of the check, by
- * when the memory would be taken. */
+/* Makes a new sequence known, or destroys it. The bounds on host memory are checked at once: by
+ * the end of the check, a plan's sequences would have taken that memory. */
 static lks_status add_sequence(checker *c, lks_sequence *seq, lks_error *err)
 {
     spend(&c->live, seq, 1);
@@ -95,7 +96,7 @@ static lks_status add_sequence(checker *c, lks_sequence *seq, lks_error *err)
         lks_sequence_destroy(seq);
         return LKS_EFULL;
     }
-    seq->doomed = lks_in_doomed_family(c->engine, seq);
+    seq->poisoned = lks_of_poison_request(c->engine, seq);
     lks_id_map_add(&c->engine->sequences, seq->id, seq);
     c->engine->live_tokens += seq->max_length;
     return LKS_OK;
@@ -109,10 +110,9 @@ static lks_status add_admit(checker *c, const lks_plan_admit *admit, lks_error *
     LKS_TRY(check_unused(c, admit->id, err));
     if (lks_sampling_check(admit->sampling, admit->prompt, admit->n_prompt, config, err) != LKS_OK)
         return lks_error_wrap(err, SEQUENCE, admit->id);
-    return add_sequence(c,
-                        lks_sequence_create(admit->id, admit->prompt, length, length,
-                                            admit->sampling, config->page_size),
-                        err);
+    return add_sequence(
+        c, lks_sequence_create(config, admit->id, admit->prompt, length, length, admit->sampling),
+        err);
 }
 
 static lks_status check_parent(const checker *c, const lks_plan_fork *fork,
@@ -137,6 +137,7 @@ static lks_status check_parent(const checker *c, const lks_plan_fork *fork,
 
 static lks_status add_fork(checker *c, const lks_plan_fork *fork, lks_error *err)
 {
+    const lks_engine_config *config = &c->engine->config;
     const lks_sequence *parent = lks_engine_find(c->engine, fork->parent);
     lks_sampling sampling;
     lks_sequence *seq;
@@ -152,14 +153,16 @@ static lks_status add_fork(checker *c, const lks_plan_fork *fork, lks_error *err
         sampling.seed = fork->seed;
     sampling.choice = fork->choice;
     sampling.prompt_logprobs = -1;
-    seq = lks_sequence_create(fork->id, parent->tokens, parent->prompt_length + fork->n_output,
-                              parent->prompt_length, &sampling, parent->page_size);
+    seq = lks_sequence_create(config, fork->id, parent->tokens,
+                              parent->prompt_length + fork->n_output, parent->prompt_length,
+                              &sampling);
     seq->fork = c->engine->plans;
     seq->computed = LKS_MIN(parent->computed, seq->length - 1);
-    seq->behind = lks_pages_behind(&c->engine->config, seq->computed);
-    if (seq->behind < parent->behind)
-        seq->computed = seq->behind = 0;
-    spend(&c->pages, seq, seq->computed % seq->page_size != 0);
+    if (!lks_can_run_from(config, &parent->held, seq->computed))
+        seq->computed = 0;
+    /* It shares the full pages, and needs its own copy of a partial one. */
+    spend(&c->pages, seq,
+          lks_pages_needed(config, seq->computed / config->page_size, seq->computed));
     return add_sequence(c, seq, err);
 }
 
@@ -189,11 +192,11 @@ static lks_status check_run(checker *c, const lks_plan_run *asked, lks_flight_ru
     spend(&c->tokens, seq, asked->n_tokens);
 
     *run = (lks_flight_run){.seq = seq, .start = seq->computed};
-    if (lks_sequence_left(seq) == 0 || seq->doomed)
+    if (lks_sequence_left(seq) == 0 || seq->poisoned)
         return LKS_OK;
     if (seq->computed == 0) {
-        run->prefix = lks_sequence_find_prefix(seq, c->engine->pool, &c->engine->config);
-        run->start = run->prefix.n_pages * seq->page_size;
+        run->prefix = lks_sequence_find_prefix(seq, c->engine->pool);
+        run->start = run->prefix.pages.length * seq->config->page_size;
     }
     run->n_tokens = LKS_MIN(asked->n_tokens, lks_sequence_goal(seq) - run->start);
     choose_logits(run);
@@ -208,14 +211,14 @@ static lks_status check_run(checker *c, const lks_plan_run *asked, lks_flight_ru
 static void spend_pages(checker *c, const lks_flight_run *run)
 {
     const lks_sequence *seq = run->seq;
-    const lks_link *link = run->prefix.last;
-    const int32_t reach =
-        lks_sequence_reach(seq, run->start + run->n_tokens, run->n_drafts, &c->engine->config);
-    const int32_t held = LKS_MAX(seq->n_pages, lks_sequence_pages(seq, run->start));
+    const int32_t reach = lks_sequence_reach(seq, run->start + run->n_tokens, run->n_drafts);
+    /* A fork or a prefix hit of this plan does not hold its pages yet. */
+    const int32_t length = LKS_MAX(seq->held.length, lks_table_length(seq->config, run->start));
 
-    for (int32_t i = run->prefix.behind; i < run->prefix.n_pages; i++, link = link->parent)
-        spend(&c->pages, seq, -lks_pool_try(c->engine->pool, link->page, 1));
-    spend(&c->pages, seq, LKS_MAX(lks_sequence_pages(seq, reach) - held, 0));
+    for (lks_prefix_cursor hit = lks_prefix_pages(seq->config, &run->prefix);
+         lks_prefix_next(&hit);)
+        spend(&c->pages, seq, -lks_pool_try(c->engine->pool, hit.page, 1));
+    spend(&c->pages, seq, lks_pages_needed(seq->config, length, reach));
 }
 
 static lks_status check_runs(checker *c, lks_flight *flight, lks_error *err)
@@ -226,11 +229,25 @@ static lks_status check_runs(checker *c, lks_flight *flight, lks_error *err)
     LKS_RESERVE(flight, n + 1);
     for (size_t i = 0; i < n; i++)
         LKS_TRY(check_run(c, &c->plan->runs[i], &flight->items[i], err));
-    *lks_engine_paced(engine, engine->load.steps + 1) = lks_rounds_choose(engine, flight->items, n);
+    *lks_engine_draft_stats(engine, engine->load.steps + 1) =
+        lks_rounds_choose(engine, flight->items, n);
     for (size_t i = 0; i < n; i++)
         if (flight->items[i].n_tokens > 0)
             spend_pages(c, &flight->items[i]);
     return LKS_OK;
+}
+
+/* In the whole pages that the scheduler counts, rounded so that a shortfall stays one. */
+static lks_status check_pages(const checker *c, lks_error *err)
+{
+    const int32_t n_groups = c->engine->config.n_groups;
+    budget whole = c->pages;
+
+    if (whole.need <= whole.have)
+        return LKS_OK;
+    whole.need = LKS_CEIL_DIV(whole.need, n_groups);
+    whole.have /= n_groups;
+    return check_budget(&whole, err);
 }
 
 static lks_status check_plan(checker *c, lks_flight *flight, lks_error *err)
@@ -249,7 +266,7 @@ static lks_status check_plan(checker *c, lks_flight *flight, lks_error *err)
     LKS_TRY(check_budget(&c->tokens, err));
     LKS_TRY(check_budget(&c->slots, err));
     LKS_TRY(check_budget(&c->sent, err));
-    return check_budget(&c->pages, err);
+    return check_pages(c, err);
 }
 
 static void take_back(lks_engine *engine, uint64_t id)

@@ -1,6 +1,23 @@
 /* The engine's life, and what can be asked of it between steps. */
 #include "coordinator/engine/state.h"
 
+static lks_status check_windows(const lks_engine_config *config, lks_error *err)
+{
+    const int32_t widest = config->windows[0];
+
+    for (int32_t g = 0; g < config->n_groups; g++) {
+        const int32_t window = config->windows[g];
+
+        if (window < 0 || (widest > 0 && (window == 0 || window > widest)))
+            return lks_fail(
+                err, LKS_EINVAL,
+                "cache group %d has a window of %d, which is negative or sees more than "
+                "group 0",
+                g, window);
+    }
+    return LKS_OK;
+}
+
 static lks_status check_config(const lks_engine_config *config, lks_error *err)
 {
     const struct {
@@ -14,7 +31,7 @@ static lks_status check_config(const lks_engine_config *config, lks_error *err)
         {"--block-size", config->page_size, 1, LKS_MAX_PAGE_SIZE},
         /* The device numbers the cache's tokens in 32 bits. */
         {"the number of KV pages", config->n_pages, 1, INT32_MAX / LKS_MAX(config->page_size, 2)},
-        {"the sliding window", config->window, 0, INT32_MAX},
+        {"the number of cache groups", config->n_groups, 1, LKS_MAX_CACHE_GROUPS},
         {"--num-speculative-tokens", config->speculation.tokens, 0, LKS_MAX_DRAFTS},
         {"the number of EOS tokens", config->n_eos, 0, LKS_MAX_STOP_IDS},
     };
@@ -26,7 +43,7 @@ static lks_status check_config(const lks_engine_config *config, lks_error *err)
     if (config->page_size & (config->page_size - 1))
         return lks_fail(err, LKS_EINVAL, "--block-size must be a power of two, not %d",
                         config->page_size);
-    return LKS_OK;
+    return check_windows(config, err);
 }
 
 lks_status lks_engine_create(const lks_engine_config *config, lks_engine **out, lks_error *err)
@@ -42,7 +59,7 @@ lks_status lks_engine_create(const lks_engine_config *config, lks_engine **out, 
     for (int32_t i = 0; i < config->n_eos; i++)
         if (config->eos[i] >= 0 && config->eos[i] < config->vocab)
             engine->config.eos[engine->config.n_eos++] = config->eos[i];
-    lks_pace_init(&engine->pace, config->speculation.tokens);
+    lks_draft_length_init(&engine->draft_length, config->speculation.tokens);
     engine->pool = lks_pool_create(config->n_pages, config->page_size);
     engine->free_slots = lks_alloc((size_t)config->max_seqs, sizeof *engine->free_slots);
     for (int32_t slot = config->max_seqs - 1; slot >= 0; slot--)
@@ -68,7 +85,7 @@ void lks_engine_destroy(lks_engine *engine)
     lks_pool_destroy(engine->pool);
     free(engine->free_slots);
     free(engine->results.items);
-    free(engine->picks.items);
+    free(engine->rows.items);
     free(engine);
 }
 
@@ -95,9 +112,9 @@ static bool describe(const lks_engine *engine, const lks_sequence *seq, lks_sequ
                                 .length = seq->length,
                                 .computed = seq->computed,
                                 .left = left,
-                                .lookahead = lks_sequence_reach(seq, end, drafts, config) - end,
-                                .n_pages = seq->n_pages - seq->behind,
-                                .pages_behind = seq->behind};
+                                .lookahead = lks_sequence_reach(seq, end, drafts) - end,
+                                .n_pages = (int32_t)lks_pages_held(config, &seq->held),
+                                .held = seq->held};
     return true;
 }
 
@@ -113,11 +130,10 @@ bool lks_engine_next_sequence(const lks_engine *engine, size_t *cursor, lks_sequ
 
 static lks_match describe_prefix(const lks_engine *engine, lks_prefix prefix)
 {
-    lks_match match = {.tokens = prefix.n_pages * engine->config.page_size};
-    const lks_link *link = prefix.last;
+    lks_match match = {.tokens = prefix.pages.length * engine->config.page_size};
 
-    for (int32_t i = prefix.behind; i < prefix.n_pages; i++, link = link->parent)
-        match.idle_pages += lks_pool_holders(engine->pool, link->page) == 0;
+    for (lks_prefix_cursor c = lks_prefix_pages(&engine->config, &prefix); lks_prefix_next(&c);)
+        match.idle_pages += lks_pool_holders(engine->pool, c.page) == 0;
     return match;
 }
 
@@ -129,13 +145,13 @@ lks_match lks_engine_match_prefix(const lks_engine *engine, const int32_t *token
     const int32_t max_pages = LKS_MAX(length - 1, 0) / page_size;
 
     return describe_prefix(engine,
-                           lks_prefix_find(engine->pool, tokens, max_pages, &engine->config, salt));
+                           lks_prefix_find(engine->pool, &engine->config, tokens, max_pages, salt));
 }
 
 lks_match lks_engine_match_sequence(const lks_engine *engine, uint64_t id)
 {
-    return describe_prefix(engine, lks_sequence_find_prefix(lks_engine_find(engine, id),
-                                                            engine->pool, &engine->config));
+    return describe_prefix(engine,
+                           lks_sequence_find_prefix(lks_engine_find(engine, id), engine->pool));
 }
 
 int32_t lks_engine_own_pages(const lks_engine *engine, uint64_t id)
@@ -143,8 +159,9 @@ int32_t lks_engine_own_pages(const lks_engine *engine, uint64_t id)
     const lks_sequence *seq = lks_engine_find(engine, id);
     int32_t own = 0;
 
-    for (int32_t i = seq->behind; i < seq->n_pages; i++)
-        own += lks_pool_holders(engine->pool, seq->pages[i]) == 1;
+    for (int32_t g = 0; g < engine->config.n_groups; g++)
+        for (int32_t i = seq->held.behind[g]; i < seq->held.length; i++)
+            own += lks_pool_holders(engine->pool, seq->tables[g][i]) == 1;
     return own;
 }
 
@@ -162,6 +179,19 @@ lks_engine_load lks_engine_get_load(const lks_engine *engine)
     return load;
 }
 
+lks_page_counts lks_engine_whole_pages(const lks_engine *engine)
+{
+    const lks_engine_config *config = &engine->config;
+    const lks_pool_counts pool = lks_pool_count(engine->pool);
+    const int32_t total = lks_whole_pages(config, config->n_pages);
+    const int32_t available = lks_whole_pages(config, pool.available);
+
+    return (lks_page_counts){.total = total,
+                             .used = total - available,
+                             .available = available,
+                             .cached = lks_whole_pages_up(config, pool.cached)};
+}
+
 int64_t lks_engine_backlog(const lks_engine *engine)
 {
     const lks_sequence *seq;
@@ -172,9 +202,8 @@ int64_t lks_engine_backlog(const lks_engine *engine)
 
         tokens += left;
         if (left > 0 && seq->computed == 0)
-            tokens -=
-                (int64_t)lks_sequence_find_prefix(seq, engine->pool, &engine->config).n_pages *
-                seq->page_size;
+            tokens -= (int64_t)lks_sequence_find_prefix(seq, engine->pool).pages.length *
+                      engine->config.page_size;
     }
     return tokens;
 }
@@ -195,7 +224,7 @@ void lks_engine_clear_cache(lks_engine *engine)
     lks_sequence *seq;
 
     for (size_t cursor = 0; (seq = lks_id_map_next(&engine->sequences, &cursor));) {
-        seq->sealed = seq->n_pages > 0;
+        seq->uncacheable = seq->held.length > 0;
         seq->published = 0;
     }
     lks_pool_clear(engine->pool);

@@ -6,12 +6,13 @@
  * A sequence is known by the id that its scheduler gave it, from admission until release. It takes
  * a slot, and what the prefix cache has of it, when it first runs. It keeps its slot and pages,
  * even once finished, until it is preempted or released; but a report frees the pages that a
- * sliding window has left behind (window.h). The engine has every confirmed token, so whatever the
- * device holds can be computed again. Sequences without a slot cost host memory alone: the front
- * ends limit their number, or have lks_plan.bounded do it. */
+ * sliding window has left behind (cache/groups.h). The engine has every confirmed token, so
+ * whatever the device holds can be computed again. Sequences without a slot cost host memory alone:
+ * the front ends limit their number, or have lks_plan.bounded do it. */
 #pragma once
 
-#include "coordinator/engine/events.h"
+#include "coordinator/engine/cache/events.h"
+#include "coordinator/engine/cache/groups.h"
 #include "coordinator/engine/sampling.h"
 #include "proto/step.pb-c.h"
 
@@ -50,7 +51,7 @@ typedef struct {
 /* A new sequence with the parent's prompt, parameters and first n_output confirmed output tokens.
  * It shares the full pages that the parent had computed of those before this step, copies the
  * partial one, and is left at least one token to compute. It does not score its prompt.
- * If the parent's window has left a page behind that it would need, it starts with none. */
+ * If a window of the parent's has left a page behind that it would need, it starts with none. */
 typedef struct {
     uint64_t id, parent;
     uint64_t seed;
@@ -89,14 +90,14 @@ typedef struct {
  *     LKS_EFULL      too few pages or slots, or past lks_max_sent_tokens or a bound above
  *     LKS_ESTATE     LKS_MAX_IN_FLIGHT steps are in flight
  *
- * Pages. With pages(n) = ceil(n / page_size), a plan needs at most
+ * Pages. With pages(n) = ceil(n / page_size), a plan needs in each cache group at most
  *
  *     pages(length)                                 for a run of a sequence that holds none
  *     pages(computed + n_tokens) - pages(computed)  for any other run
  *     1                                             for a fork
  *
  * with lks_sequence_info.lookahead more tokens for a run that reaches its sequence's end, and is
- * never short if that sum is within available_pages plus the pages that only its released
+ * never short if the total is within available_pages plus the pages that only its released
  * and preempted sequences hold. Only plans lower available_pages.
  *
  * *step is the message for the workers, valid until the next call. It is NULL if the plan only
@@ -110,7 +111,7 @@ typedef enum {
     LKS_REASON_STOP,      /* its last token is a stop or EOS token */
     LKS_REASON_LENGTH,    /* it has max_tokens */
     LKS_REASON_NONFINITE, /* its logits held a NaN or +inf, or nothing could be sampled */
-    LKS_REASON_FAULT,     /* it kept killing the workers (replay.h); never in a StepDone */
+    LKS_REASON_FAULT,     /* it kept killing the workers (replay/replay.h); never in a StepDone */
 } lks_finish_reason;
 
 /* A sampled token, or a scored one of the prompt. */
@@ -162,10 +163,10 @@ typedef struct {
 
     /* These count the steps in flight, and take every draft in them as rejected. */
     int32_t computed;
-    int32_t left;         /* the most that a run could compute now; 0 if it would be a no-op */
-    int32_t lookahead;    /* drafts that a run of them all may need pages for too */
-    int32_t n_pages;      /* that it holds */
-    int32_t pages_behind; /* that come before those */
+    int32_t left;       /* the most that a run could compute now; 0 if it would be a no-op */
+    int32_t lookahead;  /* drafts that a run of them all may need pages for too */
+    int32_t n_pages;    /* that it holds, in all groups */
+    lks_footprint held; /* where those are in its page tables */
 } lks_sequence_info;
 
 /* False if there is no such sequence. */
@@ -192,6 +193,8 @@ int32_t lks_engine_own_pages(const lks_engine *engine, uint64_t id);
 typedef struct {
     int32_t in_flight;
     int32_t sequences, used_slots;
+
+    /* Pages of the pool. Users are told lks_engine_whole_pages. */
     int32_t used_pages;      /* held by sequences */
     int32_t available_pages; /* all the others: free, or cached and evictable */
     int32_t cached_pages;    /* held or not */
@@ -206,6 +209,13 @@ typedef struct {
 } lks_engine_load;
 
 lks_engine_load lks_engine_get_load(const lks_engine *engine);
+
+typedef struct {
+    int32_t total, used, available, cached;
+} lks_page_counts;
+
+/* The load in whole pages (cache/groups.h). Part of one counts as used, or as cached. */
+lks_page_counts lks_engine_whole_pages(const lks_engine *engine);
 
 /* Tokens that unfinished sequences have yet to compute, less what is cached. Visits them all. */
 int64_t lks_engine_backlog(const lks_engine *engine);

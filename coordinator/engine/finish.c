@@ -20,7 +20,7 @@ bool lks_report_has_shape(const Lks__Wire__StepDone *done, size_t rows)
 /* What a run's rows of logits came to. */
 typedef struct {
     int32_t scores, tokens;
-    bool nonfinite; /* the row after those */
+    bool nonfinite; /* the logits of the row after those were not finite */
 } outcome;
 
 static outcome read_rows(const lks_flight_run *run, const Lks__Wire__StepDone *done)
@@ -73,7 +73,7 @@ static lks_status check_report(const lks_engine *engine, const lks_flight *fligh
     }
     if (!lks_report_has_shape(done, rows) || done->n_accepted != rounds)
         return lks_fail(err, LKS_EWORKER,
-                        "the report of step %" PRIu64 " does not hold its %zu picks", done->number,
+                        "the report of step %" PRIu64 " does not hold its %zu rows", done->number,
                         rows);
     for (size_t i = 0; i < flight->count; i++)
         if (!lks_flight_run_skipped(&flight->items[i]))
@@ -81,22 +81,22 @@ static lks_status check_report(const lks_engine *engine, const lks_flight *fligh
     return LKS_OK;
 }
 
-static void unpack_picks(lks_engine *engine, const Lks__Wire__StepDone *done)
+static void unpack_rows(lks_engine *engine, const Lks__Wire__StepDone *done)
 {
     size_t tops = 0;
 
-    LKS_RESERVE(&engine->picks, done->n_tokens + 1);
+    LKS_RESERVE(&engine->rows, done->n_tokens + 1);
     for (size_t row = 0; row < done->n_tokens; row++) {
-        lks_scored_token *pick = &engine->picks.items[row];
+        lks_scored_token *scored = &engine->rows.items[row];
 
-        *pick = (lks_scored_token){.token = done->tokens[row], .logprob = done->logprobs[row]};
+        *scored = (lks_scored_token){.token = done->tokens[row], .logprob = done->logprobs[row]};
         if (done->n_ranks == 0)
             continue;
-        pick->rank = (int32_t)done->ranks[row];
-        pick->n_top = (int32_t)done->top_counts[row];
-        if (pick->n_top > 0) {
-            pick->top_tokens = done->top_tokens + tops;
-            pick->top_logprobs = done->top_logprobs + tops;
+        scored->rank = (int32_t)done->ranks[row];
+        scored->n_top = (int32_t)done->top_counts[row];
+        if (scored->n_top > 0) {
+            scored->top_tokens = done->top_tokens + tops;
+            scored->top_logprobs = done->top_logprobs + tops;
             tops += done->top_counts[row];
         }
     }
@@ -104,22 +104,25 @@ static void unpack_picks(lks_engine *engine, const Lks__Wire__StepDone *done)
 
 _Static_assert(LKS_MAX_IN_FLIGHT == 2, "a sequence keeps its draft lag for one run back");
 
-/* For a sequence that still has its slot, and whose first `end` tokens are now in its pages. */
+/* Caches the full pages of a sequence whose first `end` tokens are now confirmed, and frees those
+ * behind its windows. It must still have its slot. */
 static void settle_pages(lks_engine *engine, lks_sequence *seq, int32_t end)
 {
     const lks_engine_config *config = &engine->config;
-    /* Under rejection the output depends on the drafts, so a hit must bring all that they need. */
+    /* Under rejection sampling the output depends on the drafts, so a page is cached only once the
+     * draft model has its KV too. */
     const bool needs_drafted = config->speculation.rejection && lks_has_draft_model(config);
     const int32_t lag = seq->in_flight > 1 ? seq->lag_before : seq->draft_lag;
 
-    if (seq->finish != LKS_REASON_NONE) { /* A run in the step behind is dropped. */
+    if (seq->finish != LKS_REASON_NONE) { /* The device drops its run in the next step. */
         seq->computed = end;
         seq->draft_lag = lag;
     }
     lks_sequence_mark(seq, engine->pool, end - lag);
     if (config->prefix_caching && seq->finish != LKS_REASON_NONFINITE)
-        lks_sequence_publish(seq, engine->pool, needs_drafted ? seq->marked * seq->page_size : end);
-    lks_sequence_slide(seq, engine->pool, lks_pages_behind(config, end - 1));
+        lks_sequence_publish(seq, engine->pool,
+                             needs_drafted ? seq->marked * config->page_size : end);
+    lks_sequence_slide(seq, engine->pool, end - 1);
 }
 
 /* Takes in a run that the device carried out. */
@@ -133,14 +136,14 @@ static void confirm(lks_engine *engine, const lks_flight_run *run, const Lks__Wi
 
     result->n_computed = run->n_tokens + gained;
     result->computed = end;
-    result->scores = &engine->picks.items[run->first_row];
+    result->scores = &engine->rows.items[run->first_row];
     result->n_scores = o.scores;
     result->first_score = known - run->n_logits + 1;
     result->tokens = result->scores + o.scores;
     result->n_tokens = o.tokens;
     result->n_drafts = run->n_drafts;
     if (run->n_drafts)
-        result->n_accepted = (int32_t)LKS_MIN(done->accepted[run->place], (uint32_t)o.tokens);
+        result->n_accepted = (int32_t)LKS_MIN(done->accepted[run->index], (uint32_t)o.tokens);
 
     for (int32_t i = 0; i < o.tokens; i++)
         seq->tokens[seq->length++] = result->tokens[i].token;
@@ -158,11 +161,11 @@ static void confirm(lks_engine *engine, const lks_flight_run *run, const Lks__Wi
     settle_pages(engine, seq, end);
 }
 
-static void count_round(lks_pace_step *paced, const lks_result *result)
+static void count_round(lks_draft_stats *stats, const lks_result *result)
 {
-    paced->emitted += result->n_tokens;
-    paced->accepted += result->n_accepted;
-    paced->rejected += result->n_accepted < LKS_MIN(result->n_drafts, result->n_tokens);
+    stats->emitted += result->n_tokens;
+    stats->accepted += result->n_accepted;
+    stats->rejected += result->n_accepted < LKS_MIN(result->n_drafts, result->n_tokens);
 }
 
 void lks_flight_run_end(const lks_flight_run *run)
@@ -180,7 +183,7 @@ lks_status lks_engine_finish(lks_engine *engine, const Lks__Wire__StepDone *done
 {
     const uint64_t oldest = engine->load.steps + 1 - (uint64_t)engine->load.in_flight;
     lks_flight *flight = lks_engine_flight(engine, oldest);
-    lks_pace_step *paced = lks_engine_paced(engine, oldest);
+    lks_draft_stats *stats = lks_engine_draft_stats(engine, oldest);
 
     *results = NULL;
     *n_results = 0;
@@ -189,7 +192,7 @@ lks_status lks_engine_finish(lks_engine *engine, const Lks__Wire__StepDone *done
                         done->number);
     LKS_TRY(check_report(engine, flight, done, err));
 
-    unpack_picks(engine, done);
+    unpack_rows(engine, done);
     LKS_RESERVE(&engine->results, flight->count);
     for (size_t i = 0; i < flight->count; i++) {
         const lks_flight_run *run = &flight->items[i];
@@ -202,17 +205,17 @@ lks_status lks_engine_finish(lks_engine *engine, const Lks__Wire__StepDone *done
                                .prefix_hit = seq->prefix_hit};
         if (!result->skipped)
             confirm(engine, run, done, result);
-        if (seq->doomed && !seq->released && seq->finish == LKS_REASON_NONE) {
+        if (seq->poisoned && !seq->released && seq->finish == LKS_REASON_NONE) {
             seq->finish = LKS_REASON_FAULT;
             result->skipped = false;
         }
         result->finish = seq->finish;
         result->length = seq->length;
-        count_round(paced, result);
+        count_round(stats, result);
         lks_flight_run_end(run);
     }
-    paced->seconds = done->device_seconds;
-    lks_pace_learn(&engine->pace, paced);
+    stats->seconds = done->device_seconds;
+    lks_draft_length_learn(&engine->draft_length, stats);
     *results = engine->results.items;
     *n_results = flight->count;
     flight->count = 0;

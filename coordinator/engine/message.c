@@ -4,11 +4,11 @@
 
 static const float max_bias = 100;
 
-static void push(lks_words *words, int32_t value)
+static void push(lks_u32_list *list, int32_t value)
 {
-    if (words->count == words->capacity)
-        LKS_RESERVE(words, words->count + 1);
-    words->items[words->count++] = (uint32_t)value;
+    if (list->count == list->capacity)
+        LKS_RESERVE(list, list->count + 1);
+    list->items[list->count++] = (uint32_t)value;
 }
 
 void lks_message_start(lks_message *m)
@@ -16,15 +16,17 @@ void lks_message_start(lks_message *m)
     lks__wire__step__init(&m->step);
     m->admits.count = m->admit_list.count = 0;
     m->stop_ids.count = m->bias_tokens.count = m->bias_values.count = 0;
-    m->page_slots.count = m->page_firsts.count = m->page_counts.count = m->pages.count = 0;
+    m->page_slots.count = m->page_groups.count = 0;
+    m->page_firsts.count = m->page_counts.count = m->pages.count = 0;
     m->copy_from.count = m->copy_to.count = 0;
     m->run_slots.count = m->run_tokens.count = m->run_logits.count = 0;
     m->draft_lags.count = m->draft_tokens.count = 0;
     m->rows = 0;
 }
 
-void lks_message_admit(lks_message *m, const lks_sequence *seq, const lks_engine_config *config)
+void lks_message_admit(lks_message *m, const lks_sequence *seq)
 {
+    const lks_engine_config *config = seq->config;
     const lks_sampling *s = seq->sampling;
     Lks__Wire__Admit admit = LKS__WIRE__ADMIT__INIT;
     int n_stop;
@@ -64,13 +66,16 @@ void lks_message_admit(lks_message *m, const lks_sequence *seq, const lks_engine
 
 void lks_message_pages(lks_message *m, const lks_sequence *seq)
 {
-    if (seq->synced == seq->n_pages)
+    if (seq->synced == seq->held.length)
         return;
-    push(&m->page_slots, seq->slot);
-    push(&m->page_firsts, seq->synced);
-    push(&m->page_counts, seq->n_pages - seq->synced);
-    for (int32_t i = seq->synced; i < seq->n_pages; i++)
-        push(&m->pages, i < seq->behind ? 0 : seq->pages[i]);
+    for (int32_t g = 0; g < seq->config->n_groups; g++) {
+        push(&m->page_slots, seq->slot);
+        push(&m->page_groups, g);
+        push(&m->page_firsts, seq->synced);
+        push(&m->page_counts, seq->held.length - seq->synced);
+        for (int32_t i = seq->synced; i < seq->held.length; i++)
+            push(&m->pages, i < seq->held.behind[g] ? 0 : seq->tables[g][i]);
+    }
 }
 
 void lks_message_copy(lks_message *m, int32_t from, int32_t to)
@@ -131,6 +136,7 @@ Lks__Wire__Step *lks_message_end(lks_message *m, uint64_t number, bool profile)
     m->step.profile = profile;
     link_admits(m);
     LINK(m, page_slots);
+    LINK(m, page_groups);
     LINK(m, page_firsts);
     LINK(m, page_counts);
     LINK(m, pages);
@@ -146,11 +152,12 @@ Lks__Wire__Step *lks_message_end(lks_message *m, uint64_t number, bool profile)
 
 void lks_message_free(lks_message *m)
 {
-    void *buffers[] = {
-        m->admits.items,      m->admit_list.items, m->stop_ids.items,    m->bias_tokens.items,
-        m->bias_values.items, m->page_slots.items, m->page_firsts.items, m->page_counts.items,
-        m->pages.items,       m->copy_from.items,  m->copy_to.items,     m->run_slots.items,
-        m->run_tokens.items,  m->run_logits.items, m->draft_lags.items,  m->draft_tokens.items};
+    void *buffers[] = {m->admits.items,      m->admit_list.items,  m->stop_ids.items,
+                       m->bias_tokens.items, m->bias_values.items, m->page_slots.items,
+                       m->page_groups.items, m->page_firsts.items, m->page_counts.items,
+                       m->pages.items,       m->copy_from.items,   m->copy_to.items,
+                       m->run_slots.items,   m->run_tokens.items,  m->run_logits.items,
+                       m->draft_lags.items,  m->draft_tokens.items};
 
     for (size_t i = 0; i < LKS_COUNT(buffers); i++)
         free(buffers[i]);

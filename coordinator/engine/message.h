@@ -4,7 +4,7 @@
 #include "base/mem.h"
 #include "coordinator/engine/sequence.h"
 
-typedef LKS_VEC(uint32_t) lks_words;
+typedef LKS_VEC(uint32_t) lks_u32_list;
 
 /* Zero is ready for use. */
 typedef struct {
@@ -13,27 +13,26 @@ typedef struct {
     LKS_VEC(Lks__Wire__Admit *) admit_list;
     LKS_VEC(int32_t) stop_ids, bias_tokens; /* of all admits, end to end */
     LKS_VEC(float) bias_values;
-    lks_words page_slots, page_firsts, page_counts, pages;
-    lks_words copy_from, copy_to;
-    lks_words run_slots, run_tokens, run_logits;
-    lks_words draft_lags, draft_tokens;
+    lks_u32_list page_slots, page_groups, page_firsts, page_counts, pages;
+    lks_u32_list copy_from, copy_to;
+    lks_u32_list run_slots, run_tokens, run_logits;
+    lks_u32_list draft_lags, draft_tokens;
     int32_t rows; /* of logits, so far */
 } lks_message;
 
 void lks_message_start(lks_message *message);
 
 /* Puts the sequence, as it now is, into its slot. The message borrows its tokens. */
-void lks_message_admit(lks_message *message, const lks_sequence *seq,
-                       const lks_engine_config *config);
+void lks_message_admit(lks_message *message, const lks_sequence *seq);
 
-/* Sends the entries of its page table from seq->synced on. Those behind the window are never read,
+/* Sends the entries of its page tables from seq->synced on. Those behind a window are never read,
  * and name page 0. */
 void lks_message_pages(lks_message *message, const lks_sequence *seq);
 
 void lks_message_copy(lks_message *message, int32_t from, int32_t to);
 void lks_message_run(lks_message *message, int32_t slot, int32_t n_tokens, int32_t n_logits);
 
-/* Makes the last run a round, as all before it are. */
+/* Makes the last run a round. Rounds come first, so every run before it must be one. */
 void lks_message_round(lks_message *message, int32_t n_drafts, const lks_speculation *speculation);
 
 /* The draft model's part in the last run. Either every run has one, or none. */

@@ -1,9 +1,13 @@
 /* Decides which runs of a step are rounds of speculation, and what the draft model computes.
  *
- * A round's length is not known until it is reported, so `computed` counts one token for it, and
- * the sequence holds pages for all of its drafts. The draft model's place is kept as a lag behind
- * `computed`, which the device then knows too. It never sees a round's last draft, so a round
- * leaves a lag of at most 1. Taking it as 1 at worst writes the same keys and values again. */
+ * A round is a run that drafts tokens and verifies them. How many it accepts is not known until it
+ * is reported, so `computed` counts one token for it, and the sequence holds pages for all of its
+ * drafts. For the same reason the draft model's position is kept as a lag behind `computed`: the
+ * device can resolve that before the host can.
+ *
+ * The draft model samples a round's last draft and does not compute its KV. So it is one token
+ * behind after a round that accepts every draft, and level after any other. The engine always takes
+ * the lag to be 1, which at worst computes one token's KV twice, with the same bits. */
 #include "coordinator/engine/state.h"
 
 /* A request's first token is not held up for drafts. */
@@ -12,10 +16,10 @@ static bool can_be_round(const lks_flight_run *run)
     return run->samples && run->start + run->n_tokens > run->seq->prompt_length;
 }
 
-lks_pace_step lks_rounds_choose(const lks_engine *engine, lks_flight_run *runs, size_t n_runs)
+lks_draft_stats lks_rounds_choose(const lks_engine *engine, lks_flight_run *runs, size_t n_runs)
 {
     const lks_speculation *speculation = &engine->config.speculation;
-    lks_pace_step step = {.drafts = speculation->tokens};
+    lks_draft_stats step = {.drafts = speculation->tokens};
 
     if (speculation->tokens == 0)
         return step;
@@ -24,25 +28,26 @@ lks_pace_step lks_rounds_choose(const lks_engine *engine, lks_flight_run *runs, 
         step.prefills |= run->n_tokens > can_be_round(run);
     }
     if (!speculation->rejection && !speculation->fixed)
-        step.drafts = lks_pace_choose(&engine->pace, &step);
+        step.drafts = lks_draft_length_choose(&engine->draft_length, &step);
     for (lks_flight_run *run = runs; run < runs + n_runs; run++)
         run->n_drafts = can_be_round(run) ? step.drafts : 0;
     return step;
 }
 
-/* The draft model cannot catch up exactly from behind a sliding window: it reads stale pages in
- * place of those that are gone. That only makes for worse drafts, so long as all ranks get the
- * same. They might not if two sequences wrote unequal values to a page that they share. */
+/* Shortens the lag of a draft model that would have to start behind group 0's sliding window. It
+ * then reads stale pages in place of the freed ones, which makes its drafts worse and changes no
+ * output. It also skips the shared pages: two sequences could write unequal values to one at the
+ * same time, and the ranks would then disagree on the drafts. */
 static void skip_lost_pages(const lks_engine *engine, lks_sequence *seq)
 {
-    int32_t page = seq->behind;
+    int32_t first = seq->held.behind[0];
 
-    if (lks_pages_behind(&engine->config, seq->computed - seq->draft_lag + 1) >= seq->behind)
+    if (lks_pages_behind(seq->config, 0, seq->computed - seq->draft_lag + 1) >= first)
         return;
-    for (int32_t i = page; i < seq->n_pages; i++)
-        if (lks_pool_holders(engine->pool, seq->pages[i]) > 1)
-            page = i + 1;
-    seq->draft_lag = LKS_MIN(seq->draft_lag, seq->computed - page * seq->page_size);
+    for (int32_t i = first; i < seq->held.length; i++)
+        if (lks_pool_holders(engine->pool, seq->tables[0][i]) > 1)
+            first = i + 1;
+    seq->draft_lag = LKS_MIN(seq->draft_lag, seq->computed - first * seq->config->page_size);
 }
 
 bool lks_rounds_plan_model(const lks_engine *engine, lks_flight *flight)

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/mem.h"
-#include "coordinator/engine/window.h"
+#include "coordinator/engine/cache/groups.h"
 
 lks_sampling lks_sampling_defaults(void)
 {

@@ -5,62 +5,19 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
-#include <string.h>
 
-#include "base/bounds.h"
 #include "base/error.h"
-
-enum { LKS_MAX_CACHE_SALT = 1024 /* bytes */, LKS_MAX_API_KEYS = 32 };
+#include "coordinator/engine/cache/salt.h"
+#include "coordinator/engine/config.h"
 
 /* How each LKS_ECONTEXT begins. Clients such as LiteLLM know the error by these words of OpenAI's.
  */
 #define LKS_CONTEXT_IS "This model's maximum context length is %zu tokens"
 
-/* Speculative decoding. Zero is none. */
-typedef struct {
-    int32_t tokens; /* drafts in a round, at most; up to LKS_MAX_DRAFTS */
-    bool model;     /* a draft model proposes them, and otherwise n-grams do */
-    bool rejection; /* --accept rejection, under which every round has all of its drafts */
-    bool fixed;     /* so do the rounds of --accept match, even at a loss */
-    int32_t spoil;  /* for verify; see lks_propose_args */
-} lks_speculation;
-
-/* Fixed at start-up. The workers were set up with the same values. */
-typedef struct {
-    int32_t vocab; /* valid token ids are below this */
-    int32_t max_model_len;
-    int32_t max_seqs;        /* slots on the device */
-    int32_t max_step_tokens; /* tokens that one step may compute */
-    int32_t page_size, n_pages;
-    bool prefix_caching;
-    int32_t n_eos;
-    int32_t eos[LKS_MAX_STOP_IDS];
-    int32_t window; /* position p sees only the tokens after p - window; 0 if it sees all */
-    lks_speculation speculation;
-} lks_engine_config;
-
-static inline bool lks_has_draft_model(const lks_engine_config *config)
-{
-    return config->speculation.tokens > 0 && config->speculation.model;
-}
-
 typedef struct {
     int32_t token;
     float bias; /* clamped to [-100, 100] on use */
 } lks_token_bias;
-
-/* Sequences share cached pages only if their salts are equal. */
-typedef struct {
-    const char *data; /* the client's: any bytes, or none */
-    size_t size;
-    int32_t api_key; /* the server's part, below LKS_MAX_API_KEYS; it is in no page's hash */
-} lks_salt;
-
-static inline bool lks_salt_equal(lks_salt a, lks_salt b)
-{
-    return a.api_key == b.api_key && a.size == b.size &&
-           (a.size == 0 || memcmp(a.data, b.data, a.size) == 0);
-}
 
 /* The arrays are borrowed: whoever keeps a lks_sampling copies it. */
 typedef struct {
@@ -82,7 +39,7 @@ typedef struct {
     const lks_token_bias *logit_bias;
     size_t n_logit_bias;
     lks_salt cache_salt;
-    uint64_t family; /* shared by the sequences of one request, which are doomed together; or 0 */
+    uint64_t family; /* the id of its request, or 0: see lks_engine_poison */
 } lks_sampling;
 
 /* 16 tokens at temperature 1 with seed 0, and everything else off. */

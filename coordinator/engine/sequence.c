@@ -2,33 +2,35 @@
 
 #include "base/mem.h"
 
-lks_sequence *lks_sequence_create(uint64_t id, const int32_t *tokens, int32_t length,
-                                  int32_t prompt_length, const lks_sampling *sampling,
-                                  int32_t page_size)
+lks_sequence *lks_sequence_create(const lks_engine_config *config, uint64_t id,
+                                  const int32_t *tokens, int32_t length, int32_t prompt_length,
+                                  const lks_sampling *sampling)
 {
+    const int32_t max_length = prompt_length + sampling->max_tokens;
+    const size_t entries = (size_t)lks_table_length(config, max_length + LKS_MAX_DRAFTS);
     lks_sequence *seq = lks_alloc(1, sizeof *seq);
 
-    *seq = (lks_sequence){.id = id,
+    *seq = (lks_sequence){.config = config,
+                          .id = id,
                           .slot = LKS_NO_SLOT,
                           .prompt_length = prompt_length,
                           .length = length,
-                          .max_length = prompt_length + sampling->max_tokens,
+                          .max_length = max_length,
                           .next_score = sampling->prompt_logprobs >= 0 ? 1 : prompt_length,
-                          .page_size = page_size,
                           .sampling = lks_sampling_copy(sampling)};
     /* Left unzeroed, so that room for a long output costs nothing until it is used. */
-    seq->tokens = lks_realloc(NULL, (size_t)seq->max_length, sizeof *seq->tokens);
-    seq->pages =
-        lks_realloc(NULL, (size_t)lks_sequence_pages(seq, seq->max_length + LKS_MAX_DRAFTS),
-                    sizeof *seq->pages);
+    seq->tokens = lks_realloc(NULL, (size_t)max_length, sizeof *seq->tokens);
+    for (int32_t g = 0; g < config->n_groups; g++)
+        seq->tables[g] = lks_realloc(NULL, entries, sizeof *seq->tables[g]);
     memcpy(seq->tokens, tokens, (size_t)length * sizeof *tokens);
     return seq;
 }
 
 void lks_sequence_destroy(lks_sequence *seq)
 {
+    for (int32_t g = 0; g < seq->config->n_groups; g++)
+        free(seq->tables[g]);
     free(seq->tokens);
-    free(seq->pages);
     free(seq->sampling);
     free(seq);
 }
@@ -51,132 +53,151 @@ int32_t lks_sequence_left(const lks_sequence *seq)
     return lks_sequence_goal(seq) - seq->computed;
 }
 
-lks_prefix lks_prefix_find(const lks_pool *pool, const int32_t *tokens, int32_t max_pages,
-                           const lks_engine_config *config, lks_salt salt)
-{
-    lks_prefix prefix = {0};
-    lks_link *link = NULL;
-    int32_t last_gap = 0; /* the pages up to the last that is gone */
-
-    for (int32_t n = 1; n <= max_pages; n++, tokens += config->page_size) {
-        const int32_t behind = lks_pages_behind(config, n * config->page_size);
-
-        link = lks_pool_find(pool, (lks_page_key){link, salt, tokens});
-        if (!link)
-            break;
-        if (link->page == LKS_NO_PAGE)
-            last_gap = n;
-        if (last_gap <= behind)
-            prefix = (lks_prefix){n, behind, link};
-    }
-    return prefix;
-}
-
-lks_prefix lks_sequence_find_prefix(const lks_sequence *seq, const lks_pool *pool,
-                                    const lks_engine_config *config)
+lks_prefix lks_sequence_find_prefix(const lks_sequence *seq, const lks_pool *pool)
 {
     /* The first position to predict. The token before it has to be computed. */
     const int32_t next = seq->next_score < seq->prompt_length
                              ? seq->next_score
                              : LKS_MIN(seq->length, lks_sequence_goal(seq));
 
-    return lks_prefix_find(pool, seq->tokens, (next - 1) / seq->page_size, config,
+    return lks_prefix_find(pool, seq->config, seq->tokens, (next - 1) / seq->config->page_size,
                            seq->sampling->cache_salt);
 }
 
-void lks_sequence_take_prefix(lks_sequence *seq, lks_pool *pool, lks_prefix prefix)
+void lks_sequence_take_prefix(lks_sequence *seq, lks_pool *pool, const lks_prefix *prefix)
 {
-    const lks_link *link = prefix.last;
+    const int32_t page_size = seq->config->page_size;
 
-    seq->marked = prefix.n_pages;
-    for (int32_t i = prefix.n_pages - 1; i >= prefix.behind; i--, link = link->parent) {
-        lks_pool_hold(pool, link->page);
-        seq->pages[i] = link->page;
-        if (!lks_pool_drafted(pool, link->page))
-            seq->marked = i;
+    seq->held = prefix->pages;
+    seq->marked = seq->published = seq->held.length;
+    for (lks_prefix_cursor c = lks_prefix_pages(seq->config, prefix); lks_prefix_next(&c);) {
+        lks_pool_hold(pool, c.page);
+        seq->tables[c.group][c.entry] = c.page;
+        if (c.group == 0 && !lks_pool_drafted(pool, c.page))
+            seq->marked = c.entry;
     }
-    seq->behind = prefix.behind;
-    seq->n_pages = seq->published = prefix.n_pages;
-    seq->computed = prefix.n_pages * seq->page_size;
-    seq->draft_lag = seq->computed - seq->marked * seq->page_size;
+    seq->computed = seq->held.length * page_size;
+    seq->draft_lag = seq->computed - seq->marked * page_size;
 }
 
 void lks_sequence_share(lks_sequence *seq, lks_pool *pool, const lks_sequence *parent)
 {
-    seq->n_pages = seq->computed / seq->page_size;
-    for (int32_t i = seq->behind; i < seq->n_pages; i++) {
-        lks_pool_hold(pool, parent->pages[i]);
-        seq->pages[i] = parent->pages[i];
+    seq->held = lks_footprint_at(seq->config, seq->computed);
+    for (int32_t g = 0; g < seq->config->n_groups; g++) {
+        for (int32_t i = seq->held.behind[g]; i < seq->held.length; i++) {
+            seq->tables[g][i] = parent->tables[g][i];
+            lks_pool_hold(pool, seq->tables[g][i]);
+        }
     }
-    seq->published = LKS_MIN(parent->published, seq->n_pages);
-    seq->sealed = parent->sealed && seq->computed > 0;
+    seq->published = LKS_MIN(parent->published, seq->held.length);
+    seq->uncacheable = parent->uncacheable && seq->computed > 0;
     seq->draft_lag = LKS_MAX(seq->computed - (parent->computed - parent->draft_lag), 0);
 }
 
 void lks_sequence_grow(lks_sequence *seq, lks_pool *pool, int32_t n)
 {
-    while (seq->n_pages < lks_sequence_pages(seq, n))
-        seq->pages[seq->n_pages++] = lks_pool_take(pool);
+    for (; seq->held.length < lks_table_length(seq->config, n); seq->held.length++)
+        for (int32_t g = 0; g < seq->config->n_groups; g++)
+            seq->tables[g][seq->held.length] = lks_pool_take(pool);
 }
 
-/* Puts the draft model back to the start of a page, unless a round in flight leaves it open how far
- * back that is. */
-static bool lose_drafted(lks_sequence *seq, int32_t page)
+/* Makes the draft model compute again from this entry on. False if a round is in flight: the lag
+ * counts back from `computed`, which is not known until the round is reported. */
+static bool rewind_draft_model(lks_sequence *seq, int32_t entry)
 {
     if (seq->drafts > 0 && seq->finish == LKS_REASON_NONE)
         return false;
-    seq->draft_lag = LKS_MAX(seq->draft_lag, seq->computed - page * seq->page_size);
-    seq->marked = LKS_MIN(seq->marked, page);
+    seq->draft_lag = LKS_MAX(seq->draft_lag, seq->computed - entry * seq->config->page_size);
+    seq->marked = LKS_MIN(seq->marked, entry);
+    return true;
+}
+
+/* Whether the cache has another page than the sequence's for the same tokens and group. */
+static bool is_duplicate(const lks_sequence *seq, const lks_prefix_node *node, int32_t group,
+                         int32_t entry)
+{
+    return entry >= seq->held.behind[group] && node->pages[group] != LKS_NO_PAGE &&
+           node->pages[group] != seq->tables[group][entry];
+}
+
+/* Equal tokens give equal bits, so a cached page can replace the sequence's duplicate. One that a
+ * fork shares is left until a later step, since replacing it would free nothing and would break the
+ * invariant on sharing. */
+static bool prepare_to_replace(lks_sequence *seq, const lks_pool *pool, const lks_prefix_node *node,
+                               int32_t entry)
+{
+    for (int32_t g = 0; g < seq->config->n_groups; g++)
+        if (is_duplicate(seq, node, g, entry) && lks_pool_holders(pool, seq->tables[g][entry]) > 1)
+            return false;
+    return !is_duplicate(seq, node, 0, entry) || lks_pool_drafted(pool, node->pages[0]) ||
+           rewind_draft_model(seq, entry);
+}
+
+/* Publishes one entry in all groups that hold it, or in none. */
+static bool publish_entry(lks_sequence *seq, lks_pool *pool, int32_t entry)
+{
+    const lks_page_key key = {entry > 0 ? lks_pool_node(pool, seq->tables[0][entry - 1]) : NULL,
+                              seq->sampling->cache_salt,
+                              seq->tokens + (size_t)entry * (size_t)seq->config->page_size};
+    lks_prefix_node *node = lks_pool_insert(pool, key);
+
+    if (!node || !prepare_to_replace(seq, pool, node, entry))
+        return false;
+    for (int32_t g = 0; g < seq->config->n_groups; g++) {
+        int32_t *own = &seq->tables[g][entry];
+
+        if (is_duplicate(seq, node, g, entry)) {
+            lks_pool_hold(pool, node->pages[g]);
+            lks_pool_drop(pool, *own);
+            *own = node->pages[g];
+            seq->synced = LKS_MIN(seq->synced, entry);
+        } else if (entry >= seq->held.behind[g] && node->pages[g] == LKS_NO_PAGE) {
+            lks_pool_store(pool, node, g, *own);
+        }
+    }
     return true;
 }
 
 void lks_sequence_publish(lks_sequence *seq, lks_pool *pool, int32_t confirmed)
 {
-    /* If the window has passed its last cached page, it has nothing to link the next one to. */
-    if (seq->behind > 0 && seq->published <= seq->behind)
-        return;
-    while (!seq->sealed && (seq->published + 1) * seq->page_size <= confirmed) {
-        const int32_t i = seq->published, own = seq->pages[i];
-        const lks_page_key key = {i > 0 ? lks_pool_link(pool, seq->pages[i - 1]) : NULL,
-                                  seq->sampling->cache_salt,
-                                  seq->tokens + (size_t)i * (size_t)seq->page_size};
-        const int32_t cached = lks_pool_publish(pool, own, key);
+    const int32_t behind = seq->held.behind[0];
 
-        if (cached != own) {
-            /* Equal tokens give equal bits, so the cached twin can stand in for ours. That would
-             * part us from a fork that shares ours, so then we try again after a later step. */
-            if (cached == LKS_NO_PAGE || lks_pool_holders(pool, own) > 1)
-                return;
-            if (!lks_pool_drafted(pool, cached) && !lose_drafted(seq, i))
-                return;
-            lks_pool_hold(pool, cached);
-            lks_pool_drop(pool, own);
-            seq->pages[i] = cached;
-            seq->synced = LKS_MIN(seq->synced, i);
-        }
+    /* The next page's parent in the prefix tree is found through the last published page of group
+     * 0. If the window has passed that page, the sequence can publish no more. */
+    if (seq->uncacheable || (behind > 0 && seq->published <= behind))
+        return;
+    while ((seq->published + 1) * seq->config->page_size <= confirmed &&
+           publish_entry(seq, pool, seq->published))
         seq->published++;
-    }
 }
 
 void lks_sequence_mark(lks_sequence *seq, lks_pool *pool, int32_t drafted)
 {
-    const int32_t pages = drafted / seq->page_size;
+    const int32_t end = drafted / seq->config->page_size;
 
-    for (seq->marked = LKS_MAX(seq->marked, seq->behind); seq->marked < pages; seq->marked++)
-        lks_pool_mark_drafted(pool, seq->pages[seq->marked]);
+    for (seq->marked = LKS_MAX(seq->marked, seq->held.behind[0]); seq->marked < end; seq->marked++)
+        lks_pool_mark_drafted(pool, seq->tables[0][seq->marked]);
 }
 
-void lks_sequence_slide(lks_sequence *seq, lks_pool *pool, int32_t behind)
+void lks_sequence_slide(lks_sequence *seq, lks_pool *pool, int32_t position)
 {
-    while (seq->behind < behind)
-        lks_pool_drop(pool, seq->pages[seq->behind++]);
+    for (int32_t g = 0; g < seq->config->n_groups; g++) {
+        const int32_t behind = lks_pages_behind(seq->config, g, position);
+
+        while (seq->held.behind[g] < behind)
+            lks_pool_drop(pool, seq->tables[g][seq->held.behind[g]++]);
+    }
 }
 
 void lks_sequence_drop_pages(lks_sequence *seq, lks_pool *pool)
 {
-    while (seq->n_pages > seq->behind)
-        lks_pool_drop(pool, seq->pages[--seq->n_pages]);
-    seq->computed = seq->n_pages = seq->behind = seq->published = seq->synced = 0;
-    seq->draft_lag = seq->marked = 0;
-    seq->sealed = false;
+    /* The last entry first, across the groups, so that a prefix is evicted after what follows it.
+     */
+    for (int32_t i = seq->held.length - 1; i >= seq->held.behind[0]; i--)
+        for (int32_t g = seq->config->n_groups - 1; g >= 0; g--)
+            if (i >= seq->held.behind[g])
+                lks_pool_drop(pool, seq->tables[g][i]);
+    seq->held = (lks_footprint){0};
+    seq->computed = seq->published = seq->synced = seq->draft_lag = seq->marked = 0;
+    seq->uncacheable = false;
 }

@@ -25,7 +25,7 @@ static void release(lks_engine *engine, lks_sequence *seq)
 
 static void preempt(lks_engine *engine, lks_sequence *seq)
 {
-    engine->load.preemptions += seq->n_pages > 0 && seq->finish == LKS_REASON_NONE;
+    engine->load.preemptions += seq->held.length > 0 && seq->finish == LKS_REASON_NONE;
     vacate(engine, seq);
 }
 
@@ -36,29 +36,31 @@ static void share_pages(lks_engine *engine, const lks_plan *plan, const lks_flig
         lks_sequence_share(lks_engine_find(engine, plan->forks[i].id), engine->pool,
                            lks_engine_find(engine, plan->forks[i].parent));
     for (size_t i = 0; i < flight->count; i++)
-        if (flight->items[i].prefix.n_pages > 0)
-            lks_sequence_take_prefix(flight->items[i].seq, engine->pool, flight->items[i].prefix);
+        if (flight->items[i].prefix.pages.length > 0)
+            lks_sequence_take_prefix(flight->items[i].seq, engine->pool, &flight->items[i].prefix);
 }
 
-static void copy_partial_page(lks_engine *engine, const lks_plan_fork *fork)
+static void copy_partial_pages(lks_engine *engine, const lks_plan_fork *fork)
 {
     const lks_sequence *parent = lks_engine_find(engine, fork->parent);
     lks_sequence *seq = lks_engine_find(engine, fork->id);
-    const int32_t partial = seq->n_pages;
+    const int32_t partial = seq->held.length;
 
     lks_sequence_grow(seq, engine->pool, seq->computed);
-    if (seq->n_pages > partial)
-        lks_message_copy(&engine->message, parent->pages[partial], seq->pages[partial]);
+    if (seq->held.length == partial)
+        return;
+    for (int32_t g = 0; g < engine->config.n_groups; g++)
+        lks_message_copy(&engine->message, parent->tables[g][partial], seq->tables[g][partial]);
 }
 
 static void take_slot(lks_engine *engine, const lks_flight_run *run)
 {
     lks_sequence *seq = run->seq;
 
-    /* Its preemption took a step of its own, so every run before that has reported. */
+    /* If it was preempted, that took a step of its own, so all its earlier runs are reported. */
     assert(seq->pending == 0);
     seq->slot = engine->free_slots[--engine->n_free_slots];
-    lks_message_admit(&engine->message, seq, &engine->config);
+    lks_message_admit(&engine->message, seq);
     if (seq->has_run)
         return;
     seq->has_run = true;
@@ -83,12 +85,11 @@ static void start_run(lks_engine *engine, lks_flight_run *run, bool draft_model)
     if (lks_has_draft_model(&engine->config))
         seq->draft_lag += run->n_tokens - run->draft_tokens + (run->n_drafts > 0);
 
-    lks_sequence_grow(seq, engine->pool,
-                      lks_sequence_reach(seq, seq->computed, run->n_drafts, &engine->config));
+    lks_sequence_grow(seq, engine->pool, lks_sequence_reach(seq, seq->computed, run->n_drafts));
     seq->drafts += run->n_drafts;
     lks_message_pages(&engine->message, seq);
-    seq->synced = seq->n_pages;
-    run->place = (int32_t)engine->message.run_slots.count;
+    seq->synced = seq->held.length;
+    run->index = (int32_t)engine->message.run_slots.count;
     run->first_row = engine->message.rows;
     lks_message_run(&engine->message, seq->slot, run->n_tokens, run->n_logits);
     if (run->n_drafts)
@@ -99,20 +100,20 @@ static void start_run(lks_engine *engine, lks_flight_run *run, bool draft_model)
 
 static void start_step(lks_engine *engine, const lks_plan *plan, lks_flight *flight)
 {
-    lks_pace_step *paced = lks_engine_paced(engine, engine->load.steps + 1);
-    const bool draft_model = lks_has_draft_model(&engine->config) && paced->drafts > 0;
+    lks_draft_stats *stats = lks_engine_draft_stats(engine, engine->load.steps + 1);
+    const bool draft_model = lks_has_draft_model(&engine->config) && stats->drafts > 0;
     bool decodes = false, prefills = false;
 
     share_pages(engine, plan, flight);
     for (size_t i = 0; i < plan->n_forks; i++)
-        copy_partial_page(engine, &plan->forks[i]);
-    paced->catches_up = draft_model && lks_rounds_plan_model(engine, flight);
+        copy_partial_pages(engine, &plan->forks[i]);
+    stats->catches_up = draft_model && lks_rounds_plan_model(engine, flight);
     for (size_t i = 0; i < flight->count; i++) {
         lks_flight_run *run = &flight->items[i];
 
         run->seq->in_flight++;
         run->seq->lag_before = run->seq->draft_lag;
-        if (run->n_drafts > 0) /* The message has the rounds first. */
+        if (run->n_drafts > 0) /* A Step lists its rounds first. */
             start_run(engine, run, draft_model);
     }
     for (size_t i = 0; i < flight->count; i++) {
@@ -134,11 +135,11 @@ static void start_step(lks_engine *engine, const lks_plan *plan, lks_flight *fli
 lks_status lks_engine_step(lks_engine *engine, const lks_plan *plan, Lks__Wire__Step **step,
                            lks_error *err)
 {
-    const bool flies = plan->n_preempts > 0 || plan->n_forks > 0 || plan->n_runs > 0;
-    lks_flight *flight = flies ? lks_engine_flight(engine, engine->load.steps + 1) : NULL;
+    const bool is_step = plan->n_preempts > 0 || plan->n_forks > 0 || plan->n_runs > 0;
+    lks_flight *flight = is_step ? lks_engine_flight(engine, engine->load.steps + 1) : NULL;
 
     *step = NULL;
-    if (flies && engine->load.in_flight == LKS_MAX_IN_FLIGHT)
+    if (is_step && engine->load.in_flight == LKS_MAX_IN_FLIGHT)
         return lks_fail(err, LKS_ESTATE, "%d steps are in flight already; wait for one's results",
                         LKS_MAX_IN_FLIGHT);
     LKS_TRY(lks_engine_check(engine, plan, flight, err));
@@ -147,7 +148,7 @@ lks_status lks_engine_step(lks_engine *engine, const lks_plan *plan, Lks__Wire__
         release(engine, lks_engine_find(engine, plan->releases[i]));
     for (size_t i = 0; i < plan->n_preempts; i++)
         preempt(engine, lks_engine_find(engine, plan->preempts[i]));
-    if (!flies)
+    if (!is_step)
         return LKS_OK;
 
     lks_message_start(&engine->message);

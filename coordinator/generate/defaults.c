@@ -13,8 +13,11 @@ lks_status lks_batch_read_flags(const lks_generate_options *options, json_t *def
 
 lks_status lks_batch_check_defaults(json_t *defaults, const lks_assets *assets, lks_error *err)
 {
-    const lks_engine_config roomy = {
-        .vocab = assets->vocab, .max_model_len = INT32_MAX, .n_pages = INT32_MAX, .page_size = 1};
+    const lks_engine_config roomy = {.vocab = assets->vocab,
+                                     .max_model_len = INT32_MAX,
+                                     .n_pages = INT32_MAX,
+                                     .page_size = 1,
+                                     .n_groups = 1};
     lks_request request;
 
     lks_request_init(&request, assets);

@@ -43,11 +43,15 @@ static void add_event(subscriber *s, Lockstep__V1__CacheEvent__Kind kind,
     Lockstep__V1__CacheEvent out = LOCKSTEP__V1__CACHE_EVENT__INIT, *list = &out;
 
     out.number = event->number;
+    /* A client that knows no groups skips these kinds, and so hears of each page once. */
+    if (event->group > 0)
+        kind = event->kind == LKS_CACHE_STORED ? KIND(GROUP_STORED) : KIND(GROUP_EVICTED);
     out.kind = kind;
     out.hash = event->hash;
+    out.cache_group = (uint32_t)event->group;
     out.parent_hash = event->parent_hash;
     out.first_page = event->first;
-    if (s->with_tokens && event->tokens) {
+    if (s->with_tokens && event->tokens && event->group == 0) {
         out.token_ids = (int32_t *)event->tokens;
         out.n_token_ids = (size_t)s->grpc->server->runtime->capacity.page_size;
     }
@@ -127,7 +131,7 @@ void lks_grpc_clear_cache(void *grpc, lks_rpc_call *call, const void *request)
     Lockstep__V1__ClearCacheResponse out = LOCKSTEP__V1__CLEAR_CACHE_RESPONSE__INIT;
 
     (void)request;
-    out.cleared_pages = (uint32_t)lks_engine_get_load(engine).cached_pages;
+    out.cleared_pages = (uint32_t)lks_engine_whole_pages(engine).cached;
     lks_engine_clear_cache(engine);
     lks_rpc_call_reply(call, &out.base);
 }

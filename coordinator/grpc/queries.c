@@ -3,7 +3,7 @@
 #include "coordinator/grpc/api.h"
 #include "text/utf8.h"
 
-enum { API_VERSION = 2, SEQUENCES_BYTES = 2 << 20 };
+enum { API_VERSION = 3, SEQUENCES_BYTES = 2 << 20 };
 
 static Lockstep__V1__Limits limits_of(const lks_server *server)
 {
@@ -30,6 +30,7 @@ void lks_grpc_info(void *context, lks_rpc_call *call, const void *request)
     const lks_engine_config *config = lks_engine_get_config(runtime->engine);
     Lockstep__V1__InfoResponse info = LOCKSTEP__V1__INFO_RESPONSE__INIT;
     Lockstep__V1__Limits limits = limits_of(server);
+    uint32_t windows[LKS_MAX_CACHE_GROUPS];
 
     (void)request;
     info.api_version = API_VERSION;
@@ -48,10 +49,15 @@ void lks_grpc_info(void *context, lks_rpc_call *call, const void *request)
     info.eos_token_ids = (int32_t *)config->eos;
     info.has_tokenizer = runtime->assets->tokenizer != NULL;
     info.page_size = (uint32_t)config->page_size;
-    info.total_pages = (uint32_t)config->n_pages;
+    info.total_pages = (uint32_t)lks_whole_pages(config, config->n_pages);
     info.prefix_caching = config->prefix_caching;
     info.lookahead_tokens = (uint32_t)config->speculation.tokens;
-    info.sliding_window = (uint32_t)config->window;
+    for (int32_t g = 0; g < config->n_groups; g++) {
+        windows[g] = (uint32_t)config->windows[g];
+        info.sliding_window = LKS_MAX(info.sliding_window, windows[g]);
+    }
+    info.n_cache_group_windows = (size_t)config->n_groups;
+    info.cache_group_windows = windows;
     info.limits = &limits;
     lks_rpc_call_reply(call, &info.base);
 }
@@ -63,13 +69,14 @@ void lks_grpc_load(void *context, lks_rpc_call *call, const void *request)
     const lks_metrics *metrics = &grpc->server->metrics;
     const lks_engine *engine = lks_grpc_engine(grpc);
     const lks_engine_load load = lks_engine_get_load(engine);
+    const lks_page_counts pages = lks_engine_whole_pages(engine);
     Lockstep__V1__LoadResponse out = LOCKSTEP__V1__LOAD_RESPONSE__INIT;
 
     (void)request;
-    out.total_pages = (uint32_t)lks_engine_get_config(engine)->n_pages;
-    out.used_pages = (uint32_t)load.used_pages;
-    out.available_pages = (uint32_t)load.available_pages;
-    out.cached_pages = (uint32_t)load.cached_pages;
+    out.total_pages = (uint32_t)pages.total;
+    out.used_pages = (uint32_t)pages.used;
+    out.available_pages = (uint32_t)pages.available;
+    out.cached_pages = (uint32_t)pages.cached;
     out.total_slots = (uint32_t)lks_engine_get_config(engine)->max_seqs;
     out.running_sequences = (uint32_t)load.used_slots;
     out.waiting_sequences = service ? (uint32_t)lks_service_get_load(service).waiting
@@ -104,12 +111,13 @@ void lks_grpc_match_prefix(void *grpc, lks_rpc_call *call, const void *message)
     }
     match = lks_engine_match_prefix(engine, request->token_ids, request->n_token_ids, salt);
     out.cached_tokens = (uint32_t)match.tokens;
-    out.evictable_pages = (uint32_t)match.idle_pages;
+    out.evictable_pages =
+        (uint32_t)lks_whole_pages_up(lks_engine_get_config(engine), match.idle_pages);
     lks_rpc_call_reply(call, &out.base);
 }
 
-static Lockstep__V1__Sequence *write_sequence(lks_arena *arena, const lks_sequence_info *info,
-                                              bool with_tokens)
+static Lockstep__V1__Sequence *write_sequence(lks_arena *arena, const lks_engine_config *config,
+                                              const lks_sequence_info *info, bool with_tokens)
 {
     Lockstep__V1__Sequence *out;
 
@@ -127,7 +135,7 @@ static Lockstep__V1__Sequence *write_sequence(lks_arena *arena, const lks_sequen
     out->length = (uint32_t)info->length;
     out->computed_tokens = (uint32_t)info->computed;
     out->remaining_tokens = (uint32_t)info->left;
-    out->pages = (uint32_t)info->n_pages;
+    out->pages = (uint32_t)lks_whole_pages(config, info->n_pages);
     out->has_slot = info->has_slot;
     out->finish_reason = lks_grpc_write_finish(info->finish);
     return out;
@@ -171,7 +179,8 @@ void lks_grpc_sequences(void *context, lks_rpc_call *call, const void *message)
         lks_sequence_info info;
 
         lks_engine_sequence(engine, ids[i], &info);
-        out.sequences[i] = write_sequence(&grpc->arena, &info, !request->omit_token_ids);
+        out.sequences[i] = write_sequence(&grpc->arena, lks_engine_get_config(engine), &info,
+                                          !request->omit_token_ids);
         bytes += lockstep__v1__sequence__get_packed_size(out.sequences[i]);
         if (i > 0 && bytes > SEQUENCES_BYTES) {
             out.next_id = ids[i];

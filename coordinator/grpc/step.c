@@ -134,7 +134,7 @@ static void pack_acceptance(lks_buf *reply, lks_arena *arena, uint64_t number, c
     part.seeds = lks_arena_alloc(arena, part.n_seeds, sizeof *part.seeds);
     for (size_t i = 0; i < part.n_seeds; i++)
         part.seeds[i] = (int64_t)plan->admits[i].sampling->seed;
-    part.available_pages = (uint32_t)load.available_pages;
+    part.available_pages = (uint32_t)lks_engine_whole_pages(engine).available;
     part.available_slots = (uint32_t)(lks_engine_get_config(engine)->max_seqs - load.used_slots);
     lks_rpc_pack(reply, &part.base);
 }

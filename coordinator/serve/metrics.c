@@ -129,14 +129,14 @@ static void put_engine(const page *p, const lks_runtime *runtime, const lks_serv
         service ? lks_service_get_load(service)
                 : (lks_scheduler_load){.running = (size_t)load.used_slots,
                                        .waiting = (size_t)(load.sequences - load.used_slots)};
-    const double pages = runtime->capacity.n_pages;
+    const lks_page_counts pages = lks_engine_whole_pages(runtime->engine);
 
     put_value(p, "num_requests_running", (double)queue.running, "Sequences that hold a slot.");
     put_value(p, "num_requests_waiting", (double)queue.waiting, "Sequences that wait for one.");
-    put_value(p, "kv_cache_usage_perc", load.used_pages / pages,
+    put_value(p, "kv_cache_usage_perc", (double)pages.used / pages.total,
               "The share of the pages that sequences hold, from 0 to 1.");
-    put_value(p, "kv_cache_pages", pages, "Pages in the KV cache.");
-    put_value(p, "kv_cache_cached_pages", load.cached_pages, "Pages in the prefix cache.");
+    put_value(p, "kv_cache_pages", pages.total, "Pages in the KV cache.");
+    put_value(p, "kv_cache_cached_pages", pages.cached, "Pages in the prefix cache.");
     put_value(p, "prefix_cache_queries_total", (double)load.queried_tokens,
               "Tokens looked up in the prefix cache.");
     put_value(p, "prefix_cache_hits_total", (double)load.hit_tokens,

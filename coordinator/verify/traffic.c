@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 
-#include "coordinator/engine/window.h"
 #include "coordinator/synthetic.h"
 
 enum { LARGE_BATCH = 256, CROWD_TEXTS = 1000, SHORT_PROMPT = 32, LARGE_CHUNK = 157 };
@@ -291,10 +290,10 @@ lks_status lks_traffic_chunks_and_hits(lks_trial *t, lks_error *err)
 static lks_status run_with_rivals(lks_trial *t, lks_engine_config *config, lks_error *err)
 {
     const int32_t page = config->page_size;
-    const int32_t rivals =
-        config->n_pages - lks_probes_pages(t->probes, t->longest_prompt, 0, page) + 1;
+    const int32_t rivals = lks_whole_pages(config, config->n_pages) -
+                           lks_probes_pages(t->probes, t->longest_prompt, 0, page) + 1;
 
-    config->n_pages += rivals;
+    config->n_pages += rivals * config->n_groups;
     LKS_TRY(begin(t, *config, err));
     for (int32_t i = 0; i < rivals; i++)
         LKS_TRY(submit_other(t, other_request(t, i, page, 2), err));
@@ -302,11 +301,22 @@ static lks_status run_with_rivals(lks_trial *t, lks_engine_config *config, lks_e
     return lks_service_drain(t->service, err);
 }
 
+/* 0 if every cache group has full attention. */
+static int32_t narrowest_window(const lks_engine_config *config)
+{
+    int32_t narrowest = 0;
+
+    for (int32_t g = 0; g < config->n_groups; g++)
+        if (config->windows[g] && (!narrowest || config->windows[g] < narrowest))
+            narrowest = config->windows[g];
+    return narrowest;
+}
+
 /* With room for half of each output, all start and not all can finish. A probe that outgrows a
  * sliding window would make room for the others, so it is left out. */
 lks_status lks_traffic_preempted(lks_trial *t, lks_error *err)
 {
-    const int32_t window = t->runtime->assets->config.cache_groups[0].window,
+    const int32_t window = narrowest_window(&t->runtime->capacity),
                   max_tokens = t->probes->max_tokens;
     const size_t within = (size_t)LKS_MAX(window - max_tokens, SHORT_PROMPT);
     const bool limited = window && (!t->longest_prompt || within < t->longest_prompt);
@@ -314,8 +324,8 @@ lks_status lks_traffic_preempted(lks_trial *t, lks_error *err)
 
     if (limited)
         t->longest_prompt = within;
-    config.n_pages =
-        lks_probes_pages(t->probes, t->longest_prompt, (max_tokens - 1) / 2, config.page_size);
+    config.n_pages = config.n_groups * lks_probes_pages(t->probes, t->longest_prompt,
+                                                        (max_tokens - 1) / 2, config.page_size);
     config.max_model_len = LKS_MIN(config.max_model_len, lks_cache_room(&config));
     LKS_TRY(run_all(t, config, err));
     /* Large pages, a short window or lucky drafts can let them all finish. */
@@ -323,7 +333,7 @@ lks_status lks_traffic_preempted(lks_trial *t, lks_error *err)
         LKS_TRY(run_with_rivals(t, &config, err));
     t->occurred = load_of(t).preemptions > 0;
     lks_buf_printf(&t->evidence, "a cache of %d pages: %" PRIu64 " preempted and recomputed",
-                   config.n_pages, load_of(t).preemptions);
+                   lks_whole_pages(&config, config.n_pages), load_of(t).preemptions);
     if (limited && t->answers.left_out)
         lks_buf_puts(&t->evidence, ", within the window");
     return LKS_OK;
@@ -380,7 +390,7 @@ static lks_status recovered(lks_trial *t, lks_error *err)
     LKS_TRY(lks_service_drain(t->service, err));
     t->occurred = lost.in_flight > 0 && t->runtime->ranks[0].pid != pid;
     lks_buf_printf(&t->evidence, "workers killed with %d steps in flight and %d pages held",
-                   lost.in_flight, lost.used_pages);
+                   lost.in_flight, lks_whole_pages_up(&config, lost.used_pages));
     return LKS_OK;
 }
 

@@ -20,6 +20,7 @@ lks_engine_config fake_config(int32_t page_size, int32_t n_pages, int32_t max_se
                                .page_size = page_size,
                                .n_pages = n_pages,
                                .prefix_caching = true,
+                               .n_groups = 1,
                                .n_eos = 2,
                                .eos = {48, 49}};
 }
@@ -37,7 +38,7 @@ lks_engine *fake_engine(const lks_engine_config *config)
 typedef struct {
     lks_seq seq;
     uint64_t key;
-    int32_t *tokens, *pages;
+    int32_t *tokens, *tables[LKS_MAX_CACHE_GROUPS];
     uint64_t last_run; /* a step's number */
 } fake_slot;
 
@@ -59,8 +60,10 @@ struct fake_device {
     lks_engine_config config;
     int32_t max_pages;
     fake_slot *slots;
-    uint64_t *kv, *draft_kv;
-    uint64_t *entries, *contexts; /* of the present run, by position */
+    uint64_t *kv;         /* [n_pages][page_size] */
+    uint64_t *draft_kv;   /* [n_pages][page_size][n_groups] */
+    fake_history history; /* of the present run */
+    uint64_t *contexts;   /* of the present run, by position */
     page_use *uses;
     uint64_t n_run, n_reported;
     fake_report reports[LKS_MAX_IN_FLIGHT];
@@ -72,19 +75,20 @@ fake_device *fake_device_create(const lks_engine_config *config)
 {
     fake_device *device = lks_alloc(1, sizeof *device);
     const int32_t max_len = config->max_model_len + config->speculation.tokens;
+    const size_t kv_slots = (size_t)config->n_pages * (size_t)config->page_size;
 
     device->config = *config;
     device->max_pages = LKS_CEIL_DIV(max_len, config->page_size);
     device->slots = lks_alloc((size_t)config->max_seqs, sizeof *device->slots);
-    device->kv = lks_alloc((size_t)config->n_pages * (size_t)config->page_size, sizeof(uint64_t));
-    device->draft_kv = lks_memdup(device->kv, (size_t)config->n_pages * (size_t)config->page_size *
-                                                  sizeof(uint64_t));
-    device->entries = lks_alloc((size_t)max_len, sizeof(uint64_t));
+    device->kv = lks_alloc(kv_slots, sizeof(uint64_t));
+    device->draft_kv = lks_alloc(kv_slots * (size_t)config->n_groups, sizeof(uint64_t));
+    device->history.entries = lks_alloc((size_t)max_len, sizeof *device->history.entries);
     device->contexts = lks_alloc((size_t)max_len, sizeof(uint64_t));
     device->uses = lks_alloc((size_t)config->n_pages, sizeof *device->uses);
     for (int32_t i = 0; i < config->max_seqs; i++) {
         device->slots[i].tokens = lks_alloc((size_t)max_len, sizeof(int32_t));
-        device->slots[i].pages = lks_alloc((size_t)device->max_pages, sizeof(int32_t));
+        for (int32_t g = 0; g < config->n_groups; g++)
+            device->slots[i].tables[g] = lks_alloc((size_t)device->max_pages, sizeof(int32_t));
     }
     return device;
 }
@@ -93,7 +97,8 @@ void fake_device_destroy(fake_device *device)
 {
     for (int32_t i = 0; i < device->config.max_seqs; i++) {
         free(device->slots[i].tokens);
-        free(device->slots[i].pages);
+        for (int32_t g = 0; g < device->config.n_groups; g++)
+            free(device->slots[i].tables[g]);
     }
     for (fake_report *r = device->reports; r < device->reports + LKS_MAX_IN_FLIGHT; r++) {
         free(r->tokens.items);
@@ -108,7 +113,7 @@ void fake_device_destroy(fake_device *device)
     free(device->slots);
     free(device->kv);
     free(device->draft_kv);
-    free(device->entries);
+    free(device->history.entries);
     free(device->contexts);
     free(device->uses);
     free(device);
@@ -120,10 +125,27 @@ static fake_slot *slot_at(fake_device *device, uint32_t slot)
     return &device->slots[slot];
 }
 
-static uint64_t *page_at(const fake_device *device, uint64_t *kv, int64_t page)
+static int32_t page_at(const fake_device *device, const fake_slot *slot, int32_t group,
+                       int32_t entry)
 {
-    assert_in_range(page, 0, device->config.n_pages - 1);
-    return kv + page * device->config.page_size;
+    const int32_t page = slot->tables[group][entry];
+
+    if (page < 0 || page >= device->config.n_pages)
+        fail_msg("entry %d of group %d names page %d", entry, group, page);
+    return page;
+}
+
+typedef enum { TARGET, DRAFT } which_model;
+
+static uint64_t *entry_at(const fake_device *device, which_model model, const fake_slot *slot,
+                          int32_t group, int32_t position)
+{
+    const int32_t page_size = device->config.page_size;
+    const int32_t page = page_at(device, slot, model == DRAFT ? 0 : group, position / page_size);
+    const int32_t kv_slot = page * page_size + position % page_size;
+
+    return model == DRAFT ? &device->draft_kv[kv_slot * device->config.n_groups + group]
+                          : &device->kv[kv_slot];
 }
 
 static void admit(fake_device *device, const Lks__Wire__Admit *a)
@@ -152,50 +174,60 @@ static void admit(fake_device *device, const Lks__Wire__Admit *a)
     for (size_t i = 0; i < a->n_bias_tokens; i++)
         slot->key = hash_floats(mix(slot->key, (uint64_t)a->bias_tokens[i]), &a->bias_values[i], 1);
     memcpy(slot->tokens, a->tokens, a->n_tokens * sizeof(int32_t));
-    memset(slot->pages, 0xff, (size_t)device->max_pages * sizeof(int32_t));
+    for (int32_t g = 0; g < device->config.n_groups; g++)
+        memset(slot->tables[g], 0xff, (size_t)device->max_pages * sizeof(int32_t));
 }
 
 static void set_pages(fake_device *device, const Lks__Wire__Step *step)
 {
     size_t at = 0;
 
+    assert_int_equal(step->n_page_groups, step->n_page_slots);
     for (size_t i = 0; i < step->n_page_slots; i++) {
+        const uint32_t group = step->page_groups[i];
+        fake_slot *slot = slot_at(device, step->page_slots[i]);
+
         for (size_t j = 0; j < i; j++)
-            assert_int_not_equal(step->page_slots[i], step->page_slots[j]);
+            assert_false(step->page_slots[i] == step->page_slots[j] &&
+                         group == step->page_groups[j]);
+        assert_in_range(group, 0, device->config.n_groups - 1);
         assert_in_range(step->page_firsts[i] + step->page_counts[i], 1, device->max_pages);
         for (uint32_t j = 0; j < step->page_counts[i]; j++)
-            slot_at(device, step->page_slots[i])->pages[step->page_firsts[i] + j] =
-                (int32_t)step->pages[at++];
+            slot->tables[group][step->page_firsts[i] + j] = (int32_t)step->pages[at++];
     }
     assert_int_equal(at, step->n_pages);
 }
 
+static void copy_page(uint64_t *kv, size_t page_entries, size_t from, size_t to)
+{
+    memcpy(kv + to * page_entries, kv + from * page_entries, page_entries * sizeof *kv);
+}
+
 static void copy_pages(fake_device *device, const Lks__Wire__Step *step)
 {
-    for (size_t i = 0; i < step->n_copy_to; i++) {
-        for (size_t j = 0; j < step->n_copy_from; j++) /* A real device copies them all at once. */
-            assert_int_not_equal(step->copy_to[i], step->copy_from[j]);
-        for (int draft = 0; draft < 2; draft++) {
-            uint64_t *kv = draft ? device->draft_kv : device->kv;
+    const size_t page_size = (size_t)device->config.page_size;
 
-            memcpy(page_at(device, kv, step->copy_to[i]), page_at(device, kv, step->copy_from[i]),
-                   (size_t)device->config.page_size * sizeof(uint64_t));
-        }
+    for (size_t i = 0; i < step->n_copy_to; i++) {
+        const uint32_t from = step->copy_from[i], to = step->copy_to[i];
+
+        for (size_t j = 0; j < step->n_copy_from; j++) /* A real device copies them all at once. */
+            assert_int_not_equal(to, step->copy_from[j]);
+        assert_in_range(LKS_MAX(from, to), 0, device->config.n_pages - 1);
+        copy_page(device->kv, page_size, from, to);
+        copy_page(device->draft_kv, page_size * (size_t)device->config.n_groups, from, to);
     }
 }
 
 /* Runs are concurrent on a real device, so a page that one writes is no other's. */
-static void use_pages(fake_device *device, const fake_slot *slot, int32_t end)
+static void use_pages(fake_device *device, const fake_slot *slot, int32_t group, int32_t end)
 {
     const int32_t page_size = device->config.page_size;
 
-    for (int32_t i = first_seen(&device->config, slot->seq.computed) / page_size;
+    for (int32_t i = first_seen(&device->config, group, slot->seq.computed) / page_size;
          i * page_size < end; i++) {
         const bool writes = (i + 1) * page_size > slot->seq.computed;
-        page_use *use;
+        page_use *use = &device->uses[page_at(device, slot, group, i)];
 
-        assert_in_range(slot->pages[i], 0, device->config.n_pages - 1);
-        use = &device->uses[slot->pages[i]];
         assert_false(use->step == device->n_run && (use->written || writes));
         *use = (page_use){device->n_run, writes};
     }
@@ -216,21 +248,22 @@ static void add_row(fake_report *report, const lks_sampled_token *sampled)
 }
 
 /* Computes the entries from `start` to `end`, and returns the context that the last one leaves. */
-static uint64_t compute(fake_device *device, uint64_t *kv, const fake_slot *slot, int32_t start,
-                        int32_t end)
+static uint64_t compute(fake_device *device, which_model model, const fake_slot *slot,
+                        int32_t start, int32_t end)
 {
-    const int32_t page_size = device->config.page_size;
+    const lks_engine_config *config = &device->config;
+    fake_history *history = &device->history;
     uint64_t context = 0;
 
-    for (int32_t p = first_seen(&device->config, start); p < end; p++) {
-        uint64_t *entry = &kv[slot->pages[p / page_size] * page_size + p % page_size];
-
-        if (p >= start) {
-            context = seen_before(&device->config, device->entries, p, context);
-            *entry = kv_entry(context, slot->tokens[p]);
-        }
-        device->entries[p] = *entry;
-        context = device->contexts[p] = extend(context, *entry);
+    for (int32_t g = 0; g < config->n_groups; g++) {
+        history->all_before[g] = 0;
+        for (int32_t p = first_seen(config, g, start); p < start; p++)
+            remember(history, g, p, *entry_at(device, model, slot, g, p));
+    }
+    for (int32_t p = start; p < end; p++) {
+        context = device->contexts[p] = forward(config, history, p, slot->tokens[p]);
+        for (int32_t g = 0; g < config->n_groups; g++)
+            *entry_at(device, model, slot, g, p) = history->entries[p][g];
     }
     return context;
 }
@@ -262,19 +295,16 @@ static uint64_t propose(fake_device *device, fake_slot *slot, const Lks__Wire__S
 
         assert_true(start >= 0 && end <= slot->seq.computed + (int32_t)step->run_tokens[i]);
         assert_true(n_drafts == 0 || end == length);
-        for (int32_t p = first_seen(&device->config, start); p < end; p += device->config.page_size)
-            assert_in_range(slot->pages[p / device->config.page_size], 0,
-                            device->config.n_pages - 1);
-        first = compute(device, device->draft_kv, slot, start, end);
+        first = compute(device, DRAFT, slot, start, end);
         fake_drafts.catch_ups += step->draft_lags[i] > 1;
     }
     for (int32_t p = length; p < length + n_drafts; p++) {
         uint64_t context = first;
 
         if (p > length && step->n_draft_tokens > 0)
-            context = compute(device, device->draft_kv, slot, p - 1, p);
+            context = compute(device, DRAFT, slot, p - 1, p);
         else if (step->n_draft_tokens == 0) /* N-grams that know the target's mind. */
-            context = compute(device, device->kv, slot, slot->seq.computed, p);
+            context = compute(device, TARGET, slot, slot->seq.computed, p);
         slot->tokens[p] = context % 10 < 2 ? 0 : sample_at(device, slot, p, context);
     }
     return first;
@@ -309,6 +339,12 @@ static lks_sampled_token next_token(const fake_device *device, fake_slot *slot, 
     return sampled;
 }
 
+/* Under match, a draft model that lags may find the pages behind group 0's window gone. */
+static bool drafts_exactly(const fake_device *device)
+{
+    return device->config.windows[0] == 0 || device->config.speculation.rejection;
+}
+
 static void check_round(const fake_device *device, const lks_seq *seq, int32_t end,
                         int32_t n_logits, int32_t n_drafts)
 {
@@ -335,12 +371,13 @@ static void run(fake_device *device, const Lks__Wire__Step *step, size_t i, fake
     if (slot->seq.finish == LKS_RUNNING) {
         assert_in_range(n_tokens, 1, slot->seq.length - start);
         check_round(device, &slot->seq, end, n_logits, n_drafts);
-        use_pages(device, slot, end + n_drafts);
+        for (int32_t g = 0; g < device->config.n_groups; g++)
+            use_pages(device, slot, g, end + n_drafts);
 
         const uint64_t draft_context = propose(device, slot, step, i, n_drafts);
         bool drafted = false;
 
-        compute(device, device->kv, slot, start, end + n_drafts);
+        compute(device, TARGET, slot, start, end + n_drafts);
         for (int32_t p = end - n_logits; p < end + n_drafts; p++) {
             if (p >= end && (!drafted || slot->seq.finish != LKS_RUNNING))
                 break;
@@ -350,8 +387,8 @@ static void run(fake_device *device, const Lks__Wire__Step *step, size_t i, fake
 
             add_row(report, &sampled);
             accepted += drafted && p + 1 < end + n_drafts;
-            if (n_drafts > 0 && p == end - 1 && step->n_draft_tokens > 0)
-                fake_drafts.stale_rounds += context != draft_context;
+            if (n_drafts > 0 && p == end - 1 && step->n_draft_tokens > 0 && drafts_exactly(device))
+                assert_int_equal(draft_context, context);
         }
         slot->seq.computed = n_drafts ? slot->seq.length - 1 : end;
         fake_drafts.rounds += n_drafts > 0;

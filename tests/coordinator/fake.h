@@ -1,25 +1,26 @@
 /* A made-up model, computed twice: by a device that follows Step messages as kernels/batch.h
  * describes, and by a plain loop over one request.
  *
- * A token's "KV" entry is a hash of the token and of every entry before it, or of those in its
- * window, read through the page table. Picks are hashes of those entries and of all the sampling
- * parameters. So a page that is stale, missing or wrongly shared changes the output, and so does a
- * parameter that goes astray.
+ * A token has a "KV" entry in each cache group. It is a hash of the token, the group and the
+ * entries that the token sees in all groups, each read through its group's page table. Sampled
+ * tokens are hashes of those entries and of all the sampling parameters. So a page that is stale,
+ * missing or wrongly shared changes the output, and so does a parameter that goes astray.
  *
- * The draft model is the same model over a cache of its own, but for a wrong guess now and then. */
+ * The draft model is the same model, but for a wrong guess now and then. It has a cache of its own,
+ * and reads the entries of all groups through the table of group 0. */
 #pragma once
 
 #include "base/mem.h"
 #include "coordinator/engine/engine.h"
 
-/* 50 tokens, of which 48 and 49 are EOS, and a context of 256. */
+/* 50 tokens, of which 48 and 49 are EOS, a context of 256, and full attention. */
 lks_engine_config fake_config(int32_t page_size, int32_t n_pages, int32_t max_seqs,
                               int32_t max_step_tokens);
 
 lks_engine *fake_engine(const lks_engine_config *config);
 
 /* After this token, the logits of some later position are not finite. It is never sampled. */
-enum { FAKE_POISON = 47 };
+enum { FAKE_OVERFLOW = 47 };
 
 /* The device: fake.c. */
 
@@ -34,7 +35,6 @@ void fake_device_run(fake_device *device, const Lks__Wire__Step *step);
 /* Since the program began. */
 typedef struct {
     int rounds, catch_ups;
-    int stale_rounds; /* in which the draft model's cache was not right */
 } fake_draft_counts;
 
 extern fake_draft_counts fake_drafts;
@@ -44,12 +44,18 @@ Lks__Wire__StepDone *fake_device_report(fake_device *device);
 
 /* The plain loop: fake_loop.c. */
 
+/* What the model knows of one sequence while it computes. */
+typedef struct {
+    uint64_t (*entries)[LKS_MAX_CACHE_GROUPS]; /* by position */
+    uint64_t all_before[LKS_MAX_CACHE_GROUPS]; /* the hash of each group's entries so far */
+} fake_history;
+
 /* A request, and what has come back for it so far. */
 typedef struct {
     const lks_engine_config *config;
     lks_sampling *sampling;
     int32_t *tokens; /* the prompt, then the whole expected output */
-    uint64_t *entries;
+    fake_history history;
     uint64_t *context; /* [p]: the hash of the entries that position p - 1 sees */
     int32_t prompt_length, final_length, final_scores;
     lks_finish_reason final_reason;
@@ -79,15 +85,22 @@ bool fake_one_in(uint64_t *state, int32_t n);
 /* Any kind of speculation, with 1 to LKS_MAX_DRAFTS tokens. */
 lks_speculation fake_speculation(uint64_t *random);
 
-enum { FAKE_MAX_PAGES = 256 };
+/* One cache group without a window, one with, or several groups with any windows. */
+typedef enum { FAKE_FULL, FAKE_WINDOWED, FAKE_MIXED } fake_layout;
+
+/* Sets the cache groups, with windows of up to `widest`. */
+void fake_groups_random(lks_engine_config *config, uint64_t *random, fake_layout layout,
+                        int32_t widest);
+
+enum { FAKE_MAX_PAGES = 384 };
 
 /* A small cache, a short step and up to `most_seqs` slots. One in eight has no prefix cache. */
-lks_engine_config fake_config_random(uint64_t *random, int32_t most_seqs, bool windowed,
+lks_engine_config fake_config_random(uint64_t *random, int32_t most_seqs, fake_layout layout,
                                      lks_speculation speculation);
 
-typedef void fake_game(uint64_t seed, bool windowed, lks_speculation speculation);
+typedef void fake_game(uint64_t seed, fake_layout layout, lks_speculation speculation);
 
-/* Plays each seed with some speculation, and checks that the draft model's cache stays right. */
+/* Plays each seed with some speculation and layout. */
 void fake_play_with_speculation(fake_game *play, uint64_t n_seeds);
 
 /* Random requests, which fit the configuration and often begin alike. */

@@ -24,11 +24,9 @@ static uint64_t sampling_key(const lks_sampling *s, int32_t prompt_length)
 static void append(fake_answer *a, int32_t token)
 {
     const int32_t p = a->final_length++;
-    const uint64_t context = seen_before(a->config, a->entries, p, a->context[p]);
 
     a->tokens[p] = token;
-    a->entries[p] = kv_entry(context, token);
-    a->context[p + 1] = extend(context, a->entries[p]);
+    a->context[p + 1] = forward(a->config, &a->history, p, token);
 }
 
 static lks_finish_reason generate(fake_answer *a)
@@ -65,7 +63,7 @@ void fake_answer_init(fake_answer *a, const lks_engine_config *config, const int
     *a = (fake_answer){.config = config,
                        .sampling = lks_sampling_copy(sampling),
                        .tokens = lks_alloc(most, sizeof(int32_t)),
-                       .entries = lks_alloc(most, sizeof(uint64_t)),
+                       .history.entries = lks_alloc(most, sizeof *a->history.entries),
                        .context = lks_alloc(most + 1, sizeof(uint64_t)),
                        .prompt_length = prompt_length,
                        .length = length};
@@ -78,7 +76,7 @@ void fake_answer_free(fake_answer *a)
 {
     free(a->sampling);
     free(a->tokens);
-    free(a->entries);
+    free(a->history.entries);
     free(a->context);
     *a = (fake_answer){0};
 }

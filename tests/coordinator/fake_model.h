@@ -1,5 +1,5 @@
 /* The arithmetic of fake.h's model, which the device and the plain loop share. A context's low bit
- * says that it holds the poison. */
+ * says that it holds FAKE_OVERFLOW. */
 #pragma once
 
 #include "base/half.h"
@@ -16,7 +16,7 @@ static inline uint64_t mix(uint64_t a, uint64_t b)
 
 static inline uint64_t kv_entry(uint64_t context, int32_t token)
 {
-    return mix(context, (uint64_t)token) << 1 | (token == FAKE_POISON);
+    return mix(context, (uint64_t)token) << 1 | (token == FAKE_OVERFLOW);
 }
 
 static inline uint64_t extend(uint64_t context, uint64_t entry)
@@ -24,23 +24,42 @@ static inline uint64_t extend(uint64_t context, uint64_t entry)
     return mix(context, entry) << 1 | ((context | entry) & 1);
 }
 
-static inline int32_t first_seen(const lks_engine_config *config, int32_t position)
+static inline int32_t first_seen(const lks_engine_config *config, int32_t group, int32_t position)
 {
-    return config->window ? LKS_MAX(position + 1 - config->window, 0) : 0;
+    return config->windows[group] ? LKS_MAX(position + 1 - config->windows[group], 0) : 0;
 }
 
-/* The hash of the entries that `position` sees before its own. `previous` is the context of the
- * position before, which without a window is the same thing. */
-static inline uint64_t seen_before(const lks_engine_config *config, const uint64_t *entries,
-                                   int32_t position, uint64_t previous)
+/* Entries must come in order of position. */
+static inline void remember(fake_history *h, int32_t group, int32_t position, uint64_t entry)
+{
+    h->entries[position][group] = entry;
+    h->all_before[group] = extend(h->all_before[group], entry);
+}
+
+/* The hash of a group's entries that `position` sees before its own. */
+static inline uint64_t seen_before(const lks_engine_config *config, const fake_history *h,
+                                   int32_t group, int32_t position)
 {
     uint64_t context = 0;
 
-    if (!config->window)
-        return previous;
-    for (int32_t p = first_seen(config, position); p < position; p++)
-        context = extend(context, entries[p]);
+    if (!config->windows[group])
+        return h->all_before[group];
+    for (int32_t p = first_seen(config, group, position); p < position; p++)
+        context = extend(context, h->entries[p][group]);
     return context;
+}
+
+/* Adds a token's entries to the history, and returns the context that predicts the next token. */
+static inline uint64_t forward(const lks_engine_config *config, fake_history *h, int32_t position,
+                               int32_t token)
+{
+    uint64_t context = seen_before(config, h, 0, position);
+
+    for (int32_t g = 1; g < config->n_groups; g++)
+        context = extend(context, seen_before(config, h, g, position));
+    for (int32_t g = 0; g < config->n_groups; g++)
+        remember(h, g, position, kv_entry(context + (uint64_t)g, token));
+    return extend(context, h->entries[position][0]);
 }
 
 static inline bool is_finite(uint64_t context)
@@ -68,7 +87,7 @@ static inline int32_t draw(uint64_t context, uint64_t key, int attempt, int32_t 
 {
     const int32_t token = (int32_t)(mix(mix(context, key), (uint64_t)attempt) % (uint64_t)vocab);
 
-    return token == FAKE_POISON ? 0 : token;
+    return token == FAKE_OVERFLOW ? 0 : token;
 }
 
 static inline float logprob_of(uint64_t context, int32_t token)

@@ -1,7 +1,7 @@
 /* The seeded part of fake.h: numbers, configurations and requests. */
 #include <assert.h>
 
-#include "coordinator/engine/window.h"
+#include "coordinator/engine/cache/groups.h"
 #include "tests/coordinator/fake_model.h"
 #include "tests/unit.h"
 
@@ -31,36 +31,48 @@ lks_speculation fake_speculation(uint64_t *random)
     return speculation;
 }
 
-lks_engine_config fake_config_random(uint64_t *random, int32_t most_seqs, bool windowed,
+void fake_groups_random(lks_engine_config *config, uint64_t *random, fake_layout layout,
+                        int32_t widest)
+{
+    int32_t *windows = config->windows;
+
+    config->n_groups = 1;
+    if (layout == FAKE_MIXED)
+        config->n_groups =
+            fake_between(random, 2, fake_one_in(random, 6) ? LKS_MAX_CACHE_GROUPS : 3);
+    windows[0] = 0;
+    if (layout == FAKE_WINDOWED || (layout == FAKE_MIXED && fake_one_in(random, 3)))
+        widest = windows[0] = fake_between(random, 1, widest);
+    for (int32_t g = 1; g < config->n_groups; g++)
+        windows[g] = fake_one_in(random, 5) ? windows[g - 1] : fake_between(random, 1, widest);
+}
+
+lks_engine_config fake_config_random(uint64_t *random, int32_t most_seqs, fake_layout layout,
                                      lks_speculation speculation)
 {
     const bool caching = *random % 8 != 0;
     const int32_t page_size = 1 << fake_between(random, 0, 4);
-    const int32_t n_pages = LKS_CEIL_DIV(fake_between(random, 40, FAKE_MAX_PAGES), page_size);
     const int32_t max_seqs = fake_between(random, 1, most_seqs);
-    lks_engine_config config =
-        fake_config(page_size, n_pages, max_seqs, fake_between(random, 4, 100));
+    lks_engine_config config = fake_config(page_size, 0, max_seqs, fake_between(random, 4, 100));
 
+    fake_groups_random(&config, random, layout, 30);
+
+    const int32_t most = layout == FAKE_MIXED ? FAKE_MAX_PAGES : 256;
+
+    config.n_pages = LKS_CEIL_DIV(fake_between(random, 40 * config.n_groups, most), page_size);
     config.prefix_caching = caching;
-    config.window = windowed ? fake_between(random, 1, 30) : 0;
     config.speculation = speculation;
     return config;
 }
 
 void fake_play_with_speculation(fake_game *play, uint64_t n_seeds)
 {
+    static const fake_layout layouts[] = {FAKE_FULL, FAKE_MIXED, FAKE_WINDOWED, FAKE_FULL,
+                                          FAKE_MIXED};
     uint64_t random = 1;
 
-    for (uint64_t seed = 1; seed <= n_seeds; seed++) {
-        const lks_speculation speculation = fake_speculation(&random);
-        const bool windowed = seed % 3 == 0;
-
-        fake_drafts.stale_rounds = 0;
-        play(seed, windowed, speculation);
-        /* Under match, a draft model that lags may find the pages behind a window gone. */
-        if (!windowed || speculation.rejection)
-            assert_int_equal(fake_drafts.stale_rounds, 0);
-    }
+    for (uint64_t seed = 1; seed <= n_seeds; seed++)
+        play(seed, layouts[seed % LKS_COUNT(layouts)], fake_speculation(&random));
 }
 
 static void random_prompt(fake_request *r, uint64_t *random, int32_t most)
@@ -73,7 +85,7 @@ static void random_prompt(fake_request *r, uint64_t *random, int32_t most)
     for (int32_t i = 0; i < length; i++)
         r->prompt[i] = fake_between(i < common ? &stem : random, 0, 2);
     if (fake_one_in(random, 12))
-        r->prompt[fake_between(random, 0, length - 1)] = FAKE_POISON;
+        r->prompt[fake_between(random, 0, length - 1)] = FAKE_OVERFLOW;
 }
 
 void fake_request_random(fake_request *r, uint64_t *random, const lks_engine_config *config)

@@ -14,7 +14,7 @@ typedef struct {
     bool live, has_slot, has_run;
     uint64_t life; /* tells apart the sequences that have had this id */
     int32_t computed, pending, next_score, prefix_hit;
-    int32_t behind; /* pages that it has given up, or never took */
+    int32_t slid_to; /* it holds no page that lies behind the windows of this position */
     fake_answer answer;
 } model_seq;
 
@@ -30,9 +30,10 @@ typedef struct {
 } model_flight;
 
 typedef struct {
+    const lks_engine_config *config;
+    /* A page is named by its hash plus its group. */
     uint64_t hashes[FAKE_MAX_PAGES], parents[FAKE_MAX_PAGES], number;
-    int32_t count, page_size, window;
-    int32_t earlier; /* 1 if a draft model may start a token before a run */
+    int32_t count;
 } router;
 
 typedef struct {
@@ -61,15 +62,16 @@ static struct {
     int hits_past_gaps, late_forks, longer_than_cache, gained;
 } seen;
 
-/* The leading pages that have none of the window of `position`, nor of the page's worth before it.
- */
-static int32_t pages_behind(const router *r, int32_t position)
+/* A group's leading pages that have none of the window of `position`, nor of the page's worth
+ * before it. A draft model may start a token before a run. */
+static int32_t pages_behind(const lks_engine_config *config, int32_t group, int32_t position)
 {
+    const int32_t window = config->windows[group], page_size = config->page_size;
     int32_t n = 0;
 
-    position -= r->earlier;
-    while (r->window && (n + 1) * r->page_size - 1 <= position - r->window &&
-           (n + 2) * r->page_size <= position)
+    position -= lks_has_draft_model(config);
+    while (window && (n + 1) * page_size - 1 <= position - window &&
+           (n + 2) * page_size <= position)
         n++;
     return n;
 }
@@ -86,25 +88,27 @@ static int32_t router_find(const router *r, uint64_t hash)
 
 static uint64_t page_hash(const router *r, const int32_t *tokens, uint64_t before)
 {
-    return XXH3_64bits_withSeed(tokens, (size_t)r->page_size * sizeof *tokens, before);
+    return XXH3_64bits_withSeed(tokens, (size_t)r->config->page_size * sizeof *tokens, before);
 }
 
 static void router_apply(void *context, const lks_cache_event *event)
 {
     router *r = context;
-    const int32_t at = router_find(r, event->hash);
+    const uint64_t name = event->hash + (uint64_t)event->group;
+    const int32_t at = router_find(r, name);
+    const bool keeps_parent = event->group == 0 && r->config->windows[0] == 0;
 
     if (event->kind == LKS_CACHE_CLEARED) {
         r->count = 0;
     } else if (event->kind == LKS_CACHE_STORED) {
         assert_int_equal(at, -1);
         assert_int_equal(event->hash, page_hash(r, event->tokens, event->parent_hash));
-        assert_true(event->first || r->window || router_find(r, event->parent_hash) >= 0);
-        r->hashes[r->count] = event->hash;
-        r->parents[r->count++] = event->parent_hash;
+        assert_true(event->first || !keeps_parent || router_find(r, event->parent_hash) >= 0);
+        r->hashes[r->count] = name;
+        r->parents[r->count++] = event->parent_hash + (uint64_t)event->group;
     } else {
         assert_true(at >= 0);
-        for (int32_t i = 0; i < r->count && !r->window; i++)
+        for (int32_t i = 0; i < r->count && keeps_parent; i++)
             assert_int_not_equal(r->parents[i], event->hash);
         r->hashes[at] = r->hashes[--r->count];
         r->parents[at] = r->parents[r->count];
@@ -121,15 +125,22 @@ static int32_t router_match(const router *r, const fake_answer *a, int32_t most)
 {
     const lks_salt salt = a->sampling->cache_salt;
     uint64_t hash = salt.size > 0 ? XXH3_64bits(salt.data, salt.size) : 0;
-    int32_t hit = 0, last_missing = -1;
+    const int32_t page_size = r->config->page_size;
+    int32_t hit = 0, missing[LKS_MAX_CACHE_GROUPS] = {0}; /* the last such page, from 1 */
 
-    for (int32_t n = 0; n + r->page_size <= most; n += r->page_size) {
-        hash = page_hash(r, a->tokens + n, hash);
-        if (router_find(r, hash) < 0)
-            last_missing = n / r->page_size;
-        if (last_missing < pages_behind(r, n + r->page_size)) {
-            hit = n + r->page_size;
-            seen.hits_past_gaps += last_missing >= 0;
+    for (int32_t n = 1; n * page_size <= most; n++) {
+        bool complete = true, gap = false;
+
+        hash = page_hash(r, a->tokens + (size_t)(n - 1) * (size_t)page_size, hash);
+        for (int32_t g = 0; g < r->config->n_groups; g++) {
+            if (router_find(r, hash + (uint64_t)g) < 0)
+                missing[g] = n;
+            complete &= missing[g] <= pages_behind(r->config, g, n * page_size);
+            gap |= missing[g] > 0;
+        }
+        if (complete) {
+            hit = n * page_size;
+            seen.hits_past_gaps += gap;
         }
     }
     return hit;
@@ -137,7 +148,7 @@ static int32_t router_match(const router *r, const fake_answer *a, int32_t most)
 
 static void check_snapshot(const world *w)
 {
-    router fresh = {.page_size = w->config.page_size, .window = w->config.window};
+    router fresh = {.config = &w->config};
 
     assert_int_equal(lks_engine_snapshot(w->engine, 0, router_apply, &fresh), w->router.number);
     assert_int_equal(fresh.count, w->router.count);
@@ -193,7 +204,10 @@ static int32_t inherited(const world *w, const model_seq *parent, int32_t length
 {
     const int32_t computed = LKS_MIN(parent->computed, length - 1);
 
-    return pages_behind(&w->router, computed) < parent->behind ? 0 : computed;
+    for (int32_t g = 0; g < w->config.n_groups; g++)
+        if (pages_behind(&w->config, g, computed) < pages_behind(&w->config, g, parent->slid_to))
+            return 0;
+    return computed;
 }
 
 static void model_fork(world *w, const lks_plan_fork *fork)
@@ -206,9 +220,8 @@ static void model_fork(world *w, const lks_plan_fork *fork)
     sampling.choice = fork->choice;
     sampling.prompt_logprobs = -1;
     model_add(w, fork->id, parent->answer.tokens, length, parent->answer.prompt_length, &sampling);
-    w->seqs[fork->id].computed = inherited(w, parent, length);
-    w->seqs[fork->id].behind = pages_behind(&w->router, w->seqs[fork->id].computed);
-    seen.late_forks += parent->behind > w->seqs[fork->id].behind;
+    w->seqs[fork->id].computed = w->seqs[fork->id].slid_to = inherited(w, parent, length);
+    seen.late_forks += w->seqs[fork->id].computed < LKS_MIN(parent->computed, length - 1);
 }
 
 static model_run model_start(world *w, const router *before, const lks_plan_run *asked)
@@ -219,8 +232,7 @@ static model_run model_start(world *w, const router *before, const lks_plan_run 
     if (left(s) == 0)
         return run;
     if (s->computed == 0) {
-        s->computed = cached(before, s);
-        s->behind = pages_behind(before, s->computed);
+        s->computed = s->slid_to = cached(before, s);
         seen.hits += s->computed > 0;
         seen.resumed_scoring += s->next_score > 1 && s->next_score < s->answer.prompt_length;
     }
@@ -242,7 +254,7 @@ static void model_apply(world *w, const router *before, const lks_plan *plan, bo
         w->seqs[plan->releases[i]] = (model_seq){0};
     }
     for (size_t i = 0; i < plan->n_preempts; i++) {
-        w->seqs[plan->preempts[i]].computed = w->seqs[plan->preempts[i]].behind = 0;
+        w->seqs[plan->preempts[i]].computed = w->seqs[plan->preempts[i]].slid_to = 0;
         w->seqs[plan->preempts[i]].has_slot = false;
     }
     for (const lks_plan_admit *a = plan->admits; a < plan->admits + plan->n_admits; a++)
@@ -289,12 +301,22 @@ static void model_finish(world *w, model_run *run, const lks_result *result)
         if (result->finish != LKS_REASON_NONE && s->has_slot)
             s->computed = run->end;
         if (s->has_slot)
-            s->behind = LKS_MAX(s->behind, pages_behind(&w->router, run->end - 1));
-        seen.longer_than_cache += pages(w, run->end) > w->config.n_pages;
+            s->slid_to = LKS_MAX(s->slid_to, run->end - 1);
+        seen.longer_than_cache += pages(w, run->end) * w->config.n_groups > w->config.n_pages;
         seen.nonfinite += result->finish == LKS_REASON_NONFINITE;
     }
     if (s->life == run->life)
         s->pending -= run->samples;
+}
+
+static void check_pages(const world *w, const model_seq *s, int32_t held)
+{
+    const int32_t n_groups = w->config.n_groups;
+
+    for (int32_t g = 0; g < n_groups; g++)
+        held += pages_behind(&w->config, g, s->slid_to);
+    assert_in_range(held, n_groups * pages(w, s->computed),
+                    n_groups * pages(w, s->computed + 2 * w->config.speculation.tokens));
 }
 
 static void check_state(const world *w)
@@ -318,8 +340,7 @@ static void check_state(const world *w)
         assert_int_equal(info.computed, s->computed);
         assert_int_equal(info.left, left(s));
         if (info.finish == LKS_REASON_NONE)
-            assert_in_range(info.n_pages + s->behind, pages(w, s->computed),
-                            pages(w, s->computed + 2 * w->config.speculation.tokens));
+            check_pages(w, s, info.n_pages);
         slots += s->has_slot;
         held += info.n_pages;
         own += lks_engine_own_pages(w->engine, info.id);
@@ -336,7 +357,7 @@ static void check_state(const world *w)
 /* The random scheduler. */
 
 typedef struct {
-    int32_t tokens, slots, pages; /* still to spend; pages by the documented worst case */
+    int32_t tokens, slots, pages; /* still to spend; whole pages, by the documented worst case */
 } allowance;
 
 static void maybe_run(world *w, draft *d, allowance *a, uint64_t id, int32_t length,
@@ -396,7 +417,7 @@ static bool draft_plan(world *w, draft *d)
 {
     const lks_engine_load load = lks_engine_get_load(w->engine);
     allowance a = {w->config.max_step_tokens, w->config.max_seqs - load.used_slots,
-                   load.available_pages};
+                   load.available_pages / w->config.n_groups};
     const int32_t first = fake_between(&w->random, 0, N_IDS - 1);
     bool vacated[N_IDS] = {false};
 
@@ -408,13 +429,13 @@ static bool draft_plan(world *w, draft *d)
             continue;
         if (fake_one_in(&w->random, s->answer.reason != LKS_REASON_NONE ? 3 : 60))
             d->releases[d->plan.n_releases++] = id;
-        else if (fake_one_in(&w->random, load.available_pages < 3 ? 5 : 25))
+        else if (fake_one_in(&w->random, load.available_pages < 3 * w->config.n_groups ? 5 : 25))
             d->preempts[d->plan.n_preempts++] = id;
         else
             continue;
         vacated[id] = true;
         a.slots += s->has_slot;
-        a.pages += lks_engine_own_pages(w->engine, id);
+        a.pages += lks_engine_own_pages(w->engine, id) / w->config.n_groups;
     }
     for (int32_t i = 0; i < N_IDS; i++) {
         const uint64_t id = (uint64_t)(first + i) % N_IDS;
@@ -540,17 +561,15 @@ static void release_all(world *w)
     assert_int_equal(lks_engine_get_load(w->engine).used_slots, 0);
 }
 
-static void play(uint64_t seed, bool windowed, lks_speculation speculation)
+static void play(uint64_t seed, fake_layout layout, lks_speculation speculation)
 {
     world w = {.random = seed};
 
-    w.config = fake_config_random(&w.random, N_IDS, windowed, speculation);
-    w.router.window = w.config.window;
-    w.router.earlier = lks_has_draft_model(&w.config);
+    w.config = fake_config_random(&w.random, N_IDS, layout, speculation);
+    w.router.config = &w.config;
     w.engine = fake_engine(&w.config);
     w.twin = fake_engine(&w.config);
     w.device = fake_device_create(&w.config);
-    w.router.page_size = w.config.page_size;
     lks_engine_listen(w.engine, router_listen, &w.router);
 
     for (int turn = 0; turn < 1500; turn++) {
@@ -577,20 +596,31 @@ static void random_plans_match_the_model(void **state)
 {
     (void)state;
     for (uint64_t seed = 1; seed <= 200; seed++)
-        play(seed, false, (lks_speculation){0});
+        play(seed, FAKE_FULL, (lks_speculation){0});
     assert_true(seen.hits > 100 && seen.copies > 100 && seen.dropped > 100);
     assert_true(seen.nonfinite > 100 && seen.resumed_scoring > 100 && seen.rewrites > 10);
     assert_true(seen.short_of_pages > 100 && seen.faults > 100);
 }
 
+static void play_with_windows(fake_layout layout)
+{
+    memset(&seen, 0, sizeof seen);
+    for (uint64_t seed = 1; seed <= 100; seed++)
+        play(seed, layout, (lks_speculation){0});
+    assert_true(seen.hits > 100 && seen.copies > 100 && seen.resumed_scoring > 100);
+    assert_true(seen.hits_past_gaps > 100 && seen.late_forks > 100 && seen.longer_than_cache > 100);
+}
+
 static void random_plans_match_the_model_with_a_window(void **state)
 {
     (void)state;
-    memset(&seen, 0, sizeof seen);
-    for (uint64_t seed = 1; seed <= 100; seed++)
-        play(seed, true, (lks_speculation){0});
-    assert_true(seen.hits > 100 && seen.copies > 100 && seen.resumed_scoring > 100);
-    assert_true(seen.hits_past_gaps > 100 && seen.late_forks > 100 && seen.longer_than_cache > 100);
+    play_with_windows(FAKE_WINDOWED);
+}
+
+static void random_plans_match_the_model_with_cache_groups(void **state)
+{
+    (void)state;
+    play_with_windows(FAKE_MIXED);
 }
 
 static void random_plans_match_the_model_with_speculation(void **state)
@@ -607,6 +637,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_plans_match_the_model),
         cmocka_unit_test(random_plans_match_the_model_with_a_window),
+        cmocka_unit_test(random_plans_match_the_model_with_cache_groups),
         cmocka_unit_test(random_plans_match_the_model_with_speculation),
     };
 

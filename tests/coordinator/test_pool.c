@@ -2,7 +2,7 @@
  */
 #include <xxhash.h>
 
-#include "coordinator/engine/pool.h"
+#include "coordinator/engine/cache/pool.h"
 #include "tests/coordinator/fake.h"
 #include "tests/unit.h"
 
@@ -54,9 +54,21 @@ static int32_t take(world *w)
     return page;
 }
 
-static lks_link *link_of(const lks_pool *pool, int32_t page)
+static lks_prefix_node *node_of(const lks_pool *pool, int32_t page)
 {
-    return page == LKS_NO_PAGE ? NULL : lks_pool_link(pool, page);
+    return page == LKS_NO_PAGE ? NULL : lks_pool_node(pool, page);
+}
+
+/* Caches a page in group 0 and returns it, or LKS_NO_PAGE if the pool refuses its key. */
+static int32_t publish(lks_pool *pool, int32_t page, lks_page_key key)
+{
+    lks_prefix_node *node = lks_pool_insert(pool, key);
+
+    if (!node)
+        return LKS_NO_PAGE;
+    if (node->pages[0] == LKS_NO_PAGE)
+        lks_pool_store(pool, node, 0, page);
+    return node->pages[0];
 }
 
 static void hold_a_path(world *w, user *u)
@@ -67,11 +79,11 @@ static void hold_a_path(world *w, user *u)
 
     for (int32_t page = LKS_NO_PAGE; u->n_pages < depth; u->pages[u->n_pages++] = page) {
         const int32_t token = fake_one_in(&w->random, 4);
-        const lks_page_key key = {link_of(w->pool, page), salts[salt], &token};
-        const lks_link *link = lks_pool_find(w->pool, key);
+        const lks_page_key key = {node_of(w->pool, page), salts[salt], &token};
+        const lks_prefix_node *node = lks_pool_find(w->pool, key);
 
         prefix = 4 * prefix + (uint32_t)token;
-        page = link ? link->page : LKS_NO_PAGE;
+        page = node ? node->pages[0] : LKS_NO_PAGE;
         assert_int_equal(page, model_find(w, prefix));
         if (page != LKS_NO_PAGE) {
             lks_pool_hold(w->pool, page);
@@ -82,7 +94,7 @@ static void hold_a_path(world *w, user *u)
         page = take(w);
         if (u->n_pages == depth - 1 && fake_one_in(&w->random, 2))
             continue; /* a partial page */
-        assert_int_equal(lks_pool_publish(w->pool, page, key), page);
+        assert_int_equal(publish(w->pool, page, key), page);
         w->pages[page].prefix = prefix;
     }
 }
@@ -168,9 +180,8 @@ static void hashes_are_those_that_a_router_computes(void **state)
 
         lks_pool_listen(pool, record_hash, &hash);
         for (size_t j = 0; j < 2; j++) {
-            page = lks_pool_publish(
-                pool, lks_pool_take(pool),
-                (lks_page_key){link_of(pool, page), cases[i].salt, tokens + 4 * j});
+            page = publish(pool, lks_pool_take(pool),
+                           (lks_page_key){node_of(pool, page), cases[i].salt, tokens + 4 * j});
             if (hash != cases[i].hashes[j])
                 fail_msg("%s: page %zu has the wrong hash", cases[i].name, j);
         }
@@ -189,14 +200,14 @@ static void equal_hashes_are_not_a_hit(void **state)
 
     (void)state;
     lks_pool_listen(pool, record_hash, &hash);
-    lks_pool_publish(pool, page, (lks_page_key){.tokens = first});
-    lks_pool_publish(pool, lks_pool_take(pool),
-                     (lks_page_key){.parent = link_of(pool, page), .tokens = second});
+    publish(pool, page, (lks_page_key){.tokens = first});
+    publish(pool, lks_pool_take(pool),
+            (lks_page_key){.parent = node_of(pool, page), .tokens = second});
     assert_int_equal(hash, XXH3_64bits_withSeed(second, sizeof second,
                                                 XXH3_64bits(twin.salt.data, twin.salt.size)));
 
     assert_null(lks_pool_find(pool, twin));
-    assert_int_equal(lks_pool_publish(pool, lks_pool_take(pool), twin), LKS_NO_PAGE);
+    assert_int_equal(publish(pool, lks_pool_take(pool), twin), LKS_NO_PAGE);
     assert_int_equal(lks_pool_count(pool).cached, 2);
     lks_pool_destroy(pool);
 }
@@ -209,7 +220,7 @@ static void slide_over(lks_pool *pool, int32_t token, int64_t length)
     for (int64_t i = 0; i < length; i++) {
         const int32_t page = lks_pool_take(pool);
 
-        lks_pool_publish(pool, page, (lks_page_key){link_of(pool, last), .tokens = &token});
+        publish(pool, page, (lks_page_key){node_of(pool, last), .tokens = &token});
         if (last != LKS_NO_PAGE)
             lks_pool_drop(pool, last);
         last = page;
@@ -217,7 +228,7 @@ static void slide_over(lks_pool *pool, int32_t token, int64_t length)
     lks_pool_drop(pool, last);
 }
 
-static void links_outlive_their_pages_within_a_bound(void **state)
+static void nodes_outlive_their_pages_within_a_bound(void **state)
 {
     const int32_t token = 7;
     const lks_page_key start = {.tokens = &token};
@@ -226,11 +237,11 @@ static void links_outlive_their_pages_within_a_bound(void **state)
     (void)state;
     slide_over(pool, token, 100);
     slide_over(pool, token + 1, 7);
-    assert_int_equal(lks_pool_find(pool, start)->page, LKS_NO_PAGE);
+    assert_int_equal(lks_pool_find(pool, start)->pages[0], LKS_NO_PAGE);
     slide_over(pool, token + 2, 1); /* evicts the last page that it led to */
     assert_null(lks_pool_find(pool, start));
 
-    slide_over(pool, token, lks_max_bare_links(8) + 20);
+    slide_over(pool, token, lks_max_bare_nodes(8) + 20);
     slide_over(pool, token + 1, 1);
     assert_null(lks_pool_find(pool, start));
     lks_pool_destroy(pool);
@@ -242,7 +253,7 @@ int main(void)
         cmocka_unit_test(random_use_matches_the_model),
         cmocka_unit_test(hashes_are_those_that_a_router_computes),
         cmocka_unit_test(equal_hashes_are_not_a_hit),
-        cmocka_unit_test(links_outlive_their_pages_within_a_bound),
+        cmocka_unit_test(nodes_outlive_their_pages_within_a_bound),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

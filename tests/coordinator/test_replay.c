@@ -1,14 +1,14 @@
 /* Random plans on a device that is lost again and again, also in the middle of a replay. Every
  * result must equal the plain loop's. */
-#include "coordinator/engine/replay.h"
-#include "coordinator/engine/window.h"
+#include "coordinator/engine/cache/groups.h"
+#include "coordinator/engine/replay/replay.h"
 #include "tests/coordinator/fake.h"
 #include "tests/unit.h"
 
 enum { N_IDS = 12, TURNS = 1200, SEEDS = 120 };
 
 typedef struct {
-    bool live, doomed, ended;
+    bool live, poisoned, ended;
     uint64_t id; /* never used twice */
     fake_answer answer;
 } model_seq;
@@ -29,7 +29,7 @@ typedef struct {
 
 /* What the whole test saw, to show that it reached each case. */
 static struct {
-    int replays, cut_short, deferred, doomed, suspects, full_pools, redone_scores;
+    int replays, cut_short, deferred, poisoned, suspects, full_pools, redone_scores;
     int preempted_in_flight, behind_windows, shared_pages, redone_rounds;
 } seen;
 
@@ -80,9 +80,9 @@ static void count_cases(const world *w)
     lks_sequence_info info;
 
     seen.replays++;
-    seen.full_pools += lks_engine_get_load(w->engine).available_pages == 0;
+    seen.full_pools += lks_engine_get_load(w->engine).available_pages < w->config.n_groups;
     for (size_t cursor = 0; lks_engine_next_sequence(w->engine, &cursor, &info);) {
-        seen.behind_windows += info.pages_behind > 0;
+        seen.behind_windows += info.n_pages < info.held.length * w->config.n_groups;
         seen.shared_pages += lks_engine_own_pages(w->engine, info.id) < info.n_pages;
     }
 }
@@ -126,10 +126,10 @@ static void take_result(world *w, const lks_result *result, bool redone)
         return;
     }
     s->ended = result->finish != LKS_REASON_NONE;
-    if (s->doomed) {
+    if (s->poisoned) {
         assert_true(!result->skipped && result->finish == LKS_REASON_FAULT);
         assert_int_equal(result->n_tokens + result->n_scores, 0);
-        seen.doomed++;
+        seen.poisoned++;
     } else if (!result->skipped) {
         fake_answer_take(&s->answer, result);
         assert_in_range(result->n_accepted, LKS_MAX(result->n_tokens - 1, 0), result->n_tokens);
@@ -215,7 +215,9 @@ static void draft_plan(world *w, draft *d)
 
         if (s->live && fake_one_in(&w->random, s->ended ? 4 : 80)) {
             d->releases[d->plan.n_releases++] = s->id;
-        } else if (s->live && fake_one_in(&w->random, load.available_pages < 3 ? 12 : 40)) {
+        } else if (s->live &&
+                   fake_one_in(&w->random,
+                               load.available_pages < 3 * w->config.n_groups ? 12 : 40)) {
             d->preempts[d->plan.n_preempts++] = s->id;
         } else if (tokens > 0 && (info.has_slot || slots > 0) &&
                    fake_one_in(&w->random, reluctance)) {
@@ -271,8 +273,8 @@ static void fault(world *w)
 
     lose_device(w);
     if (s->live && fake_one_in(&w->random, 4)) {
-        lks_engine_doom(w->engine, s->id);
-        s->doomed = true;
+        lks_engine_poison(w->engine, s->id);
+        s->poisoned = true;
     }
 }
 
@@ -284,11 +286,11 @@ static void end_world(world *w)
     lks_engine_destroy(w->engine);
 }
 
-static void play(uint64_t seed, bool windowed, lks_speculation speculation)
+static void play(uint64_t seed, fake_layout layout, lks_speculation speculation)
 {
     world w = {.random = seed};
 
-    w.config = fake_config_random(&w.random, N_IDS, windowed, speculation);
+    w.config = fake_config_random(&w.random, N_IDS, layout, speculation);
     w.engine = fake_engine(&w.config);
     for (int turn = 0; turn < TURNS; turn++) {
         if (fake_one_in(&w.random, replaying(&w) ? 100 : 25))
@@ -308,7 +310,7 @@ static void play(uint64_t seed, bool windowed, lks_speculation speculation)
 static void expect_common_cases(void)
 {
     assert_true(seen.replays > 1000 && seen.cut_short > 100 && seen.deferred > 100);
-    assert_true(seen.doomed > 100 && seen.suspects > 100 && seen.full_pools > 100);
+    assert_true(seen.poisoned > 100 && seen.suspects > 100 && seen.full_pools > 100);
     assert_true(seen.redone_scores > 100 && seen.preempted_in_flight > 30);
     assert_true(seen.shared_pages > 100);
 }
@@ -318,7 +320,7 @@ static void results_survive_faults(void **state)
     (void)state;
     memset(&seen, 0, sizeof seen);
     for (uint64_t seed = 1; seed <= SEEDS; seed++)
-        play(seed, false, (lks_speculation){0});
+        play(seed, FAKE_FULL, (lks_speculation){0});
     expect_common_cases();
 }
 
@@ -327,7 +329,17 @@ static void results_survive_faults_with_a_window(void **state)
     (void)state;
     memset(&seen, 0, sizeof seen);
     for (uint64_t seed = 1; seed <= SEEDS; seed++)
-        play(seed, true, (lks_speculation){0});
+        play(seed, FAKE_WINDOWED, (lks_speculation){0});
+    expect_common_cases();
+    assert_true(seen.behind_windows > 1000);
+}
+
+static void results_survive_faults_with_cache_groups(void **state)
+{
+    (void)state;
+    memset(&seen, 0, sizeof seen);
+    for (uint64_t seed = 1; seed <= SEEDS; seed++)
+        play(seed, FAKE_MIXED, (lks_speculation){0});
     expect_common_cases();
     assert_true(seen.behind_windows > 1000);
 }
@@ -346,7 +358,7 @@ static void rounds_survive_faults(void **state)
 static void open_world(world *w, int32_t n_pages, int32_t window)
 {
     *w = (world){.config = fake_config(4, n_pages, 4, 64)};
-    w->config.window = window;
+    w->config.windows[0] = window;
     w->engine = fake_engine(&w->config);
     start_device(w);
 }
@@ -455,6 +467,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(results_survive_faults),
         cmocka_unit_test(results_survive_faults_with_a_window),
+        cmocka_unit_test(results_survive_faults_with_cache_groups),
         cmocka_unit_test(rounds_survive_faults),
         cmocka_unit_test(shared_pages_are_computed_once),
         cmocka_unit_test(a_fork_shares_a_page_that_a_run_in_flight_fills),

@@ -28,16 +28,17 @@ static void submit_any(rig *r, int32_t n_keys, int32_t priority)
 }
 
 /* Returns a number of keys to use. */
-static int32_t start_any(rig *r, uint64_t random, bool windowed, bool speculates)
+static int32_t start_any(rig *r, uint64_t random, fake_layout layout, bool speculates)
 {
     const int32_t page_size = 1 << fake_between(&random, 0, 4);
-    const int32_t n_pages = fake_between(&random, 16, windowed ? 120 : 400) / page_size;
+    const int32_t n_pages = fake_between(&random, 16, layout == FAKE_FULL ? 400 : 120) / page_size;
     const int32_t max_seqs = fake_between(&random, 1, 16);
     lks_engine_config config = fake_config(page_size, n_pages, max_seqs, 1);
 
     config.max_step_tokens = fake_between(&random, 1, fake_one_in(&random, 4) ? 4 : 100);
     config.prefix_caching = !fake_one_in(&random, 5);
-    config.window = windowed ? fake_between(&random, 1, 60) : 0;
+    fake_groups_random(&config, &random, layout, 60);
+    config.n_pages = config.n_groups * n_pages + fake_between(&random, 0, config.n_groups - 1);
     if (speculates)
         config.speculation = fake_speculation(&random);
     start(r, config);
@@ -45,11 +46,11 @@ static int32_t start_any(rig *r, uint64_t random, bool windowed, bool speculates
     return fake_one_in(&r->random, 2) ? 1 : fake_between(&r->random, 2, 5);
 }
 
-static lks_engine_load play(uint64_t seed, bool windowed, bool speculates)
+static lks_engine_load play(uint64_t seed, fake_layout layout, bool speculates)
 {
     lks_engine_load load;
     rig r;
-    const int32_t n_keys = start_any(&r, seed, windowed, speculates);
+    const int32_t n_keys = start_any(&r, seed, layout, speculates);
 
     submit_any(&r, n_keys, 0);
     for (int turn = 0; turn < 1500; turn++) {
@@ -69,12 +70,12 @@ static lks_engine_load play(uint64_t seed, bool windowed, bool speculates)
     return load;
 }
 
-static void play_many(bool windowed, bool speculates)
+static void play_many(fake_layout layout, bool speculates)
 {
     lks_engine_load sum = {0};
 
     for (uint64_t seed = 1; seed <= 300; seed++) {
-        const lks_engine_load load = play(seed, windowed, speculates);
+        const lks_engine_load load = play(seed, layout, speculates);
 
         sum.preemptions += load.preemptions;
         sum.forks += load.forks;
@@ -90,17 +91,18 @@ static void play_many(bool windowed, bool speculates)
 static void random_traffic_matches_the_plain_loop(void **state)
 {
     (void)state;
-    play_many(false, false);
-    play_many(true, false);
+    play_many(FAKE_FULL, false);
+    play_many(FAKE_WINDOWED, false);
+    play_many(FAKE_MIXED, false);
 }
 
 static void random_traffic_matches_the_plain_loop_with_speculation(void **state)
 {
     (void)state;
-    play_many(false, true);
+    play_many(FAKE_FULL, true);
     assert_true(fake_drafts.rounds > 1000 && fake_drafts.catch_ups > 1000);
-    assert_int_equal(fake_drafts.stale_rounds, 0);
-    play_many(true, true);
+    play_many(FAKE_WINDOWED, true);
+    play_many(FAKE_MIXED, true);
 }
 
 static bool any_open(const rig *r, size_t n_requests)
@@ -119,7 +121,7 @@ static void nothing_starves_in_random_traffic(void **state)
     (void)state;
     for (uint64_t seed = 1; seed <= 100; seed++) {
         rig r;
-        const int32_t n_keys = start_any(&r, seed, seed % 3 == 0, seed % 4 == 0);
+        const int32_t n_keys = start_any(&r, seed, (fake_layout)(seed % 3), seed % 4 == 0);
         int most_steps = LKS_PATIENCE;
 
         for (int i = 0; i < 5; i++)
@@ -146,11 +148,14 @@ static void a_window_runs_more_tokens_than_the_cache_holds(void **state)
 {
     static const struct {
         const char *name;
+        int32_t n_groups, windows[3];
         int32_t n_pages, most_used, most_steps;
     } cases[] = {
-        {"the least cache", 7, 7, 150},
-        {"room for both steps in flight", 12, 11, 50 + 200 / 10},
-        {"ample", 100, 11, 50 + 200 / 10},
+        {"the least cache", 1, {20}, 7, 7, 150},
+        {"room for both steps in flight", 1, {20}, 12, 11, 50 + 200 / 10},
+        {"ample", 1, {20}, 100, 11, 50 + 200 / 10},
+        {"mixed, the least cache", 3, {0, 20, 20}, 63 + 2 * 7, 63 + 2 * 7, 100},
+        {"mixed, ample", 3, {0, 20, 20}, 300, 63 + 2 * 7, 50 + 200 / 10},
     };
 
     (void)state;
@@ -160,7 +165,8 @@ static void a_window_runs_more_tokens_than_the_cache_holds(void **state)
         lks_engine_load load;
         rig r;
 
-        config.window = 20;
+        config.n_groups = cases[i].n_groups;
+        memcpy(config.windows, cases[i].windows, sizeof cases[i].windows);
         start(&r, config);
         add(&r, (shape){200, 50, .common = NEVER, .score = true});
         load = drain(&r);

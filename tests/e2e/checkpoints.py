@@ -70,6 +70,12 @@ def changed(v: Variant, **settings: Any) -> Variant:
     return replace(v, config=v.config | settings)
 
 
+def with_windowed_layers(v: Variant, window: int) -> Variant:
+    """A full layer and then two windowed ones, which make three cache groups."""
+    v = replace(v, family="qwen2", layers=3)
+    return changed(v, use_sliding_window=True, sliding_window=window, max_window_layers=1)
+
+
 # transformers picks longrope's table by the sequence's length, and Lockstep by --max-model-len.
 BELOW: Json = {"prompt_lengths": (1, 37, 244), "max_model_len": 256}
 ABOVE: Json = {"prompt_lengths": (257, 700)}

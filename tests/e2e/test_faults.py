@@ -224,6 +224,11 @@ SETUPS = {
     # checkpoint, flags, and its share of the faults
     "plain": (SMALL, [], 1),
     "match, with a window": (WINDOWED, ["--accept", "match", "--fixed-speculation"], 0.2),
+    "cache groups": (
+        checkpoints.with_windowed_layers(SMALL, 24),
+        ["--accept", "match", "--fixed-speculation"],
+        0.2,
+    ),
     "rejection": (SMALL, ["--accept", "rejection"], 0.2),
 }
 

@@ -32,6 +32,8 @@ def variant(lockstep, name):
         pytest.param("llama-9-heads", ["--quick"], [2, 3, 4, 8], id="every size"),
         pytest.param("llama-9-heads", ["--quick", "--ngram"], [8], id="quick with speculation"),
         pytest.param("llama-tied", ["--dtype", "bfloat16"], [3], id="full", marks=pytest.mark.slow),
+        pytest.param("qwen3-alternating", [], [2], id="cache groups", marks=pytest.mark.slow),
+        pytest.param("qwen2-late-windows", ["--quick"], [2], id="four cache groups"),
         pytest.param(
             "gpt2",
             ["--quick", "--load-format", "dummy", "--skip-tokenizer-init", "--max-model-len", 64],

@@ -30,8 +30,9 @@ static const lks_serve_options limits = {.max_body_bytes = 4096,
                                          .max_unsent_bytes = 1 << 16};
 static lks_assets assets = {
     .config.sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
-static lks_runtime runtime = {.assets = &assets,
-                              .capacity = {.max_model_len = 300, .page_size = 16, .n_pages = 18}};
+static lks_runtime runtime = {
+    .assets = &assets,
+    .capacity = {.max_model_len = 300, .page_size = 16, .n_pages = 18, .n_groups = 1}};
 
 static void load_assets(void)
 {

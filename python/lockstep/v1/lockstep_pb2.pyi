@@ -114,6 +114,7 @@ class InfoResponse(_message.Message):
     LOOKAHEAD_TOKENS_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
     SLIDING_WINDOW_FIELD_NUMBER: _builtins.int
+    CACHE_GROUP_WINDOWS_FIELD_NUMBER: _builtins.int
     api_version: _builtins.int
     """Counts the additions to lockstep.v1, from 1."""
     server_version: _builtins.str
@@ -150,6 +151,7 @@ class InfoResponse(_message.Message):
     sliding_window: _builtins.int
     """A position sees this many tokens, its own included; 0 if it sees all before it. Sequences give
     up the pages behind the window, and a fork that would need one of those starts with no pages.
+    If the layers differ, it is the widest window that any of them has.
     """
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -158,6 +160,13 @@ class InfoResponse(_message.Message):
     @_builtins.property
     def limits(self) -> Global___Limits:
         """What a request may not exceed."""
+
+    @_builtins.property
+    def cache_group_windows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The sliding window of each cache group, or 0 for full attention. A cache group is a set of
+        layers whose part of a page is freed, cached and evicted by itself. Most models have one. With
+        G groups, each part counts as 1/G of a page, and counts of pages are rounded to the safe side.
+        """
 
     def __init__(
         self,
@@ -179,10 +188,11 @@ class InfoResponse(_message.Message):
         lookahead_tokens: _builtins.int = ...,
         limits: Global___Limits | None = ...,
         sliding_window: _builtins.int = ...,
+        cache_group_windows: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_version", b"api_version", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "has_tokenizer", b"has_tokenizer", "limits", b"limits", "lookahead_tokens", b"lookahead_tokens", "model", b"model", "page_size", b"page_size", "prefix_caching", b"prefix_caching", "scheduler", b"scheduler", "server_version", b"server_version", "sliding_window", b"sliding_window", "tensor_parallel_size", b"tensor_parallel_size", "total_pages", b"total_pages", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_version", b"api_version", "cache_group_windows", b"cache_group_windows", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "has_tokenizer", b"has_tokenizer", "limits", b"limits", "lookahead_tokens", b"lookahead_tokens", "model", b"model", "page_size", b"page_size", "prefix_caching", b"prefix_caching", "scheduler", b"scheduler", "server_version", b"server_version", "sliding_window", b"sliding_window", "tensor_parallel_size", b"tensor_parallel_size", "total_pages", b"total_pages", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1285,6 +1295,9 @@ class CacheEvent(_message.Message):
 
     No two cached pages have the same hash. A page is stored after its parent, and evicted before it
     unless the model has a sliding window.
+
+    If the model has several cache groups, that is about their first, group 0. The other groups' parts
+    of a page have the same hash, and events of their own kinds, in no particular order.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -1307,6 +1320,10 @@ class CacheEvent(_message.Message):
         """A page has left it."""
         KIND_CLEARED: CacheEvent._Kind.ValueType  # 5
         """All pages have left it, as by ClearCache or with a loss of the workers' memory."""
+        KIND_GROUP_STORED: CacheEvent._Kind.ValueType  # 6
+        """The part of a page in cache_group has entered the cache, or is there in the snapshot."""
+        KIND_GROUP_EVICTED: CacheEvent._Kind.ValueType  # 7
+        """That part has left it."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: CacheEvent.Kind.ValueType  # 0
@@ -1321,6 +1338,10 @@ class CacheEvent(_message.Message):
     """A page has left it."""
     KIND_CLEARED: CacheEvent.Kind.ValueType  # 5
     """All pages have left it, as by ClearCache or with a loss of the workers' memory."""
+    KIND_GROUP_STORED: CacheEvent.Kind.ValueType  # 6
+    """The part of a page in cache_group has entered the cache, or is there in the snapshot."""
+    KIND_GROUP_EVICTED: CacheEvent.Kind.ValueType  # 7
+    """That part has left it."""
 
     NUMBER_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
@@ -1328,6 +1349,7 @@ class CacheEvent(_message.Message):
     PARENT_HASH_FIELD_NUMBER: _builtins.int
     FIRST_PAGE_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    CACHE_GROUP_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Changes are numbered from 1 since the server started, without gaps. The snapshot's events all
     have the number of the last change that it includes.
@@ -1340,6 +1362,8 @@ class CacheEvent(_message.Message):
     """For a stored or snapshot page: the seed of `hash`."""
     first_page: _builtins.bool
     """For a stored or snapshot page: it is a sequence's first, so parent_hash names no page."""
+    cache_group: _builtins.int
+    """For KIND_GROUP_STORED and KIND_GROUP_EVICTED: an index into cache_group_windows, from 1."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For a stored or snapshot page, if include_token_ids is set: its page_size tokens."""
@@ -1353,10 +1377,11 @@ class CacheEvent(_message.Message):
         parent_hash: _builtins.int = ...,
         first_page: _builtins.bool = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        cache_group: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_page", b"first_page", "hash", b"hash", "kind", b"kind", "number", b"number", "parent_hash", b"parent_hash", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_group", b"cache_group", "first_page", b"first_page", "hash", b"hash", "kind", b"kind", "number", b"number", "parent_hash", b"parent_hash", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,9 +10,7 @@ from lockstep import pb
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    """Small enough for thousands of steps, with a share of every layer for each of 4 ranks."""
-    variant = checkpoints.Variant(hidden=64, heads=4, ffn=256, vocab=2100, positions=4096)
-    return checkpoints.write(variant, tmp_path_factory.mktemp("model"))
+    return checkpoints.write(serving.TINY, tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="session")

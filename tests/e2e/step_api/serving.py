@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import checkpoints
 import grpc
 import psutil
 import pytest
@@ -17,6 +18,9 @@ from lockstep import Client, pb
 KEY = "open-sesame"
 TIMEOUT = 60
 Code = grpc.StatusCode
+
+# Small enough for thousands of steps, with a share of every layer for each of 4 ranks.
+TINY = checkpoints.Variant(hidden=64, heads=4, ffn=256, vocab=2100, positions=4096)
 
 # A cache of 128 tokens, so that every limit is near.
 PAGE, PAGES, SLOTS, STEP_TOKENS, CONTEXT = 8, 16, 4, 64, 96

@@ -7,7 +7,9 @@ import random
 import shutil
 from dataclasses import dataclass, field
 
+import checkpoints
 import pytest
+import serving
 from serving import EXTERNAL, Code, admit, json_tops, step, tops
 
 from lockstep import Refused, pb
@@ -71,7 +73,8 @@ class RandomScheduler:
         self.available = PAGES
         self.seen = collections.Counter()
         self.connect()
-        self.lookahead = self.client.info().lookahead_tokens
+        info = self.client.info()
+        self.lookahead, self.window = info.lookahead_tokens, info.sliding_window
 
     def connect(self):
         self.client = self.server.client()
@@ -223,8 +226,9 @@ class RandomScheduler:
         self.live |= plan.new
         self.all += plan.new.values()
         for fork in request.fork:
-            child = self.live[fork.sequence_id]
-            child.computed = min(self.live[fork.parent_id].computed, child.length - 1)
+            child, parent = self.live[fork.sequence_id], self.live[fork.parent_id]
+            if not self.window or child.length >= parent.length - 1:
+                child.computed = min(parent.computed, child.length - 1)
         assert [r.sequence_id for r in reply.results] == [r.sequence_id for r in request.run]
         for result in reply.results:
             self.take_result(self.live[result.sequence_id], result)
@@ -299,18 +303,22 @@ def check_events(events, client):
     for last in client.cache_events():
         if last.kind == last.KIND_SNAPSHOT_END:
             break
-        snapshot.append(last.hash)
+        snapshot.append((last.cache_group, last.hash))
     cached = set()
     for number, event in zip(range(1, last.number + 1), events, strict=False):
         assert event.number == number
+        page = (event.cache_group, event.hash)
         if event.kind == event.KIND_STORED:
-            assert event.hash not in cached and (event.first_page or event.parent_hash in cached)
-            cached.add(event.hash)
-        elif event.kind == event.KIND_EVICTED:
-            cached.remove(event.hash)
+            assert event.first_page or (0, event.parent_hash) in cached
+        if event.kind in (event.KIND_STORED, event.KIND_GROUP_STORED):
+            assert page not in cached
+            cached.add(page)
+        elif event.kind in (event.KIND_EVICTED, event.KIND_GROUP_EVICTED):
+            cached.remove(page)
         else:
             cached.clear()
-    assert sorted(cached) == sorted(snapshot) and len(cached) == client.load().cached_pages
+    assert sorted(cached) == sorted(snapshot)
+    assert -(-len(cached) // len(client.info().cache_group_windows)) == client.load().cached_pages
 
 
 def check_bits(sequences, results):
@@ -339,19 +347,25 @@ def draft_flags(model, folder):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize(
-    ("ranks", "steps", "drafts"),
+    ("ranks", "steps", "drafts", "window"),
     [
-        (1, 1500, False),
-        *(pytest.param(ranks, 5000, False, marks=pytest.mark.slow) for ranks in (1, 2, 4)),
-        (1, 1000, True),
-        pytest.param(2, 1000, True, marks=pytest.mark.slow),
+        (1, 1500, False, 0),
+        *(pytest.param(ranks, 5000, False, 0, marks=pytest.mark.slow) for ranks in (1, 2, 4)),
+        (1, 1000, True, 0),
+        pytest.param(2, 1000, True, 0, marks=pytest.mark.slow),
+        pytest.param(1, 1500, False, 7, id="cache groups"),
+        pytest.param(2, 1000, True, 7, id="cache groups and drafts", marks=pytest.mark.slow),
     ],
 )
 def test_any_schedule_gives_the_bits_of_a_batch(
-    start, lockstep, model, tmp_path, ranks, steps, drafts
+    lockstep, model, tmp_path, ranks, steps, drafts, window
 ):
-    flags = draft_flags(model, tmp_path) if drafts else []
-    with start(*EXTERNAL, *FLAGS, *flags, "--tp", ranks) as server, server.client() as watcher:
+    if window:
+        variant = checkpoints.with_windowed_layers(serving.TINY, window)
+        model = checkpoints.write(variant, tmp_path / "mixed")
+    flags = [*EXTERNAL, *FLAGS, "--tp", ranks]
+    flags += draft_flags(model, tmp_path / "draft") if drafts else []
+    with serving.serve(lockstep, model, tmp_path, *flags) as server, server.client() as watcher:
         assert watcher.info().tensor_parallel_size == ranks
         events = watcher.cache_events()
         assert next(events) == pb.CacheEvent(kind=pb.CacheEvent.KIND_SNAPSHOT_END)

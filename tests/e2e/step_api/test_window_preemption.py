@@ -73,21 +73,33 @@ def test_it_resumes_with_the_same_bits(client, session, undisturbed, computed, o
 
 
 @pytest.mark.parametrize(
-    "drafts", [[], ["--ngram", "--fixed-speculation"]], ids=["plain", "drafts"]
+    ("mixed", "drafts", "fewest_pages"),
+    [
+        pytest.param(False, False, 4, id="plain"),
+        pytest.param(False, True, 5, id="drafts"),
+        pytest.param(True, False, 7, id="cache groups"),
+        pytest.param(True, True, 8, id="cache groups and drafts"),
+    ],
 )
-def test_the_example_runs_jobs_that_outgrow_the_cache(lockstep, windowed, tmp_path, drafts):
+def test_the_example_runs_jobs_that_outgrow_the_cache(
+    lockstep, windowed, tmp_path, mixed, drafts, fewest_pages
+):
+    model = windowed
+    if mixed:
+        variant = checkpoints.with_windowed_layers(serving.TINY, WINDOW)
+        model = checkpoints.write(variant, tmp_path / "mixed")
     requests = [
         {"prompt": prompt(length), "max_tokens": count, "seed": length, "ignore_eos": True}
         for length, count in [(80, 10), (3, 60), (5, 4), (70, 3), (30, 30)]
     ]
-    # The fewest pages that the server takes for this window.
-    flags = [*EXTERNAL, *SMALL, *drafts, "--num-gpu-blocks-override", 5 if drafts else 4]
-    with serving.serve(lockstep, windowed, tmp_path, *flags) as server, server.client() as client:
+    flags = [*EXTERNAL, *SMALL, "--num-gpu-blocks-override", fewest_pages]
+    flags += ["--ngram", "--fixed-speculation"] * drafts
+    with serving.serve(lockstep, model, tmp_path, *flags) as server, server.client() as client:
         scheduler = Scheduler(client)
         jobs = [
             scheduler.submit(r.pop("prompt"), pb.SamplingParams(**r)) for r in map(dict, requests)
         ]
         assert len(list(scheduler.run())) == len(jobs)
     assert [(job.token_ids, job.logprobs) for job in jobs] == [
-        (want["token_ids"], want["logprobs"]) for want in lockstep.generate(windowed, requests)
+        (want["token_ids"], want["logprobs"]) for want in lockstep.generate(model, requests)
     ]

@@ -1,4 +1,4 @@
-#include "coordinator/engine/pool.h"
+#include "coordinator/engine/cache/pool.h"
 
 #include <assert.h>
 
@@ -13,8 +13,9 @@ typedef struct {
     int32_t holders;
     int32_t older, newer; /* neighbours in the idle ring */
     int32_t trial_holders;
-    uint64_t trial; /* the one that trial_holders belongs to */
-    lks_link *link; /* NULL unless it is cached */
+    uint64_t trial;        /* the one that trial_holders belongs to */
+    lks_prefix_node *node; /* NULL unless it is cached */
+    int32_t group;         /* in which it is cached */
     bool drafted;
 } page_info;
 
@@ -23,9 +24,9 @@ struct lks_pool {
     page_info *pages; /* and one more, the head of the idle ring: its `newer` is the oldest */
     int32_t *free;    /* a stack */
     int32_t n_free, n_idle, n_cached;
-    /* These own the links. In one table, a key could probe another's with colliding hashes. */
+    /* These own the nodes. In one table, a key could probe another's with colliding hashes. */
     lks_id_map by_hash[LKS_MAX_API_KEYS];
-    int64_t n_links;
+    int64_t n_bare; /* nodes with no page */
     uint64_t trial, evictions, n_events[LKS_MAX_API_KEYS];
     lks_cache_listener *listener;
     void *context;
@@ -53,23 +54,23 @@ lks_pool *lks_pool_create(int32_t n_pages, int32_t page_size)
     return pool;
 }
 
-static void free_links(lks_pool *pool)
+static void free_nodes(lks_pool *pool)
 {
-    lks_link *link;
+    lks_prefix_node *node;
 
     for (int32_t api_key = 0; api_key < LKS_MAX_API_KEYS; api_key++) {
-        for (size_t cursor = 0; (link = lks_id_map_next(&pool->by_hash[api_key], &cursor));)
-            free(link);
+        for (size_t cursor = 0; (node = lks_id_map_next(&pool->by_hash[api_key], &cursor));)
+            free(node);
         lks_id_map_free(&pool->by_hash[api_key]);
     }
-    pool->n_links = pool->n_cached = 0;
+    pool->n_bare = pool->n_cached = 0;
 }
 
 void lks_pool_destroy(lks_pool *pool)
 {
     if (!pool)
         return;
-    free_links(pool);
+    free_nodes(pool);
     free(pool->pages);
     free(pool->free);
     free(pool);
@@ -116,18 +117,18 @@ static void leave_idle(lks_pool *pool, int32_t page)
     pool->n_idle--;
 }
 
-/* Removes the links, from this one up, that lead to no page. */
-static void prune(lks_pool *pool, lks_link *link)
+/* Removes the nodes, from this one up, that lead to no page. */
+static void prune(lks_pool *pool, lks_prefix_node *node)
 {
-    while (link && link->page == LKS_NO_PAGE && link->children == 0) {
-        lks_link *parent = link->parent;
+    while (node && node->n_pages == 0 && node->children == 0) {
+        lks_prefix_node *parent = node->parent;
 
         if (parent)
             parent->children--;
-        lks_id_map_remove(&pool->by_hash[link->api_key], map_id(pool, link->hash));
-        pool->n_links--;
-        free(link);
-        link = parent;
+        lks_id_map_remove(&pool->by_hash[node->api_key], map_id(pool, node->hash));
+        pool->n_bare--;
+        free(node);
+        node = parent;
     }
 }
 
@@ -137,28 +138,31 @@ static void evict(lks_pool *pool)
     assert(pool->n_idle > 0);
 
     const int32_t page = pool->pages[pool->n_pages].newer;
-    lks_link *link = pool->pages[page].link;
-    const lks_cache_event event = {
-        .api_key = link->api_key, .kind = LKS_CACHE_EVICTED, .hash = link->hash};
+    lks_prefix_node *node = pool->pages[page].node;
+    const lks_cache_event event = {.api_key = node->api_key,
+                                   .kind = LKS_CACHE_EVICTED,
+                                   .hash = node->hash,
+                                   .group = pool->pages[page].group};
 
     leave_idle(pool, page);
-    pool->pages[page].link = NULL;
+    pool->pages[page].node = NULL;
     pool->free[pool->n_free++] = page;
-    link->page = LKS_NO_PAGE;
-    prune(pool, link);
+    node->pages[event.group] = LKS_NO_PAGE;
+    pool->n_bare += --node->n_pages == 0;
+    prune(pool, node);
     pool->n_cached--;
     pool->evictions++;
     announce(pool, event);
 }
 
-static bool has_too_many_links(const lks_pool *pool)
+static bool has_too_many_nodes(const lks_pool *pool)
 {
-    return pool->n_links - pool->n_cached > lks_max_bare_links(pool->n_pages);
+    return pool->n_bare > lks_max_bare_nodes(pool->n_pages);
 }
 
 int32_t lks_pool_take(lks_pool *pool)
 {
-    while (pool->n_free == 0 || (pool->n_idle > 0 && has_too_many_links(pool)))
+    while (pool->n_free == 0 || (pool->n_idle > 0 && has_too_many_nodes(pool)))
         evict(pool);
 
     const int32_t page = pool->free[--pool->n_free];
@@ -172,7 +176,7 @@ void lks_pool_hold(lks_pool *pool, int32_t page)
 {
     page_info *info = &pool->pages[page];
 
-    assert(info->holders > 0 || info->link);
+    assert(info->holders > 0 || info->node);
     if (info->holders++ == 0)
         leave_idle(pool, page);
 }
@@ -184,7 +188,7 @@ void lks_pool_drop(lks_pool *pool, int32_t page)
     assert(info->holders > 0);
     if (--info->holders > 0)
         return;
-    if (info->link)
+    if (info->node)
         join_idle(pool, page);
     else
         pool->free[pool->n_free++] = page;
@@ -225,12 +229,12 @@ static size_t page_bytes(const lks_pool *pool)
     return (size_t)pool->page_size * sizeof(int32_t);
 }
 
-static lks_page_key key_of(const lks_pool *pool, const lks_link *link)
+static lks_page_key key_of(const lks_pool *pool, const lks_prefix_node *node)
 {
-    const lks_salt salt = {(const char *)(link->tokens + pool->page_size), link->salt_size,
-                           link->api_key};
+    const lks_salt salt = {(const char *)(node->tokens + pool->page_size), node->salt_size,
+                           node->api_key};
 
-    return (lks_page_key){link->parent, salt, link->tokens};
+    return (lks_page_key){node->parent, salt, node->tokens};
 }
 
 static int32_t api_key_of(lks_page_key key)
@@ -250,74 +254,83 @@ static uint64_t hash_of(const lks_pool *pool, lks_page_key key)
     return XXH3_64bits_withSeed(key.tokens, page_bytes(pool), hash_before(key));
 }
 
-/* `link` is what a hash led to. XXH3 is not cryptographic, so that proves nothing. */
-static bool has_key(const lks_pool *pool, const lks_link *link, lks_page_key key)
+/* `node` has the hash of `key`, but XXH3 is not cryptographic, so their contents may still differ.
+ */
+static bool has_key(const lks_pool *pool, const lks_prefix_node *node, lks_page_key key)
 {
-    const lks_page_key have = key_of(pool, link);
+    const lks_page_key have = key_of(pool, node);
 
     return have.parent == key.parent && (key.parent || lks_salt_equal(have.salt, key.salt)) &&
            memcmp(have.tokens, key.tokens, page_bytes(pool)) == 0;
 }
 
-lks_link *lks_pool_find(const lks_pool *pool, lks_page_key key)
+lks_prefix_node *lks_pool_find(const lks_pool *pool, lks_page_key key)
 {
-    lks_link *link =
+    lks_prefix_node *node =
         lks_id_map_get(&pool->by_hash[api_key_of(key)], map_id(pool, hash_of(pool, key)));
 
-    return link && has_key(pool, link, key) ? link : NULL;
+    return node && has_key(pool, node, key) ? node : NULL;
 }
 
-static lks_cache_event stored_event(const lks_pool *pool, const lks_link *link)
+static lks_cache_event stored_event(const lks_pool *pool, int32_t page)
 {
-    return (lks_cache_event){.api_key = link->api_key,
-                             .number = pool->n_events[link->api_key],
+    const lks_prefix_node *node = pool->pages[page].node;
+
+    return (lks_cache_event){.api_key = node->api_key,
+                             .number = pool->n_events[node->api_key],
                              .kind = LKS_CACHE_STORED,
-                             .hash = link->hash,
-                             .first = !link->parent,
-                             .parent_hash = hash_before(key_of(pool, link)),
-                             .tokens = link->tokens};
+                             .hash = node->hash,
+                             .group = pool->pages[page].group,
+                             .first = !node->parent,
+                             .parent_hash = hash_before(key_of(pool, node)),
+                             .tokens = node->tokens};
 }
 
-static lks_link *add_link(lks_pool *pool, lks_page_key key, uint64_t hash)
+static lks_prefix_node *add_node(lks_pool *pool, lks_page_key key, uint64_t hash)
 {
     const size_t salt_size = key.parent ? 0 : key.salt.size;
-    lks_link *link = lks_alloc(1, sizeof *link + page_bytes(pool) + salt_size);
+    lks_prefix_node *node = lks_alloc(1, sizeof *node + page_bytes(pool) + salt_size);
 
-    *link = (lks_link){key.parent, LKS_NO_PAGE, .hash = hash, .api_key = api_key_of(key),
-                       .salt_size = salt_size};
-    memcpy(link->tokens, key.tokens, page_bytes(pool));
+    *node = (lks_prefix_node){key.parent, .hash = hash, .api_key = api_key_of(key),
+                              .salt_size = salt_size};
+    for (size_t g = 0; g < LKS_COUNT(node->pages); g++)
+        node->pages[g] = LKS_NO_PAGE;
+    memcpy(node->tokens, key.tokens, page_bytes(pool));
     if (salt_size > 0)
-        memcpy(link->tokens + pool->page_size, key.salt.data, salt_size);
+        memcpy(node->tokens + pool->page_size, key.salt.data, salt_size);
     if (key.parent)
         key.parent->children++;
-    lks_id_map_add(&pool->by_hash[link->api_key], map_id(pool, hash), link);
-    pool->n_links++;
-    return link;
+    lks_id_map_add(&pool->by_hash[node->api_key], map_id(pool, hash), node);
+    pool->n_bare++;
+    return node;
 }
 
-int32_t lks_pool_publish(lks_pool *pool, int32_t page, lks_page_key key)
+lks_prefix_node *lks_pool_insert(lks_pool *pool, lks_page_key key)
 {
     const uint64_t hash = hash_of(pool, key);
-    lks_link *link = lks_id_map_get(&pool->by_hash[api_key_of(key)], map_id(pool, hash));
-    page_info *info = &pool->pages[page];
+    lks_prefix_node *node = lks_id_map_get(&pool->by_hash[api_key_of(key)], map_id(pool, hash));
 
-    if (!link)
-        link = add_link(pool, key, hash);
-    else if (!has_key(pool, link, key))
-        return LKS_NO_PAGE;
-    if (link->page != LKS_NO_PAGE)
-        return link->page;
-    assert(info->holders > 0 && !info->link);
-    info->link = link;
-    link->page = page;
-    pool->n_cached++;
-    announce(pool, stored_event(pool, link));
-    return page;
+    if (!node)
+        return add_node(pool, key, hash);
+    return has_key(pool, node, key) ? node : NULL;
 }
 
-lks_link *lks_pool_link(const lks_pool *pool, int32_t page)
+void lks_pool_store(lks_pool *pool, lks_prefix_node *node, int32_t group, int32_t page)
 {
-    return pool->pages[page].link;
+    page_info *info = &pool->pages[page];
+
+    assert(info->holders > 0 && !info->node && node->pages[group] == LKS_NO_PAGE);
+    info->node = node;
+    info->group = group;
+    node->pages[group] = page;
+    pool->n_bare -= node->n_pages++ == 0;
+    pool->n_cached++;
+    announce(pool, stored_event(pool, page));
+}
+
+lks_prefix_node *lks_pool_node(const lks_pool *pool, int32_t page)
+{
+    return pool->pages[page].node;
 }
 
 void lks_pool_clear(lks_pool *pool)
@@ -325,12 +338,12 @@ void lks_pool_clear(lks_pool *pool)
     for (int32_t page = 0; page < pool->n_pages; page++) {
         page_info *info = &pool->pages[page];
 
-        if (info->link && info->holders == 0)
+        if (info->node && info->holders == 0)
             pool->free[pool->n_free++] = page;
-        info->link = NULL;
+        info->node = NULL;
     }
     empty_idle_ring(pool);
-    free_links(pool);
+    free_nodes(pool);
     /* Past the first, a key with no events has never had a page, and may not exist. */
     for (int32_t api_key = 0; api_key < LKS_MAX_API_KEYS; api_key++)
         if (api_key == 0 || pool->n_events[api_key] > 0)
@@ -345,9 +358,9 @@ void lks_pool_listen(lks_pool *pool, lks_cache_listener *listener, void *context
 
 static int32_t page_before(const lks_pool *pool, int32_t page)
 {
-    const lks_link *parent = pool->pages[page].link->parent;
+    const lks_prefix_node *parent = pool->pages[page].node->parent;
 
-    return parent ? parent->page : LKS_NO_PAGE;
+    return parent ? parent->pages[pool->pages[page].group] : LKS_NO_PAGE;
 }
 
 uint64_t lks_pool_snapshot(const lks_pool *pool, int32_t api_key, lks_cache_listener *listener,
@@ -359,14 +372,14 @@ uint64_t lks_pool_snapshot(const lks_pool *pool, int32_t api_key, lks_cache_list
     for (int32_t page = 0; listener && page < pool->n_pages; page++) {
         int32_t depth = 0;
 
-        if (!pool->pages[page].link || pool->pages[page].link->api_key != api_key)
+        if (!pool->pages[page].node || pool->pages[page].node->api_key != api_key)
             continue;
         for (int32_t up = page; up != LKS_NO_PAGE && !told[up]; up = page_before(pool, up)) {
             told[up] = true;
             path[depth++] = up;
         }
         while (depth > 0) {
-            const lks_cache_event event = stored_event(pool, pool->pages[path[--depth]].link);
+            const lks_cache_event event = stored_event(pool, path[--depth]);
 
             listener(context, &event);
         }

@@ -1,17 +1,18 @@
 /* Plays a script, and puts the engine's reports together from those of its steps. */
-#include "coordinator/engine/replay.h"
+#include "coordinator/engine/replay/replay.h"
 
 #include <assert.h>
 
-#include "coordinator/engine/script.h"
+#include "coordinator/engine/replay/rebuild.h"
 
+/* What a StepDone says of one row of logits. */
 typedef struct {
     int32_t token;
     float logprob;
     uint32_t finish, rank, n_top;
     int32_t top_tokens[LKS_MAX_TOP_LOGPROBS];
     float top_logprobs[LKS_MAX_TOP_LOGPROBS];
-} pick;
+} report_row;
 
 struct lks_replay {
     bool isolate;
@@ -19,13 +20,23 @@ struct lks_replay {
     size_t n_own, n_sent, n_reported;
     Lks__Wire__Step *step; /* the last one given out */
 
-    /* Of the engine's oldest step, so far. */
-    LKS_VEC(pick) picks;
-    lks_words accepted;
+    /* The report of the engine's oldest step, as far as it is known. */
+    LKS_VEC(report_row) rows;
+    lks_u32_list accepted;
     Lks__Wire__StepDone done; /* the last one given out */
 };
 
-/* Unlike lks_engine_clear_cache, this seals no sequence: its pages will hold what they did. */
+int32_t lks_replay_spare_pages(const lks_engine_config *config)
+{
+    int32_t sliding = 0;
+
+    for (int32_t g = 0; g < config->n_groups; g++)
+        sliding += config->windows[g] > 0 && config->windows[g] < config->max_model_len;
+    return sliding * (LKS_MAX_PAGE_SIZE / config->page_size + 1);
+}
+
+/* Unlike lks_engine_clear_cache, this lets the held pages be cached again, since the replay gives
+ * them the bits that they had. */
 static void forget_cache(lks_engine *engine)
 {
     lks_sequence *seq;
@@ -37,10 +48,11 @@ static void forget_cache(lks_engine *engine)
 
 lks_replay *lks_replay_create(lks_engine *engine, bool isolate)
 {
+    const int32_t device_pages = engine->config.n_pages + lks_replay_spare_pages(&engine->config);
     lks_replay *replay = lks_alloc(1, sizeof *replay);
 
     forget_cache(engine);
-    lks_script_rebuild(engine, isolate, &replay->script);
+    lks_rebuild_script(engine, device_pages, isolate, &replay->script);
     replay->isolate = isolate;
     replay->n_own = replay->script.count;
     return replay;
@@ -74,7 +86,7 @@ void lks_replay_destroy(lks_replay *replay)
     drop_step(replay);
     drop_report(&replay->done);
     free(replay->script.items);
-    free(replay->picks.items);
+    free(replay->rows.items);
     free(replay->accepted.items);
     free(replay);
 }
@@ -109,28 +121,28 @@ Lks__Wire__Step *lks_replay_next(lks_replay *replay)
     return replay->step;
 }
 
-/* A row that no run fills is as the device leaves a dropped one. */
+/* A row that no run fills gets token -1, as the device reports for a run that it drops. */
 static void make_room(lks_replay *replay, size_t rows, size_t rounds)
 {
-    while (replay->picks.count < rows)
-        LKS_PUSH(&replay->picks, (pick){.token = -1});
+    while (replay->rows.count < rows)
+        LKS_PUSH(&replay->rows, (report_row){.token = -1});
     while (replay->accepted.count < rounds)
         LKS_PUSH(&replay->accepted, 0);
 }
 
-static void keep_picks(lks_replay *replay, const lks_script_step *step,
-                       const Lks__Wire__StepDone *done)
+static void keep_rows(lks_replay *replay, const lks_script_step *step,
+                      const Lks__Wire__StepDone *done)
 {
     size_t row = 0, tops = 0;
 
     for (size_t i = 0; i < step->results.count; i++) {
         const lks_script_result to = step->results.items[i];
 
-        make_room(replay, to.first_row + to.n_rows, to.is_round ? to.place + 1 : 0);
+        make_room(replay, to.first_row + to.n_rows, to.is_round ? to.index + 1 : 0);
         if (to.is_round)
-            replay->accepted.items[to.place] = done->accepted[i];
+            replay->accepted.items[to.index] = done->accepted[i];
         for (size_t j = 0; j < to.n_rows; j++, row++) {
-            pick *p = &replay->picks.items[to.first_row + j];
+            report_row *p = &replay->rows.items[to.first_row + j];
 
             p->token = done->tokens[row];
             p->logprob = done->logprobs[row];
@@ -154,7 +166,7 @@ static void write_report(lks_replay *replay, size_t rows, size_t rounds)
 
     make_room(replay, rows, rounds);
     for (size_t row = 0; row < rows; row++)
-        tops += replay->picks.items[row].n_top;
+        tops += replay->rows.items[row].n_top;
     drop_report(done);
     ALLOCATE(done, tokens, rows);
     ALLOCATE(done, logprobs, rows);
@@ -165,7 +177,7 @@ static void write_report(lks_replay *replay, size_t rows, size_t rounds)
     ALLOCATE(done, top_logprobs, tops);
     tops = 0;
     for (size_t row = 0; row < rows; row++) {
-        const pick *p = &replay->picks.items[row];
+        const report_row *p = &replay->rows.items[row];
 
         done->tokens[row] = p->token;
         done->logprobs[row] = p->logprob;
@@ -179,7 +191,7 @@ static void write_report(lks_replay *replay, size_t rows, size_t rounds)
     ALLOCATE(done, accepted, rounds);
     for (size_t i = 0; i < rounds; i++)
         done->accepted[i] = replay->accepted.items[i];
-    replay->picks.count = replay->accepted.count = 0;
+    replay->rows.count = replay->accepted.count = 0;
 }
 
 lks_status lks_replay_take(lks_replay *replay, const Lks__Wire__StepDone *done,
@@ -195,8 +207,8 @@ lks_status lks_replay_take(lks_replay *replay, const Lks__Wire__StepDone *done,
         rounds += step->results.items[i].is_round;
     }
     if (!lks_report_has_shape(done, rows) || done->n_accepted != rounds)
-        return lks_fail(err, LKS_EWORKER, "a report does not hold its %zu picks", rows);
-    keep_picks(replay, step, done);
+        return lks_fail(err, LKS_EWORKER, "a report does not hold its %zu rows", rows);
+    keep_rows(replay, step, done);
     replay->n_reported++;
     if (step->completes) {
         write_report(replay, step->engine_rows, step->engine_rounds);
@@ -214,18 +226,18 @@ bool lks_replay_suspect(const lks_replay *replay, uint64_t *id)
     return replay->script.items[replay->n_reported].n_runs > 0;
 }
 
-void lks_engine_doom(lks_engine *engine, uint64_t id)
+void lks_engine_poison(lks_engine *engine, uint64_t id)
 {
     const lks_sequence *culprit = lks_engine_find(engine, id);
     lks_sequence *seq;
 
     if (!culprit)
         return;
-    engine->doomed_family = culprit->sampling->family;
+    engine->poison_request = culprit->sampling->family;
     for (size_t cursor = 0; (seq = lks_id_map_next(&engine->sequences, &cursor));) {
-        if (seq == culprit || lks_in_doomed_family(engine, seq)) {
+        if (seq == culprit || lks_of_poison_request(engine, seq)) {
             lks_sequence_drop_pages(seq, engine->pool);
-            seq->doomed = true;
+            seq->poisoned = true;
         }
     }
 }

@@ -1,5 +1,5 @@
 /* The choice of drafts, on a made-up device whose best choice can be worked out. */
-#include "coordinator/engine/pace.h"
+#include "coordinator/engine/draft_length.h"
 #include "tests/coordinator/fake.h"
 #include "tests/unit.h"
 
@@ -13,7 +13,7 @@ typedef struct {
     int stalled_step;  /* one that takes 50 times as long, counted from 1 */
 } load;
 
-static lks_pace_step carry_out(lks_pace_step step, load l, uint64_t *random)
+static lks_draft_stats carry_out(lks_draft_stats step, load l, uint64_t *random)
 {
     step.seconds = 0.005 * (1 + l.draft_cost * step.drafts);
     for (int i = 0; i < l.decodes; i++) {
@@ -29,18 +29,18 @@ static lks_pace_step carry_out(lks_pace_step step, load l, uint64_t *random)
 }
 
 /* Tokens for each plain step's time. As in the engine, a step is chosen before the last is seen. */
-static double speed(lks_pace *pace, load l, int steps)
+static double speed(lks_draft_length *tuner, load l, int steps)
 {
-    lks_pace_step in_flight = {0};
+    lks_draft_stats in_flight = {0};
     double tokens = 0, seconds = 0;
     uint64_t random = 1;
     int missed = 0;
 
     for (int i = 1; i <= steps; i++) {
-        lks_pace_step step = {.decodes = l.decodes};
+        lks_draft_stats step = {.decodes = l.decodes};
 
-        step.drafts = lks_pace_choose(pace, &step);
-        lks_pace_learn(pace, &in_flight);
+        step.drafts = lks_draft_length_choose(tuner, &step);
+        lks_draft_length_learn(tuner, &in_flight);
         in_flight = carry_out(step, l, &random);
         in_flight.catches_up = step.drafts && missed;
         in_flight.seconds += step.drafts ? 0.005 * l.catch_up * missed : 0;
@@ -88,11 +88,11 @@ static void comes_near_the_best_fixed_choice(void **state)
 
     (void)state;
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
-        lks_pace pace;
+        lks_draft_length tuner;
 
-        lks_pace_init(&pace, MOST);
+        lks_draft_length_init(&tuner, MOST);
 
-        const double got = speed(&pace, cases[i].load, cases[i].steps);
+        const double got = speed(&tuner, cases[i].load, cases[i].steps);
 
         if (got < cases[i].share * best_speed(cases[i].load))
             fail_msg("%s: %.3f, where %.3f is best", cases[i].name, got, best_speed(cases[i].load));
@@ -102,14 +102,14 @@ static void comes_near_the_best_fixed_choice(void **state)
 static void drafts_again_once_it_pays(void **state)
 {
     const load useless = {4, 0, 0.1, 0, 0}, good = {4, 0.8, 0.1, 0, 0};
-    lks_pace pace;
+    lks_draft_length tuner;
 
     (void)state;
-    lks_pace_init(&pace, MOST);
-    speed(&pace, useless, 1000);
-    speed(&pace, good, 400);
-    assert_true(speed(&pace, good, 1000) > 0.95 * best_speed(good));
-    assert_true(speed(&pace, useless, 4000) > 0.97);
+    lks_draft_length_init(&tuner, MOST);
+    speed(&tuner, useless, 1000);
+    speed(&tuner, good, 400);
+    assert_true(speed(&tuner, good, 1000) > 0.95 * best_speed(good));
+    assert_true(speed(&tuner, useless, 4000) > 0.97);
 }
 
 int main(void)

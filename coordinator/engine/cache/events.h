@@ -5,8 +5,9 @@
  *     start = XXH3_64(cache_salt, seed 0), or 0 without a salt
  *     hash  = XXH3_64(the page's tokens as little-endian int32, seed = the hash before, or start)
  *
- * Each API key has pages and events of its own. No two of its pages have the same hash. A page is
- * stored after its parent. It is evicted before, unless the model has a sliding window. */
+ * Each API key has pages and events of its own. No two of its pages in one cache group have the
+ * same hash. In group 0, a page is stored after its parent. It is evicted before, unless the
+ * group has a sliding window. */
 #pragma once
 
 #include <stdbool.h>
@@ -19,6 +20,7 @@ typedef struct {
     uint64_t number; /* the key's, from 1, without gaps; in a snapshot, that of its latest event */
     lks_cache_event_kind kind;
     uint64_t hash;
+    int32_t group;
 
     /* For LKS_CACHE_STORED alone. */
     bool first;            /* the page starts a sequence */

@@ -11,15 +11,11 @@ typedef struct lks_replay lks_replay;
 
 /* Pages that the device needs after the engine's. Behind a sliding window, keys have to be computed
  * again in pages that no sequence holds, and the engine may have handed out all of its own. */
-static inline int32_t lks_replay_spare_pages(const lks_engine_config *config)
-{
-    const bool slides = config->window > 0 && config->window < config->max_model_len;
-
-    return slides ? LKS_MAX_PAGE_SIZE / config->page_size + 1 : 0;
-}
+int32_t lks_replay_spare_pages(const lks_engine_config *config);
 
 /* Clears the prefix cache, which the pages that sequences hold will enter again.
- * `isolate`: run one sequence at a time, so that a fault has a suspect. The caller owns the result.
+ * `isolate`: run one sequence at a time, so that a fault can be blamed on one. The caller owns the
+ * result.
  */
 lks_replay *lks_replay_create(lks_engine *engine, bool isolate);
 
@@ -45,7 +41,8 @@ bool lks_replay_finished(const lks_replay *replay);
 /* If it isolates, and the step on the device is a sequence's, gives that sequence. */
 bool lks_replay_suspect(const lks_replay *replay, uint64_t *id);
 
-/* Never computes this sequence again, nor the others of its family, which would each cost as many
- * faults to find. Each loses its pages, and its next result, which may be one in flight, finishes
- * it with LKS_REASON_FAULT. Only for when the device is lost. */
-void lks_engine_doom(lks_engine *engine, uint64_t id);
+/* Marks a sequence's request as a poison request, one that kills the workers. None of its sequences
+ * is computed again, since each would cost as many faults to find. Each loses its pages, and its
+ * next result, which may be one in flight, finishes it with LKS_REASON_FAULT. Only for when the
+ * device is lost. */
+void lks_engine_poison(lks_engine *engine, uint64_t id);

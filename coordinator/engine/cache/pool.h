@@ -1,39 +1,41 @@
 /* The pages of the KV cache, and the prefix cache over them. Holds no device memory.
  *
- *     free --take--> held --publish--> held and cached <--hold-- --drop--> idle
+ *     free --take--> held ---store---> held and cached <--hold-- --drop--> idle
  *       ^-----drop-----'                                                    |
  *                    ^----------- take, when none is free: evicts ----------'
  *
- * Each cached page has a link, and the links form a forest: a link's parent has the tokens just
- * before its own. The page longest idle is the one evicted. Without a sliding window, whoever holds
- * a page holds its ancestors and drops them after it, so that page is always a leaf. With one, a
- * link may lose its page, and then stays for as long as it has children: it proves what came before
- * them. */
+ * The prefix cache is a tree with a node for each full page of tokens, whose parent has the tokens
+ * just before. A node has at most one page for each cache group, and each is evicted by itself: the
+ * one longest idle goes first. Under full attention, whoever holds a page holds its ancestors and
+ * drops them after it, so leaves go first. With a sliding window, a node may lose all its pages. It
+ * then stays for as long as it has children, since a hit compares every token from the start. */
 #pragma once
 
-#include "coordinator/engine/events.h"
-#include "coordinator/engine/sampling.h"
+#include "base/bounds.h"
+#include "base/macros.h"
+#include "coordinator/engine/cache/events.h"
+#include "coordinator/engine/cache/salt.h"
 
 enum { LKS_NO_PAGE = -1 };
 
-/* Bounds the host memory of links without pages: past this many, idle pages are evicted early. */
-static inline int64_t lks_max_bare_links(int32_t n_pages)
+/* Bounds the host memory of nodes without pages: past this many, idle pages are evicted early. */
+static inline int64_t lks_max_bare_nodes(int32_t n_pages)
 {
     return LKS_MAX(16 * (int64_t)n_pages, 1 << 16);
 }
 
 typedef struct lks_pool lks_pool;
 
-/* The pool's own. One whose page nobody holds is valid until a page is next taken. */
-typedef struct lks_link {
-    struct lks_link *parent; /* NULL at a sequence's start */
-    int32_t page;            /* or LKS_NO_PAGE */
-    int32_t children;
+/* The pool owns it. One with no held page is valid until a page is next taken. */
+typedef struct lks_prefix_node {
+    struct lks_prefix_node *parent;      /* NULL at a sequence's start */
+    int32_t pages[LKS_MAX_CACHE_GROUPS]; /* or LKS_NO_PAGE */
+    int32_t n_pages, children;
     uint64_t hash;
     int32_t api_key;
     size_t salt_size; /* 0 unless it starts a salted sequence */
     int32_t tokens[]; /* [page_size], and then the salt */
-} lks_link;
+} lks_prefix_node;
 
 lks_pool *lks_pool_create(int32_t n_pages, int32_t page_size);
 
@@ -68,20 +70,23 @@ int32_t lks_pool_try(lks_pool *pool, int32_t page, int32_t holders);
 
 /* What a full page holds. */
 typedef struct {
-    lks_link *parent; /* NULL at a sequence's start */
-    lks_salt salt;    /* read only at the start */
+    lks_prefix_node *parent; /* NULL at a sequence's start */
+    lks_salt salt;           /* read only at the start */
     const int32_t *tokens;
 } lks_page_key;
 
-/* The link with this content, or NULL. Content is compared, not only hashed. */
-lks_link *lks_pool_find(const lks_pool *pool, lks_page_key key);
+/* The node with this content, or NULL. Content is compared, not only hashed. */
+lks_prefix_node *lks_pool_find(const lks_pool *pool, lks_page_key key);
 
-/* Caches a held page, unless its content is cached already. Returns the cached page with that
- * content, or LKS_NO_PAGE if other content has its hash. */
-int32_t lks_pool_publish(lks_pool *pool, int32_t page, lks_page_key key);
+/* Finds the node with this content, or adds it. NULL if other content has its hash. The caller must
+ * store a page in a new one before it next takes a page. */
+lks_prefix_node *lks_pool_insert(lks_pool *pool, lks_page_key key);
+
+/* Caches a held page as the node's for this group, which has none. */
+void lks_pool_store(lks_pool *pool, lks_prefix_node *node, int32_t group, int32_t page);
 
 /* NULL if the page is not cached. */
-lks_link *lks_pool_link(const lks_pool *pool, int32_t page);
+lks_prefix_node *lks_pool_node(const lks_pool *pool, int32_t page);
 
 /* Leaves no page cached. Idle pages become free. */
 void lks_pool_clear(lks_pool *pool);

@@ -1,0 +1,40 @@
+/* What an engine is made for. It is fixed at start-up, and the workers have the same values. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/bounds.h"
+
+/* Speculative decoding. Zero is none. */
+typedef struct {
+    int32_t tokens; /* drafts in a round, at most; up to LKS_MAX_DRAFTS */
+    bool model;     /* a draft model proposes them, and otherwise n-grams do */
+    bool rejection; /* --accept rejection, under which every round has all of its drafts */
+    bool fixed;     /* --fixed-speculation: all drafts in every round, even if that is slower */
+    int32_t spoil;  /* for verify; see lks_propose_args */
+} lks_speculation;
+
+typedef struct {
+    int32_t vocab; /* valid token ids are below this */
+    int32_t max_model_len;
+    int32_t max_seqs;        /* sequence slots on the device */
+    int32_t max_step_tokens; /* tokens that one step may compute */
+    int32_t page_size;
+    int32_t n_pages; /* in the pool, for all cache groups together */
+    bool prefix_caching;
+    int32_t n_eos;
+    int32_t eos[LKS_MAX_STOP_IDS];
+
+    /* The cache groups (cache/groups.h). In group g, position p sees only the tokens after
+     * p - windows[g], or all if that is 0. No group sees more than group 0. */
+    int32_t n_groups;
+    int32_t windows[LKS_MAX_CACHE_GROUPS];
+
+    lks_speculation speculation;
+} lks_engine_config;
+
+static inline bool lks_has_draft_model(const lks_engine_config *config)
+{
+    return config->speculation.tokens > 0 && config->speculation.model;
+}
