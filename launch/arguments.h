@@ -47,11 +47,16 @@ typedef struct {
     lks_bench_options bench;
     lks_doctor_options doctor;
     lks_field_list fields; /* behind generate.fields */
-    lks_words kept;        /* the strings that are not borrowed */
+    const char *config, *hf_token;
+    int64_t seed;             /* serve's; -1 if it is not given */
+    bool needs_draft_model;   /* vLLM's method of speculation is draft_model */
+    lks_word_list idle_flags; /* the names of vLLM's flags that were given, and change nothing */
+    lks_words problems;       /* each mistake in a flag */
+    lks_words kept;           /* the strings that are not borrowed */
 } lks_arguments;
 
 /* Free *out also after a failure, which is the user's mistake. out->command is set if it is known.
- */
+ * If there are several problems, the error only counts them. */
 lks_status lks_arguments_parse(int argc, char *const *argv, lks_arguments *out, lks_error *err);
 void lks_arguments_free(lks_arguments *arguments);
 
@@ -70,7 +75,9 @@ lks_status lks_command_find(const char *name, lks_command *out, lks_error *err);
 /* NULL past the last command. */
 const lks_command_info *lks_command_describe(lks_command command);
 
-/* The caller frees the items. */
+lks_flag_setter lks_add_name; /* lks_names */
+
+/* Lockstep's own flags. The caller frees the items. */
 lks_flag_list lks_command_flags(lks_command command);
 
 /* "" for LKS_NO_COMMAND. */

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "launch/arguments.h"
+#include "launch/suggest.h"
 
 #define MODEL_IS "MODEL is a folder, or a name on the Hugging Face hub, which is downloaded.\n"
 
@@ -22,9 +23,11 @@ static const lks_command_info commands[] = {
                   "  lockstep chat HuggingFaceTB/SmolLM2-135M-Instruct\n",
                   1},
     [LKS_SERVE] = {"serve", "MODEL ", "Serve the OpenAI API over HTTP, and the step API over gRPC",
-                   MODEL_IS "Each option also has a variable: --api-key is LOCKSTEP_API_KEY.\n\n"
-                            "Example:\n"
-                            "  lockstep serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000\n",
+                   MODEL_IS
+                   "Each option also has a variable: --api-key is LOCKSTEP_API_KEY.\n"
+                   "A command line of 'vllm serve' runs as it is, or is told what to change.\n\n"
+                   "Example:\n"
+                   "  lockstep serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000\n",
                    1},
     [LKS_VERIFY] = {"verify", "MODEL ",
                     "Check that the same request gives the same bits, however it is run",
@@ -65,7 +68,7 @@ lks_status lks_command_find(const char *name, lks_command *out, lks_error *err)
             *out = (lks_command)i;
             return LKS_OK;
         }
-        lks_suggest(&best, name, strlen(name), commands[i].name);
+        lks_suggest(&best, name, commands[i].name, false);
     }
     if (best.name)
         return lks_fail(err, LKS_EINVAL, "unknown command '%.100s'; did you mean %s?", name,

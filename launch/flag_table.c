@@ -1,15 +1,19 @@
 /* The part of arguments.h that lists every flag, and says where its value goes. */
+#include <ctype.h>
 #include <string.h>
 
 #include "base/bounds.h"
 #include "coordinator/scheduler.h"
 #include "launch/arguments.h"
+#include "launch/vllm/vllm.h"
 #include "text/stream.h"
 #include "text/utf8.h"
 
 static lks_status set_dummy(const lks_flag *flag, const char *text, void *field, lks_error *err)
 {
-    LKS_TRY(lks_set_choice(flag, text, &text, err));
+    /* vLLM has other readers for the same files. */
+    if (!lks_is_choice("hf|fastsafetensors|instanttensor|runai_streamer", text))
+        LKS_TRY(lks_set_choice(flag, text, &text, err));
     *(bool *)field = strcmp(text, "dummy") == 0;
     return LKS_OK;
 }
@@ -28,7 +32,7 @@ static lks_status set_external(const lks_flag *flag, const char *text, void *fie
     return LKS_OK;
 }
 
-static lks_status add_name(const lks_flag *flag, const char *text, void *field, lks_error *err)
+lks_status lks_add_name(const lks_flag *flag, const char *text, void *field, lks_error *err)
 {
     lks_names *names = field;
 
@@ -36,14 +40,19 @@ static lks_status add_name(const lks_flag *flag, const char *text, void *field, 
         return lks_fail(err, LKS_EINVAL, "the limit is %d values", LKS_MAX_NAMES);
     if (lks_utf8_valid(text, strlen(text)) < strlen(text))
         return lks_fail(err, LKS_EINVAL, "the value is not valid UTF-8");
+    if (strpbrk(text, "\r\n")) /* as a key from a file may, which no client could then send */
+        return lks_fail(err, LKS_EINVAL, "the value holds a line break");
     return lks_set_text(flag, text, &names->items[names->count++], err);
 }
 
 static lks_status set_log_level(const lks_flag *flag, const char *text, void *field, lks_error *err)
 {
     lks_log_level level = LKS_LOG_DEBUG;
+    char name[32] = "";
 
-    LKS_TRY(lks_set_choice(flag, text, &text, err));
+    for (size_t i = 0; i < sizeof name - 1 && text[i]; i++) /* vLLM's are in capitals. */
+        name[i] = (char)tolower((unsigned char)text[i]);
+    LKS_TRY(lks_set_choice(flag, strcmp(name, "critical") == 0 ? "error" : name, &text, err));
     for (const char *c = flag->value; c < strstr(flag->value, text); c++)
         level += *c == '|';
     *(lks_log_level *)field = level;
@@ -132,6 +141,8 @@ static const lks_flag table[] = {
     {"system-prompt", NULL, "TEXT", lks_set_text, AT(generate.system_prompt), 0, GENERATE | CHAT,
      input_section, "the chat's first message, from the system"},
 
+    {"config", NULL, "FILE", lks_set_text, AT(config), 0, SERVE, "Server",
+     "read options from this YAML file, in lines such as 'port: 8000'"},
     {"host", NULL, "HOST", lks_set_text, AT(serve.host), 0, SERVE, "Server",
      "where to listen for HTTP (default: 127.0.0.1); 0.0.0.0 is everywhere"},
     {"port", NULL, "PORT", lks_set_number, AT(serve.port), UINT16_MAX, SERVE, "Server",
@@ -142,11 +153,11 @@ static const lks_flag table[] = {
      "also serve gRPC, at HOST:PORT or unix:PATH"},
     {"scheduler", NULL, "builtin|external", set_external, AT(serve.external_scheduler), 0, SERVE,
      "Server", "external leaves the steps to a client of --grpc"},
-    {"served-model-name", NULL, "NAME ...", add_name, AT(serve.served_model_names), 0, SERVE,
+    {"served-model-name", NULL, "NAME ...", lks_add_name, AT(serve.served_model_names), 0, SERVE,
      "Server", "what clients call the model (default: MODEL)"},
-    {"api-key", NULL, "KEY ...", add_name, AT(serve.api_keys), 0, SERVE, "Server",
+    {"api-key", NULL, "KEY ...", lks_add_name, AT(serve.api_keys), 0, SERVE, "Server",
      "require one of these as a bearer token"},
-    {"cors-origin", NULL, "ORIGIN ...", add_name, AT(serve.allowed_origins), 0, SERVE, "Server",
+    {"cors-origin", NULL, "ORIGIN ...", lks_add_name, AT(serve.allowed_origins), 0, SERVE, "Server",
      "let web pages from these origins call the API; * is any"},
     {"enable-log-requests", NULL, NULL, lks_set_opposite, AT(serve.no_request_log), 0, SERVE,
      "Server", "do not log a line for each request"},
@@ -251,6 +262,8 @@ static const lks_flag table[] = {
     {"draft-model", NULL, "FOLDER", lks_set_text, AT(launch.draft_dir), 0, WORKER, "Model",
      "the draft model on this host (default: at the coordinator's path)"},
 
+    {"model", NULL, "MODEL", lks_set_text, AT(options.model), 0, MODELS, "Model",
+     "another way to give MODEL"},
     {"revision", NULL, "REVISION", lks_set_text, AT(options.revision), 0, MODELS, "Model",
      "a branch, tag or commit on the hub (default: main)"},
     {"download-dir", NULL, "FOLDER", lks_set_text, AT(options.download_dir), 0, MODELS, "Model",
@@ -335,11 +348,12 @@ static const lks_flag table[] = {
      "a little more"},
     {"fixed-speculation", NULL, NULL, lks_set_switch, AT(options.fixed_speculation), 0, MODELS,
      "Speculation", "make every guess, even while that is slower than making none"},
+    {"speculative-config", "sc", "JSON", lks_set_speculative_config, 0, 0, MODELS, "Speculation",
+     "the same in vLLM's form, with the method ngram or draft_model"},
 
     {"max-restarts", NULL, "N", lks_set_number, AT(options.max_restarts), 0,
      GENERATE | CHAT | SERVE, "Faults",
-     "restart failed workers at most N times; 10 minutes without a fault reset the count "
-     "(default: 10)"},
+     "restart failed workers at most N times in 10 minutes (default: 10)"},
     {"step-timeout", NULL, "SECONDS", lks_set_count, AT(options.step_timeout), 0, MODELS, "Faults",
      "a step that takes longer is a fault (default: 120 on CUDA, 3600 on the CPU)"},
     {"startup-timeout", NULL, "SECONDS", lks_set_count, AT(options.startup_timeout), 0, MODELS,

@@ -1,15 +1,18 @@
-/* A command line described by tables, which drive both the parser and the help text.
+/* Flags described by tables, which drive both the parser (settings.h) and the help text.
  *
- * It takes --flag VALUE and --flag=VALUE, underscores for hyphens, and flags before, between and
- * after the operands, up to a `--`. The last use of a flag counts. Names are never abbreviated, as
- * a new flag would break the scripts that did so.
+ * A flag is spelt --flag VALUE or --flag=VALUE, with underscores for hyphens if you like. Names are
+ * never abbreviated, as a new flag would break the scripts that did so. How its value is shown in
+ * the help also says what kind it is:
  *
- * A flag whose value is shown as "NAME ..." is a list. It may be repeated, and once there is an
- * operand it takes all words up to the next flag. */
+ *     NULL          a switch. --no-x undoes --x, and --disable-x and --enable-x undo each other
+ *     "NAME ..."    a list, which grows with each value
+ *     "[NAME]"      the value may be left out, and is then "true"
+ *     "JSON"        it may also be given key by key (dotted_keys.h) */
 #pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 #include <stdio.h>
 
 #include "base/error.h"
@@ -23,13 +26,13 @@ typedef lks_status lks_flag_setter(const lks_flag *flag, const char *text, void 
 
 struct lks_flag {
     const char *name;  /* without the dashes; may have underscores */
-    const char *alias; /* a second, short name, which works with one dash too; or NULL */
+    const char *alias; /* a second, short name, for one dash or, unless hidden, two; or NULL */
     const char *value; /* "N", or "a|b" for a choice; NULL for a switch */
     lks_flag_setter *set;
     size_t offset;
     int most;            /* for an int; 0 for no limit but an int's */
     unsigned commands;   /* a bit for each command that has it */
-    const char *section; /* its heading in the help text */
+    const char *section; /* its heading in the help text; NULL hides it */
     const char *help;
 };
 
@@ -42,28 +45,37 @@ lks_flag_setter lks_set_count;    /* int, from 1 */
 lks_flag_setter lks_set_number;   /* int, from 0 */
 lks_flag_setter lks_set_fraction; /* double, above 0 and at most 1 */
 
+/* Whether `text` is one of `choices`, such as "a|b". */
+bool lks_is_choice(const char *choices, const char *text);
+
+/* Reads a whole number as vLLM does: 32k is 32,000, 32K is 32,768, and 25.6k is 25,600. */
+bool lks_parse_size(const char *text, int64_t *out);
+
+bool lks_flag_is_list(const lks_flag *flag);
+bool lks_flag_is_optional(const lks_flag *flag);
+bool lks_flag_is_json(const lks_flag *flag);
+
 typedef LKS_VEC(lks_flag) lks_flag_list;
 typedef LKS_VEC(const char *) lks_word_list;
 
-/* Appends the arguments that are not flags to `operands`. Strings are borrowed from `args`. */
-lks_status lks_flags_parse(const lks_flag_list *flags, int count, char *const *args, void *target,
-                           lks_word_list *operands, lks_error *err);
+/* An argument such as --no-x, --top_k=5 or --json.a.b=5, taken apart. It points into the argument.
+ */
+typedef struct {
+    const lks_flag *flag; /* the first of that name, or NULL */
+    bool negated;
+    size_t length;     /* of the name, with its dashes */
+    const char *keys;  /* "a.b=5", or NULL */
+    const char *value; /* "5", or NULL */
+} lks_flag_use;
 
-/* Sets each flag that `args` do not use from the environment: --max-n from PREFIX_MAX_N. A switch
- * takes 1, true, yes or on, and their opposites. Flags with a letter, as -h has, are left out. */
-lks_status lks_flags_read_environment(const lks_flag_list *flags, const char *prefix, int count,
-                                      char *const *args, void *target, lks_error *err);
+/* `arg` starts with a dash. */
+lks_flag_use lks_flag_identify(const lks_flag_list *flags, const char *arg);
+
+/* The name that an unknown argument was meant to have, or NULL. The caller frees it. */
+char *lks_flag_meant(const lks_flag_list *flags, const char *arg);
 
 /* The flag's name and alias as they are typed: "--help, -h". The caller frees it. */
 char *lks_flag_spell(const lks_flag *flag, const char *separator);
 
 /* Lists the flags by section, in 80 columns. */
 void lks_flags_print(const lks_flag_list *flags, FILE *out);
-
-/* Keeps in *best the name that `typed` is most likely a slip for. Start with zeros. */
-typedef struct {
-    const char *name; /* NULL while none is close */
-    size_t distance;
-} lks_suggestion;
-
-void lks_suggest(lks_suggestion *best, const char *typed, size_t length, const char *name);

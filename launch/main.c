@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/buf.h"
 #include "base/log_queue.h"
 #include "base/version.h"
 #include "launch/arguments.h"
@@ -81,10 +82,22 @@ static lks_status run_command(lks_arguments *arguments, lks_launcher *launcher, 
     }
 }
 
+static void log_idle_flags(const lks_word_list *names)
+{
+    lks_buf list = {0};
+
+    for (size_t i = 0; i < names->count; i++)
+        lks_buf_printf(&list, " --%s", names->items[i]);
+    if (list.size)
+        lks_info("these options of vLLM's change nothing here:%s", list.data);
+    lks_buf_free(&list);
+}
+
 static int coordinate(lks_launcher *launcher, void *arguments)
 {
     lks_error err;
 
+    log_idle_flags(&((const lks_arguments *)arguments)->idle_flags);
     if (run_command(arguments, launcher, &err) == LKS_OK)
         return EXIT_SUCCESS;
     if (!lks_signal_caught() || ((const lks_arguments *)arguments)->command == LKS_SERVE)
@@ -144,12 +157,17 @@ static int print_information(const lks_arguments *arguments)
     return EXIT_FAILURE;
 }
 
-static int print_usage_error(int argc, lks_command command, const lks_error *err)
+static int print_usage_error(int argc, const lks_arguments *arguments, const lks_error *err)
 {
+    const lks_command command = arguments->command;
+    const lks_words *problems = &arguments->problems;
+
     if (argc < 2) {
         lks_command_help(LKS_NO_COMMAND, stderr);
     } else {
         lks_log(LKS_LOG_ERROR, "%s", err->message);
+        for (size_t i = 0; problems->count > 1 && i < problems->count; i++)
+            lks_log_item(LKS_LOG_ERROR, problems->items[i]);
         fprintf(stderr, "Try 'lockstep %s%s--help'.\n", lks_command_name(command),
                 command == LKS_NO_COMMAND ? "" : " ");
     }
@@ -172,7 +190,7 @@ static int run(int argc, char **argv, lks_arguments *arguments)
     if (rc == LKS_OK)
         rc = lks_check_usage(&arguments->options, &arguments->generate, &arguments->bench, &err);
     if (rc != LKS_OK)
-        return job.rank == 0 ? print_usage_error(argc, arguments->command, &err) : EXIT_SUCCESS;
+        return job.rank == 0 ? print_usage_error(argc, arguments, &err) : EXIT_SUCCESS;
 
     lks_log_setup("lockstep", arguments->log_level);
     if (arguments->command == LKS_WORKER)

@@ -24,6 +24,7 @@ build_needs=(
     "lib:libutf8proc libutf8proc-dev"
     "lib:libxxhash libxxhash-dev"
     "lib:libzmq libzmq3-dev"
+    "lib:yaml-0.1 libyaml-dev"
 )
 # shellcheck disable=SC2034 # for the scripts that source this one
 test_needs=(

@@ -42,6 +42,12 @@ lks_status lks_words_split(const char *text, lks_words *words, lks_error *err)
     return rc;
 }
 
+const char *lks_words_keep(lks_words *words, char *word)
+{
+    LKS_PUSH(words, word);
+    return word;
+}
+
 void lks_words_free(lks_words *words)
 {
     for (size_t i = 0; i < words->count; i++)

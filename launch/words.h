@@ -10,4 +10,7 @@ typedef LKS_VEC(char *) lks_words;
  * outside '...' a backslash takes the next character as it is. Nothing is expanded. */
 lks_status lks_words_split(const char *text, lks_words *words, lks_error *err);
 
+/* Takes `word`, and returns it. */
+const char *lks_words_keep(lks_words *words, char *word);
+
 void lks_words_free(lks_words *words);
