@@ -129,13 +129,13 @@ static lks_status read_table(const reader *r, size_t wanted, lks_error *err)
     return rc;
 }
 
-/* 0 if the turn has no text that the tokenizer takes. */
+/* 0 if there is no text, or the tokenizer does not take it. */
 static size_t count_tokens(const reader *r, const json_t *text, bool add_special)
 {
     lks_token_list tokens = {0};
     lks_error ignored;
 
-    if (!json_is_string(text) ||
+    if (!text ||
         lks_tokenizer_encode(r->tokenizer, json_string_value(text), json_string_length(text),
                              add_special, &tokens, &ignored) != LKS_OK)
         tokens.count = 0;
@@ -143,15 +143,28 @@ static size_t count_tokens(const reader *r, const json_t *text, bool add_special
     return tokens.count;
 }
 
-/* The first turn is the prompt, and the second gives the length of the output. */
-static void add_conversation(const reader *r, uint64_t number, const json_t *turns)
+/* The first turn after any system prompt is the prompt, and the next gives the output's length. */
+static lks_status add_conversation(const reader *r, uint64_t number, const json_t *turns,
+                                   lks_error *err)
 {
-    const json_t *prompt = json_object_get(json_array_get(turns, 0), "value");
-    const size_t in = count_tokens(r, prompt, true);
-    const size_t out = count_tokens(r, json_object_get(json_array_get(turns, 1), "value"), false);
+    const char *from = json_string_value(json_object_get(json_array_get(turns, 0), "from"));
+    const size_t first = from && strcmp(from, "system") == 0;
+
+    if (!json_is_array(turns))
+        return lks_fail(err, LKS_EFORMAT,
+                        "entry %" PRIu64 " has no \"conversations\" list, as ShareGPT's do", number);
+    for (size_t i = first; i < LKS_MIN(first + 2, json_array_size(turns)); i++)
+        if (!json_is_string(json_object_get(json_array_get(turns, i), "value")))
+            return lks_fail(err, LKS_EFORMAT,
+                            "turn %zu of conversation %" PRIu64 " has no text as its \"value\"",
+                            i + 1, number);
+
+    const json_t *prompt = json_object_get(json_array_get(turns, first), "value");
+    const json_t *reply = json_object_get(json_array_get(turns, first + 1), "value");
+    const size_t in = count_tokens(r, prompt, true), out = count_tokens(r, reply, false);
 
     if (LKS_MIN(in, out) < MIN_TOKENS || in > MAX_PROMPT_TOKENS || in + out > MAX_TOTAL_TOKENS)
-        return;
+        return LKS_OK;
 
     lks_buf *body = add_sample(
         r,
@@ -159,6 +172,7 @@ static void add_conversation(const reader *r, uint64_t number, const json_t *tur
 
     lks_json_string(body, json_string_value(prompt), json_string_length(prompt));
     lks_buf_putc(body, '}');
+    return LKS_OK;
 }
 
 /* Skips what lies between the objects of a JSON array or of JSON lines, and a byte-order mark. */
@@ -178,21 +192,18 @@ static lks_status read_conversations(const reader *r, FILE *file, size_t wanted,
     for (uint64_t number = 1; r->out->count < wanted && has_more(file); number++) {
         json_error_t why;
         json_t *entry = json_loadf(file, JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL, &why);
-        const json_t *turns = json_object_get(entry, "conversations");
-        const bool valid = json_is_array(turns);
 
         if (!entry)
             return lks_fail(err, LKS_EFORMAT,
                             "conversation %" PRIu64 " is not JSON (%s); a table of lengths goes in "
                             "--workload",
                             number, why.text);
-        if (valid)
-            add_conversation(r, number, turns);
+
+        const lks_status rc =
+            add_conversation(r, number, json_object_get(entry, "conversations"), err);
+
         json_decref(entry);
-        if (!valid)
-            return lks_fail(err, LKS_EFORMAT,
-                            "entry %" PRIu64 " has no \"conversations\" list, as ShareGPT's do",
-                            number);
+        LKS_TRY(rc);
     }
     if (ferror(file))
         return lks_fail(err, LKS_EIO, "%s", strerror(errno));

@@ -163,6 +163,8 @@ static void warn_of_doubts(const benchmark *b)
                  b->tokens_asked);
     if (b->options->workload && 10 * (b->cached_tokens - shared) > b->prompt_tokens - shared)
         lks_warn("the server had seen these prompts; another --seed gives new ones");
+    else if (2 * b->cached_tokens > b->prompt_tokens)
+        lks_warn("most prompt tokens were in the server's cache; restart it to time their prefill");
     if (b->cpu_share > BUSY_CLIENT && b->seconds > 1)
         lks_warn("the client was so busy that it may have held the server back");
 }

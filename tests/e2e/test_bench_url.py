@@ -233,7 +233,8 @@ SHAREGPT = [
     conversation("a", "The prompt is too short"),
     conversation("long " * 1025, "The prompt is too long"),
     conversation("The sum is too long", "long " * 2048),
-    conversation(*KEPT[1]),
+    {"conversations": [{"from": "system", "value": "Be brief and kind"}]
+     + conversation(*KEPT[1])["conversations"]},
     conversation("Past the number", "that was asked for"),
 ]
 
@@ -259,6 +260,7 @@ def test_sharegpt(bench, mock, checkpoint, tmp_path, text):
         ("[]", "no conversation has"),
         ('[{"prompt": "a"}]', 'entry 1 has no "conversations"'),
         ('[{"conversations": []}, {"conv', "conversation 2 is not JSON"),
+        ('[{"conversations": [{"content": "a"}]}]', "turn 1 of conversation 1 has no text"),
         ("3\t4\n", "goes in --workload"),
     ],
 )
