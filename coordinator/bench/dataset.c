@@ -152,7 +152,8 @@ static lks_status add_conversation(const reader *r, uint64_t number, const json_
 
     if (!json_is_array(turns))
         return lks_fail(err, LKS_EFORMAT,
-                        "entry %" PRIu64 " has no \"conversations\" list, as ShareGPT's do", number);
+                        "entry %" PRIu64 " has no \"conversations\" list, as ShareGPT's do",
+                        number);
     for (size_t i = first; i < LKS_MIN(first + 2, json_array_size(turns)); i++)
         if (!json_is_string(json_object_get(json_array_get(turns, i), "value")))
             return lks_fail(err, LKS_EFORMAT,

@@ -233,8 +233,10 @@ SHAREGPT = [
     conversation("a", "The prompt is too short"),
     conversation("long " * 1025, "The prompt is too long"),
     conversation("The sum is too long", "long " * 2048),
-    {"conversations": [{"from": "system", "value": "Be brief and kind"}]
-     + conversation(*KEPT[1])["conversations"]},
+    {
+        "conversations": [{"from": "system", "value": "Be brief and kind"}]
+        + conversation(*KEPT[1])["conversations"]
+    },
     conversation("Past the number", "that was asked for"),
 ]
 
