@@ -1,5 +1,6 @@
 #include "coordinator/messages.h"
 
+#include <ctype.h>
 #include <string.h>
 
 #include "base/spelling.h"
@@ -63,10 +64,37 @@ static lks_status check_fields(const lks_chat *chat, json_t *message, lks_error 
     return LKS_OK;
 }
 
+/* Whether `typed` is `role` but for case, blanks and punctuation. */
+static bool resembles(const char *typed, const char *role)
+{
+    for (; *typed; typed++) {
+        const unsigned char c = (unsigned char)*typed;
+
+        if (!isspace(c) && !ispunct(c) && tolower(c) != *role++)
+            return false;
+    }
+    return !*role;
+}
+
+/* Many templates print any role, so "User" would give a prompt that the model has never seen. */
+static lks_status check_role(const lks_chat *chat, const json_t *message, lks_error *err)
+{
+    static const char *const roles[] = {"system", "developer", "user", "assistant", "tool"};
+    const char *role = json_string_value(json_object_get(message, "role"));
+
+    for (size_t i = 0; role && i < LKS_COUNT(roles); i++)
+        if (strcmp(role, roles[i]) != 0 && resembles(role, roles[i]) &&
+            !lks_chat_has_string(chat, role))
+            return lks_fail(err, LKS_EINVAL, "unknown role '%.40s'; did you mean %s?", role,
+                            roles[i]);
+    return LKS_OK;
+}
+
 lks_status lks_messages_check_fields(const lks_chat *chat, const json_t *messages, lks_error *err)
 {
     for (size_t i = 0; i < json_array_size(messages); i++)
-        if (check_fields(chat, json_array_get(messages, i), err) != LKS_OK)
+        if (check_role(chat, json_array_get(messages, i), err) != LKS_OK ||
+            check_fields(chat, json_array_get(messages, i), err) != LKS_OK)
             return lks_error_wrap(err, "messages[%zu]", i);
     return LKS_OK;
 }

@@ -91,7 +91,9 @@ def test_messages_reach_the_prompt(styled, style, turns, want):
 DROPPED = "the chat template would drop"
 LOSSES = {
     "unknown role": ("three roles", ["user: a", "tool: b"], f"messages[1]: {DROPPED}"),
-    "misspelt role": ("three roles", ["User: a"], "whose role is 'User'"),
+    "misspelt role": ("three roles", ["usr: a"], "whose role is 'usr'"),
+    "a role's case": ("system first", ["User: a"], "unknown role 'User'; did you mean user?"),
+    "a role's padding": ("system first", [" tool.: a"], "did you mean tool?"),
     "text that is also elsewhere": ("three roles", ["user: A", "tool: A"], "role is 'tool'"),
     "late system message": ("system first", ["user: a", "system: b"], f"messages[1]: {DROPPED}"),
     "lost beside a developer": (
