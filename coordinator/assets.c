@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/log.h"
+#include "model/generation.h"
 #include "model/hub.h"
 
 enum { DEFAULT_CONTEXT = 2048 };
@@ -60,12 +62,26 @@ static lks_status parse_kwargs(const lks_options *options, json_t **out, lks_err
     return LKS_OK;
 }
 
+static lks_status check_object(const char *flag, const char *text, lks_error *err)
+{
+    json_error_t error;
+    json_t *value = text ? json_loads(text, JSON_REJECT_DUPLICATES, &error) : json_object();
+    const bool is_object = json_is_object(value);
+    const char *why = value ? "this is a list" : error.text;
+
+    json_decref(value);
+    return is_object ? LKS_OK
+                     : lks_fail(err, LKS_EINVAL, "%s must be a JSON object: %s", flag, why);
+}
+
 lks_status lks_assets_check(const lks_options *options, lks_error *err)
 {
     const char *date = options->chat_template_date;
     json_t *kwargs;
 
     LKS_TRY(lks_speculation_check(options, err));
+    LKS_TRY(check_object("--hf-overrides", options->hf_overrides, err));
+    LKS_TRY(check_object("--override-generation-config", options->generation_overrides, err));
     LKS_TRY(parse_kwargs(options, &kwargs, err));
     json_decref(kwargs);
     return date ? parse_date(date, &(struct tm){0}, err) : LKS_OK;
@@ -90,7 +106,8 @@ static lks_status load_chat(const lks_options *options, lks_assets *assets, lks_
         lks_error_set(&assets->chat_error, LKS_EINVAL,
                       "a chat needs the tokenizer, which --skip-tokenizer-init leaves out");
     } else {
-        lks_chat_load(assets->dir, options->chat_template, &assets->chat, &assets->chat_error);
+        lks_chat_load(assets->tokenizer_dir, options->chat_template, &assets->chat,
+                      &assets->chat_error);
     }
     if (assets->chat && !lks_chat_has_field(assets->chat, "messages")) {
         lks_chat_destroy(assets->chat);
@@ -107,14 +124,55 @@ static lks_status load_chat(const lks_options *options, lks_assets *assets, lks_
     return err->status;
 }
 
+lks_status lks_assets_find_tokenizer(const lks_options *options, char **dir, lks_error *err)
+{
+    const char *name = options->tokenizer ? options->tokenizer : options->model;
+    lks_hub_options hub = {.revision = options->tokenizer_revision,
+                           .cache_dir = options->download_dir,
+                           .only_tokenizer = true};
+
+    if (!hub.revision && strcmp(name, options->model) == 0)
+        hub.revision = options->revision;
+    return lks_hub_resolve(name, &hub, dir, err) == LKS_OK ? LKS_OK
+                                                           : lks_error_wrap(err, "--tokenizer");
+}
+
+static lks_status find_folders(const lks_options *options, lks_assets *assets, lks_error *err)
+{
+    const bool skipped = options->skip_tokenizer_init;
+    const bool apart = !skipped && (options->tokenizer || options->tokenizer_revision);
+    const lks_hub_options hub = {.revision = options->revision,
+                                 .cache_dir = options->download_dir,
+                                 .skip_weights = options->dummy_weights,
+                                 .skip_tokenizer = skipped || apart,
+                                 .overrides = options->hf_overrides};
+
+    if (apart) /* First, so that a slip in its name shows before the weights are downloaded. */
+        LKS_TRY(lks_assets_find_tokenizer(options, &assets->tokenizer_dir, err));
+    LKS_TRY(lks_hub_resolve(options->model, &hub, &assets->dir, err));
+    if (!hub.skip_tokenizer)
+        assets->tokenizer_dir = lks_strdup(assets->dir);
+    return LKS_OK;
+}
+
+static lks_status load_configs(const lks_options *options, lks_assets *assets, lks_error *err)
+{
+    lks_config *config = &assets->config;
+
+    LKS_TRY(lks_config_load_with(assets->dir, options->hf_overrides, config, err));
+    lks_config_warn(assets->dir, config);
+    if (!options->max_model_len && lks_assets_context(assets) < config->max_positions)
+        lks_info("the context is %d tokens; --max-model-len can raise it to %d, but then short "
+                 "sequences too get longrope's table for long ones",
+                 lks_assets_context(assets), config->max_positions);
+    return lks_generation_load(assets->dir, options->generation_config,
+                               options->generation_overrides, config, err);
+}
+
 lks_status lks_assets_open(const lks_options *options, const lks_launcher *launcher,
                            lks_assets *out, lks_error *err)
 {
     const bool cuda = launcher->cuda;
-    const lks_hub_options hub = {.revision = options->revision,
-                                 .cache_dir = options->download_dir,
-                                 .skip_weights = options->dummy_weights,
-                                 .skip_tokenizer = options->skip_tokenizer_init};
     const lks_config *config = &out->config;
     lks_checkpoint *checkpoint = NULL;
 
@@ -129,8 +187,8 @@ lks_status lks_assets_open(const lks_options *options, const lks_launcher *launc
         LKS_TRY(parse_dtype(options->dtype, cuda, &out->dtype, err));
     if (options->chat_template_date)
         LKS_TRY(lks_assets_set_date(out, options->chat_template_date, err));
-    LKS_TRY(lks_hub_resolve(options->model, &hub, &out->dir, err));
-    LKS_TRY(lks_config_load(out->dir, &out->config, err));
+    LKS_TRY(find_folders(options, out, err));
+    LKS_TRY(load_configs(options, out, err));
 
     /* Here, before anything lowers it: neither free memory nor a draft may choose the maths. */
     const int32_t context =
@@ -156,7 +214,7 @@ lks_status lks_assets_open(const lks_options *options, const lks_launcher *launc
 
 static lks_status load_tokenizer(lks_assets *assets, lks_error *err)
 {
-    const lks_status rc = lks_tokenizer_load(assets->dir, &assets->tokenizer, err);
+    const lks_status rc = lks_tokenizer_load(assets->tokenizer_dir, &assets->tokenizer, err);
 
     if (rc == LKS_ENOTFOUND && assets->tokenizer_optional)
         return LKS_OK;
@@ -182,12 +240,10 @@ lks_status lks_assets_load_tokenizer(lks_assets *assets, lks_error *err)
 
 void lks_assets_describe(const lks_assets *assets, lks_buf *facts)
 {
-    const lks_generation_config *s = &assets->config.sampling;
-
     lks_buf_printf(facts, "weights %" PRIx64 " in %s\n", lks_identity_get(assets->identity),
                    lks_dtype_name(assets->dtype));
-    lks_buf_printf(facts, "sampling %a %a %a %a %d %d\n", s->temperature, s->top_p, s->min_p,
-                   s->repetition_penalty, s->top_k, assets->processed_logprobs);
+    lks_generation_describe(&assets->config, facts);
+    lks_buf_printf(facts, "processed %d\n", assets->processed_logprobs);
     for (int32_t i = 0; i < assets->n_eos; i++)
         lks_buf_printf(facts, "eos %d\n", assets->eos[i]);
     if (assets->tokenizer)
@@ -229,7 +285,15 @@ void lks_assets_pin_date(lks_assets *assets)
 
 int32_t lks_assets_context(const lks_assets *assets)
 {
-    return assets->config.max_positions ? assets->config.max_positions : DEFAULT_CONTEXT;
+    const lks_config *c = &assets->config;
+    int32_t most = c->max_positions ? c->max_positions : DEFAULT_CONTEXT;
+
+    /* Only up to there does one table give what transformers does, for every sequence. */
+    for (int i = 0; i < c->n_ropes; i++) {
+        if (c->ropes[i].type == LKS_ROPE_LONGROPE)
+            most = LKS_MIN(most, (int32_t)c->ropes[i].original_positions);
+    }
+    return most;
 }
 
 bool lks_assets_is_eos(const lks_assets *assets, int32_t token)
@@ -246,6 +310,7 @@ void lks_assets_close(lks_assets *assets)
     lks_identity_destroy(assets->identity);
     lks_chat_destroy(assets->chat);
     lks_tokenizer_destroy(assets->tokenizer);
+    free(assets->tokenizer_dir);
     free(assets->dir);
     *assets = (lks_assets){0};
 }

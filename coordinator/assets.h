@@ -13,6 +13,7 @@ enum { LKS_DATE_SIZE = sizeof "2025-01-31" };
 
 typedef struct {
     char *dir;
+    char *tokenizer_dir; /* NULL if it is skipped; it has the chat template too */
     lks_config config;
     lks_dtype dtype;          /* of activations and the KV cache */
     lks_identity *identity;   /* of the weights, worked out while the workers load them */
@@ -40,6 +41,9 @@ lks_status lks_assets_check(const lks_options *options, lks_error *err);
 lks_status lks_assets_open(const lks_options *options, const lks_launcher *launcher,
                            lks_assets *out, lks_error *err);
 
+/* The folder that --tokenizer names, downloaded if need be. The caller frees *dir. */
+lks_status lks_assets_find_tokenizer(const lks_options *options, char **dir, lks_error *err);
+
 /* Apart from lks_assets_open, so that it can run while the workers start. Loads it only once. */
 lks_status lks_assets_load_tokenizer(lks_assets *assets, lks_error *err);
 
@@ -57,7 +61,7 @@ lks_status lks_assets_set_date(lks_assets *assets, const char *date, lks_error *
 /* Unless a date is set, sets today's as --chat-template-date would. For the only thread. */
 void lks_assets_pin_date(lks_assets *assets);
 
-/* The longest context that the config allows, or the default if it names none. */
+/* The context without --max-model-len, before any lack of memory lowers it. */
 int32_t lks_assets_context(const lks_assets *assets);
 
 bool lks_assets_is_eos(const lks_assets *assets, int32_t token);

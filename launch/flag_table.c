@@ -32,6 +32,15 @@ static lks_status set_external(const lks_flag *flag, const char *text, void *fie
     return LKS_OK;
 }
 
+/* vLLM's auto, or -1, is what Lockstep does without the flag. */
+static lks_status set_context(const lks_flag *flag, const char *text, void *field, lks_error *err)
+{
+    if (strcasecmp(text, "auto") != 0 && strcmp(text, "-1") != 0)
+        return lks_set_count(flag, text, field, err);
+    *(int *)field = 0;
+    return LKS_OK;
+}
+
 lks_status lks_add_name(const lks_flag *flag, const char *text, void *field, lks_error *err)
 {
     lks_names *names = field;
@@ -266,6 +275,18 @@ static const lks_flag table[] = {
      "another way to give MODEL"},
     {"revision", NULL, "REVISION", lks_set_text, AT(options.revision), 0, MODELS, "Model",
      "a branch, tag or commit on the hub (default: main)"},
+    {"tokenizer", NULL, "MODEL", lks_set_text, AT(options.tokenizer), 0, MODELS, "Model",
+     "take the tokenizer and the chat template from this folder or hub name"},
+    {"tokenizer-revision", NULL, "REVISION", lks_set_text, AT(options.tokenizer_revision), 0,
+     MODELS, "Model", "its branch, tag or commit on the hub"},
+    {"hf-overrides", NULL, "JSON", lks_set_text, AT(options.hf_overrides), 0, MODELS, "Model",
+     "fields that replace those of config.json"},
+    {"generation-config", NULL, "SOURCE", lks_set_text, AT(options.generation_config), 0, MODELS,
+     "Model",
+     "where the sampling defaults come from: auto (default) for the model, vllm for none, or a "
+     "folder with a generation_config.json"},
+    {"override-generation-config", NULL, "JSON", lks_set_text, AT(options.generation_overrides), 0,
+     MODELS, "Model", "fields that replace those of generation_config.json"},
     {"download-dir", NULL, "FOLDER", lks_set_text, AT(options.download_dir), 0, MODELS, "Model",
      "where downloads go (default: the Hugging Face cache)"},
     {"dtype", NULL, "auto|bfloat16|float16|float32|half|float", lks_set_choice, AT(options.dtype),
@@ -287,9 +308,9 @@ static const lks_flag table[] = {
      AT(options.processed_logprobs), 0, GENERATE | SERVE, "Model",
      "report the model's distribution (default), or the one that was sampled from, after "
      "penalties, temperature and filters"},
-    {"max-model-len", NULL, "N", lks_set_count, AT(options.max_model_len), 0, MODELS, "Model",
-     "the most tokens in a prompt and its output together (default: the model's, if the cache "
-     "holds that many)"},
+    {"max-model-len", NULL, "N", set_context, AT(options.max_model_len), 0, MODELS, "Model",
+     "the most tokens in a prompt and its output together (default: auto, which is the model's, "
+     "or as many as the cache holds)"},
 
     {"tensor-parallel-size", "tp", "N", lks_set_count, AT(options.tensor_parallel_size),
      LKS_MAX_RANKS, GENERATE | CHAT | SERVE | BENCH, "Devices",

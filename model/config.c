@@ -327,6 +327,11 @@ lks_status lks_config_load_with(const char *dir, const char *overrides, lks_conf
     return rc;
 }
 
+lks_status lks_config_load(const char *dir, lks_config *out, lks_error *err)
+{
+    return lks_config_load_with(dir, NULL, out, err);
+}
+
 void lks_config_warn(const char *dir, const lks_config *config)
 {
     char *path = lks_format("%s/config.json", dir);

@@ -4,7 +4,6 @@
 
 #include "base/macros.h"
 #include "model/files.h"
-#include "model/generation.h"
 #include "model/settings.h"
 
 static const char *const rope_objects[] = {"rope_parameters", "rope_scaling"};
@@ -54,10 +53,4 @@ lks_status lks_overrides_apply(json_t *root, const char *text, lks_error *err)
     json_object_update(root, overrides);
     json_decref(overrides);
     return LKS_OK;
-}
-
-lks_status lks_config_load(const char *dir, lks_config *out, lks_error *err)
-{
-    LKS_TRY(lks_config_load_with(dir, NULL, out, err));
-    return lks_generation_load(dir, NULL, NULL, out, err);
 }

@@ -78,7 +78,7 @@ def with_windowed_layers(v: Variant, window: int) -> Variant:
 
 # transformers picks longrope's table by the sequence's length, and Lockstep by --max-model-len.
 BELOW: Json = {"prompt_lengths": (1, 37, 244), "max_model_len": 256}
-ABOVE: Json = {"prompt_lengths": (257, 700)}
+ABOVE: Json = {"prompt_lengths": (257, 700), "max_model_len": 1024}
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 YARN_OPTIONS = {"beta_fast": 8, "beta_slow": 2, "mscale": 2.0, "mscale_all_dim": 0.5}

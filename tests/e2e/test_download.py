@@ -212,6 +212,24 @@ def test_shards_of_a_revision_with_slashes(hub, tmp_path):
     assert (hub.repository / "refs" / "refs" / "pr" / "1").read_text() == hub.commit
 
 
+def test_a_tokenizer_of_its_own_comes_without_weights(hub, tmp_path):
+    folder = tmp_path / "model"
+    text = hub.run(name=folder).stdout
+    (folder / "tokenizer.json").unlink()
+    del hub.files["config.json"]
+    assert hub.run("--tokenizer", NAME, name=folder).stdout == text
+    assert set(hub.snapshot()) == {"tokenizer.json", "tokenizer_config.json"}
+    assert "--tokenizer: " in hub.error(
+        "--tokenizer", NAME, "--tokenizer-revision", "x", name=folder
+    )
+
+
+def test_overrides_count_before_the_weights_are_fetched(hub):
+    hub.files["config.json"] = hub.files["config.json"].replace(b'"llama"', b'"own"')
+    assert "model_type own" in hub.error()
+    hub.run("--hf-overrides", '{"model_type": "llama"}')
+
+
 def test_dummy_weights_and_token_ids_need_only_the_config(hub):
     flags = "--load-format", "dummy", "--skip-tokenizer-init"
     hub.lockstep.generate(NAME, [{"prompt": [1], "max_tokens": 1}], *flags, env=hub.environment())

@@ -22,11 +22,12 @@ def test_longrope_follows_the_flag_and_never_the_memory(lockstep, checkpoint):
         done = lockstep.run("generate", model, "--input", "-", *flags, input=request)
         return json.loads(done.stdout)["logprobs"], re.search(r"fp_\w+", done.stderr)[0]
 
-    usual, short = run(), run("--max-model-len", 256)
-    assert run("--max-model-len", 257) == usual
-    assert run("--num-gpu-blocks-override", 4) == usual  # which lowers the context to 64
-    assert short[0] != usual[0]
-    assert short[1] != usual[1]
+    short, long = run("--max-model-len", 256), run("--max-model-len", 257)
+    assert run() == short  # the table that transformers uses for this prompt
+    assert run("--max-model-len", "auto", "--num-gpu-blocks-override", 4) == short  # 64 tokens
+    assert run("--max-model-len", "1K") == long
+    assert short[0] != long[0]
+    assert short[1] != long[1]
 
 
 def test_an_unused_token_is_never_sampled(lockstep, checkpoint):
