@@ -5,12 +5,13 @@
 #include "launch/small_file.h"
 #include "launch/yaml_document.h"
 
-enum { MAX_BYTES = 256 << 10, MAX_ENTRIES = 1024 };
+enum { MAX_BYTES = 256 << 10, MAX_ENTRIES = 1024, MAX_EXPANDED_BYTES = 1 << 20 };
 
 typedef struct {
     lks_settings *settings;
     const char *path;
     yaml_document_t document;
+    size_t expanded; /* bytes of the values so far, which aliases can multiply */
 } config_file;
 
 /* A scalar is passed on as it was typed, so that a key of 0123 or a revision of 1e5 stays text. */
@@ -28,6 +29,10 @@ static lks_status add_value(config_file *file, lks_setting setting, const yaml_n
         return lks_fail(err, LKS_EINVAL, "it takes one plain value: %s",
                         flag->value ? flag->value : "true or false");
     setting.use.value = lks_words_keep(file->settings->kept, text);
+    file->expanded += strlen(text);
+    if (file->expanded > MAX_EXPANDED_BYTES)
+        return lks_fail(err, LKS_EFULL, "aliases take the file past %d KiB",
+                        MAX_EXPANDED_BYTES >> 10);
     LKS_PUSH(&file->settings->list, setting);
     return LKS_OK;
 }
@@ -85,7 +90,8 @@ static lks_status identify(const lks_settings *settings, const char *arg, lks_fl
     return is_repeated(settings, use) ? lks_fail(err, LKS_EINVAL, "it is given twice") : LKS_OK;
 }
 
-static void read_entry(config_file *file, const yaml_node_pair_t *pair)
+/* Returns false once a limit is passed. */
+static bool read_entry(config_file *file, const yaml_node_pair_t *pair)
 {
     lks_settings *settings = file->settings;
     const yaml_node_t *key = yaml_document_get_node(&file->document, pair->key);
@@ -95,12 +101,13 @@ static void read_entry(config_file *file, const yaml_node_pair_t *pair)
     char *origin = lks_format("%s:%zu: %.100s", file->path, key->start_mark.line + 1, name);
     lks_setting setting = {.source = LKS_FROM_FILE,
                            .origin = lks_words_keep(settings->kept, origin)};
-    lks_error err;
+    lks_error err = {0};
 
     if (identify(settings, arg, &setting.use, &err) != LKS_OK ||
         add_values(file, setting, yaml_document_get_node(&file->document, pair->value), &err) !=
             LKS_OK)
         lks_settings_complain(settings, "%s: %s", origin, err.message);
+    return err.status != LKS_EFULL;
 }
 
 static lks_status read_entries(config_file *file, lks_error *err)
@@ -115,8 +122,8 @@ static lks_status read_entries(config_file *file, lks_error *err)
 
     if (root->data.mapping.pairs.top - pair > MAX_ENTRIES)
         return lks_fail(err, LKS_EFULL, "the limit is %d options", MAX_ENTRIES);
-    for (; pair < root->data.mapping.pairs.top; pair++)
-        read_entry(file, pair);
+    while (pair < root->data.mapping.pairs.top && read_entry(file, pair))
+        pair++;
     return LKS_OK;
 }
 
