@@ -18,7 +18,7 @@ add_library(lks_coordinator STATIC
             acceptance.c answer.c assets.c draft.c fingerprint.c json_text.c limits.c lines.c messages.c
             messages_render.c request.c
             request_prompt.c request_truncate.c request_unknown.c
-            runtime.c runtime_recover.c runtime_start.c service.c sink.c synthetic.c usage.c
+            runtime.c runtime_recover.c runtime_start.c seeds.c service.c sink.c synthetic.c usage.c
             bench/bench.c bench/client.c bench/dataset.c bench/lengths.c bench/remote.c bench/reply.c bench/report.c
             bench/rows.c bench/workload.c
             generate/defaults.c

@@ -1,14 +1,13 @@
 #include "coordinator/request.h"
 
-#include <errno.h>
 #include <float.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/random.h>
 
 #include "coordinator/commands.h"
 #include "coordinator/scheduler.h"
+#include "coordinator/seeds.h"
 #include "text/utf8.h"
 
 /* Readers that hold JSON numbers as doubles keep every integer below this. */
@@ -353,14 +352,6 @@ lks_status lks_request_read(lks_request *request, json_t *object, const char *co
     return LKS_OK;
 }
 
-static lks_status draw_seed(uint64_t *seed, lks_error *err)
-{
-    if (getentropy(seed, sizeof *seed) != 0)
-        return lks_fail(err, LKS_EIO, "cannot draw a random seed: %s", strerror(errno));
-    *seed %= EXACT_IN_DOUBLE;
-    return LKS_OK;
-}
-
 lks_status lks_request_complete(lks_request *request, const lks_engine_config *config,
                                 int32_t max_tokens, lks_error *err)
 {
@@ -384,7 +375,7 @@ lks_status lks_request_complete(lks_request *request, const lks_engine_config *c
     if (sampling->max_tokens < 0)
         sampling->max_tokens = (int32_t)LKS_MAX(LKS_MIN(max_tokens, room), sampling->min_tokens);
     if (!request->has_seed)
-        LKS_TRY(draw_seed(&sampling->seed, err));
+        LKS_TRY(lks_seeds_draw(request->api_key, &sampling->seed, err));
     request->has_seed = true;
     sampling->cache_salt.api_key = request->api_key;
     return lks_sampling_check(sampling, request->prompt.items, request->prompt.count, config, err);

@@ -68,6 +68,15 @@ static lks_status set_log_level(const lks_flag *flag, const char *text, void *fi
     return LKS_OK;
 }
 
+static lks_status set_seed(const lks_flag *flag, const char *text, void *field, lks_error *err)
+{
+    (void)flag;
+    if (!lks_parse_size(text, field) || *(int64_t *)field > UINT32_MAX)
+        return lks_fail(err, LKS_EINVAL, "'%.100s' is not a whole number from 0 to %u", text,
+                        UINT32_MAX);
+    return LKS_OK;
+}
+
 static lks_status add_size(const lks_flag *flag, const char *text, lks_verify_options *verify,
                            lks_error *err)
 {
@@ -168,6 +177,8 @@ static const lks_flag table[] = {
      "require one of these as a bearer token"},
     {"cors-origin", NULL, "ORIGIN ...", lks_add_name, AT(serve.allowed_origins), 0, SERVE, "Server",
      "let web pages from these origins call the API; * is any"},
+    {"seed", NULL, "N", set_seed, AT(seed), 0, SERVE, "Server",
+     "derive from N the seeds of requests that give none (default: random)"},
     {"enable-log-requests", NULL, NULL, lks_set_opposite, AT(serve.no_request_log), 0, SERVE,
      "Server", "do not log a line for each request"},
     {"return-tokens-as-token-ids", NULL, NULL, lks_set_switch, AT(serve.tokens_as_ids), 0, SERVE,

@@ -7,6 +7,7 @@
 #include "base/buf.h"
 #include "base/log_queue.h"
 #include "base/version.h"
+#include "coordinator/seeds.h"
 #include "launch/arguments.h"
 #include "launch/gpus.h"
 #include "launch/group.h"
@@ -68,6 +69,8 @@ static lks_status run_command(lks_arguments *arguments, lks_launcher *launcher, 
     switch (arguments->command) {
     case LKS_SERVE:
         lks_log_queue_start();
+        if (arguments->seed >= 0)
+            lks_seeds_fix((uint64_t)arguments->seed);
         return lks_serve(&arguments->options, &arguments->serve, launcher, err);
     case LKS_CHAT:
         return lks_converse(&arguments->options, &arguments->generate, launcher,

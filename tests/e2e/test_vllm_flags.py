@@ -73,6 +73,7 @@ def test_every_flag_that_cannot_be_honoured_is_in_one_message(lockstep):
 
 REFUSED = {
     "two models": ("M --model other", "unexpected argument"),
+    "seed": ("M --seed 4294967296", "from 0 to 4294967295"),
     "binary fraction": ("M --max-num-seqs 1.5K", "not a whole number"),
     "draft without a model": ("M -sc.method draft_model", "draft_model needs a model"),
     "too many drafts": ("M -sc.method ngram -sc.num_speculative_tokens 9", "from 1 to 8"),
@@ -142,6 +143,19 @@ def test_a_key_that_went_wrong_stops_the_start(lockstep, key):
     assert "VLLM_API_KEY: the value" in parse(lockstep, "M", 2, env={"VLLM_API_KEY": key})
 
 
+def test_the_seed_makes_each_keys_unseeded_requests_repeat(lockstep, model, tmp_path):
+    def replies(seed, keys):
+        with serve(lockstep, model, tmp_path, "--seed", seed, "--api-key", "a", "b") as server:
+            found = [server.post(COMPLETIONS, SHORT, bearer(key)).json() for key in keys]
+            assert server.post(COMPLETIONS, SHORT | {"seed": 5}, bearer("a")).json()["seed"] == 5
+        return [(reply["seed"], reply["choices"]) for reply in found]
+
+    first, second = replies(4294967295, "aa")
+    again, other_key, again_second = replies(4294967295, "aba")
+    assert (again, again_second) == (first, second)
+    assert len({first[0], second[0], other_key[0], replies(0, "a")[0][0]}) == 4
+
+
 CONFIG = """\
 # As saved on Windows.
 model: {model}
@@ -208,6 +222,7 @@ BAD_CONFIGS = {
     "deep": ("a: " + "[" * 200_000, "deeper than the limit of 32"),
     "endless": ("compilation-config: &a [*a]", "past 32 levels"),
     "huge by aliases": (f"compilation-config:\n  {LAUGHS}", "or 1024 KiB"),
+    "many aliases": (f"ignore-patterns: [&a {'x' * 9999}{', *a' * 999}]", "the file past 1024 KiB"),
     "large": ("#" * 300_000, "the limit of 256 KiB"),
 }
 
