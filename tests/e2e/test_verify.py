@@ -32,8 +32,7 @@ def variant(lockstep, name):
         pytest.param("llama-9-heads", ["--quick"], [2, 3, 4, 8], id="every size"),
         pytest.param("llama-9-heads", ["--quick", "--ngram"], [8], id="quick with speculation"),
         pytest.param("llama-tied", ["--dtype", "bfloat16"], [3], id="full", marks=pytest.mark.slow),
-        pytest.param("qwen3-alternating", [], [2], id="cache groups", marks=pytest.mark.slow),
-        pytest.param("qwen2-late-windows", ["--quick"], [2], id="four cache groups"),
+        pytest.param("qwen3-alternating", ["--quick"], [2], id="two cache groups"),
         pytest.param(
             "gpt2",
             ["--quick", "--load-format", "dummy", "--skip-tokenizer-init", "--max-model-len", 64],
@@ -73,6 +72,16 @@ def test_preemption_occurs_where_the_probes_alone_would_fit(lockstep, tmp_path, 
     model = checkpoints.write(checkpoints.changed(tiny, sliding_window=window), tmp_path)
     flags = ["--quick", "--tp", 1, "--block-size", page]
     assert table(lockstep.run("verify", model, *flags))["preemption"] == "same"
+
+
+@pytest.mark.slow
+def test_cache_groups_work_with_a_draft_model_and_recovery(lockstep, tmp_path):
+    small = checkpoints.Variant(hidden=32, heads=2, kv_heads=2, ffn=128, vocab=600, positions=420)
+    model = checkpoints.write(checkpoints.with_windowed_layers(small, 40), tmp_path)
+    rows = table(lockstep.run("verify", model, "--draft-model", model, "--tp", 2))
+    assert rows.pop("1 rank") == rows.pop("rejection") == "baseline"
+    assert set(rows.values()) == {"same"}
+    assert rows.keys() >= {*CONDITIONS, "recovery", "drafts, resumed", "rejection, resumed"}
 
 
 @pytest.mark.slow

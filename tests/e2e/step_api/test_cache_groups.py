@@ -2,10 +2,9 @@
 has a part for every cache group."""
 
 import checkpoints
-import grpc
 import pytest
 import serving
-from serving import CONTEXT, EXTERNAL, PAGE, PAGES, SMALL, Code, admit, prompt, step
+from serving import CONTEXT, EXTERNAL, PAGE, PAGES, SMALL, Code, admit, prompt, refused, step
 
 WINDOW = 17  # reaches two pages back
 
@@ -42,9 +41,8 @@ def test_the_page_rule_is_exact_for_a_new_sequence(client, session):
     session.step(step([(3, 8)], admit=[admit(3, prompt(8, start=200), max_tokens=1)]))
     room = client.load().available_pages * PAGE
     session.step(step(admit=[admit(4, prompt(CONTEXT - 1, start=300), max_tokens=1)]))
-    with pytest.raises(grpc.RpcError, match="needs 8 pages and may have 7") as refusal:
+    with refused(Code.RESOURCE_EXHAUSTED, "needs 8 pages and may have 7"):
         session.step(step([(4, room + 1)]))
-    assert refusal.value.code() == Code.RESOURCE_EXHAUSTED
     assert session.step(step([(4, room)])).available_pages == 0
 
 

@@ -16,7 +16,7 @@ from lockstep import Refused, pb
 
 PAGE, PAGES, SLOTS, STEP_TOKENS, VOCAB, MAX_LIVE = 4, 48, 6, 32, 2100, 9
 FLAGS = [
-    *("--block-size", PAGE, "--num-gpu-blocks-override", PAGES, "--max-num-seqs", SLOTS),
+    *("--block-size", PAGE, "--max-num-seqs", SLOTS),
     *("--max-num-batched-tokens", STEP_TOKENS, "--max-model-len", 80),
 ]
 UNKNOWN = 10**9
@@ -70,11 +70,11 @@ class RandomScheduler:
         self.stems = [self.tokens(40) for _ in range(4)]
         self.live, self.all = {}, []
         self.flight = collections.deque()
-        self.available = PAGES
         self.seen = collections.Counter()
         self.connect()
         info = self.client.info()
         self.lookahead, self.window = info.lookahead_tokens, info.sliding_window
+        self.available = info.total_pages
 
     def connect(self):
         self.client = self.server.client()
@@ -363,7 +363,8 @@ def test_any_schedule_gives_the_bits_of_a_batch(
     if window:
         variant = checkpoints.with_windowed_layers(serving.TINY, window)
         model = checkpoints.write(variant, tmp_path / "mixed")
-    flags = [*EXTERNAL, *FLAGS, "--tp", ranks]
+    total = PAGES // 2 if window else PAGES  # Windows free so much that PAGES would never run out.
+    flags = [*EXTERNAL, *FLAGS, "--num-gpu-blocks-override", total, "--tp", ranks]
     flags += draft_flags(model, tmp_path / "draft") if drafts else []
     with serving.serve(lockstep, model, tmp_path, *flags) as server, server.client() as watcher:
         assert watcher.info().tensor_parallel_size == ranks
@@ -374,7 +375,7 @@ def test_any_schedule_gives_the_bits_of_a_batch(
         scheduler.session.step(step(release=scheduler.live))
         scheduler.close()
         load = watcher.load()
-        assert (load.used_pages, load.available_pages, load.running_sequences) == (0, PAGES, 0)
+        assert (load.used_pages, load.available_pages, load.running_sequences) == (0, total, 0)
         if drafts:
             counts = load.acceptance_total
             assert 0.2 < counts.accepted_tokens / counts.draft_tokens < 0.8
