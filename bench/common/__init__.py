@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
-BUILD = Path(os.environ.get("LOCKSTEP_BUILD", ROOT / "build"))
+BUILD = Path(os.environ.get("LOCKSTEP_BUILD", ROOT / "build")).absolute()
 MODELS = ROOT / "bench" / "models"
 MODEL = "llama-3.1-8b"
 WORKLOAD = ROOT / "bench" / "workloads" / "chat-1000.tsv"

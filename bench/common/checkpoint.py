@@ -14,6 +14,11 @@ from . import Failed, Json
 Shapes = dict[str, tuple[int, ...]]
 # These are written in seconds, by repeating one block of values. Transformers builds the others.
 LLAMA_LAYOUT = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+SIZES = (
+    *("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+    *("num_experts", "num_local_experts", "moe_intermediate_size", "decoder_sparse_step"),
+)
 SHARDS = 16  # written at once
 BLOCK_VALUES = 1_000_003  # a prime, so that rows differ
 # A value's upper byte. Sizes of 2^-9 to 2^-5, and of 0.5 to 2 in a norm, keep activations near 1.
@@ -94,8 +99,11 @@ def write_shard(path: Path, tensors: Shapes, weights: memoryview, norms: memoryv
 
 
 def write_llama_layout(config: Json, folder: Path) -> None:
+    for key, value in config.items():
+        if key in SIZES and not (value is None or (type(value) is int and value > 0)):
+            raise Failed(f"the config's {key} must be a whole number above 0, not {value!r}")
     try:
-        tensors = list(shapes(config).items())
+        tensors = list(shapes({k: v for k, v in config.items() if v is not None}).items())
     except KeyError as error:
         raise Failed(f"the config lacks {error}") from error
     count = min(SHARDS, len(tensors))

@@ -16,6 +16,7 @@ from .run import Run
 from .servers import SERVERS, Setup
 
 PROGRAM = "bench/run"
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def server_list(text: str) -> list[str]:
@@ -122,10 +123,15 @@ def main(argv: list[str]) -> int:
     return 1 if failures else 0
 
 
+def interrupt(*_: object) -> None:
+    """A server gets no signal that is meant for us, so ending it must not be cut short."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 if __name__ == "__main__":
-    for stop in (
-        signal.SIGTERM,
-        signal.SIGHUP,
-    ):  # A server is in a session of its own, and gets none.
-        signal.signal(stop, signal.default_int_handler)
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interrupt)
     sys.exit(main(sys.argv[1:]))

@@ -31,7 +31,12 @@ ENGINE_FLAGS = {
         "--enable-prompt-tokens-details",
     ),
 }
-VLLM_ENVIRONMENT = {"VLLM_HOST_IP": HOST, "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+VLLM_ENVIRONMENT = {
+    "VLLM_HOST_IP": HOST,
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "PYTHONSAFEPATH": "1",  # or our folders, such as kernels/, could be imported as packages
+}
 
 
 @dataclass(frozen=True)

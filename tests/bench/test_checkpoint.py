@@ -48,7 +48,11 @@ def test_weights_are_seeded_and_never_zero_and_their_rows_differ(tmp_path):
 
 @pytest.mark.parametrize(
     ("config", "message"),
-    [({"quantization_config": {}}, "pass --dummy"), ({"model_type": "llama"}, "'hidden_size'")],
+    [
+        ({"quantization_config": {}}, "pass --dummy"),
+        ({"model_type": "llama"}, "'hidden_size'"),
+        ({"model_type": "llama", "vocab_size": "9"}, "vocab_size must be a whole number"),
+    ],
 )
 def test_what_cannot_be_written_is_refused(tmp_path, config, message):
     with pytest.raises(Failed, match=message):

@@ -50,6 +50,13 @@ def bench(monkeypatch, tmp_path):
     return lambda *args: command.main([*flags, *args])
 
 
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def saved(tmp_path):
     return results.load(tmp_path / "out", command.PROGRAM).figures["tiny"]
 
@@ -84,8 +91,7 @@ def test_every_server_runs_its_rows(bench, tmp_path, capsys):
     assert invariant["env"]["VLLM_BATCH_INVARIANT"] == "1"
     assert "--no-disable-cascade-attn" in cascade["words"]
     assert "--portable-kernels" in (tmp_path / "out/tiny-portable.log").read_text()
-    child = plain["child"]
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    assert has_ended(plain["child"])
 
 
 def test_runs_are_merged_and_a_failure_loses_only_its_own_figure(bench, tmp_path, capsys):
@@ -174,6 +180,16 @@ def test_the_script_reports_figures_from_any_card(tmp_path):
     gaps(tmp_path, lockstep=5, vllm=6).save()
     run, env = [ROOT / "bench/run", "--report", "--output=."], {"PYTHON": sys.executable}
     assert b"**1.20**" in subprocess.check_output(run, cwd=tmp_path, env=os.environ | env)
+
+
+def test_repeated_signals_leave_no_server(tmp_path):
+    # It signals the script when it starts, and again when it is told to stop.
+    server = "sleep 600 & echo $! >pid; trap 'kill $PPID; exit' TERM; kill $PPID; wait"
+    run = [ROOT / "bench/run", "--dummy", "--servers=vllm", "--output=.", "--scratch=."]
+    run += [f"--vllm=sh -c {shlex.quote(f'sleep 0.5; {server}')}", f"--build={BUILD}"]
+    env = os.environ | {"PYTHON": sys.executable}
+    assert subprocess.call(run, cwd=tmp_path, env=env, timeout=60) == 130
+    assert has_ended(int((tmp_path / "pid").read_text()))
 
 
 FOREIGN = {
