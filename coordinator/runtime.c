@@ -169,7 +169,7 @@ static lks_status confirm_step(lks_runtime *rt, Lks__Wire__StepDone **done, lks_
 
     lks_runtime_reset_deadline(rt);
     if (step->n_tokens > 0)
-        rt->state->history.excuses = 0;
+        rt->state->history.failed_without_progress = 0;
     if (a->replaying) {
         LKS_TRY(lks_replay_take(a->replay, step, &step, err));
         LKS_TRY(lks_runtime_replay(rt, err));

@@ -10,7 +10,7 @@
 enum {
     RESTART_WINDOW = 600, /* seconds for which a restart counts against --max-restarts */
     /* Workers on which every request fails are broken, and must not be restarted for ever. */
-    MAX_EXCUSES = 4,
+    RETRY_BUDGET = 4,
     LONGEST_REST = 16, /* seconds */
 };
 
@@ -100,7 +100,7 @@ static bool may_pass(const lks_runtime *rt, lks_status status)
 }
 
 /* A fault that recurs in the replay may be one sequence's doing, so later replays run each alone.
- * It takes two faults in a row with the same one to doom it, as the first may be chance. */
+ * It takes two faults in a row with the same one to blame it, as the first may be chance. */
 static void look_for_culprit(lks_runtime *rt)
 {
     lks_history *h = &rt->state->history;
@@ -115,7 +115,7 @@ static void look_for_culprit(lks_runtime *rt)
         return;
     lks_warn("failing sequence %" PRIu64 ": the workers failed twice with it alone", id);
     lks_engine_poison(rt->engine, id);
-    if (h->excuses++ < MAX_EXCUSES)
+    if (h->failed_without_progress++ < RETRY_BUDGET)
         h->counted.count -= (size_t)h->unexplained;
     h->unexplained = 0;
 }
@@ -188,7 +188,8 @@ void lks_runtime_end_recovery(lks_runtime *rt)
         rt->paused_seconds += seconds;
         lks_info("the new workers have caught up, after a pause of %.2f s", seconds);
     }
-    *h = (lks_history){.counted = h->counted, .excuses = h->excuses};
+    *h =
+        (lks_history){.counted = h->counted, .failed_without_progress = h->failed_without_progress};
 }
 
 bool lks_runtime_is_ready(const lks_runtime *rt)

@@ -43,12 +43,12 @@ typedef struct {
 
 /* What the faults so far have shown. */
 typedef struct {
-    LKS_VEC(double) counted; /* the times of the restarts that count against --max-restarts */
-    int excuses;             /* sequences doomed since a token was last sampled */
+    LKS_VEC(double) counted;     /* the times of the restarts that count against --max-restarts */
+    int failed_without_progress; /* poison requests found since the last sampled token */
 
     /* Since the workers were last in step with the engine. */
     double paused_at; /* 0 if they are */
-    int unexplained;  /* the last counted restarts, which no doomed sequence has been blamed for */
+    int unexplained;  /* the last counted restarts, which no poison request has been blamed for */
     int rest;         /* seconds, the last time that new workers could not start */
     bool isolate;     /* a replay has faulted */
     bool has_suspect; /* the last one did so with this sequence alone: */
