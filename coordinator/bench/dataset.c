@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "coordinator/assets.h"
 #include "coordinator/bench/lengths.h"
 #include "coordinator/json_text.h"
 #include "coordinator/synthetic.h"
@@ -239,7 +240,9 @@ static lks_status read_all(reader *r, const lks_options *options, lks_error *err
     const size_t wanted = (size_t)r->bench->num_prompts;
 
     LKS_TRY(read_fields(r, err));
-    LKS_TRY(lks_hub_resolve(options->model, &hub, &r->dir, err));
+    LKS_TRY(options->tokenizer || options->tokenizer_revision
+                ? lks_assets_find_tokenizer(options, &r->dir, err)
+                : lks_hub_resolve(options->model, &hub, &r->dir, err));
     if (!options->skip_tokenizer_init) {
         const lks_status rc = lks_tokenizer_load(r->dir, &r->tokenizer, err);
 

@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 
+import checkpoints
 import pytest
 import tokenizers
 
@@ -254,6 +255,14 @@ def test_sharegpt(bench, mock, checkpoint, tmp_path, text):
         (prompt, len(tokenizer.encode(reply, add_special_tokens=False)), False)
         for prompt, reply in KEPT
     ]
+
+
+def test_another_tokenizer_can_count_the_tokens(bench, mock, tmp_path):
+    checkpoints.write_tokenizer(tmp_path, 258)  # a token for each byte
+    reply = " a reply of some letters"
+    (tmp_path / "s.json").write_text(json.dumps([conversation("A question?", reply)]))
+    bench("--dataset-path", tmp_path / "s.json", "--tokenizer", tmp_path)
+    assert [request["max_tokens"] for request in mock.requests] == [len(reply)]
 
 
 @pytest.mark.parametrize(

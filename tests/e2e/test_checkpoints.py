@@ -164,9 +164,12 @@ REQUEST = {"prompt": [5, 6, 7], "max_tokens": 4, "temperature": 0, "seed": 0}
 def test_harmless_differences_change_nothing(lockstep, tmp_path, name):
     variant, change = HARMLESS[name]
     folder = checkpoints.write(variant, tmp_path)
-    usual = lockstep.generate(folder, [REQUEST])
+    (usual,) = lockstep.generate(folder, [REQUEST])
     edit_tensors(change, variant)(folder)
-    assert lockstep.generate(folder, [REQUEST]) == usual
+    (found,) = lockstep.generate(folder, [REQUEST])
+    if name == "mixed dtypes":  # The stored bytes are others.
+        assert found.pop("fingerprint") != usual.pop("fingerprint")
+    assert found == usual
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gpt2"])
