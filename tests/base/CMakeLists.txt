@@ -1,4 +1,7 @@
 lks_test(buf SOURCES buf.c LIBS lks_base)
 lks_test(half SOURCES half.c LIBS lks_base)
 lks_test(log SOURCES log.c LIBS lks_base)
+lks_test(module SOURCES module.c LIBS lks_base)
+target_compile_definitions(test_module PRIVATE SOME_MODULE="$<TARGET_FILE:fast_clock>")
+add_dependencies(test_module fast_clock)
 lks_test(tree SOURCES tree.c LIBS lks_base)

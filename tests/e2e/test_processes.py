@@ -394,7 +394,7 @@ def test_a_rank_that_dies_before_it_connects_is_the_one_named(lockstep, model, t
     """Only rank 0 has a lifeline to break, when mpirun kills it in turn."""
     program = lockstep.path.resolve()
     scripts = {
-        "mpirun": f'exec {shutil.which("mpirun")} "${{@/#"{program}"/{tmp_path}/rank}}"',
+        "mpirun": f'exec {shutil.which("mpirun")} "${{@/%*\\/lockstep/{tmp_path}/rank}}"',
         "rank": f'((OMPI_COMM_WORLD_RANK)) && sleep 1 && kill -9 $$; exec {program} "$@"',
     }
     for name, text in scripts.items():
