@@ -315,33 +315,31 @@ static void expect_common_cases(void)
     assert_true(seen.shared_pages > 100);
 }
 
+static void play_many(fake_layout layout)
+{
+    memset(&seen, 0, sizeof seen);
+    for (uint64_t seed = 1; seed <= SEEDS; seed++)
+        play(seed, layout, (lks_speculation){0});
+    expect_common_cases();
+    assert_true(layout == FAKE_FULL || seen.behind_windows > 1000);
+}
+
 static void results_survive_faults(void **state)
 {
     (void)state;
-    memset(&seen, 0, sizeof seen);
-    for (uint64_t seed = 1; seed <= SEEDS; seed++)
-        play(seed, FAKE_FULL, (lks_speculation){0});
-    expect_common_cases();
+    play_many(FAKE_FULL);
 }
 
 static void results_survive_faults_with_a_window(void **state)
 {
     (void)state;
-    memset(&seen, 0, sizeof seen);
-    for (uint64_t seed = 1; seed <= SEEDS; seed++)
-        play(seed, FAKE_WINDOWED, (lks_speculation){0});
-    expect_common_cases();
-    assert_true(seen.behind_windows > 1000);
+    play_many(FAKE_WINDOWED);
 }
 
 static void results_survive_faults_with_cache_groups(void **state)
 {
     (void)state;
-    memset(&seen, 0, sizeof seen);
-    for (uint64_t seed = 1; seed <= SEEDS; seed++)
-        play(seed, FAKE_MIXED, (lks_speculation){0});
-    expect_common_cases();
-    assert_true(seen.behind_windows > 1000);
+    play_many(FAKE_MIXED);
 }
 
 static void rounds_survive_faults(void **state)

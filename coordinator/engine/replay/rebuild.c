@@ -62,6 +62,20 @@ static void extend_ring(rebuild *r, int32_t group, size_t n_pages)
     }
 }
 
+/* Deals the scratch pages in turn to the rings of the groups that have pages behind a window. */
+static void share_scratch(rebuild *r, const lks_footprint *kept)
+{
+    for (bool taken = true; taken;) {
+        taken = false;
+        for (int32_t g = 0; g < r->config->n_groups && r->scratch.count > 0; g++) {
+            if (kept->behind[g] > 0) {
+                extend_ring(r, g, 1);
+                taken = true;
+            }
+        }
+    }
+}
+
 /* The scratch pages with which every ring has room for a whole step beside its window. */
 static int64_t ample_scratch(const rebuild *r)
 {
@@ -74,21 +88,15 @@ static int64_t ample_scratch(const rebuild *r)
  * window has left it.
  *
  * Computes `seq` from its start to `end`. On entry, each ring has the pages that the entries of
- * `kept` must end up in. The rings of the groups with pages behind then share the scratch pages.
- * Returns the slot. */
+ * `kept` must end up in. Returns the slot. */
 static int32_t compute_in_rings(rebuild *r, const lks_sequence *seq, const lks_footprint *kept,
                                 int32_t end)
 {
     int32_t periods[LKS_MAX_CACHE_GROUPS] = {0};
     lks_sequence copy = *seq;
-    size_t sliding = 0;
 
-    for (int32_t g = 0; g < r->config->n_groups; g++)
-        sliding += kept->behind[g] > 0;
+    share_scratch(r, kept);
     for (int32_t g = 0; g < r->config->n_groups; g++) {
-        if (kept->behind[g] > 0)
-            extend_ring(r, g, r->scratch.count / sliding--);
-
         const int32_t period = periods[g] = (int32_t)r->rings[g].count;
 
         assert(period > 0);
