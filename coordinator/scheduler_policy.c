@@ -45,8 +45,12 @@ typedef struct {
 static extent furthest(const planner *p, const lks_footprint *held, int32_t length,
                        int32_t lookahead)
 {
-    const int64_t limit = lks_write_limit(p->config, held);
     const int32_t reach = length + lookahead;
+
+    if (lks_pages_needed(p->config, held->length, reach) == 0) /* as for most decodes */
+        return (extent){length, reach, 0};
+
+    const int64_t limit = lks_write_limit(p->config, held);
 
     if (reach <= limit)
         return (extent){length, reach, lks_pages_to_reach(p->config, held, reach)};

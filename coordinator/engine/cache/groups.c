@@ -37,15 +37,6 @@ bool lks_can_run_from(const lks_engine_config *config, const lks_footprint *held
     return true;
 }
 
-int64_t lks_pages_held(const lks_engine_config *config, const lks_footprint *held)
-{
-    int64_t pages = 0;
-
-    for (int32_t g = 0; g < config->n_groups; g++)
-        pages += held->length - held->behind[g];
-    return pages;
-}
-
 /* The most pages that a group holds while `unconfirmed` tokens are in flight. It keeps the window
  * of the last confirmed token, so that a fork can compute that token again, and that window may
  * start inside a page. For full attention, more than any table has. */

@@ -54,7 +54,14 @@ lks_footprint lks_footprint_at(const lks_engine_config *config, int32_t position
 /* False if some group has freed a page that a run from `position` would read. */
 bool lks_can_run_from(const lks_engine_config *config, const lks_footprint *held, int32_t position);
 
-int64_t lks_pages_held(const lks_engine_config *config, const lks_footprint *held);
+static inline int64_t lks_pages_held(const lks_engine_config *config, const lks_footprint *held)
+{
+    int64_t pages = 0;
+
+    for (int32_t g = 0; g < config->n_groups; g++)
+        pages += held->length - held->behind[g];
+    return pages;
+}
 
 /* For schedulers. A window moves only when a step is reported, so a group with one holds at most
  * that window and the tokens of the steps in flight. */
