@@ -63,9 +63,10 @@ void lks_grpc_tokenize(void *grpc, lks_rpc_call *call, const void *message)
 static lks_status check_ids(const job *j, lks_error *err)
 {
     const lks_tokenizer *tokenizer = j->assets->tokenizer;
+    /* The embedding's padding can be among a reply's best tokens, so it has to pass. */
+    const int32_t known = LKS_MAX(j->assets->config.vocab, lks_tokenizer_size(tokenizer));
 
-    LKS_TRY(lks_check_token_ids("token_ids", j->ids.items, j->ids.count,
-                                LKS_MAX(j->assets->vocab, lks_tokenizer_size(tokenizer)), err));
+    LKS_TRY(lks_check_token_ids("token_ids", j->ids.items, j->ids.count, known, err));
     return lks_tokenizer_check_decode(tokenizer, "token_ids", j->ids.items, j->ids.count, err);
 }
 

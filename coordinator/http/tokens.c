@@ -81,7 +81,8 @@ static lks_status read_tokens(json_t *body, const lks_assets *assets, lks_token_
     if (!json_is_array(tokens))
         return lks_wrong_value("tokens", "a list of token ids", tokens, err);
     LKS_TRY(lks_read_ids("tokens", tokens, ids, err));
-    LKS_TRY(lks_check_token_ids("tokens", ids->items, ids->count, assets->vocab, err));
+    /* The embedding's padding can be among a reply's best tokens, so it has to pass. */
+    LKS_TRY(lks_check_token_ids("tokens", ids->items, ids->count, assets->config.vocab, err));
     return lks_tokenizer_check_decode(assets->tokenizer, "tokens", ids->items, ids->count, err);
 }
 

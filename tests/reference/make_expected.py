@@ -1,8 +1,8 @@
 """Writes tests/data/expected/, which test_accuracy.py holds Lockstep to.
 
-    pip install torch transformers
-    python tests/reference/make_expected.py [seeded] [families] [gpt2] [smollm2]
+    python tests/reference/make_expected.py [seeded] [families] [padded] [gpt2] [smollm2]
 
+It needs tests/requirements-torch.txt, which tests/run installs in build/venv.
 Every value comes from transformers 5, or for Phi-3-small from phi3_small.py, in float32 on the CPU.
 EOS does not end a sequence.
 """
@@ -24,6 +24,7 @@ TESTS = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(TESTS / "e2e"))
 
 import checkpoints  # noqa: E402
+import padded  # noqa: E402
 
 PUBLISHED = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 SEEDED = {
@@ -137,13 +138,37 @@ def seeded_rows(names: list[str]) -> list[Row]:
     return rows
 
 
+def padded_row(tokens: int, rows: int) -> Row:
+    """Greedy decoding among the tokenizer's tokens, scored over all of the embedding's rows."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = load(padded.write(Path(folder), tokens, rows))
+        ids = list(padded.PROMPT)
+        for _ in range(12):
+            ids.append(int(model(torch.tensor([ids])).logits[0, -1, :tokens].argmax()))
+        logprobs = model(torch.tensor([ids[:-1]])).logits[0].double().log_softmax(-1)
+    top, start = logprobs.topk(padded.TOP), len(padded.PROMPT)
+    return {
+        "rows": rows,
+        "token_ids": ids[start:],
+        "first_candidates": logprobs[start - 1, :tokens].topk(3).indices.tolist(),
+        "logprobs": logprobs[range(len(logprobs)), ids[1:]].round(decimals=5).tolist(),
+        "top_ids": top.indices.tolist(),
+        "top_logprobs": top.values.round(decimals=5).tolist(),
+    }
+
+
+def rows_of(name: str) -> list[Row]:
+    if name == "padded":
+        return [padded_row(*size) for size in padded.SIZES]
+    return seeded_rows(SEEDED[name]) if name in SEEDED else published_rows(PUBLISHED[name])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Writes the accuracy tests' expected values.")
-    parser.add_argument("sets", nargs="*", default=[*SEEDED, *PUBLISHED])
+    parser.add_argument("sets", nargs="*", default=[*SEEDED, "padded", *PUBLISHED])
     torch.set_grad_enabled(False)
     for name in parser.parse_args().sets:
-        rows = seeded_rows(SEEDED[name]) if name in SEEDED else published_rows(PUBLISHED[name])
-        lines = "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
+        lines = "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows_of(name))
         (TESTS / "data" / "expected" / f"{name}.jsonl").write_text(lines)
 
 

@@ -134,7 +134,9 @@ class InfoResponse(_message.Message):
     dtype: _builtins.str
     """Of activations and the KV cache: "bfloat16", "float16" or "float32"."""
     vocab_size: _builtins.int
-    """Token ids are from 0 to one less than this."""
+    """Token ids are from 0 to one less than this. Only top_logprobs can hold a larger one: a row of
+    the embedding past the tokenizer's end, which has no text and is never sampled.
+    """
     has_tokenizer: _builtins.bool
     """False under --skip-tokenizer-init: no call then takes or gives text."""
     page_size: _builtins.int
