@@ -2,47 +2,35 @@
 
     python tests/reference/gpu_accuracy.py --lockstep build/bin/lockstep --work /tmp/accuracy
 
-Lockstep scores each prompt and samples a continuation. transformers then scores the same tokens in
-float32, which is the reference, and in bfloat16. The ratio of the two RMS errors must be at most
-1.25, for the prompts' tokens and for the generated ones. There are two checkpoints:
+bfloat16_error.py has the method. There are two checkpoints:
 
   trained  a small Llama, trained here on Python's standard library, with text prompts; or --model
   seeded   two layers with the shapes of Llama-3.1-8B, with random prompts
 
 With --families it takes instead the seeded checkpoints of checkpoints.FAMILIES, or those that
-are named. For Phi-3-small, phi3_small.py stands in for transformers.
+are named.
 
 It needs PyTorch, transformers and 3 GB under --work, and no network.
 """
 
 import argparse
-import json
 import math
 import random
-import subprocess
 import sys
 import sysconfig
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 import torch
 import transformers
-from phi3_small import Phi3Small
+from bfloat16_error import Error, Json, Lockstep, checkpoints, measure
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e"))
-
-import checkpoints
-
-MOST_RATIO = 1.25
-PROMPTS, NEW_TOKENS, CONTEXT = 24, 64, 512
+PROMPTS, CONTEXT = 24, 512
 FAMILY_PROMPTS, SERVERS = 12, 4
-
-Json = dict[str, Any]
 
 SIZES = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads intermediate_size"
 TRAINED = dict(zip(SIZES.split(), (6, 512, 8, 2, 1408), strict=True), vocab_size=8192)
@@ -127,103 +115,36 @@ def make_seeded(args: argparse.Namespace, sizes: Json) -> Path:
     return folder
 
 
-def run_lockstep(
-    args: argparse.Namespace, folder: Path, prompts: list[Any], *flags: str
-) -> list[Json]:
-    # Sampled, since a greedy pick would favour the tokens that our own error lifts.
-    fields = {"max_tokens": NEW_TOKENS, "temperature": 1, "ignore_eos": True, "prompt_logprobs": 0}
-    lines = [json.dumps({"prompt": prompt, "seed": i} | fields) for i, prompt in enumerate(prompts)]
-    command = [args.lockstep, "generate", folder, "--input", "-", "--dtype", "bfloat16"]
-    command += ["--device", args.device, "--max-model-len", "1024", "--max-num-seqs", "32"]
-    if args.device == "cuda":
-        torch.cuda.empty_cache()
-        command += ["--gpu-memory-utilization", "0.5"]
-    if not isinstance(prompts[0], str):
-        command.append("--skip-tokenizer-init")
-    done = subprocess.run(
-        [*command, *flags, *args.flags],
-        input="\n".join(lines).encode(),
-        stdout=subprocess.PIPE,
-        timeout=300,
-    )
-    if done.returncode != 0:
-        raise RuntimeError(f"lockstep exited with {done.returncode}: {done.stdout[:500]!r}")
-    return [json.loads(line) for line in done.stdout.splitlines()]
+def report(name: str, errors: list[Error]) -> bool:
+    for error in errors:
+        print(f"{name:22}{error}", flush=True)
+    return all(error.acceptable for error in errors)
 
 
-@torch.no_grad()
-def score(folder: Path, dtype: torch.dtype, device: str, results: list[Json]) -> torch.Tensor:
-    """The log-probability of each token but a sequence's first, one sequence after another."""
-    # Loaded anew for each dtype: casting a model would also round its RoPE frequencies.
-    model: Any
-    if own := json.loads((folder / "config.json").read_text())["model_type"] == "phi3small":
-        model = Phi3Small(folder, dtype, device)
-    else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-        model.to(device).eval()
-    scores = []
-    for result in results:
-        ids = torch.tensor(result["prompt_token_ids"] + result["token_ids"], device=device)
-        logits = model(ids[:-1]) if own else model(ids[None, :-1], use_cache=False).logits[0]
-        scores.append(logits.float().log_softmax(-1).gather(1, ids[1:, None])[:, 0])
-    return torch.cat(scores).cpu()
-
-
-def compare(args: argparse.Namespace, name: str, folder: Path, results: list[Json]) -> bool:
-    parts = [(r["prompt_logprobs"][1:], r["logprobs"]) for r in results]
-    ours = torch.tensor([x for prompt, new in parts for x in prompt + new])
-    is_new = torch.tensor([x for p, new in parts for x in [False] * len(p) + [True] * len(new)])
-    exact = score(folder, torch.float32, args.device, results)
-    theirs = score(folder, torch.bfloat16, args.device, results)
-    passed = True
-    for part, chosen in (("prompt", ~is_new), ("generated", is_new)):
-        a, b = ((x - exact)[chosen].square().mean().sqrt().item() for x in (ours, theirs))
-        good = a <= MOST_RATIO * b
-        passed &= good
-        print(
-            f"{name:22}{part:10}{int(chosen.sum()):6} tokens, mean {exact[chosen].mean():6.2f}; "
-            f"RMS error: lockstep {a:.5f}, transformers {b:.5f}, ratio {a / b:.3f} "
-            f"{'ok' if good else 'FAILED'}",
-            flush=True,
-        )
-    return passed
-
-
-def compare_llamas(args: argparse.Namespace) -> bool:
+def compare_llamas(args: argparse.Namespace, lockstep: Lockstep) -> bool:
     chance, texts = random.Random(0), library_texts()
     held_out = [text[1500 : 1500 + chance.randint(50, 900)] for text in texts[:PROMPTS]]
     trained = args.model or make_trained(args, texts[PROMPTS:])
-    passed = compare(args, "trained", trained, run_lockstep(args, trained, held_out))
+    passed = report("trained", measure(trained, args.device, lockstep.run(trained, held_out)))
 
     sizes = TINY if args.tiny else LLAMA_8B
     lengths = [chance.randint(2, 300) for _ in range(PROMPTS - 1)] + [900]
     prompts = [chance.choices(range(sizes["vocab_size"]), k=length) for length in lengths]
     seeded = make_seeded(args, sizes)
-    return compare(args, "seeded", seeded, run_lockstep(args, seeded, prompts)) and passed
+    return report("seeded", measure(seeded, args.device, lockstep.run(seeded, prompts))) and passed
 
 
-def run_family(args: argparse.Namespace, name: str) -> list[Json]:
-    variant = replace(checkpoints.FAMILIES[name], dtype="bfloat16")
-    chance, count = random.Random(name), 2 if args.tiny else FAMILY_PROMPTS
-    shortest = max(2, min(variant.prompt_lengths))
-    longest = min(max(variant.prompt_lengths), (variant.max_model_len or 1024) - NEW_TOKENS)
-    lengths = [longest] + [chance.randint(shortest, longest) for _ in range(count - 1)]
-    ids = sorted(set(range(variant.vocab)) - set(variant.config.get("dummy_token_indices", [])))
-    prompts = [chance.choices(ids, k=length) for length in lengths]
-    folder = checkpoints.write(variant, args.work / name, tokenizer=False)
-    flags = ["--num-gpu-blocks-override", "1024", "--max-num-batched-tokens", "1024"]
-    flags += ["--log-level", "warning"]
-    return run_lockstep(args, folder, prompts, *flags, *checkpoints.context_flags(variant))
-
-
-def compare_families(args: argparse.Namespace) -> bool:
+def compare_families(args: argparse.Namespace, lockstep: Lockstep) -> bool:
     """Several servers start at once, since starting is most of their time."""
-    passed = True
+    passed, prompts = True, 2 if args.tiny else FAMILY_PROMPTS
     with ThreadPoolExecutor(SERVERS) as pool:
-        names = args.families or checkpoints.FAMILIES
-        for name, run in [(name, pool.submit(run_family, args, name)) for name in names]:
+        runs = {
+            name: pool.submit(lockstep.run_variant, name, args.work / name, prompts)
+            for name in args.families or checkpoints.FAMILIES
+        }
+        for name, run in runs.items():
             try:
-                passed &= compare(args, name, args.work / name, run.result())
+                passed &= report(name, measure(args.work / name, args.device, run.result()))
             except Exception:
                 print(f"{name:22}FAILED\n{traceback.format_exc()}", flush=True)
                 passed = False
@@ -254,7 +175,8 @@ def main() -> None:
     # cuDNN's attention builds a plan for each new length, which would take most of the time.
     torch.backends.cuda.enable_cudnn_sdp(False)
 
-    passed = compare_llamas(args) if args.families is None else compare_families(args)
+    compare = compare_llamas if args.families is None else compare_families
+    passed = compare(args, Lockstep(args.lockstep, args.device, args.flags))
     print(f"{'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s")
     sys.exit(not passed)
 
