@@ -166,6 +166,7 @@ install_python() {
     fi
     cmp -s "$1" "$stamp" && return
     say "installing ${1#"$root"/} into $venv"
-    quietly "$root/build/venv.log" "$venv/bin/pip" install --only-binary :all: -r "$1"
+    # Python compiles a module when it first imports it, and most of these are never imported.
+    quietly "$root/build/venv.log" "$venv/bin/pip" install --only-binary :all: --no-compile -r "$1"
     cp "$1" "$stamp"
 }

@@ -1,8 +1,6 @@
 """The kernel library and its PyTorch operators. LOCKSTEP_BUILD names the build folder.
 
-tests/run does not install PyTorch. Where it is installed, with safetensors and tokenizers:
-
-    pytest tests/ops [--device cuda]
+tests/run tests/ops [--device cuda]
 """
 
 import os

@@ -39,5 +39,8 @@ def published(model: str, *names: str) -> Path:
     try:
         paths = [hf_hub_download(model, name) for name in names]
     except Exception as error:  # The hub's errors share no narrower class.
+        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        if response is not None and response.status_code in (401, 403):
+            pytest.skip(f"the hub withholds {model}")
         pytest.skip(f"the hub does not serve {model} here: {type(error).__name__}")
     return Path(paths[0]).parent
