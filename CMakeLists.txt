@@ -20,8 +20,8 @@ include(cmake/Cuda.cmake)
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 
-foreach(folder base proto kernels comm model kernels/library text worker coordinator launch
-               launch/manual bench)
+foreach(folder base proto kernels comm model kernels/library text worker coordinator launch cli
+               bench)
   add_subdirectory(${folder})
 endforeach()
 include(cmake/Install.cmake)

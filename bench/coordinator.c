@@ -5,7 +5,7 @@
 #include <time.h>
 
 #include "base/mem.h"
-#include "coordinator/scheduler.h"
+#include "coordinator/scheduler/scheduler.h"
 
 enum { SEQS = 256, STEP_TOKENS = 8192, MAX_LENGTH = 4096, VOCAB = 128256 };
 

@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "base/mem.h"
-#include "coordinator/bench/rest.h"
+#include "cli/bench/rest.h"
 #include "kernels/kernels.h"
 
 enum { WARM_UP = 2, SAMPLES = 9 };

@@ -1,7 +1,7 @@
 # Run at every build: writes OUTPUT from base/version.c.in, and leaves it untouched if nothing
 # changed. The hash covers file contents, not git's state, so an archive and a clone agree.
 set(patterns)
-foreach(folder base cmake comm coordinator kernels launch model proto text worker)
+foreach(folder base cli cmake comm coordinator kernels launch model proto text worker)
   foreach(ending c h cu cuh def proto cmake txt)
     list(APPEND patterns ${ROOT}/${folder}/*.${ending})
   endforeach()

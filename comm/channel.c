@@ -15,9 +15,9 @@
 enum { MAX_ROUTE = 255 };
 
 typedef struct {
-    uint8_t route[MAX_ROUTE];  /* ZeroMQ's name for the connection */
-    size_t route_size;         /* 0 until the rank joins */
-    lks_connection connection; /* over TCP */
+    uint8_t route[MAX_ROUTE];       /* ZeroMQ's name for the connection */
+    size_t route_size;              /* 0 until the rank joins */
+    lks_gate_connection connection; /* over TCP */
     lks_position seen;
     char name[LKS_HOST_NAME_BYTES + 64];
 } peer;

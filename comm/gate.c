@@ -164,16 +164,16 @@ void lks_gate_serve(lks_gate *gate)
         continue;
 }
 
-lks_connection lks_gate_admit(lks_gate *gate, const zmq_msg_t *message)
+lks_gate_connection lks_gate_admit(lks_gate *gate, const zmq_msg_t *message)
 {
     const char *time = zmq_msg_gets(message, "User-Id");
     const int fd = zmq_msg_get(message, ZMQ_SRCFD);
 
     forget_stranger(gate, fd);
-    return (lks_connection){(size_t)fd, time ? strtoull(time, NULL, 10) : 0};
+    return (lks_gate_connection){(size_t)fd, time ? strtoull(time, NULL, 10) : 0};
 }
 
-uint64_t lks_gate_closed_at(const lks_gate *gate, lks_connection connection)
+uint64_t lks_gate_closed_at(const lks_gate *gate, lks_gate_connection connection)
 {
     const uint64_t time =
         connection.fd < gate->closed_at.count ? gate->closed_at.items[connection.fd] : 0;

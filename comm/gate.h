@@ -13,7 +13,7 @@ typedef struct lks_gate lks_gate;
 typedef struct {
     size_t fd;
     uint64_t time;
-} lks_connection;
+} lks_gate_connection;
 
 /* Call it before the socket listens. Borrows `end`. Close *out also after a failure. */
 lks_status lks_gate_open(const lks_endpoint *end, const lks_keys *keys, lks_gate **out,
@@ -26,10 +26,10 @@ int lks_gate_fd(const lks_gate *gate);
 void lks_gate_serve(lks_gate *gate);
 
 /* Takes the connection that brought a message of one frame for a rank's, which is never cut off. */
-lks_connection lks_gate_admit(lks_gate *gate, const zmq_msg_t *message);
+lks_gate_connection lks_gate_admit(lks_gate *gate, const zmq_msg_t *message);
 
 /* The time at which it closed, or 0. */
-uint64_t lks_gate_closed_at(const lks_gate *gate, lks_connection connection);
+uint64_t lks_gate_closed_at(const lks_gate *gate, lks_gate_connection connection);
 
 /* Accepts NULL. Before `end` is closed. */
 void lks_gate_close(lks_gate *gate);

@@ -5,9 +5,9 @@
 #include <sys/epoll.h>
 
 #include "base/mem.h"
-#include "launch/crew.h"
 #include "launch/process.h"
 #include "launch/signals.h"
+#include "launch/worker_set.h"
 
 /* Seconds for killed ranks to go. Giving back a GPU's memory can take a while, and new ranks need
  * it. */
@@ -16,9 +16,9 @@ enum { STOP_TIMEOUT = 2, RESTART_TIMEOUT = 30 };
 struct lks_group {
     const lks_launch_options *options;
     int ranks;
-    lks_crew *crew; /* NULL after a restart has failed */
-    int events;     /* an epoll of the crew's channel and watch */
-    int waking;     /* an epoll of the watch and, during a receive, the caller's descriptor */
+    lks_worker_set *workers; /* NULL after a restart has failed */
+    int events;              /* an epoll of the worker set's channel and watch */
+    int waking; /* an epoll of the watch and, during a receive, the caller's descriptor */
     bool signals_taken;
     bool begun; /* an adopted group has had its one start */
 
@@ -26,10 +26,10 @@ struct lks_group {
     pthread_t retirer; /* the latest */
 };
 
-/* The work of a thread that ends a crew. */
+/* The work of a thread that ends a worker set. */
 typedef struct {
-    lks_crew *crew;
-    lks_watch *next; /* of the crew that waits to take over, or NULL */
+    lks_worker_set *workers;
+    lks_watch *next; /* of the worker set that waits to take over, or NULL */
     bool follows;    /* another such thread, which it joins first */
     pthread_t earlier;
 } retirement;
@@ -60,11 +60,11 @@ static void destroy(lks_group *group)
 {
     if (!group)
         return;
-    if (group->crew)
-        lks_watch_stop(group->crew->watch);
+    if (group->workers)
+        lks_watch_stop(group->workers->watch);
     if (group->retiring)
         pthread_join(group->retirer, NULL);
-    lks_crew_end(group->crew, STOP_TIMEOUT);
+    lks_worker_set_end(group->workers, STOP_TIMEOUT);
     lks_close(&group->events);
     lks_close(&group->waking);
     lks_signals_release();
@@ -73,52 +73,52 @@ static void destroy(lks_group *group)
 
 static lks_status attach_crew(lks_group *group, lks_error *err)
 {
-    lks_crew *crew = group->crew;
+    lks_worker_set *workers = group->workers;
 
-    if (add_to_epoll(group->events, lks_channel_fd(crew->channel)) &&
-        add_to_epoll(group->events, lks_watch_fd(crew->watch)) &&
-        add_to_epoll(group->waking, lks_watch_fd(crew->watch)))
+    if (add_to_epoll(group->events, lks_channel_fd(workers->channel)) &&
+        add_to_epoll(group->events, lks_watch_fd(workers->watch)) &&
+        add_to_epoll(group->waking, lks_watch_fd(workers->watch)))
         return LKS_OK;
-    crew->over = true;
+    workers->over = true;
     return lks_fail(err, LKS_EIO, "cannot watch the step channel: %s", strerror(errno));
 }
 
 static void detach_crew(lks_group *group)
 {
-    lks_crew *crew = group->crew;
+    lks_worker_set *workers = group->workers;
 
-    remove_from_epoll(group->events, lks_channel_fd(crew->channel));
-    remove_from_epoll(group->events, lks_watch_fd(crew->watch));
-    remove_from_epoll(group->waking, lks_watch_fd(crew->watch));
-    lks_crew_hang_up(crew);
-    group->crew = NULL;
+    remove_from_epoll(group->events, lks_channel_fd(workers->channel));
+    remove_from_epoll(group->events, lks_watch_fd(workers->watch));
+    remove_from_epoll(group->waking, lks_watch_fd(workers->watch));
+    lks_worker_set_hang_up(workers);
+    group->workers = NULL;
 }
 
 static lks_status check_crew(const lks_group *group, lks_error *err)
 {
-    return group->crew ? LKS_OK : lks_fail(err, LKS_EWORKER, "no workers are running");
+    return group->workers ? LKS_OK : lks_fail(err, LKS_EWORKER, "no workers are running");
 }
 
 static lks_status group_send(lks_group *group, const Lks__Wire__Command *command, lks_error *err)
 {
     LKS_TRY(check_crew(group, err));
-    return lks_crew_send(group->crew, command, err);
+    return lks_worker_set_send(group->workers, command, err);
 }
 
 static lks_status group_receive(lks_group *group, int wake_fd, int timeout_ms,
                                 Lks__Wire__Report **out, lks_error *err)
 {
-    lks_crew *crew = group->crew;
+    lks_worker_set *workers = group->workers;
 
     *out = NULL;
     LKS_TRY(check_crew(group, err));
     if (wake_fd < 0 || timeout_ms == 0)
-        return lks_crew_receive(crew, lks_watch_fd(crew->watch), timeout_ms, out, err);
+        return lks_worker_set_receive(workers, lks_watch_fd(workers->watch), timeout_ms, out, err);
     /* epoll refuses a regular file, which is always readable. */
     if (!add_to_epoll(group->waking, wake_fd))
-        return lks_crew_receive(crew, wake_fd, timeout_ms, out, err);
+        return lks_worker_set_receive(workers, wake_fd, timeout_ms, out, err);
 
-    const lks_status rc = lks_crew_receive(crew, group->waking, timeout_ms, out, err);
+    const lks_status rc = lks_worker_set_receive(workers, group->waking, timeout_ms, out, err);
     remove_from_epoll(group->waking, wake_fd);
     return rc;
 }
@@ -131,35 +131,35 @@ static int group_fd(const lks_group *group)
 static int group_take_signals(lks_group *group)
 {
     group->signals_taken = true;
-    if (group->crew)
-        lks_watch_ignore_signals(group->crew->watch);
+    if (group->workers)
+        lks_watch_ignore_signals(group->workers->watch);
     return lks_signals_fd();
 }
 
 static bool group_find_frozen(lks_group *group, lks_error *err)
 {
-    return group->crew && lks_watch_find_frozen(group->crew->watch, err);
+    return group->workers && lks_watch_find_frozen(group->workers->watch, err);
 }
 
 static void *run_retirement(void *argument)
 {
     retirement *work = argument;
 
-    if (work->crew)
-        lks_watch_stop(work->crew->watch);
+    if (work->workers)
+        lks_watch_stop(work->workers->watch);
     if (work->follows)
         pthread_join(work->earlier, NULL);
-    lks_crew_end(work->crew, RESTART_TIMEOUT);
+    lks_worker_set_end(work->workers, RESTART_TIMEOUT);
     if (work->next)
         lks_watch_release(work->next);
     free(work);
     return NULL;
 }
 
-/* Ends `old`, which may be NULL, and then lets the group's crew begin. */
-static void retire(lks_group *group, lks_crew *old)
+/* Ends `old`, which may be NULL, and then lets the group's worker set begin. */
+static void retire(lks_group *group, lks_worker_set *old)
 {
-    const retirement plan = {old, group->crew ? group->crew->watch : NULL, group->retiring,
+    const retirement plan = {old, group->workers ? group->workers->watch : NULL, group->retiring,
                              group->retirer};
     retirement *work = lks_memdup(&plan, sizeof plan);
     lks_error ignored;
@@ -171,15 +171,15 @@ static void retire(lks_group *group, lks_crew *old)
 
 static lks_status group_restart(lks_group *group, lks_error *err)
 {
-    lks_crew *old = group->crew;
+    lks_worker_set *old = group->workers;
 
-    if (!group->signals_taken) /* Without a crew there is no watch to notice one. */
+    if (!group->signals_taken) /* Without a worker set there is no watch to notice one. */
         LKS_TRY(lks_signals_check(err));
     if (old)
         detach_crew(group);
 
-    const lks_status rc =
-        lks_crew_start(group->options, group->ranks, group->signals_taken, &group->crew, err);
+    const lks_status rc = lks_worker_set_start(group->options, group->ranks, group->signals_taken,
+                                               &group->workers, err);
     retire(group, old);
     return rc == LKS_OK ? attach_crew(group, err) : rc;
 }
@@ -187,13 +187,13 @@ static lks_status group_restart(lks_group *group, lks_error *err)
 static lks_status start_spawned(void *context, int ranks, lks_group **out, lks_error *err)
 {
     lks_group *group = create(context, ranks);
-    lks_status rc = lks_crew_start(group->options, ranks, false, &group->crew, err);
+    lks_status rc = lks_worker_set_start(group->options, ranks, false, &group->workers, err);
 
     if (rc == LKS_OK)
         rc = attach_crew(group, err);
     *out = rc == LKS_OK ? group : NULL;
     if (rc == LKS_OK)
-        lks_watch_release(group->crew->watch);
+        lks_watch_release(group->workers->watch);
     else
         destroy(group);
     return rc;
@@ -211,7 +211,7 @@ static lks_status start_adopted(void *context, int ranks, lks_group **out, lks_e
                         ranks, group->ranks);
     LKS_TRY(attach_crew(group, err));
     group->begun = true;
-    lks_watch_release(group->crew->watch);
+    lks_watch_release(group->workers->watch);
     *out = group;
     return LKS_OK;
 }
@@ -220,7 +220,7 @@ static lks_status start_adopted(void *context, int ranks, lks_group **out, lks_e
 static void stop_adopted(lks_group *group)
 {
     if (group)
-        lks_crew_dismiss(group->crew);
+        lks_worker_set_dismiss(group->workers);
 }
 
 void lks_launcher_spawning(lks_launcher *launcher, const lks_launch_options *options)
@@ -247,15 +247,15 @@ lks_status lks_launcher_adopting(lks_launcher *launcher, const lks_launch_option
     launcher->stop = stop_adopted;
     launcher->only_group = true;
     launcher->context = group;
-    return lks_crew_adopt(options, place, ranks, &group->crew, err);
+    return lks_worker_set_adopt(options, place, ranks, &group->workers, err);
 }
 
 void lks_launcher_abandon(lks_launcher *launcher)
 {
     lks_group *group = launcher->context;
 
-    if (group->crew)
-        group->crew->over |= !group->begun;
+    if (group->workers)
+        group->workers->over |= !group->begun;
     destroy(group);
     launcher->context = NULL;
 }

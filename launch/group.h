@@ -2,7 +2,7 @@
  * launcher, and leaves the choice of device to the caller. `options` must outlive the launcher. */
 #pragma once
 
-#include "coordinator/group.h"
+#include "coordinator/runtime/launcher.h"
 #include "launch/options.h"
 #include "launch/rendezvous.h"
 

@@ -48,9 +48,9 @@ static bool read_variable(const char *name, int *out)
     return text != NULL;
 }
 
-bool lks_job_find(lks_job *job)
+bool lks_job_find(lks_mpi_job *job)
 {
-    *job = (lks_job){0};
+    *job = (lks_mpi_job){0};
     return read_variable("OMPI_COMM_WORLD_SIZE", &job->ranks) &&
            read_variable("OMPI_COMM_WORLD_RANK", &job->rank) &&
            read_variable("OMPI_COMM_WORLD_LOCAL_SIZE", &job->local_ranks);
@@ -150,7 +150,7 @@ static void work(rank_state *self, const char *address)
     pthread_join(thread, NULL);
 }
 
-static int work_on_this_host(const lks_job *job, const char *address)
+static int work_on_this_host(const lks_mpi_job *job, const char *address)
 {
     rank_state self = {.rank = job->rank};
     lks_error err;
@@ -310,7 +310,7 @@ static void forget_foreign_memory_folder(void)
         unsetenv(LKS_MEMORY_VARIABLE);
 }
 
-int lks_rank_work(const lks_job *job, const lks_launch_options *options, char **argv)
+int lks_rank_work(const lks_mpi_job *job, const lks_launch_options *options, char **argv)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     name_log(job->rank);
@@ -335,7 +335,7 @@ static lks_status fork_coordinator(rank_state *self, lks_error *err)
     return LKS_OK;
 }
 
-int lks_rank_host(const lks_job *job, const lks_launch_options *options,
+int lks_rank_host(const lks_mpi_job *job, const lks_launch_options *options,
                   int (*coordinate)(lks_launcher *launcher, void *context), void *context)
 {
     rank_state self = {.rank = job->rank, .line = -1};

@@ -12,6 +12,6 @@ function(lks_test name)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
 endfunction()
 
-foreach(folder base kernels ops comm model text worker coordinator http grpc launch fuzz)
+foreach(folder base kernels ops comm model text worker coordinator launch fuzz)
   add_subdirectory(${folder})
 endforeach()

@@ -53,7 +53,7 @@ lks_status lks_tokenizer_encode(const lks_tokenizer *tokenizer, const char *text
                                 bool add_special_tokens, lks_token_list *ids, lks_error *err);
 
 /* Appends the text of ids[count] to *text, as valid UTF-8: stray bytes become U+FFFD. Ids that
- * the tokenizer lacks add nothing. To continue a prompt or to stream, see text/stream.h. */
+ * the tokenizer lacks add nothing. To continue a prompt or to stream, see text/detokenizer.h. */
 void lks_tokenizer_decode(const lks_tokenizer *tokenizer, const int32_t *ids, size_t count,
                           bool skip_special_tokens, lks_buf *text);
 

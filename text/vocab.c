@@ -5,8 +5,8 @@
 void lks_vocab_set(lks_vocab *vocab, int32_t id, lks_text piece)
 {
     while (vocab->pieces.count <= (size_t)id)
-        LKS_PUSH(&vocab->pieces, (lks_extent){0, 0});
-    vocab->pieces.items[id] = (lks_extent){(uint32_t)vocab->text.size, (uint32_t)piece.size};
+        LKS_PUSH(&vocab->pieces, (lks_piece_span){0, 0});
+    vocab->pieces.items[id] = (lks_piece_span){(uint32_t)vocab->text.size, (uint32_t)piece.size};
     lks_buf_add(&vocab->text, piece.data, piece.size);
 }
 
@@ -14,7 +14,7 @@ lks_text lks_vocab_piece(const lks_vocab *vocab, int32_t id)
 {
     if (id < 0 || (size_t)id >= vocab->pieces.count)
         return (lks_text){"", 0};
-    const lks_extent extent = vocab->pieces.items[id];
+    const lks_piece_span extent = vocab->pieces.items[id];
     return lks_text_slice(lks_buf_text(&vocab->text), extent.start, extent.start + extent.size);
 }
 

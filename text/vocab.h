@@ -7,12 +7,12 @@
 
 typedef struct {
     uint32_t start, size;
-} lks_extent;
+} lks_piece_span;
 
 typedef struct {
     lks_buf text;
-    LKS_VEC(lks_extent) pieces; /* by id, into `text`; a gap is empty */
-    int32_t *slots;             /* open addressing; id + 1, or 0 */
+    LKS_VEC(lks_piece_span) pieces; /* by id, into `text`; a gap is empty */
+    int32_t *slots;                 /* open addressing; id + 1, or 0 */
     size_t n_slots;
 } lks_vocab;
 

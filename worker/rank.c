@@ -58,13 +58,13 @@ static lks_status plan_models(lks_rank *rank, const Lks__Wire__Setup *wire, lks_
     return LKS_OK;
 }
 
-static lks_status load_models(lks_rank *rank, const lks_budget *budget, lks_error *err)
+static lks_status load_models(lks_rank *rank, const lks_memory_budget *budget, lks_error *err)
 {
     const lks_device_context *context = rank->context;
     lks_model *target = &rank->target;
     const size_t shard_bytes = target->weights.tables_offset;
 
-    LKS_TRY(lks_budget_check(
+    LKS_TRY(lks_memory_budget_check(
         budget, &target->setup, lks_weights_get(&target->weights, LKS_W_UP, 0)->dtype, shard_bytes,
         allocated_bytes(target) - shard_bytes + allocated_bytes(&rank->draft) + graph_bytes(rank),
         err));
@@ -151,7 +151,7 @@ lks_status lks_rank_load(lks_rank *rank, const lks_device_context *context,
     *rank = (lks_rank){.context = context};
     LKS_TRY(plan_models(rank, wire, err));
 
-    const lks_budget budget = lks_budget_open(context, wire);
+    const lks_memory_budget budget = lks_memory_budget_open(context, wire);
 
     LKS_TRY(load_models(rank, &budget, err));
 
@@ -173,9 +173,9 @@ lks_status lks_rank_load(lks_rank *rank, const lks_device_context *context,
     loaded->page_bytes = lks_kv_pool_page_bytes(&target->setup);
     if (target->setup.has_draft_model)
         loaded->page_bytes += lks_kv_pool_page_bytes(&draft->setup);
-    loaded->max_pages =
-        lks_budget_pages(&budget, &target->setup, loaded->page_bytes,
-                         allocated_bytes(target) + allocated_bytes(draft), graph_bytes(rank));
+    loaded->max_pages = lks_memory_budget_pages(&budget, &target->setup, loaded->page_bytes,
+                                                allocated_bytes(target) + allocated_bytes(draft),
+                                                graph_bytes(rank));
     loaded->weight_bytes = target->weights.tables_offset + draft->weights.tables_offset;
     loaded->budget_bytes = budget.bytes;
     loaded->step_weight_bytes = lks_weights_step_bytes(&target->weights);

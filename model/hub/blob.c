@@ -51,8 +51,8 @@ static bool matches_etag(int fd, const lks_remote_file *file)
 }
 
 /* LKS_EFORMAT means that the bytes are wrong. */
-static lks_status complete(lks_http *http, const char *url, const lks_remote_file *file, int fd,
-                           int64_t have, lks_error *err)
+static lks_status complete(lks_hub_client *http, const char *url, const lks_remote_file *file,
+                           int fd, int64_t have, lks_error *err)
 {
     lks_http_sink sink = {.fd = fd, .done = have, .size = file->size};
 
@@ -67,7 +67,7 @@ static lks_status complete(lks_http *http, const char *url, const lks_remote_fil
     return LKS_OK;
 }
 
-lks_status lks_blob_download(lks_http *http, const char *url, const lks_remote_file *file,
+lks_status lks_blob_download(lks_hub_client *http, const char *url, const lks_remote_file *file,
                              const char *partial, const char *path, lks_error *err)
 {
     const int fd = open(partial, O_RDWR | O_CREAT | O_CLOEXEC, 0666);

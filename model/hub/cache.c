@@ -235,8 +235,8 @@ static lks_status link_blob(const lks_cache *cache, const lks_remote_file *file,
     return rc;
 }
 
-lks_status lks_cache_fetch(const lks_cache *cache, const lks_remote_file *file, lks_http *http,
-                           const char *url, lks_error *err)
+lks_status lks_cache_fetch(const lks_cache *cache, const lks_remote_file *file,
+                           lks_hub_client *http, const char *url, lks_error *err)
 {
     lks_status rc = LKS_OK;
     int lock;

@@ -48,5 +48,5 @@ lks_status lks_cache_check_space(const lks_cache *cache, uint64_t bytes, lks_err
 
 /* Puts the file into the snapshot, downloading what the cache lacks of it. Waits for any other
  * process that is at the same blob. */
-lks_status lks_cache_fetch(const lks_cache *cache, const lks_remote_file *file, lks_http *http,
-                           const char *url, lks_error *err);
+lks_status lks_cache_fetch(const lks_cache *cache, const lks_remote_file *file,
+                           lks_hub_client *http, const char *url, lks_error *err);

@@ -18,7 +18,7 @@ enum {
     MAX_PAUSE_SECONDS = 600, /* The hub counts requests in windows of five minutes. */
 };
 
-struct lks_http {
+struct lks_hub_client {
     const lks_hub_environment *env;
     CURL *curl;
     struct curl_slist *anonymous, *authorized;
@@ -28,7 +28,7 @@ struct lks_http {
 
 /* One try, over all its redirects. */
 typedef struct {
-    lks_http *http;
+    lks_hub_client *http;
     lks_http_sink *sink; /* NULL for HEAD */
     lks_http_reply reply;
     bool linked_etag, linked_size; /* The hub's own figures outrank those of its storage. */
@@ -37,7 +37,7 @@ typedef struct {
     int64_t quota_seconds; /* until a quota that is used up is renewed; 0 if none is */
 } exchange;
 
-static long status_of(const lks_http *http)
+static long status_of(const lks_hub_client *http)
 {
     long status = 0;
 
@@ -159,7 +159,7 @@ static lks_status transfer_failed(exchange *x, CURLcode code, lks_error *err)
 /* Sends one request. *next is where it redirects, for the caller to free, or NULL. */
 static lks_status send_request(exchange *x, const char *url, char **next, lks_error *err)
 {
-    lks_http *http = x->http;
+    lks_hub_client *http = x->http;
     const size_t origin = origin_length(http->env->endpoint);
     const bool home = strncmp(url, http->env->endpoint, origin) == 0 && url[origin] == '/';
     const int64_t from = x->sink ? x->sink->done : 0;
@@ -255,7 +255,7 @@ static lks_status pause_after(const exchange *x, int failures, lks_error *cause)
     return LKS_OK;
 }
 
-static lks_status persist(lks_http *http, const char *url, lks_http_sink *sink, int tries,
+static lks_status persist(lks_hub_client *http, const char *url, lks_http_sink *sink, int tries,
                           lks_http_reply *reply, lks_error *err)
 {
     int64_t furthest = sink ? sink->done : 0;
@@ -279,13 +279,13 @@ static lks_status persist(lks_http *http, const char *url, lks_http_sink *sink, 
     }
 }
 
-lks_status lks_http_head(lks_http *http, const char *url, bool patient, lks_http_reply *reply,
+lks_status lks_http_head(lks_hub_client *http, const char *url, bool patient, lks_http_reply *reply,
                          lks_error *err)
 {
     return persist(http, url, NULL, patient ? MAX_TRIES : 1, reply, err);
 }
 
-lks_status lks_http_get(lks_http *http, const char *url, lks_http_sink *sink, lks_error *err)
+lks_status lks_http_get(lks_hub_client *http, const char *url, lks_http_sink *sink, lks_error *err)
 {
     lks_http_reply reply;
 
@@ -302,7 +302,7 @@ static void add_escaped(lks_buf *url, const char *text, const char *kept)
     }
 }
 
-char *lks_http_file_url(const lks_http *http, const char *repo, const char *revision,
+char *lks_http_file_url(const lks_hub_client *http, const char *repo, const char *revision,
                         const char *file)
 {
     lks_buf url = {0};
@@ -314,7 +314,7 @@ char *lks_http_file_url(const lks_http *http, const char *repo, const char *revi
     return url.data;
 }
 
-const char *lks_http_site(const lks_http *http)
+const char *lks_http_site(const lks_hub_client *http)
 {
     return http->site;
 }
@@ -326,7 +326,7 @@ static char *without_credentials(const char *url)
     return at ? lks_format("%.*s://%s", (int)strcspn(url, ":"), url, at + 1) : lks_strdup(url);
 }
 
-static void configure(lks_http *http)
+static void configure(lks_hub_client *http)
 {
     const lks_hub_environment *env = http->env;
 
@@ -345,7 +345,7 @@ static void configure(lks_http *http)
         curl_easy_setopt(http->curl, CURLOPT_CAPATH, env->ca_folder);
 }
 
-lks_status lks_http_open(const lks_hub_environment *env, lks_http **out, lks_error *err)
+lks_status lks_http_open(const lks_hub_environment *env, lks_hub_client **out, lks_error *err)
 {
     static const char identity[] = "Accept-Encoding: identity"; /* for true sizes and tags */
     CURL *curl = curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK ? curl_easy_init() : NULL;
@@ -354,12 +354,12 @@ lks_status lks_http_open(const lks_hub_environment *env, lks_http **out, lks_err
     if (!curl)
         return lks_fail(err, LKS_EIO, "libcurl did not start");
 
-    lks_http *http = lks_alloc(1, sizeof *http);
-    *http = (lks_http){.env = env,
-                       .curl = curl,
-                       .anonymous = curl_slist_append(NULL, identity),
-                       .authorized = curl_slist_append(NULL, identity),
-                       .site = without_credentials(env->endpoint)};
+    lks_hub_client *http = lks_alloc(1, sizeof *http);
+    *http = (lks_hub_client){.env = env,
+                             .curl = curl,
+                             .anonymous = curl_slist_append(NULL, identity),
+                             .authorized = curl_slist_append(NULL, identity),
+                             .site = without_credentials(env->endpoint)};
     if (env->token) {
         char *header = lks_format("Authorization: Bearer %s", env->token);
 
@@ -371,7 +371,7 @@ lks_status lks_http_open(const lks_hub_environment *env, lks_http **out, lks_err
     return LKS_OK;
 }
 
-void lks_http_close(lks_http *http)
+void lks_http_close(lks_hub_client *http)
 {
     if (!http)
         return;

@@ -20,7 +20,7 @@ typedef struct {
     const lks_hub_options *options;
     lks_hub_environment env;
     lks_cache cache;
-    lks_http *http;                   /* NULL while the cache alone is asked */
+    lks_hub_client *http;             /* NULL while the cache alone is asked */
     LKS_VEC(lks_remote_file) pending; /* on the hub, and not yet in the snapshot */
     bool unsure; /* the cache neither has some optional file, nor knows that the hub lacks it */
 } repository;

@@ -8,3 +8,5 @@ foreach(name cache_groups draft_length engine engine_random pool replay sampling
 endforeach()
 target_compile_definitions(test_shares PRIVATE
                            CHAT_WORKLOAD="${PROJECT_SOURCE_DIR}/bench/workloads/chat-1000.tsv")
+
+add_subdirectory(api)

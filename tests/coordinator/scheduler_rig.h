@@ -1,7 +1,7 @@
 /* The built-in scheduler over the fake device. Every update is held against the plain loop. */
 #pragma once
 
-#include "coordinator/scheduler.h"
+#include "coordinator/scheduler/scheduler.h"
 #include "tests/coordinator/fake.h"
 
 enum { NEVER = 1 << 30 };

@@ -1,5 +1,5 @@
 /* The built-in scheduler under random traffic, and what it does with pages, chunks and prefixes. */
-#include "coordinator/scheduler_shares.h"
+#include "coordinator/scheduler/shares.h"
 #include "tests/coordinator/scheduler_rig.h"
 #include "tests/unit.h"
 

@@ -1,7 +1,7 @@
 /* Fair shares of the slots, the pages, a step's tokens and the queue. Time is counted in steps. */
 #include <stdio.h>
 
-#include "coordinator/scheduler_shares.h"
+#include "coordinator/scheduler/shares.h"
 #include "tests/coordinator/scheduler_rig.h"
 #include "tests/unit.h"
 

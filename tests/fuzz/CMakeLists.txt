@@ -15,7 +15,7 @@ lks_fuzzer(safetensors lks_model)
 lks_fuzzer(tokenizer)
 lks_fuzzer(template)
 lks_fuzzer(grpc lks_grpc lks_rpc)
-lks_fuzzer(request lks_generate lks_http -Wl,--wrap=lks_service_submit)
+lks_fuzzer(request lks_commands lks_http -Wl,--wrap=lks_service_submit)
 
 # The targets spend little of their time in these, and optimising them would double the build's.
 if(LKS_FUZZ)

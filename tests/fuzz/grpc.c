@@ -7,10 +7,10 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "coordinator/grpc/messages.h"
-#include "coordinator/grpc/rpc/health.h"
-#include "coordinator/grpc/rpc/reflection.h"
-#include "coordinator/grpc/rpc/state.h"
+#include "coordinator/api/grpc/messages.h"
+#include "coordinator/api/grpc/rpc/health.h"
+#include "coordinator/api/grpc/rpc/reflection.h"
+#include "coordinator/api/grpc/rpc/state.h"
 #include "tests/fuzz/fuzz.h"
 
 extern const unsigned char lks_descriptors[];
@@ -25,14 +25,14 @@ static lks_reflection *reflection;
 
 static void read_sampling(const Lockstep__V1__GenerateRequest *message)
 {
-    static const lks_assets assets = {
+    static const lks_model_files model = {
         .config.sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
     static const lks_engine_config config = {
         .vocab = 100, .max_model_len = 512, .page_size = 16, .n_pages = 32, .n_groups = 1};
     lks_request request;
     lks_error err = {0};
 
-    lks_request_init(&request, &assets);
+    lks_request_init(&request, &model);
     if (fuzz_ok(lks_grpc_check_known(&message->base, &err), &err) &&
         fuzz_ok(lks_grpc_read_request(&request, message->sampling, (int32_t[]){1}, 1, &err), &err))
         fuzz_ok(lks_request_complete(&request, &config, LKS_GRPC_MAX_TOKENS, &err), &err);
@@ -104,7 +104,7 @@ static lks_buf converse(lks_text bytes, size_t piece)
         send(ends[0], bytes.data + at, LKS_MIN(piece, bytes.size - at), MSG_NOSIGNAL);
         take_turns(ends[0], &heard);
     }
-    for (const lks_connection *c = LIST_FIRST(&rpc->connections); c; c = LIST_NEXT(c, link))
+    for (const lks_rpc_connection *c = LIST_FIRST(&rpc->connections); c; c = LIST_NEXT(c, link))
         assert(!LIST_EMPTY(&c->calls) || c->received + c->unsent == 0);
     close(ends[0]);
     event_base_loop(base, EVLOOP_NONBLOCK);

@@ -6,10 +6,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "coordinator/generate/batch.h"
-#include "coordinator/http/body.h"
-#include "coordinator/http/completion.h"
-#include "coordinator/http/routes.h"
+#include "cli/generate/batch.h"
+#include "coordinator/api/http/body.h"
+#include "coordinator/api/http/completion.h"
+#include "coordinator/api/http/routes.h"
 #include "tests/fuzz/fuzz.h"
 
 static const char tokenizer_json[] =
@@ -28,10 +28,10 @@ static const lks_serve_options limits = {.max_body_bytes = 4096,
                                          .max_prompts = 4,
                                          .max_stop_strings = 4,
                                          .max_unsent_bytes = 1 << 16};
-static lks_assets assets = {
+static lks_model_files model = {
     .config.sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
 static lks_runtime runtime = {
-    .assets = &assets,
+    .model = &model,
     .capacity = {.max_model_len = 300, .page_size = 16, .n_pages = 18, .n_groups = 1}};
 
 static void load_assets(void)
@@ -39,10 +39,10 @@ static void load_assets(void)
     lks_error err;
 
     fuzz_file("tokenizer.json", lks_text_of(tokenizer_json));
-    if (lks_tokenizer_load(fuzz_folder(), &assets.tokenizer, &err) != LKS_OK ||
-        lks_chat_load(fuzz_folder(), chat_template, &assets.chat, &err) != LKS_OK)
+    if (lks_tokenizer_load(fuzz_folder(), &model.tokenizer, &err) != LKS_OK ||
+        lks_chat_load(fuzz_folder(), chat_template, &model.chat, &err) != LKS_OK)
         abort();
-    assets.vocab = runtime.capacity.vocab = lks_tokenizer_size(assets.tokenizer);
+    model.vocab = runtime.capacity.vocab = lks_tokenizer_size(model.tokenizer);
 }
 
 static void check_is_json(const lks_buf *text)
@@ -64,11 +64,11 @@ static void check_request(const lks_request *request)
     assert(s->temperature >= 0 && s->top_p >= 0 && s->top_p <= 1 && s->repetition_penalty > 0);
     assert(s->logprobs <= LKS_MAX_TOP_LOGPROBS && s->prompt_logprobs <= LKS_MAX_TOP_LOGPROBS);
     for (size_t i = 0; i < request->prompt.count; i++)
-        assert(request->prompt.items[i] >= 0 && request->prompt.items[i] < assets.vocab);
+        assert(request->prompt.items[i] >= 0 && request->prompt.items[i] < model.vocab);
     for (size_t i = 0; i < s->n_stop_token_ids; i++)
-        assert(s->stop_token_ids[i] >= 0 && s->stop_token_ids[i] < assets.vocab);
+        assert(s->stop_token_ids[i] >= 0 && s->stop_token_ids[i] < model.vocab);
     for (size_t i = 0; i < s->n_logit_bias; i++)
-        assert(s->logit_bias[i].token >= 0 && s->logit_bias[i].token < assets.vocab);
+        assert(s->logit_bias[i].token >= 0 && s->logit_bias[i].token < model.vocab);
 }
 
 static void check_body(char selector, lks_text body)
@@ -224,7 +224,7 @@ void fuzz_one(lks_text input)
 {
     const char selector = fuzz_selector(&input);
 
-    if (!assets.tokenizer)
+    if (!model.tokenizer)
         load_assets();
     if (selector == 'h')
         check_connection(input);

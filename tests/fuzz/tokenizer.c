@@ -3,7 +3,7 @@
  *     j   tokenizer.json
  *     t   the lines of a tiktoken file that follow those of the 256 bytes */
 #include "tests/fuzz/fuzz.h"
-#include "text/stream.h"
+#include "text/detokenizer.h"
 #include "text/tiktoken.h"
 
 static void write_tiktoken(lks_text more)
@@ -39,22 +39,22 @@ static void check_stream(const lks_tokenizer *tokenizer, const lks_token_list *i
      */
     const bool stops = fuzz_ok(lks_stops_check(&wanted, 1, &err), &err) &&
                        lks_text_find(stop, 0, lks_text_of(LKS_REPLACEMENT_CHAR)) == stop.size;
-    lks_stream *stream = lks_stream_create(
-        tokenizer, &(lks_stream_options){
+    lks_detokenizer *stream = lks_detokenizer_create(
+        tokenizer, &(lks_detokenizer_options){
                        .stops = &wanted, .stop_count = stops, .skip_special_tokens = skip_special});
     lks_buf joined = {0};
 
     for (size_t i = 0; i < ids->count; i++) {
         const size_t before = joined.size;
 
-        lks_stream_push(stream, ids->items[i], &joined);
+        lks_detokenizer_push(stream, ids->items[i], &joined);
         assert(fuzz_is_utf8(lks_text_slice(lks_buf_text(&joined), before, joined.size)));
     }
-    lks_stream_finish(stream, &joined);
+    lks_detokenizer_finish(stream, &joined);
     if (stops)
         whole.size = lks_text_find(whole, 0, stop);
     assert(lks_text_equal(lks_buf_text(&joined), whole));
-    lks_stream_destroy(stream);
+    lks_detokenizer_destroy(stream);
     lks_buf_free(&joined);
 }
 

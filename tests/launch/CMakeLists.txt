@@ -1,5 +1,5 @@
 lks_test(gpus SOURCES test_gpus.c LIBS lks_launch)
-lks_test(doctor_host SOURCES test_doctor_host.c LIBS lks_doctor)
+lks_test(doctor_host SOURCES test_doctor_host.c LIBS lks_commands)
 
 add_library(fast_clock MODULE fast_clock.c)
 set_target_properties(fast_clock PROPERTIES C_VISIBILITY_PRESET default

@@ -1,6 +1,6 @@
 #include <errno.h>
 
-#include "launch/doctor/host.h"
+#include "cli/doctor/host.h"
 #include "tests/launch/machine.h"
 
 #define GIB (UINT64_C(1) << 30)

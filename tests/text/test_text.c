@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "text/chat.h"
-#include "text/stream.h"
+#include "text/detokenizer.h"
 #include "text/utf8.h"
 
 #define FFFD LKS_REPLACEMENT_CHAR
@@ -190,7 +190,7 @@ static void stream_gives_final_text_only(void **state)
 
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
         lks_stop_string stops[2];
-        lks_stream_options options = {
+        lks_detokenizer_options options = {
             cases[i].prompt,       count_ids(cases[i].prompt), stops, 0, cases[i].min_tokens,
             cases[i].include_stop, !cases[i].show_special};
         lks_buf got = {0};
@@ -198,18 +198,18 @@ static void stream_gives_final_text_only(void **state)
         for (size_t k = 0; k < LKS_COUNT(stops) && cases[i].stops[k]; k++)
             stops[options.stop_count++] =
                 (lks_stop_string){cases[i].stops[k], strlen(cases[i].stops[k])};
-        lks_stream *stream = lks_stream_create(*state, &options);
+        lks_detokenizer *stream = lks_detokenizer_create(*state, &options);
         for (const int32_t *id = cases[i].ids; *id != END; id++) {
-            const int stop = lks_stream_push(stream, *id, &got);
+            const int stop = lks_detokenizer_push(stream, *id, &got);
 
             if (stop != LKS_NO_STOP)
                 lks_buf_printf(&got, "!%d", stop);
             lks_buf_putc(&got, '|');
         }
-        lks_stream_finish(stream, &got);
+        lks_detokenizer_finish(stream, &got);
         if (!lks_text_is(lks_buf_text(&got), cases[i].deltas))
             fail_msg("%s: got \"%s\", want \"%s\"", cases[i].name, got.data, cases[i].deltas);
-        lks_stream_destroy(stream);
+        lks_detokenizer_destroy(stream);
         lks_buf_free(&got);
     }
 }

@@ -4,7 +4,7 @@
  * "text", and the "deltas" of a stream that takes the first "prompt" of them as its prompt.
  * "skip_special", "stop", "include_stop" and "min_tokens" are optional. */
 #include "tests/text/driver.h"
-#include "text/stream.h"
+#include "text/detokenizer.h"
 
 static bool flag(const json_t *request, const char *key)
 {
@@ -16,7 +16,7 @@ static void stream_ids(const lks_tokenizer *tokenizer, const lks_token_list *ids
 {
     const json_t *list = json_object_get(request, "stop");
     lks_stop_string stops[LKS_MAX_STOP_STRINGS];
-    const lks_stream_options options = {
+    const lks_detokenizer_options options = {
         .prompt = ids->items,
         .prompt_count = (size_t)json_integer_value(json_object_get(request, "prompt")),
         .stops = stops,
@@ -31,14 +31,14 @@ static void stream_ids(const lks_tokenizer *tokenizer, const lks_token_list *ids
     for (size_t i = 0; i < options.stop_count; i++)
         stops[i] = (lks_stop_string){json_string_value(json_array_get(list, i)),
                                      json_string_length(json_array_get(list, i))};
-    lks_stream *stream = lks_stream_create(tokenizer, &options);
+    lks_detokenizer *stream = lks_detokenizer_create(tokenizer, &options);
     for (size_t i = options.prompt_count; i < ids->count && stop == LKS_NO_STOP; i++) {
-        stop = lks_stream_push(stream, ids->items[i], &delta);
+        stop = lks_detokenizer_push(stream, ids->items[i], &delta);
         json_array_append_new(deltas, driver_take_text(&delta));
     }
-    lks_stream_finish(stream, &delta);
+    lks_detokenizer_finish(stream, &delta);
     json_array_append_new(deltas, driver_take_text(&delta));
-    lks_stream_destroy(stream);
+    lks_detokenizer_destroy(stream);
     json_object_set_new(reply, "deltas", deltas);
     json_object_set_new(reply, "stop", json_integer(stop));
 }

@@ -1,7 +1,7 @@
 /* Attributes, items and slices. What is missing is undefined, and only using it is an error. */
 #include "text/jinja/builtins.h"
 
-static lks_value loop_attribute(lks_run *run, lks_value loop, lks_text name)
+static lks_value loop_attribute(lks_render *run, lks_value loop, lks_text name)
 {
     const size_t at = loop.position, count = loop.values->count;
     const struct {
@@ -22,18 +22,18 @@ static lks_value loop_attribute(lks_run *run, lks_value loop, lks_text name)
     for (size_t i = 0; i < LKS_COUNT(attributes); i++)
         if (lks_text_is(name, attributes[i].name))
             return attributes[i].value;
-    lks_run_fail(run, LKS_EUNSUPPORTED, "loop.%.*s is not supported", LKS_QUOTE(name));
+    lks_render_fail(run, LKS_EUNSUPPORTED, "loop.%.*s is not supported", LKS_QUOTE(name));
 }
 
-static lks_value bind_method(lks_run *run, const lks_builtin *method, lks_value value)
+static lks_value bind_method(lks_render *run, const lks_builtin *method, lks_value value)
 {
-    lks_value *self = lks_run_alloc(run, 1, sizeof *self);
+    lks_value *self = lks_render_alloc(run, 1, sizeof *self);
 
     *self = value;
     return (lks_value){.type = LKS_V_BUILTIN, .builtin = method, .self = self};
 }
 
-static const lks_value *find_entry(lks_run *run, lks_value value, lks_value key)
+static const lks_value *find_entry(lks_render *run, lks_value value, lks_value key)
 {
     if (value.type == LKS_V_UNDEFINED)
         lks_value_refuse(run, "look into", value);
@@ -42,7 +42,7 @@ static const lks_value *find_entry(lks_run *run, lks_value value, lks_value key)
     return lks_dict_find(run, value.values, key);
 }
 
-lks_value lks_value_attribute(lks_run *run, lks_value value, lks_text name)
+lks_value lks_value_attribute(lks_render *run, lks_value value, lks_text name)
 {
     const lks_builtin *method = lks_find_method(value, name);
 
@@ -66,7 +66,7 @@ static size_t move_over(lks_text text, size_t at, int64_t count)
 }
 
 /* The `count` items at start, start + step and so on, which must be there. */
-static lks_value take(lks_run *run, lks_value value, int64_t start, int64_t step, int64_t count)
+static lks_value take(lks_render *run, lks_value value, int64_t start, int64_t step, int64_t count)
 {
     if (value.type != LKS_V_STRING) {
         const lks_value part = lks_value_container(run, value.type);
@@ -90,7 +90,7 @@ static lks_value take(lks_run *run, lks_value value, int64_t start, int64_t step
     return lks_string_like(value, lks_builder_text(&out));
 }
 
-lks_value lks_value_item(lks_run *run, lks_value value, lks_value key)
+lks_value lks_value_item(lks_render *run, lks_value value, lks_value key)
 {
     const lks_value *entry = find_entry(run, value, key);
 
@@ -113,7 +113,7 @@ lks_value lks_value_item(lks_run *run, lks_value value, lks_value key)
     return LKS_UNDEFINED(lks_builder_text(&name));
 }
 
-static int64_t clamp_bound(lks_run *run, lks_value bound, int64_t length, bool back,
+static int64_t clamp_bound(lks_render *run, lks_value bound, int64_t length, bool back,
                            int64_t otherwise)
 {
     if (bound.type == LKS_V_NONE)
@@ -122,7 +122,7 @@ static int64_t clamp_bound(lks_run *run, lks_value bound, int64_t length, bool b
     return at < 0 ? LKS_MAX(at + length, -(int64_t)back) : LKS_MIN(at, length - back);
 }
 
-lks_value lks_value_slice(lks_run *run, lks_value value, const lks_value bounds[3])
+lks_value lks_value_slice(lks_render *run, lks_value value, const lks_value bounds[3])
 {
     if (!lks_value_is(value, LKS_ARRAYS | LKS_TYPE(STRING)))
         lks_value_refuse(run, "slice", value);

@@ -11,17 +11,17 @@ const lks_builtin *lks_find_builtin(const lks_builtin *table, lks_text name)
     return NULL;
 }
 
-const lks_builtin *lks_need_builtin(lks_run *run, const lks_builtin *table, lks_text name)
+const lks_builtin *lks_need_builtin(lks_render *run, const lks_builtin *table, lks_text name)
 {
     const lks_builtin *builtin = lks_find_builtin(table, name);
 
     if (!builtin)
-        lks_run_fail(run, LKS_EUNSUPPORTED, "the %s '%.*s' is not supported",
-                     table == lks_filters ? "filter" : "test", LKS_QUOTE(name));
+        lks_render_fail(run, LKS_EUNSUPPORTED, "the %s '%.*s' is not supported",
+                        table == lks_filters ? "filter" : "test", LKS_QUOTE(name));
     return builtin;
 }
 
-static void bind_arguments(lks_run *run, const lks_builtin *builtin, lks_call *call)
+static void bind_arguments(lks_render *run, const lks_builtin *builtin, lks_jinja_call *call)
 {
     const lks_values *positional = &call->given->positional, *named = &call->given->named;
     size_t used = 0;
@@ -36,38 +36,38 @@ static void bind_arguments(lks_run *run, const lks_builtin *builtin, lks_call *c
             call->arg[i] = *given;
             used++;
         } else if (i < (size_t)builtin->required) {
-            lks_run_fail(run, LKS_EINVAL, "%s needs the argument '%s'", builtin->name,
-                         builtin->parameters[i]);
+            lks_render_fail(run, LKS_EINVAL, "%s needs the argument '%s'", builtin->name,
+                            builtin->parameters[i]);
         }
     }
     if (used < positional->count + named->count / 2)
-        lks_run_fail(run, LKS_EUNSUPPORTED, "%s was given an argument that is not supported",
-                     builtin->name);
+        lks_render_fail(run, LKS_EUNSUPPORTED, "%s was given an argument that is not supported",
+                        builtin->name);
 }
 
-lks_value lks_call_builtin(lks_run *run, const lks_builtin *builtin, lks_value self,
-                           const lks_arguments *arguments)
+lks_value lks_call_builtin(lks_render *run, const lks_builtin *builtin, lks_value self,
+                           const lks_jinja_arguments *arguments)
 {
-    lks_call call = {.self = self, .given = arguments, .variant = builtin->variant};
+    lks_jinja_call call = {.self = self, .given = arguments, .variant = builtin->variant};
 
     if (!builtin->parameters[0] || builtin->parameters[0][0] != '*')
         bind_arguments(run, builtin, &call);
-    lks_run_enter(run);
+    lks_render_enter(run);
     const lks_value result = builtin->function(run, &call);
-    lks_run_leave(run);
+    lks_render_leave(run);
     return result;
 }
 
-uint64_t lks_range_length(lks_run *run, int64_t start, int64_t stop, int64_t step)
+uint64_t lks_range_length(lks_render *run, int64_t start, int64_t stop, int64_t step)
 {
     if (step == 0)
-        lks_run_fail(run, LKS_EINVAL, "a step cannot be zero");
+        lks_render_fail(run, LKS_EINVAL, "a step cannot be zero");
     if (step > 0)
         return start < stop ? ((uint64_t)stop - (uint64_t)start - 1) / (uint64_t)step + 1 : 0;
     return start > stop ? ((uint64_t)start - (uint64_t)stop - 1) / -(uint64_t)step + 1 : 0;
 }
 
-static lks_value global_range(lks_run *run, const lks_call *call)
+static lks_value global_range(lks_render *run, const lks_jinja_call *call)
 {
     const bool has_start = call->arg[1].type != LKS_V_ABSENT;
     const int64_t start = has_start ? lks_value_integer(run, call->arg[0]) : 0;
@@ -78,8 +78,8 @@ static lks_value global_range(lks_run *run, const lks_call *call)
     const lks_value range = lks_value_container(run, LKS_V_LIST);
 
     if (count > MAX_RANGE)
-        lks_run_fail(run, LKS_EFULL, "a range is longer than the limit of %d", MAX_RANGE);
-    range.values->items = lks_run_alloc(run, count, sizeof(lks_value));
+        lks_render_fail(run, LKS_EFULL, "a range is longer than the limit of %d", MAX_RANGE);
+    range.values->items = lks_render_alloc(run, count, sizeof(lks_value));
     range.values->capacity = count;
     for (uint64_t i = 0; i < count; i++)
         lks_values_push(run, range.values, LKS_INT((uint64_t)start + i * (uint64_t)step));
@@ -87,13 +87,13 @@ static lks_value global_range(lks_run *run, const lks_call *call)
 }
 
 /* dict() and namespace(): from a dict or a list of pairs, and then from named arguments. */
-static lks_value global_mapping(lks_run *run, const lks_call *call)
+static lks_value global_mapping(lks_render *run, const lks_jinja_call *call)
 {
     const lks_values *positional = &call->given->positional, *named = &call->given->named;
     const lks_value result = lks_value_container(run, (lks_value_type)call->variant);
 
     if (positional->count > 1)
-        lks_run_fail(run, LKS_EINVAL, "dict and namespace take at most one unnamed argument");
+        lks_render_fail(run, LKS_EINVAL, "dict and namespace take at most one unnamed argument");
     if (positional->count == 1) {
         const lks_value source = positional->items[0];
         const lks_values *pairs = lks_value_items(
@@ -103,7 +103,7 @@ static lks_value global_mapping(lks_run *run, const lks_call *call)
             const lks_values *pair = lks_value_items(run, pairs->items[i]);
 
             if (pair->count != 2)
-                lks_run_fail(run, LKS_EINVAL, "dict and namespace need pairs");
+                lks_render_fail(run, LKS_EINVAL, "dict and namespace need pairs");
             lks_dict_set(run, result.values, pair->items[0], pair->items[1]);
         }
     }
@@ -112,17 +112,17 @@ static lks_value global_mapping(lks_run *run, const lks_call *call)
     return result;
 }
 
-static lks_value global_raise(lks_run *run, const lks_call *call)
+static lks_value global_raise(lks_render *run, const lks_jinja_call *call)
 {
     const lks_text message = lks_value_print(run, call->arg[0]);
 
     run->line = 0; /* The message is for the template's user, not for its author. */
-    lks_run_fail(run, LKS_EINVAL, "%.*s", LKS_QUOTE(message));
+    lks_render_fail(run, LKS_EINVAL, "%.*s", LKS_QUOTE(message));
 }
 
 /* Replaces the directives in which a Python datetime without a zone differs from C. Seconds since
  * the epoch are counted in UTC, so that the host's zone cannot show. */
-static const char *format_for_c(lks_run *run, lks_text format)
+static const char *format_for_c(lks_render *run, lks_text format)
 {
     lks_builder out = {0};
 
@@ -147,22 +147,22 @@ static const char *format_for_c(lks_run *run, lks_text format)
     return out.data;
 }
 
-static lks_value global_strftime(lks_run *run, const lks_call *call)
+static lks_value global_strftime(lks_render *run, const lks_jinja_call *call)
 {
     const lks_text given = lks_value_string(run, call->arg[0]);
     const char *format = format_for_c(run, given);
     lks_builder out = {0};
     char date[1024];
 
-    lks_run_spend(run, sizeof date / 16 + given.size);
+    lks_render_spend(run, sizeof date / 16 + given.size);
     run->clock->read = true;
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wformat-nonliteral" /* No format of strftime reads arguments. */
     const size_t size = strftime(date, sizeof date, format, &run->clock->now);
 #pragma GCC diagnostic pop
     if (size == 0)
-        lks_run_fail(run, LKS_EFULL, "a date is longer than the limit of %zu bytes",
-                     sizeof date - 2);
+        lks_render_fail(run, LKS_EFULL, "a date is longer than the limit of %zu bytes",
+                        sizeof date - 2);
     lks_builder_add(run, &out, (lks_text){date + 1, lks_utf8_valid(date + 1, size - 1)});
     return LKS_STRING(lks_builder_text(&out));
 }

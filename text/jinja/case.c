@@ -36,7 +36,7 @@ static bool word_goes_on(lks_text text, size_t at)
 
 /* A small letter without a capital of its own, such as a ligature, becomes those that it folds to.
  */
-static void put_capital(lks_run *run, lks_builder *out, int32_t c, bool title)
+static void put_capital(lks_render *run, lks_builder *out, int32_t c, bool title)
 {
     int32_t parts[4];
     const ptrdiff_t count =
@@ -51,7 +51,7 @@ static void put_capital(lks_run *run, lks_builder *out, int32_t c, bool title)
                              (uint32_t)(title && i > 0 ? parts[i] : utf8proc_toupper(parts[i])));
 }
 
-static void put_small(lks_run *run, lks_builder *out, int32_t c)
+static void put_small(lks_render *run, lks_builder *out, int32_t c)
 {
     if (c == CAPITAL_I_WITH_DOT)
         lks_builder_puts(run, out, "i\u0307");
@@ -68,7 +68,7 @@ static bool next_is_capital(lks_case style, uint32_t c)
     return style == LKS_CASE_UPPER;
 }
 
-lks_value lks_string_case(lks_run *run, const lks_call *call)
+lks_value lks_string_case(lks_render *run, const lks_jinja_call *call)
 {
     const lks_text text = lks_value_print(run, call->self);
     const lks_case style = (lks_case)call->variant;
@@ -76,7 +76,7 @@ lks_value lks_string_case(lks_run *run, const lks_call *call)
     bool capital = style != LKS_CASE_LOWER, in_word = false;
     lks_builder out = {0};
 
-    lks_run_spend_bytes(run, text.size);
+    lks_render_spend_bytes(run, text.size);
     for (size_t at = 0; at < text.size;) {
         const uint32_t c = lks_utf8_next(text.data, &at);
 

@@ -10,9 +10,9 @@ typedef struct lks_scope {
     struct lks_scope *outer;
 } lks_scope;
 
-lks_scope *lks_scope_create(lks_run *run, lks_scope *outer);
+lks_scope *lks_scope_create(lks_render *run, lks_scope *outer);
 
-lks_value lks_evaluate(lks_run *run, lks_scope *scope, const lks_node *expression);
+lks_value lks_evaluate(lks_render *run, lks_scope *scope, const lks_node *expression);
 
 /* The text that a list of statements writes. */
-lks_text lks_execute(lks_run *run, lks_scope *scope, const lks_node *statements);
+lks_text lks_execute(lks_render *run, lks_scope *scope, const lks_node *statements);

@@ -1,7 +1,7 @@
 #include "text/jinja/builtins.h"
 #include "text/jinja/eval.h"
 
-static lks_value look_up(lks_run *run, const lks_scope *scope, lks_text name)
+static lks_value look_up(lks_render *run, const lks_scope *scope, lks_text name)
 {
     for (; scope; scope = scope->outer) {
         const lks_value *value = lks_dict_find(run, &scope->variables, LKS_STRING(name));
@@ -13,7 +13,7 @@ static lks_value look_up(lks_run *run, const lks_scope *scope, lks_text name)
     return global ? (lks_value){.type = LKS_V_BUILTIN, .builtin = global} : LKS_UNDEFINED(name);
 }
 
-static lks_value make_container(lks_run *run, lks_scope *scope, const lks_node *node)
+static lks_value make_container(lks_render *run, lks_scope *scope, const lks_node *node)
 {
     const lks_value result = lks_value_container(run, (lks_value_type)node->variant);
 
@@ -30,7 +30,7 @@ static lks_value make_container(lks_run *run, lks_scope *scope, const lks_node *
     return result;
 }
 
-static void unpack(lks_run *run, lks_value value, bool by_name, lks_arguments *arguments)
+static void unpack(lks_render *run, lks_value value, bool by_name, lks_jinja_arguments *arguments)
 {
     if (by_name && value.type != LKS_V_DICT)
         lks_value_refuse(run, "apply ** to", value);
@@ -46,9 +46,9 @@ static void unpack(lks_run *run, lks_value value, bool by_name, lks_arguments *a
     }
 }
 
-static lks_arguments gather(lks_run *run, lks_scope *scope, const lks_node *list)
+static lks_jinja_arguments gather(lks_render *run, lks_scope *scope, const lks_node *list)
 {
-    lks_arguments arguments = {0};
+    lks_jinja_arguments arguments = {0};
 
     for (; list; list = list->next) {
         if (list->kind == LKS_N_NAMED)
@@ -62,7 +62,7 @@ static lks_arguments gather(lks_run *run, lks_scope *scope, const lks_node *list
     return arguments;
 }
 
-static lks_value call_macro(lks_run *run, lks_value macro, const lks_arguments *arguments)
+static lks_value call_macro(lks_render *run, lks_value macro, const lks_jinja_arguments *arguments)
 {
     const lks_values *positional = &arguments->positional;
     lks_scope *scope = lks_scope_create(run, macro.closure);
@@ -81,16 +81,16 @@ static lks_value call_macro(lks_run *run, lks_value macro, const lks_arguments *
                                     : LKS_UNDEFINED(parameter->name));
     }
     if (used < positional->count + arguments->named.count / 2)
-        lks_run_fail(run, LKS_EINVAL,
-                     "the macro '%.*s' has no parameter for an argument (varargs and kwargs are "
-                     "not supported)",
-                     LKS_QUOTE(macro.macro->name));
+        lks_render_fail(run, LKS_EINVAL,
+                        "the macro '%.*s' has no parameter for an argument (varargs and kwargs are "
+                        "not supported)",
+                        LKS_QUOTE(macro.macro->name));
     return LKS_STRING(lks_execute(run, scope, macro.macro->b));
 }
 
-static lks_value call(lks_run *run, lks_scope *scope, const lks_node *node, lks_value callee)
+static lks_value call(lks_render *run, lks_scope *scope, const lks_node *node, lks_value callee)
 {
-    const lks_arguments arguments = gather(run, scope, node->b);
+    const lks_jinja_arguments arguments = gather(run, scope, node->b);
 
     if (callee.type == LKS_V_MACRO)
         return call_macro(run, callee, &arguments);
@@ -98,20 +98,20 @@ static lks_value call(lks_run *run, lks_scope *scope, const lks_node *node, lks_
         return lks_call_builtin(run, callee.builtin, callee.self ? *callee.self : LKS_NONE,
                                 &arguments);
     if (callee.type == LKS_V_UNDEFINED && node->a->kind == LKS_N_ATTRIBUTE)
-        lks_run_fail(run, LKS_EINVAL, "the method '%.*s' is not supported for this value",
-                     LKS_QUOTE(node->a->name));
+        lks_render_fail(run, LKS_EINVAL, "the method '%.*s' is not supported for this value",
+                        LKS_QUOTE(node->a->name));
     lks_value_refuse(run, "call", callee);
 }
 
-static lks_value apply(lks_run *run, lks_scope *scope, const lks_node *node, lks_value subject)
+static lks_value apply(lks_render *run, lks_scope *scope, const lks_node *node, lks_value subject)
 {
     const lks_builtin *table = node->kind == LKS_N_FILTER ? lks_filters : lks_tests;
-    const lks_arguments arguments = gather(run, scope, node->b);
+    const lks_jinja_arguments arguments = gather(run, scope, node->b);
 
     return lks_call_builtin(run, lks_need_builtin(run, table, node->name), subject, &arguments);
 }
 
-static lks_value slice(lks_run *run, lks_scope *scope, const lks_node *node, lks_value whole)
+static lks_value slice(lks_render *run, lks_scope *scope, const lks_node *node, lks_value whole)
 {
     const lks_node *const nodes[] = {node->b, node->c, node->d};
     lks_value bounds[LKS_COUNT(nodes)];
@@ -121,7 +121,7 @@ static lks_value slice(lks_run *run, lks_scope *scope, const lks_node *node, lks
     return lks_value_slice(run, whole, bounds);
 }
 
-static bool compare(lks_run *run, lks_scope *scope, const lks_node *links, lks_value left)
+static bool compare(lks_render *run, lks_scope *scope, const lks_node *links, lks_value left)
 {
     for (; links; links = links->next) {
         const lks_value right = lks_evaluate(run, scope, links->b);
@@ -134,7 +134,7 @@ static bool compare(lks_run *run, lks_scope *scope, const lks_node *links, lks_v
 }
 
 /* The rest of a node whose operand `a` is always evaluated, and first. */
-static lks_value continue_from(lks_run *run, lks_scope *scope, const lks_node *node, lks_value a)
+static lks_value continue_from(lks_render *run, lks_scope *scope, const lks_node *node, lks_value a)
 {
     switch (node->kind) {
     case LKS_N_ATTRIBUTE:
@@ -172,12 +172,12 @@ static lks_value continue_from(lks_run *run, lks_scope *scope, const lks_node *n
     }
 }
 
-lks_value lks_evaluate(lks_run *run, lks_scope *scope, const lks_node *expression)
+lks_value lks_evaluate(lks_render *run, lks_scope *scope, const lks_node *expression)
 {
     lks_value value;
 
     run->line = expression->line;
-    lks_run_enter(run);
+    lks_render_enter(run);
     if (expression->kind == LKS_N_LITERAL)
         value = expression->value;
     else if (expression->kind == LKS_N_NAME)
@@ -188,6 +188,6 @@ lks_value lks_evaluate(lks_run *run, lks_scope *scope, const lks_node *expressio
         value = LKS_STRING(lks_execute(run, lks_scope_create(run, scope), expression->a));
     else
         value = continue_from(run, scope, expression, lks_evaluate(run, scope, expression->a));
-    lks_run_leave(run);
+    lks_render_leave(run);
     return value;
 }

@@ -9,13 +9,13 @@ static lks_value given_or(lks_value argument, lks_value otherwise)
 }
 
 /* Follows a path such as "function.name" or "0". No path gives the item itself. */
-static lks_value follow(lks_run *run, lks_value item, lks_value path)
+static lks_value follow(lks_render *run, lks_value item, lks_value path)
 {
     if (lks_value_is(path, LKS_NOT_GIVEN))
         return item;
     if (path.type != LKS_V_STRING)
         return lks_value_item(run, item, path);
-    lks_run_spend(run, path.text.size);
+    lks_render_spend(run, path.text.size);
     for (size_t start = 0, end; start <= path.text.size; start = end + 1) {
         int64_t index = 0;
         size_t at = start;
@@ -34,13 +34,13 @@ static lks_value follow(lks_run *run, lks_value item, lks_value path)
 }
 
 /* Each item's value at `path`, in lower case if it is a string and case is not to matter. */
-static lks_values *keys_of(lks_run *run, const lks_values *items, lks_value path, bool keep_case)
+static lks_values *keys_of(lks_render *run, const lks_values *items, lks_value path, bool keep_case)
 {
     lks_values *keys = lks_value_container(run, LKS_V_LIST).values;
 
     for (size_t i = 0; i < items->count; i++) {
-        const lks_call key = {.self = follow(run, items->items[i], path),
-                              .variant = LKS_CASE_LOWER};
+        const lks_jinja_call key = {.self = follow(run, items->items[i], path),
+                                    .variant = LKS_CASE_LOWER};
 
         lks_values_push(run, keys,
                         key.self.type == LKS_V_STRING && !keep_case ? lks_string_case(run, &key)
@@ -49,7 +49,7 @@ static lks_values *keys_of(lks_run *run, const lks_values *items, lks_value path
     return keys;
 }
 
-static lks_value filter_default(lks_run *run, const lks_call *call)
+static lks_value filter_default(lks_render *run, const lks_jinja_call *call)
 {
     const bool lacking = call->self.type == LKS_V_UNDEFINED ||
                          (lks_value_true(call->arg[1]) && !lks_value_true(call->self));
@@ -58,25 +58,25 @@ static lks_value filter_default(lks_run *run, const lks_call *call)
     return lacking ? given_or(call->arg[0], LKS_STRING(lks_text_of(""))) : call->self;
 }
 
-static lks_value filter_length(lks_run *run, const lks_call *call)
+static lks_value filter_length(lks_render *run, const lks_jinja_call *call)
 {
     return LKS_INT(lks_value_length(run, call->self));
 }
 
 /* The variant is 1 for `safe`. */
-static lks_value filter_string(lks_run *run, const lks_call *call)
+static lks_value filter_string(lks_render *run, const lks_jinja_call *call)
 {
     return (lks_value){.type = LKS_V_STRING,
                        .markup = call->self.markup || call->variant,
                        .text = lks_value_print(run, call->self)};
 }
 
-static lks_value filter_list(lks_run *run, const lks_call *call)
+static lks_value filter_list(lks_render *run, const lks_jinja_call *call)
 {
     return (lks_value){.type = LKS_V_LIST, .values = lks_value_items(run, call->self)};
 }
 
-static lks_value filter_items(lks_run *run, const lks_call *call)
+static lks_value filter_items(lks_render *run, const lks_jinja_call *call)
 {
     if (call->self.type == LKS_V_UNDEFINED)
         return lks_value_container(run, LKS_V_GENERATOR);
@@ -86,7 +86,7 @@ static lks_value filter_items(lks_run *run, const lks_call *call)
                        .values = lks_dict_pairs(run, call->self.values).values};
 }
 
-static lks_value filter_end(lks_run *run, const lks_call *call)
+static lks_value filter_end(lks_render *run, const lks_jinja_call *call)
 {
     lks_value items = call->self.type == LKS_V_STRING ? call->self : filter_list(run, call);
 
@@ -94,7 +94,7 @@ static lks_value filter_end(lks_run *run, const lks_call *call)
     return lks_value_item(run, items, LKS_INT(call->variant));
 }
 
-static lks_value filter_reverse(lks_run *run, const lks_call *call)
+static lks_value filter_reverse(lks_render *run, const lks_jinja_call *call)
 {
     const lks_value bounds[] = {LKS_NONE, LKS_NONE, LKS_INT(-1)};
 
@@ -106,7 +106,7 @@ static lks_value filter_reverse(lks_run *run, const lks_call *call)
     return reversed;
 }
 
-static lks_value filter_join(lks_run *run, const lks_call *call)
+static lks_value filter_join(lks_render *run, const lks_jinja_call *call)
 {
     const lks_value separator = given_or(call->arg[0], LKS_STRING(lks_text_of("")));
 
@@ -114,7 +114,7 @@ static lks_value filter_join(lks_run *run, const lks_call *call)
                            keys_of(run, lks_value_items(run, call->self), call->arg[1], true));
 }
 
-static lks_value filter_sort(lks_run *run, const lks_call *call)
+static lks_value filter_sort(lks_render *run, const lks_jinja_call *call)
 {
     const lks_values *items = lks_value_items(run, call->self);
     const lks_values *keys = keys_of(run, items, call->arg[2], lks_value_true(call->arg[1]));
@@ -122,17 +122,18 @@ static lks_value filter_sort(lks_run *run, const lks_call *call)
     return lks_values_sort(run, items, keys->items, lks_value_true(call->arg[0]));
 }
 
-static lks_value filter_dictsort(lks_run *run, const lks_call *call)
+static lks_value filter_dictsort(lks_render *run, const lks_jinja_call *call)
 {
     const bool by_value = lks_value_equal(run, call->arg[1], LKS_STRING(lks_text_of("value")));
 
     if (call->self.type != LKS_V_DICT)
         lks_value_refuse(run, "apply dictsort to", call->self);
-    return filter_sort(run, &(lks_call){.self = lks_dict_pairs(run, call->self.values),
-                                        .arg = {call->arg[2], call->arg[0], LKS_INT(by_value)}});
+    return filter_sort(run,
+                       &(lks_jinja_call){.self = lks_dict_pairs(run, call->self.values),
+                                         .arg = {call->arg[2], call->arg[0], LKS_INT(by_value)}});
 }
 
-static lks_value filter_unique(lks_run *run, const lks_call *call)
+static lks_value filter_unique(lks_render *run, const lks_jinja_call *call)
 {
     const lks_values *items = lks_value_items(run, call->self);
     const lks_values *keys = keys_of(run, items, call->arg[1], lks_value_true(call->arg[0]));
@@ -149,15 +150,15 @@ static lks_value filter_unique(lks_run *run, const lks_call *call)
 }
 
 /* The variant is 1 for max. */
-static lks_value filter_extreme(lks_run *run, const lks_call *call)
+static lks_value filter_extreme(lks_render *run, const lks_jinja_call *call)
 {
-    const lks_call sort = {.self = call->self,
-                           .arg = {LKS_BOOL(call->variant), call->arg[0], call->arg[1]}};
+    const lks_jinja_call sort = {.self = call->self,
+                                 .arg = {LKS_BOOL(call->variant), call->arg[0], call->arg[1]}};
 
     return lks_value_item(run, filter_sort(run, &sort), LKS_INT(0));
 }
 
-static lks_value filter_sum(lks_run *run, const lks_call *call)
+static lks_value filter_sum(lks_render *run, const lks_jinja_call *call)
 {
     const lks_values *terms = keys_of(run, lks_value_items(run, call->self), call->arg[0], true);
     lks_value sum = given_or(call->arg[1], LKS_INT(0));
@@ -168,7 +169,7 @@ static lks_value filter_sum(lks_run *run, const lks_call *call)
 }
 
 /* For map and select, anything false counts as empty. */
-static const lks_values *items_if_true(lks_run *run, lks_value value)
+static const lks_values *items_if_true(lks_render *run, lks_value value)
 {
     static const lks_values empty;
 
@@ -176,18 +177,19 @@ static const lks_values *items_if_true(lks_run *run, lks_value value)
 }
 
 /* Applies the filter or test that argument `at` names, with the arguments after it. */
-static lks_value apply_named(lks_run *run, const lks_builtin *table, const lks_arguments *given,
-                             size_t at, lks_value item)
+static lks_value apply_named(lks_render *run, const lks_builtin *table,
+                             const lks_jinja_arguments *given, size_t at, lks_value item)
 {
     const lks_value *name = &given->positional.items[at];
     const size_t count = given->positional.count - at - 1;
-    const lks_arguments rest = {{given->positional.items + at + 1, count, count}, given->named};
+    const lks_jinja_arguments rest = {{given->positional.items + at + 1, count, count},
+                                      given->named};
 
     return lks_call_builtin(run, lks_need_builtin(run, table, lks_value_string(run, *name)), item,
                             &rest);
 }
 
-static lks_value filter_map(lks_run *run, const lks_call *call)
+static lks_value filter_map(lks_render *run, const lks_jinja_call *call)
 {
     const lks_values *items = items_if_true(run, call->self), *named = &call->given->named;
     const lks_value *path = lks_dict_find(run, named, LKS_STRING(lks_text_of("attribute")));
@@ -204,7 +206,7 @@ static lks_value filter_map(lks_run *run, const lks_call *call)
             if (item.type == LKS_V_UNDEFINED && otherwise && otherwise->type != LKS_V_NONE)
                 item = *otherwise;
         } else {
-            lks_run_fail(run, LKS_EINVAL, "map needs a filter or an attribute");
+            lks_render_fail(run, LKS_EINVAL, "map needs a filter or an attribute");
         }
         lks_values_push(run, result.values, item);
     }
@@ -213,15 +215,15 @@ static lks_value filter_map(lks_run *run, const lks_call *call)
 
 enum { REJECT = 1, BY_ATTRIBUTE = 2 };
 
-static lks_value filter_select(lks_run *run, const lks_call *call)
+static lks_value filter_select(lks_render *run, const lks_jinja_call *call)
 {
     const lks_values *items = items_if_true(run, call->self), *given = &call->given->positional;
     const size_t test_at = call->variant & BY_ATTRIBUTE ? 1 : 0;
     const lks_value result = lks_value_container(run, LKS_V_GENERATOR);
 
     if (given->count < test_at)
-        lks_run_fail(run, LKS_EINVAL, "selectattr and rejectattr need an attribute");
-    lks_run_spend(run, items->count);
+        lks_render_fail(run, LKS_EINVAL, "selectattr and rejectattr need an attribute");
+    lks_render_spend(run, items->count);
     for (size_t i = 0; i < items->count; i++) {
         lks_value verdict = follow(run, items->items[i], test_at ? given->items[0] : LKS_NONE);
 
@@ -234,7 +236,7 @@ static lks_value filter_select(lks_run *run, const lks_call *call)
 }
 
 /* False if the value is not a number and does not spell one in decimal. */
-static bool read_number(lks_run *run, lks_value value, double *x)
+static bool read_number(lks_render *run, lks_value value, double *x)
 {
     lks_builder copy = {0};
     char *end;
@@ -245,21 +247,21 @@ static bool read_number(lks_run *run, lks_value value, double *x)
     }
     if (value.type != LKS_V_STRING)
         return false;
-    lks_run_spend_bytes(run, value.text.size);
+    lks_render_spend_bytes(run, value.text.size);
     lks_builder_add(run, &copy, lks_text_strip(value.text, LKS_BOTH_ENDS));
     lks_builder_put_char(run, &copy, 0);
     *x = strtod(copy.data, &end);
     return end > copy.data && end == copy.data + copy.size - 1 && !strpbrk(copy.data, "xX");
 }
 
-static lks_value filter_float(lks_run *run, const lks_call *call)
+static lks_value filter_float(lks_render *run, const lks_jinja_call *call)
 {
     double x;
 
     return read_number(run, call->self, &x) ? LKS_FLOAT(x) : given_or(call->arg[0], LKS_FLOAT(0));
 }
 
-static lks_value filter_int(lks_run *run, const lks_call *call)
+static lks_value filter_int(lks_render *run, const lks_jinja_call *call)
 {
     double x;
 
@@ -268,11 +270,11 @@ static lks_value filter_int(lks_run *run, const lks_call *call)
     if (!read_number(run, call->self, &x) || !isfinite(x))
         return given_or(call->arg[0], LKS_INT(0));
     if (fabs(x) >= 0x1p53)
-        lks_run_fail(run, LKS_EUNSUPPORTED, "int is not supported from 2**53 on");
+        lks_render_fail(run, LKS_EUNSUPPORTED, "int is not supported from 2**53 on");
     return LKS_INT(x);
 }
 
-static lks_value filter_abs(lks_run *run, const lks_call *call)
+static lks_value filter_abs(lks_render *run, const lks_jinja_call *call)
 {
     const bool negative = signbit(lks_value_real(run, call->self));
 
@@ -280,14 +282,14 @@ static lks_value filter_abs(lks_run *run, const lks_call *call)
 }
 
 /* A string as it is, or a number of spaces. */
-static lks_text indentation(lks_run *run, lks_value width)
+static lks_text indentation(lks_render *run, lks_value width)
 {
     if (width.type == LKS_V_STRING)
         return width.text;
     return lks_value_operate(run, LKS_OP_MULTIPLY, LKS_STRING(lks_text_of(" ")), width).text;
 }
 
-static lks_value filter_indent(lks_run *run, const lks_call *call)
+static lks_value filter_indent(lks_render *run, const lks_jinja_call *call)
 {
     const lks_text indent = indentation(run, given_or(call->arg[0], LKS_INT(4)));
     const lks_value ended =
@@ -306,19 +308,19 @@ static lks_value filter_indent(lks_run *run, const lks_call *call)
     return lks_string_like(call->self, lks_builder_text(&out));
 }
 
-static lks_value filter_format(lks_run *run, const lks_call *call)
+static lks_value filter_format(lks_render *run, const lks_jinja_call *call)
 {
-    lks_arguments given = *call->given;
+    lks_jinja_arguments given = *call->given;
 
     if (given.named.count > 0 && given.positional.count > 0)
-        lks_run_fail(run, LKS_EINVAL, "format takes named or unnamed arguments, not both");
+        lks_render_fail(run, LKS_EINVAL, "format takes named or unnamed arguments, not both");
     return lks_string_percent(run, filter_string(run, call),
                               given.named.count > 0
                                   ? (lks_value){.type = LKS_V_DICT, .values = &given.named}
                                   : (lks_value){.type = LKS_V_TUPLE, .values = &given.positional});
 }
 
-static lks_value filter_tojson(lks_run *run, const lks_call *call)
+static lks_value filter_tojson(lks_render *run, const lks_jinja_call *call)
 {
     lks_json_style style = {.comma = lks_text_of(", "),
                             .colon = lks_text_of(": "),

@@ -15,7 +15,7 @@ typedef struct {
 } format_spec;
 
 typedef struct {
-    lks_run *run;
+    lks_render *run;
     lks_text format;
     size_t at;
     lks_builder out;
@@ -48,8 +48,8 @@ static lks_text read_until(formatter *f, const char *set)
 
 static noreturn void refuse_format(const formatter *f)
 {
-    lks_run_fail(f->run, LKS_EUNSUPPORTED, "the format '%.*s' is malformed or not supported",
-                 LKS_QUOTE(f->format));
+    lks_render_fail(f->run, LKS_EUNSUPPORTED, "the format '%.*s' is malformed or not supported",
+                    LKS_QUOTE(f->format));
 }
 
 /* Digits, of which none mean 0. */
@@ -62,7 +62,7 @@ static int read_count(formatter *f)
         if (count > LKS_JINJA_MAX_STRING)
             refuse_format(f);
     }
-    lks_run_spend(f->run, (size_t)count);
+    lks_render_spend(f->run, (size_t)count);
     return count;
 }
 
@@ -113,7 +113,7 @@ static void put_integer(formatter *f, const format_spec *spec, int64_t n)
                           : spec->type == 'b'         ? 2
                                                       : 10;
     const size_t room = 64 + (size_t)spec->min_digits;
-    char *text = lks_run_alloc(f->run, room, 1);
+    char *text = lks_render_alloc(f->run, room, 1);
     lks_builder prefix = sign_of(f, spec, n < 0);
     uint64_t rest = n < 0 ? -(uint64_t)n : (uint64_t)n;
     size_t size = 0;
@@ -132,13 +132,13 @@ static void put_real(formatter *f, const format_spec *spec, double x)
     const lks_builder sign = sign_of(f, spec, signbit(x) && !isnan(x));
     const int precision = spec->precision < 0 ? 6 : spec->precision;
     const size_t room = (size_t)precision + 320; /* The largest double has 309 digits. */
-    char *text = lks_run_alloc(f->run, room, 1), format[8];
+    char *text = lks_render_alloc(f->run, room, 1), format[8];
 
     if (!spec->type) {
         put_padded(f, spec, lks_builder_text(&sign), lks_value_print(f->run, LKS_FLOAT(fabs(x))));
         return;
     }
-    lks_run_spend(f->run, room);
+    lks_render_spend(f->run, room);
     snprintf(format, sizeof format, "%%%s.*%c", spec->alternate ? "#" : "", spec->type);
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wformat-nonliteral" /* The type is one of "eEfFgG". */
@@ -147,18 +147,18 @@ static void put_real(formatter *f, const format_spec *spec, double x)
     put_padded(f, spec, lks_builder_text(&sign), lks_text_of(text));
 }
 
-static formatter start(lks_run *run, lks_value format)
+static formatter start(lks_render *run, lks_value format)
 {
     if (format.markup) /* jinja2 would escape the values for HTML. */
-        lks_run_fail(run, LKS_EUNSUPPORTED, "a format that is marked safe is not supported");
-    lks_run_spend(run, format.text.size);
+        lks_render_fail(run, LKS_EUNSUPPORTED, "a format that is marked safe is not supported");
+    lks_render_spend(run, format.text.size);
     return (formatter){.run = run, .format = format.text};
 }
 
 static noreturn void fail_for_values(formatter *f, const char *how_many)
 {
-    lks_run_fail(f->run, LKS_EINVAL, "the format '%.*s' was given too %s values",
-                 LKS_QUOTE(f->format), how_many);
+    lks_render_fail(f->run, LKS_EINVAL, "the format '%.*s' was given too %s values",
+                    LKS_QUOTE(f->format), how_many);
 }
 
 static lks_value named_value(formatter *f, const lks_values *dict, lks_text name)
@@ -166,8 +166,8 @@ static lks_value named_value(formatter *f, const lks_values *dict, lks_text name
     const lks_value *found = lks_dict_find(f->run, dict, LKS_STRING(name));
 
     if (!found)
-        lks_run_fail(f->run, LKS_EINVAL, "a format was given no value named '%.*s'",
-                     LKS_QUOTE(name));
+        lks_render_fail(f->run, LKS_EINVAL, "a format was given no value named '%.*s'",
+                        LKS_QUOTE(name));
     return *found;
 }
 
@@ -216,7 +216,7 @@ static void put_percent(formatter *f, lks_value value)
         put_integer(f, &spec, lks_value_integer(f->run, value));
 }
 
-lks_value lks_string_percent(lks_run *run, lks_value format, lks_value given)
+lks_value lks_string_percent(lks_render *run, lks_value format, lks_value given)
 {
     const lks_values values =
         given.type == LKS_V_TUPLE ? *given.values : (lks_values){&given, 1, 1};
@@ -302,7 +302,7 @@ static void put_with_spec(formatter *f, lks_value value)
 }
 
 /* A field names its value, numbers it, or takes the next. */
-static lks_value read_field_value(formatter *f, const lks_arguments *given, size_t *next)
+static lks_value read_field_value(formatter *f, const lks_jinja_arguments *given, size_t *next)
 {
     size_t index;
 
@@ -342,7 +342,7 @@ static void put_field(formatter *f, lks_value value)
         refuse_format(f);
 }
 
-lks_value lks_string_format(lks_run *run, const lks_call *call)
+lks_value lks_string_format(lks_render *run, const lks_jinja_call *call)
 {
     formatter f = start(run, call->self);
     size_t next = 0;

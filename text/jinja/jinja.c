@@ -4,7 +4,7 @@
 #include "text/jinja/parser.h"
 
 struct lks_template {
-    lks_run memory; /* the compilation's, which holds the tree */
+    lks_render memory; /* the compilation's, which holds the tree */
     const lks_node *body;
     lks_values names, strings; /* every identifier and string literal */
 };
@@ -20,7 +20,7 @@ typedef struct {
     lks_buf *text;
 } rendering;
 
-static void list_words(lks_run *run, lks_text source, lks_template *template)
+static void list_words(lks_render *run, lks_text source, lks_template *template)
 {
     lks_lexer lexer = lks_lexer_start(run, source);
 
@@ -32,16 +32,16 @@ static void list_words(lks_run *run, lks_text source, lks_template *template)
     }
 }
 
-static void compile(lks_run *run, void *context)
+static void compile(lks_render *run, void *context)
 {
     const compiling *c = context;
     const size_t valid = lks_utf8_valid(c->source.data, c->source.size);
 
     if (c->source.size > LKS_JINJA_MAX_SOURCE)
-        lks_run_fail(run, LKS_EFULL, "it is larger than the limit of %d MiB",
-                     LKS_JINJA_MAX_SOURCE >> 20);
+        lks_render_fail(run, LKS_EFULL, "it is larger than the limit of %d MiB",
+                        LKS_JINJA_MAX_SOURCE >> 20);
     if (valid < c->source.size)
-        lks_run_fail(run, LKS_EFORMAT, "it is not valid UTF-8 at byte %zu", valid);
+        lks_render_fail(run, LKS_EFORMAT, "it is not valid UTF-8 at byte %zu", valid);
     c->template->body = lks_parse_template(run, c->source);
     list_words(run, c->source, c->template);
 }
@@ -49,7 +49,7 @@ static void compile(lks_run *run, void *context)
 lks_status lks_template_compile(lks_text source, lks_template **out, lks_error *err)
 {
     compiling c = {source, lks_alloc(1, sizeof *c.template)};
-    const lks_status rc = lks_run_guard(&c.template->memory, compile, &c, err);
+    const lks_status rc = lks_render_guard(&c.template->memory, compile, &c, err);
 
     *out = rc == LKS_OK ? c.template : NULL;
     if (rc != LKS_OK)
@@ -60,7 +60,7 @@ lks_status lks_template_compile(lks_text source, lks_template **out, lks_error *
 void lks_template_destroy(lks_template *template)
 {
     if (template)
-        lks_run_free(&template->memory);
+        lks_render_free(&template->memory);
     free(template);
 }
 
@@ -82,7 +82,7 @@ bool lks_template_has_string(const lks_template *template, const char *string)
     return has_word(&template->strings, string);
 }
 
-static void render(lks_run *run, void *context)
+static void render(lks_render *run, void *context)
 {
     const rendering *r = context;
     lks_scope *given = lks_scope_create(run, NULL);
@@ -96,9 +96,9 @@ lks_status lks_template_render(const lks_template *template, const json_t *varia
                                lks_template_clock *clock, lks_buf *text, lks_error *err)
 {
     rendering r = {template->body, variables, text};
-    lks_run run = {.clock = clock};
-    const lks_status rc = lks_run_guard(&run, render, &r, err);
+    lks_render run = {.clock = clock};
+    const lks_status rc = lks_render_guard(&run, render, &r, err);
 
-    lks_run_free(&run);
+    lks_render_free(&run);
     return rc;
 }

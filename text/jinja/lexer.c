@@ -3,9 +3,9 @@
 #include <ctype.h>
 #include <errno.h>
 
-lks_lexer lks_lexer_start(lks_run *run, lks_text source)
+lks_lexer lks_lexer_start(lks_render *run, lks_text source)
 {
-    char *copy = lks_run_alloc(run, source.size + 1, 1);
+    char *copy = lks_render_alloc(run, source.size + 1, 1);
     size_t size = 0;
 
     for (size_t i = 0; i < source.size; i++) {
@@ -111,7 +111,7 @@ static lks_lexeme read_raw(lks_lexer *l, size_t start)
         if ((end = bare_tag_end(l, tag, "endraw")) > 0)
             break;
     if (end == 0)
-        lks_run_fail(l->run, LKS_EFORMAT, "a raw block is not closed");
+        lks_render_fail(l->run, LKS_EFORMAT, "a raw block is not closed");
 
     const lks_lexeme data = read_data(l, tag);
 
@@ -143,7 +143,7 @@ static lks_lexeme read_outside(lks_lexer *l)
         }
         const size_t end = lks_text_find(l->source, tag + size, lks_text_of("#}"));
         if (end == l->source.size)
-            lks_run_fail(l->run, LKS_EFORMAT, "a comment is not closed");
+            lks_render_fail(l->run, LKS_EFORMAT, "a comment is not closed");
         l->at = end + 2;
         close_tag(l, (char)(end > tag + size ? s[end - 1] : 0), true);
     }
@@ -164,7 +164,7 @@ static uint32_t read_code(lks_lexer *l, uint32_t base, int least, int most)
         code = code * base + (uint32_t)(digit - digits);
     }
     if (count < least || code > 0x10FFFF || (code >= 0xD800 && code < 0xE000))
-        lks_run_fail(l->run, LKS_EFORMAT, "a string has a bad escape");
+        lks_render_fail(l->run, LKS_EFORMAT, "a string has a bad escape");
     return code;
 }
 
@@ -184,7 +184,7 @@ static void read_escape(lks_lexer *l, lks_builder *out)
     else if (c >= '0' && c <= '7')
         lks_builder_put_char(l->run, out, read_code(l, 8, 1, 3));
     else if (c == 'N')
-        lks_run_fail(l->run, LKS_EUNSUPPORTED, "the escape \\N is not supported");
+        lks_render_fail(l->run, LKS_EUNSUPPORTED, "the escape \\N is not supported");
     else if (c != '\n')
         lks_builder_puts(l->run, out, "\\");
 }
@@ -197,7 +197,7 @@ static lks_lexeme read_string(lks_lexer *l)
 
     for (;;) {
         if (l->at == l->source.size)
-            lks_run_fail(l->run, LKS_EFORMAT, "a string is not closed");
+            lks_render_fail(l->run, LKS_EFORMAT, "a string is not closed");
         const uint32_t c = lks_utf8_next(l->source.data, &l->at);
         if (c == quote)
             return (lks_lexeme){LKS_LEX_LITERAL, lks_text_slice(l->source, start, l->at),
@@ -229,7 +229,8 @@ static lks_lexeme read_number(lks_lexer *l)
     errno = 0;
     number.value = size > whole ? LKS_FLOAT(strtod(s, NULL)) : LKS_INT(strtoll(s, NULL, 10));
     if (size == whole && errno == ERANGE)
-        lks_run_fail(l->run, LKS_EUNSUPPORTED, "an integer of more than 64 bits is not supported");
+        lks_render_fail(l->run, LKS_EUNSUPPORTED,
+                        "an integer of more than 64 bits is not supported");
     return number;
 }
 

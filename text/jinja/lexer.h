@@ -22,7 +22,7 @@ typedef struct {
 } lks_lexeme;
 
 typedef struct {
-    lks_run *run;
+    lks_render *run;
     lks_text source; /* a NUL follows it */
     size_t at, counted;
     int line;     /* at `counted` */
@@ -31,7 +31,7 @@ typedef struct {
 } lks_lexer;
 
 /* Copies `source`, with line ends as "\n" and without the last one. */
-lks_lexer lks_lexer_start(lks_run *run, lks_text source);
+lks_lexer lks_lexer_start(lks_render *run, lks_text source);
 
 /* Also sets the run's line. */
 lks_lexeme lks_lexer_next(lks_lexer *lexer);

@@ -2,28 +2,28 @@
 #include "text/jinja/builtins.h"
 
 /* `self` as text, paid for as if it were read once. */
-static lks_text subject(lks_run *run, const lks_call *call)
+static lks_text subject(lks_render *run, const lks_jinja_call *call)
 {
     const lks_text text = lks_value_print(run, call->self);
 
-    lks_run_spend_bytes(run, text.size);
+    lks_render_spend_bytes(run, text.size);
     return text;
 }
 
 /* A count that is negative or not given means "all". */
-static uint64_t how_many(lks_run *run, lks_value count)
+static uint64_t how_many(lks_render *run, lks_value count)
 {
     return lks_value_is(count, LKS_NOT_GIVEN) ? UINT64_MAX
                                               : (uint64_t)lks_value_integer(run, count);
 }
 
-static bool is_among(lks_run *run, lks_text set, lks_text character)
+static bool is_among(lks_render *run, lks_text set, lks_text character)
 {
-    lks_run_spend_bytes(run, set.size);
+    lks_render_spend_bytes(run, set.size);
     return lks_text_find(set, 0, character) < set.size;
 }
 
-lks_value lks_string_strip(lks_run *run, const lks_call *call)
+lks_value lks_string_strip(lks_render *run, const lks_jinja_call *call)
 {
     const lks_text text = subject(run, call);
     size_t start = 0, end = text.size;
@@ -44,13 +44,13 @@ lks_value lks_string_strip(lks_run *run, const lks_call *call)
     return lks_string_like(call->self, lks_text_slice(text, start, end));
 }
 
-static void push_text(lks_run *run, lks_value list, lks_text text, size_t start, size_t end)
+static void push_text(lks_render *run, lks_value list, lks_text text, size_t start, size_t end)
 {
     lks_values_push(run, list.values, LKS_STRING(lks_text_slice(text, start, end)));
 }
 
 /* Cuts at most `cuts` times. An empty separator is found at both ends and between characters. */
-static lks_value split_at(lks_run *run, lks_text text, lks_text separator, uint64_t cuts)
+static lks_value split_at(lks_render *run, lks_text text, lks_text separator, uint64_t cuts)
 {
     const lks_value parts = lks_value_container(run, LKS_V_LIST);
     size_t done = 0;
@@ -74,7 +74,7 @@ static lks_value split_at(lks_run *run, lks_text text, lks_text separator, uint6
     return parts;
 }
 
-static lks_value split_words(lks_run *run, lks_text text, uint64_t cuts)
+static lks_value split_words(lks_render *run, lks_text text, uint64_t cuts)
 {
     const lks_value words = lks_value_container(run, LKS_V_LIST);
 
@@ -99,24 +99,24 @@ static lks_value parts_of(lks_value source, lks_value parts)
 }
 
 /* A string that one of `owner`'s methods puts into its result. */
-static lks_value taken_in(lks_run *run, lks_value owner, lks_value string)
+static lks_value taken_in(lks_render *run, lks_value owner, lks_value string)
 {
     lks_value_string(run, string);
     return owner.markup ? lks_string_as_markup(run, string) : string;
 }
 
-static lks_value method_split(lks_run *run, const lks_call *call)
+static lks_value method_split(lks_render *run, const lks_jinja_call *call)
 {
     if (lks_value_is(call->arg[0], LKS_NOT_GIVEN))
         return parts_of(call->self,
                         split_words(run, subject(run, call), how_many(run, call->arg[1])));
     if (lks_value_string(run, call->arg[0]).size == 0)
-        lks_run_fail(run, LKS_EINVAL, "split was given an empty separator");
+        lks_render_fail(run, LKS_EINVAL, "split was given an empty separator");
     return parts_of(call->self, split_at(run, subject(run, call), call->arg[0].text,
                                          how_many(run, call->arg[1])));
 }
 
-lks_value lks_string_lines(lks_run *run, lks_text text)
+lks_value lks_string_lines(lks_render *run, lks_text text)
 {
     const lks_value lines = lks_value_container(run, LKS_V_LIST);
     size_t start = 0;
@@ -137,16 +137,16 @@ lks_value lks_string_lines(lks_run *run, lks_text text)
     return lines;
 }
 
-static lks_value method_splitlines(lks_run *run, const lks_call *call)
+static lks_value method_splitlines(lks_render *run, const lks_jinja_call *call)
 {
     return parts_of(call->self, lks_string_lines(run, subject(run, call)));
 }
 
-lks_value lks_string_join(lks_run *run, lks_text separator, const lks_values *items)
+lks_value lks_string_join(lks_render *run, lks_text separator, const lks_values *items)
 {
     lks_builder out = {0};
 
-    lks_run_spend(run, items->count);
+    lks_render_spend(run, items->count);
     for (size_t i = 0; i < items->count; i++) {
         if (i > 0)
             lks_builder_add(run, &out, separator);
@@ -155,7 +155,7 @@ lks_value lks_string_join(lks_run *run, lks_text separator, const lks_values *it
     return LKS_STRING(lks_builder_text(&out));
 }
 
-static lks_value method_join(lks_run *run, const lks_call *call)
+static lks_value method_join(lks_render *run, const lks_jinja_call *call)
 {
     const lks_values *items = lks_value_items(run, call->arg[0]);
     lks_values *strings = lks_value_container(run, LKS_V_LIST).values;
@@ -165,7 +165,7 @@ static lks_value method_join(lks_run *run, const lks_call *call)
     return lks_string_like(call->self, lks_string_join(run, call->self.text, strings).text);
 }
 
-lks_value lks_string_replace(lks_run *run, const lks_call *call)
+lks_value lks_string_replace(lks_render *run, const lks_jinja_call *call)
 {
     const lks_value parts = split_at(run, subject(run, call), lks_value_print(run, call->arg[0]),
                                      how_many(run, call->arg[2]));
@@ -173,22 +173,22 @@ lks_value lks_string_replace(lks_run *run, const lks_call *call)
     return lks_string_join(run, lks_value_print(run, call->arg[1]), parts.values);
 }
 
-static lks_value method_replace(lks_run *run, const lks_call *call)
+static lks_value method_replace(lks_render *run, const lks_jinja_call *call)
 {
-    lks_call plain = *call;
+    lks_jinja_call plain = *call;
 
     plain.arg[1] = taken_in(run, call->self, call->arg[1]);
     return lks_string_like(call->self, lks_string_replace(run, &plain).text);
 }
 
-static lks_value method_count(lks_run *run, const lks_call *call)
+static lks_value method_count(lks_render *run, const lks_jinja_call *call)
 {
     const lks_text part = lks_value_string(run, call->arg[0]);
 
     return LKS_INT(split_at(run, subject(run, call), part, UINT64_MAX).values->count - 1);
 }
 
-static lks_value method_find(lks_run *run, const lks_call *call)
+static lks_value method_find(lks_render *run, const lks_jinja_call *call)
 {
     const lks_text part = lks_value_string(run, call->arg[0]);
     const lks_values *sides = split_at(run, subject(run, call), part, 1).values;
@@ -196,17 +196,17 @@ static lks_value method_find(lks_run *run, const lks_call *call)
     return sides->count == 2 ? LKS_INT(lks_value_length(run, sides->items[0])) : LKS_INT(-1);
 }
 
-static bool has_affix(lks_run *run, const lks_call *call, lks_value affix)
+static bool has_affix(lks_render *run, const lks_jinja_call *call, lks_value affix)
 {
     const lks_text text = call->self.text, part = lks_value_string(run, affix);
     const size_t skip =
         call->variant == LKS_RIGHT && text.size > part.size ? text.size - part.size : 0;
 
-    lks_run_spend_bytes(run, part.size);
+    lks_render_spend_bytes(run, part.size);
     return lks_text_starts_with(lks_text_slice(text, skip, text.size), part);
 }
 
-static lks_value method_has_affix(lks_run *run, const lks_call *call)
+static lks_value method_has_affix(lks_render *run, const lks_jinja_call *call)
 {
     const lks_value affix = call->arg[0];
 
@@ -218,7 +218,7 @@ static lks_value method_has_affix(lks_run *run, const lks_call *call)
     return LKS_BOOL(false);
 }
 
-static lks_value method_remove_affix(lks_run *run, const lks_call *call)
+static lks_value method_remove_affix(lks_render *run, const lks_jinja_call *call)
 {
     const lks_text text = call->self.text;
     const size_t cut = has_affix(run, call, call->arg[0]) ? call->arg[0].text.size : 0;
@@ -228,20 +228,20 @@ static lks_value method_remove_affix(lks_run *run, const lks_call *call)
                                            : lks_text_slice(text, 0, text.size - cut));
 }
 
-static lks_value method_get(lks_run *run, const lks_call *call)
+static lks_value method_get(lks_render *run, const lks_jinja_call *call)
 {
     const lks_value *found = lks_dict_find(run, call->self.values, call->arg[0]);
 
     return found ? *found : call->arg[1].type == LKS_V_ABSENT ? LKS_NONE : call->arg[1];
 }
 
-static lks_value method_items(lks_run *run, const lks_call *call)
+static lks_value method_items(lks_render *run, const lks_jinja_call *call)
 {
     return lks_dict_pairs(run, call->self.values);
 }
 
 /* The keys for variant 0, and the values for 1. */
-static lks_value method_column(lks_run *run, const lks_call *call)
+static lks_value method_column(lks_render *run, const lks_jinja_call *call)
 {
     const lks_value column = lks_value_container(run, LKS_V_LIST);
 

@@ -5,10 +5,10 @@
 
 /* The left string grows in place if nothing else has extended it, so that a template which gathers
  * its text in a variable takes linear time. */
-static lks_value join_strings(lks_run *run, lks_value left, lks_text right)
+static lks_value join_strings(lks_render *run, lks_value left, lks_text right)
 {
     if (!left.origin || left.origin->size != left.text.size) {
-        left.origin = lks_run_alloc(run, 1, sizeof *left.origin);
+        left.origin = lks_render_alloc(run, 1, sizeof *left.origin);
         lks_builder_add(run, left.origin, left.text);
     }
     lks_builder_add(run, left.origin, right);
@@ -16,7 +16,7 @@ static lks_value join_strings(lks_run *run, lks_value left, lks_text right)
     return left;
 }
 
-lks_value lks_string_as_markup(lks_run *run, lks_value string)
+lks_value lks_string_as_markup(lks_render *run, lks_value string)
 {
     static const char special[] = "&<>'\"";
     static const char *const entities[] = {"&amp;", "&lt;", "&gt;", "&#39;", "&#34;"};
@@ -34,13 +34,13 @@ lks_value lks_string_as_markup(lks_run *run, lks_value string)
     return (lks_value){.type = LKS_V_STRING, .markup = true, .text = lks_builder_text(&out)};
 }
 
-static void append_items(lks_run *run, lks_values *to, const lks_values *from)
+static void append_items(lks_render *run, lks_values *to, const lks_values *from)
 {
     for (size_t i = 0; i < from->count; i++)
         lks_values_push(run, to, from->items[i]);
 }
 
-static lks_value add_sequences(lks_run *run, lks_value a, lks_value b)
+static lks_value add_sequences(lks_render *run, lks_value a, lks_value b)
 {
     if (a.type == LKS_V_STRING && (a.markup || b.markup)) /* even with autoescape off */
         return join_strings(run, lks_string_as_markup(run, a), lks_string_as_markup(run, b).text);
@@ -53,14 +53,14 @@ static lks_value add_sequences(lks_run *run, lks_value a, lks_value b)
     return sum;
 }
 
-static lks_value repeat(lks_run *run, lks_value sequence, int64_t times)
+static lks_value repeat(lks_render *run, lks_value sequence, int64_t times)
 {
     const bool is_string = sequence.type == LKS_V_STRING;
     lks_value result = is_string ? lks_string_like(sequence, lks_text_of(""))
                                  : lks_value_container(run, sequence.type);
 
     for (int64_t i = 0; i < times; i++) {
-        lks_run_spend(run, 1);
+        lks_render_spend(run, 1);
         if (is_string)
             result = join_strings(run, result, sequence.text);
         else
@@ -79,7 +79,7 @@ static bool power_overflows(int64_t base, int64_t exponent, int64_t *result)
 }
 
 /* Division rounds down, and a remainder has the divisor's sign. */
-static lks_value on_integers(lks_run *run, lks_operator op, int64_t a, int64_t b)
+static lks_value on_integers(lks_render *run, lks_operator op, int64_t a, int64_t b)
 {
     int64_t result = 0;
     bool overflow;
@@ -101,7 +101,7 @@ static lks_value on_integers(lks_run *run, lks_operator op, int64_t a, int64_t b
         }
     }
     if (overflow)
-        lks_run_fail(run, LKS_EINVAL, "an integer needs more than 64 bits");
+        lks_render_fail(run, LKS_EINVAL, "an integer needs more than 64 bits");
     return LKS_INT(result);
 }
 
@@ -127,19 +127,19 @@ static double on_reals(lks_operator op, double a, double b)
     }
 }
 
-static lks_value on_numbers(lks_run *run, lks_operator op, lks_value a, lks_value b)
+static lks_value on_numbers(lks_render *run, lks_operator op, lks_value a, lks_value b)
 {
     const bool divides = op == LKS_OP_DIVIDE || op == LKS_OP_FLOOR_DIVIDE || op == LKS_OP_MODULO;
 
     if (divides && !lks_value_true(b))
-        lks_run_fail(run, LKS_EINVAL, "division by zero");
+        lks_render_fail(run, LKS_EINVAL, "division by zero");
     if (a.type == LKS_V_FLOAT || b.type == LKS_V_FLOAT || op == LKS_OP_DIVIDE ||
         (op == LKS_OP_POWER && b.integer < 0))
         return LKS_FLOAT(on_reals(op, lks_value_real(run, a), lks_value_real(run, b)));
     return on_integers(run, op, a.integer, b.integer);
 }
 
-static lks_value arithmetic(lks_run *run, lks_operator op, lks_value a, lks_value b)
+static lks_value arithmetic(lks_render *run, lks_operator op, lks_value a, lks_value b)
 {
     static const char *const symbols[] = {"+", "-", "*", "/", "//", "%", "**"};
     const unsigned sequences = LKS_ARRAYS | LKS_TYPE(STRING);
@@ -156,16 +156,16 @@ static lks_value arithmetic(lks_run *run, lks_operator op, lks_value a, lks_valu
         return lks_string_percent(run, a, b);
     if (a.type == LKS_V_UNDEFINED || b.type == LKS_V_UNDEFINED)
         lks_value_refuse(run, "use", a.type == LKS_V_UNDEFINED ? a : b);
-    lks_run_fail(run, LKS_EINVAL, "cannot apply %s to %s and %s", symbols[op],
-                 lks_value_type_name(a), lks_value_type_name(b));
+    lks_render_fail(run, LKS_EINVAL, "cannot apply %s to %s and %s", symbols[op],
+                    lks_value_type_name(a), lks_value_type_name(b));
 }
 
-static bool contains(lks_run *run, lks_value whole, lks_value part)
+static bool contains(lks_render *run, lks_value whole, lks_value part)
 {
     if (whole.type == LKS_V_STRING) {
         const lks_text needle = lks_value_string(run, part);
 
-        lks_run_spend_bytes(run, whole.text.size);
+        lks_render_spend_bytes(run, whole.text.size);
         return needle.size == 0 || lks_text_find(whole.text, 0, needle) < whole.text.size;
     }
     if (whole.type == LKS_V_DICT)
@@ -178,7 +178,7 @@ static bool contains(lks_run *run, lks_value whole, lks_value part)
     return false;
 }
 
-lks_value lks_value_operate(lks_run *run, lks_operator op, lks_value a, lks_value b)
+lks_value lks_value_operate(lks_render *run, lks_operator op, lks_value a, lks_value b)
 {
     switch (op) {
     case LKS_OP_CONCAT:
@@ -203,18 +203,18 @@ lks_value lks_value_operate(lks_run *run, lks_operator op, lks_value a, lks_valu
 }
 
 /* A merge sort of our own, since a comparison that fails could not jump out of qsort. */
-lks_value lks_values_sort(lks_run *run, const lks_values *items, const lks_value *keys,
+lks_value lks_values_sort(lks_render *run, const lks_values *items, const lks_value *keys,
                           bool reverse)
 {
     const size_t count = items->count;
     const lks_value sorted = lks_value_container(run, LKS_V_LIST);
-    size_t *order = lks_run_alloc(run, count, sizeof *order);
-    size_t *merged = lks_run_alloc(run, count, sizeof *merged);
+    size_t *order = lks_render_alloc(run, count, sizeof *order);
+    size_t *merged = lks_render_alloc(run, count, sizeof *merged);
 
     for (size_t i = 0; i < count; i++)
         order[i] = i;
     for (size_t width = 1; width < count; width *= 2) {
-        lks_run_spend(run, count);
+        lks_render_spend(run, count);
         for (size_t start = 0; start < count; start += 2 * width) {
             const size_t middle = LKS_MIN(start + width, count),
                          end = LKS_MIN(middle + width, count);

@@ -230,9 +230,9 @@ static lks_node *parse_signed(lks_parser *p)
 
     if (sign == 0)
         return parse_postfix(p, parse_primary(p));
-    lks_run_enter(p->run);
+    lks_render_enter(p->run);
     lks_node *node = lks_parser_node(p, LKS_N_SIGN, parse_signed(p));
-    lks_run_leave(p->run);
+    lks_render_leave(p->run);
     node->variant = sign;
     return node;
 }
@@ -290,10 +290,10 @@ static lks_node *parse_comparison(lks_parser *p)
 
 static lks_node *parse_not(lks_parser *p)
 {
-    lks_run_enter(p->run);
+    lks_render_enter(p->run);
     lks_node *node = lks_parser_accept(p, "not") ? lks_parser_node(p, LKS_N_NOT, parse_not(p))
                                                  : parse_comparison(p);
-    lks_run_leave(p->run);
+    lks_render_leave(p->run);
     return node;
 }
 
@@ -321,7 +321,7 @@ lks_node *lks_parse_or(lks_parser *p)
 
 lks_node *lks_parse_expression(lks_parser *p)
 {
-    lks_run_enter(p->run);
+    lks_render_enter(p->run);
     lks_node *node = lks_parse_or(p);
 
     while (lks_parser_accept(p, "if")) {
@@ -331,6 +331,6 @@ lks_node *lks_parse_expression(lks_parser *p)
         choice->c = lks_parser_accept(p, "else") ? lks_parse_expression(p) : NULL;
         node = choice;
     }
-    lks_run_leave(p->run);
+    lks_render_leave(p->run);
     return node;
 }

@@ -3,7 +3,7 @@
 
 lks_node *lks_parser_node(lks_parser *p, lks_node_kind kind, lks_node *a)
 {
-    lks_node *node = lks_run_alloc(p->run, 1, sizeof *node);
+    lks_node *node = lks_render_alloc(p->run, 1, sizeof *node);
 
     *node = (lks_node){.kind = kind, .line = p->run->line, .a = a};
     return node;
@@ -32,9 +32,9 @@ bool lks_parser_accept(lks_parser *p, const char *word)
 void lks_parser_unexpected(lks_parser *p, const char *wanted)
 {
     if (p->current.kind == LKS_LEX_END)
-        lks_run_fail(p->run, LKS_EFORMAT, "expected %s, but the template ends", wanted);
-    lks_run_fail(p->run, LKS_EFORMAT, "expected %s, not '%.*s'", wanted,
-                 LKS_QUOTE(p->current.text));
+        lks_render_fail(p->run, LKS_EFORMAT, "expected %s, but the template ends", wanted);
+    lks_render_fail(p->run, LKS_EFORMAT, "expected %s, not '%.*s'", wanted,
+                    LKS_QUOTE(p->current.text));
 }
 
 void lks_parser_expect(lks_parser *p, const char *word)
@@ -75,9 +75,9 @@ static lks_node *parse_body(lks_parser *p, bool in_loop)
     lks_parser_accept(p, ":");
     end_tag(p);
     p->in_loop = in_loop;
-    lks_run_enter(p->run);
+    lks_render_enter(p->run);
     lks_node *body = parse_statements(p);
-    lks_run_leave(p->run);
+    lks_render_leave(p->run);
     p->in_loop = outer;
     return body;
 }
@@ -114,9 +114,9 @@ static lks_node *parse_target(lks_parser *p)
     lks_node *node;
 
     if (lks_parser_accept(p, "(")) {
-        lks_run_enter(p->run);
+        lks_render_enter(p->run);
         node = lks_parse_tuple(p, parse_target);
-        lks_run_leave(p->run);
+        lks_render_leave(p->run);
         lks_parser_expect(p, ")");
         return node;
     }
@@ -138,7 +138,7 @@ static lks_node *parse_for(lks_parser *p)
     if (lks_parser_accept(p, "if"))
         node->filter = lks_parse_expression(p);
     if (lks_parser_sees(p, "recursive"))
-        lks_run_fail(p->run, LKS_EUNSUPPORTED, "a recursive loop is not supported");
+        lks_render_fail(p->run, LKS_EUNSUPPORTED, "a recursive loop is not supported");
     node->c = parse_body(p, true);
     if (lks_parser_accept(p, "else"))
         node->d = parse_body(p, p->in_loop);
@@ -203,9 +203,10 @@ static lks_node *parse_block(lks_parser *p)
     if (lks_text_is(name, "generation")) /* transformers' mark for the assistant's tokens */
         return lks_parser_node(p, LKS_N_PRINT, parse_capture(p, "endgeneration"));
     if (!lks_text_is(name, "break") && !lks_text_is(name, "continue"))
-        lks_run_fail(p->run, LKS_EUNSUPPORTED, "the tag '%.*s' is not supported", LKS_QUOTE(name));
+        lks_render_fail(p->run, LKS_EUNSUPPORTED, "the tag '%.*s' is not supported",
+                        LKS_QUOTE(name));
     if (!p->in_loop)
-        lks_run_fail(p->run, LKS_EFORMAT, "'%.*s' is outside a loop", LKS_QUOTE(name));
+        lks_render_fail(p->run, LKS_EFORMAT, "'%.*s' is outside a loop", LKS_QUOTE(name));
     return lks_parser_node(p, lks_text_is(name, "break") ? LKS_N_BREAK : LKS_N_CONTINUE, NULL);
 }
 
@@ -240,13 +241,13 @@ static lks_node *parse_statements(lks_parser *p)
     return first;
 }
 
-const lks_node *lks_parse_template(lks_run *run, lks_text source)
+const lks_node *lks_parse_template(lks_render *run, lks_text source)
 {
     lks_parser p = {.run = run, .lexer = lks_lexer_start(run, source)};
 
     lks_parser_advance(&p);
     const lks_node *body = parse_statements(&p);
     if (p.current.kind != LKS_LEX_END)
-        lks_run_fail(run, LKS_EFORMAT, "'%.*s' has no block to end", LKS_QUOTE(p.current.text));
+        lks_render_fail(run, LKS_EFORMAT, "'%.*s' has no block to end", LKS_QUOTE(p.current.text));
     return body;
 }

@@ -5,7 +5,7 @@
 #include "text/jinja/lexer.h"
 
 typedef struct {
-    lks_run *run;
+    lks_render *run;
     lks_lexer lexer;
     lks_lexeme current;
     int conditionals; /* `if` blocks around this place */
@@ -13,7 +13,7 @@ typedef struct {
 } lks_parser;
 
 /* Returns the list of statements, in the run's memory. `source` must be valid UTF-8. */
-const lks_node *lks_parse_template(lks_run *run, lks_text source);
+const lks_node *lks_parse_template(lks_render *run, lks_text source);
 
 /* ---- For the parser's two files ---- */
 

@@ -7,7 +7,7 @@
 #include "text/jinja/value.h"
 
 typedef struct {
-    lks_run *run;
+    lks_render *run;
     const lks_json_style *json; /* NULL for repr() */
     lks_builder out;
     int level;
@@ -32,7 +32,7 @@ static void print_float(printer *p, double x)
         return;
     }
     for (;; decimals++) {
-        lks_run_spend(p->run, 16);
+        lks_render_spend(p->run, 16);
         snprintf(text, sizeof text, "%.*e", decimals, x);
         if (strtod(text, NULL) == x)
             break;
@@ -52,7 +52,7 @@ static bool is_printable(uint32_t c)
 
 static void print_code(printer *p, uint32_t c)
 {
-    lks_run_spend(p->run, 4);
+    lks_render_spend(p->run, 4);
     if (c > 0xFFFF && p->json)
         lks_builder_printf(p->run, &p->out, "\\u%04x\\u%04x", 0xD7C0 + (c >> 10),
                            0xDC00 + (c & 0x3FF));
@@ -71,7 +71,7 @@ static void print_string(printer *p, lks_text text)
     const char *quote = double_quotes ? "\"" : "'";
     const char *escaped = p->json ? "\\\n\r\t\b\f" : "\\\n\r\t", *letters = "\\nrtbf";
 
-    lks_run_spend_bytes(p->run, text.size);
+    lks_render_spend_bytes(p->run, text.size);
     put(p, quote);
     for (size_t at = 0; at < text.size;) {
         const uint32_t c = lks_utf8_next(text.data, &at);
@@ -94,7 +94,7 @@ static void start_line(printer *p)
     if (!p->json || !p->json->indent.data)
         return;
     put(p, "\n");
-    lks_run_spend(p->run, (size_t)p->level);
+    lks_render_spend(p->run, (size_t)p->level);
     for (int i = 0; i < p->level; i++)
         lks_builder_add(p->run, &p->out, p->json->indent);
 }
@@ -138,7 +138,7 @@ static void print_container(printer *p, lks_value value)
 
 static void print_value(printer *p, lks_value value)
 {
-    lks_run_enter(p->run);
+    lks_render_enter(p->run);
     if (value.type == LKS_V_NONE)
         put(p, p->json ? "null" : "None");
     else if (value.type == LKS_V_BOOL)
@@ -155,10 +155,10 @@ static void print_value(printer *p, lks_value value)
         put(p, "Undefined");
     else /* Python would print an address. */
         lks_value_refuse(p->run, "print", value);
-    lks_run_leave(p->run);
+    lks_render_leave(p->run);
 }
 
-lks_text lks_value_to_json(lks_run *run, lks_value value, const lks_json_style *style)
+lks_text lks_value_to_json(lks_render *run, lks_value value, const lks_json_style *style)
 {
     printer p = {run, style, .level = 0};
 
@@ -166,12 +166,12 @@ lks_text lks_value_to_json(lks_run *run, lks_value value, const lks_json_style *
     return lks_builder_text(&p.out);
 }
 
-lks_text lks_value_repr(lks_run *run, lks_value value)
+lks_text lks_value_repr(lks_render *run, lks_value value)
 {
     return lks_value_to_json(run, value, NULL);
 }
 
-lks_text lks_value_print(lks_run *run, lks_value value)
+lks_text lks_value_print(lks_render *run, lks_value value)
 {
     if (value.type == LKS_V_STRING)
         return value.text;

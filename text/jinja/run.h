@@ -1,6 +1,6 @@
 /* One compilation or one rendering: its memory, its budgets and its way out.
  * All memory comes from the run and lasts as long as it does. So a failure has nothing to clean up,
- * and jumps straight back to lks_run_guard. No code under it may hold any other resource. */
+ * and jumps straight back to lks_render_guard. No code under it may hold any other resource. */
 #pragma once
 
 #include <setjmp.h>
@@ -17,33 +17,33 @@ typedef struct {
     lks_template_clock *clock;
     lks_error *err;
     jmp_buf exit;
-} lks_run;
+} lks_render;
 
 /* Calls `body`, and returns the status that it failed with, if it did. */
-lks_status lks_run_guard(lks_run *run, void (*body)(lks_run *run, void *context), void *context,
-                         lks_error *err);
-void lks_run_free(lks_run *run);
+lks_status lks_render_guard(lks_render *run, void (*body)(lks_render *run, void *context),
+                            void *context, lks_error *err);
+void lks_render_free(lks_render *run);
 
 /* The message starts with the template's line, unless that is 0. */
-noreturn void lks_run_fail(lks_run *run, lks_status status, const char *format, ...)
+noreturn void lks_render_fail(lks_render *run, lks_status status, const char *format, ...)
     LKS_PRINTF(3, 4);
 
 /* The arguments for "%.*s", cut at a whole character so that the message fits. */
 #define LKS_QUOTE(text) (int)lks_utf8_valid((text).data, LKS_MIN((text).size, 600)), (text).data
 
 /* Zeroed. */
-void *lks_run_alloc(lks_run *run, size_t count, size_t size) LKS_NEVER_NULL;
+void *lks_render_alloc(lks_render *run, size_t count, size_t size) LKS_NEVER_NULL;
 
 /* Returns room for one more than `count` items, moving them if they fill *capacity. */
-void *lks_run_grow(lks_run *run, void *items, size_t count, size_t *capacity,
-                   size_t size) LKS_NEVER_NULL;
+void *lks_render_grow(lks_render *run, void *items, size_t count, size_t *capacity,
+                      size_t size) LKS_NEVER_NULL;
 
-void lks_run_spend(lks_run *run, size_t steps);
-void lks_run_spend_bytes(lks_run *run, size_t bytes);
+void lks_render_spend(lks_render *run, size_t steps);
+void lks_render_spend_bytes(lks_render *run, size_t bytes);
 
 /* Around each recursive call. */
-void lks_run_enter(lks_run *run);
-void lks_run_leave(lks_run *run);
+void lks_render_enter(lks_render *run);
+void lks_render_leave(lks_render *run);
 
 /* A string in the making. Zero is empty. Bytes once added never change. */
 typedef struct {
@@ -51,11 +51,11 @@ typedef struct {
     size_t size, capacity;
 } lks_builder;
 
-void lks_builder_add(lks_run *run, lks_builder *builder, lks_text text);
-void lks_builder_puts(lks_run *run, lks_builder *builder, const char *text);
-void lks_builder_put_char(lks_run *run, lks_builder *builder, uint32_t c);
+void lks_builder_add(lks_render *run, lks_builder *builder, lks_text text);
+void lks_builder_puts(lks_render *run, lks_builder *builder, const char *text);
+void lks_builder_put_char(lks_render *run, lks_builder *builder, uint32_t c);
 
 /* For short results: at most 63 bytes. */
-void lks_builder_printf(lks_run *run, lks_builder *builder, const char *format, ...)
+void lks_builder_printf(lks_render *run, lks_builder *builder, const char *format, ...)
     LKS_PRINTF(3, 4);
 lks_text lks_builder_text(const lks_builder *builder);

@@ -2,17 +2,17 @@
 
 typedef enum { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE } flow;
 
-static flow run_list(lks_run *run, lks_scope *scope, const lks_node *list, lks_builder *out);
+static flow run_list(lks_render *run, lks_scope *scope, const lks_node *list, lks_builder *out);
 
-lks_scope *lks_scope_create(lks_run *run, lks_scope *outer)
+lks_scope *lks_scope_create(lks_render *run, lks_scope *outer)
 {
-    lks_scope *scope = lks_run_alloc(run, 1, sizeof *scope);
+    lks_scope *scope = lks_render_alloc(run, 1, sizeof *scope);
 
     scope->outer = outer;
     return scope;
 }
 
-static void assign(lks_run *run, lks_scope *scope, const lks_node *target, lks_value value)
+static void assign(lks_render *run, lks_scope *scope, const lks_node *target, lks_value value)
 {
     if (target->kind == LKS_N_NAME) {
         lks_dict_set(run, &scope->variables, LKS_STRING(target->name), value);
@@ -30,12 +30,12 @@ static void assign(lks_run *run, lks_scope *scope, const lks_node *target, lks_v
         for (; part && i < items->count; part = part->next)
             assign(run, scope, part, items->items[i++]);
         if (part || i < items->count)
-            lks_run_fail(run, LKS_EINVAL, "%zu values do not match the names to unpack them into",
-                         items->count);
+            lks_render_fail(run, LKS_EINVAL,
+                            "%zu values do not match the names to unpack them into", items->count);
     }
 }
 
-static lks_values *items_to_visit(lks_run *run, lks_scope *scope, const lks_node *loop)
+static lks_values *items_to_visit(lks_render *run, lks_scope *scope, const lks_node *loop)
 {
     lks_values *items = lks_value_items(run, lks_evaluate(run, scope, loop->b));
 
@@ -51,7 +51,7 @@ static lks_values *items_to_visit(lks_run *run, lks_scope *scope, const lks_node
     return kept;
 }
 
-static flow run_for(lks_run *run, lks_scope *scope, const lks_node *loop, lks_builder *out)
+static flow run_for(lks_render *run, lks_scope *scope, const lks_node *loop, lks_builder *out)
 {
     lks_values *items = items_to_visit(run, scope, loop);
     lks_scope *inner = lks_scope_create(run, scope);
@@ -69,7 +69,7 @@ static flow run_for(lks_run *run, lks_scope *scope, const lks_node *loop, lks_bu
     return completed ? FLOW_ON : run_list(run, lks_scope_create(run, scope), loop->d, out);
 }
 
-static flow run_one(lks_run *run, lks_scope *scope, const lks_node *node, lks_builder *out)
+static flow run_one(lks_render *run, lks_scope *scope, const lks_node *node, lks_builder *out)
 {
     switch (node->kind) {
     case LKS_N_PRINT:
@@ -96,18 +96,18 @@ static flow run_one(lks_run *run, lks_scope *scope, const lks_node *node, lks_bu
     }
 }
 
-static flow run_list(lks_run *run, lks_scope *scope, const lks_node *list, lks_builder *out)
+static flow run_list(lks_render *run, lks_scope *scope, const lks_node *list, lks_builder *out)
 {
     flow result = FLOW_ON;
 
-    lks_run_enter(run);
+    lks_render_enter(run);
     for (; list && result == FLOW_ON; list = list->next)
         result = run_one(run, scope, list, out);
-    lks_run_leave(run);
+    lks_render_leave(run);
     return result;
 }
 
-lks_text lks_execute(lks_run *run, lks_scope *scope, const lks_node *statements)
+lks_text lks_execute(lks_render *run, lks_scope *scope, const lks_node *statements)
 {
     lks_builder out = {0};
 

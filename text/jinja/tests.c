@@ -5,25 +5,25 @@
 #define SEQUENCES (LKS_ARRAYS | LKS_TYPE(STRING) | LKS_TYPE(DICT) | LKS_TYPE(UNDEFINED))
 #define CALLABLES (LKS_TYPE(MACRO) | LKS_TYPE(BUILTIN) | LKS_TYPE(LOOP) | LKS_TYPE(UNDEFINED))
 
-static lks_value test_type(lks_run *run, const lks_call *call)
+static lks_value test_type(lks_render *run, const lks_jinja_call *call)
 {
     (void)run;
     return LKS_BOOL(lks_value_is(call->self, (unsigned)call->variant));
 }
 
-static lks_value test_boolean(lks_run *run, const lks_call *call)
+static lks_value test_boolean(lks_render *run, const lks_jinja_call *call)
 {
     (void)run;
     return LKS_BOOL(call->self.type == LKS_V_BOOL && call->self.integer == call->variant);
 }
 
-static lks_value test_operator(lks_run *run, const lks_call *call)
+static lks_value test_operator(lks_render *run, const lks_jinja_call *call)
 {
     return lks_value_operate(run, (lks_operator)call->variant, call->self, call->arg[0]);
 }
 
 /* The variant is the remainder, by the argument or by 2. */
-static lks_value test_remainder(lks_run *run, const lks_call *call)
+static lks_value test_remainder(lks_render *run, const lks_jinja_call *call)
 {
     const lks_value divisor = call->arg[0].type == LKS_V_ABSENT ? LKS_INT(2) : call->arg[0];
     const lks_value rest = lks_value_operate(run, LKS_OP_MODULO, call->self, divisor);
@@ -31,7 +31,7 @@ static lks_value test_remainder(lks_run *run, const lks_call *call)
     return LKS_BOOL(lks_value_equal(run, rest, LKS_INT(call->variant)));
 }
 
-static lks_value test_sameas(lks_run *run, const lks_call *call)
+static lks_value test_sameas(lks_render *run, const lks_jinja_call *call)
 {
     const lks_value a = call->self, b = call->arg[0];
 

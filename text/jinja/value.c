@@ -1,17 +1,18 @@
 #include "text/jinja/value.h"
 
-lks_value lks_value_container(lks_run *run, lks_value_type type)
+lks_value lks_value_container(lks_render *run, lks_value_type type)
 {
-    return (lks_value){.type = type, .values = lks_run_alloc(run, 1, sizeof(lks_values))};
+    return (lks_value){.type = type, .values = lks_render_alloc(run, 1, sizeof(lks_values))};
 }
 
-void lks_values_push(lks_run *run, lks_values *values, lks_value item)
+void lks_values_push(lks_render *run, lks_values *values, lks_value item)
 {
-    values->items = lks_run_grow(run, values->items, values->count, &values->capacity, sizeof item);
+    values->items =
+        lks_render_grow(run, values->items, values->count, &values->capacity, sizeof item);
     values->items[values->count++] = item;
 }
 
-lks_value *lks_dict_find(lks_run *run, const lks_values *dict, lks_value key)
+lks_value *lks_dict_find(lks_render *run, const lks_values *dict, lks_value key)
 {
     for (size_t i = 0; i < dict->count; i += 2)
         if (lks_value_equal(run, dict->items[i], key))
@@ -19,7 +20,7 @@ lks_value *lks_dict_find(lks_run *run, const lks_values *dict, lks_value key)
     return NULL;
 }
 
-void lks_dict_set(lks_run *run, lks_values *dict, lks_value key, lks_value value)
+void lks_dict_set(lks_render *run, lks_values *dict, lks_value key, lks_value value)
 {
     lks_value *place = lks_dict_find(run, dict, key);
 
@@ -31,7 +32,7 @@ void lks_dict_set(lks_run *run, lks_values *dict, lks_value key, lks_value value
     }
 }
 
-lks_value lks_dict_pairs(lks_run *run, const lks_values *dict)
+lks_value lks_dict_pairs(lks_render *run, const lks_values *dict)
 {
     const lks_value pairs = lks_value_container(run, LKS_V_LIST);
 
@@ -44,23 +45,23 @@ lks_value lks_dict_pairs(lks_run *run, const lks_values *dict)
     return pairs;
 }
 
-static lks_value container_from_json(lks_run *run, json_t *json)
+static lks_value container_from_json(lks_render *run, json_t *json)
 {
     const lks_value result =
         lks_value_container(run, json_is_array(json) ? LKS_V_LIST : LKS_V_DICT);
 
-    lks_run_enter(run);
+    lks_render_enter(run);
     for (size_t i = 0; i < json_array_size(json); i++)
         lks_values_push(run, result.values, lks_value_from_json(run, json_array_get(json, i)));
     for (void *it = json_object_iter(json); it; it = json_object_iter_next(json, it)) {
         lks_values_push(run, result.values, LKS_STRING(lks_text_of(json_object_iter_key(it))));
         lks_values_push(run, result.values, lks_value_from_json(run, json_object_iter_value(it)));
     }
-    lks_run_leave(run);
+    lks_render_leave(run);
     return result;
 }
 
-lks_value lks_value_from_json(lks_run *run, const json_t *json)
+lks_value lks_value_from_json(lks_render *run, const json_t *json)
 {
     switch (json_typeof(json)) {
     case JSON_OBJECT:
@@ -100,11 +101,11 @@ const char *lks_value_type_name(lks_value value)
     return names[value.type];
 }
 
-void lks_value_refuse(lks_run *run, const char *action, lks_value value)
+void lks_value_refuse(lks_render *run, const char *action, lks_value value)
 {
     if (value.type == LKS_V_UNDEFINED)
-        lks_run_fail(run, LKS_EINVAL, "'%.*s' is undefined", LKS_QUOTE(value.text));
-    lks_run_fail(run, LKS_EINVAL, "cannot %s %s", action, lks_value_type_name(value));
+        lks_render_fail(run, LKS_EINVAL, "'%.*s' is undefined", LKS_QUOTE(value.text));
+    lks_render_fail(run, LKS_EINVAL, "cannot %s %s", action, lks_value_type_name(value));
 }
 
 bool lks_value_true(lks_value value)
@@ -121,7 +122,7 @@ bool lks_value_true(lks_value value)
 }
 
 /* The first index at which two lists differ, or the shorter one's length. */
-static size_t common_start(lks_run *run, const lks_values *a, const lks_values *b)
+static size_t common_start(lks_render *run, const lks_values *a, const lks_values *b)
 {
     size_t i = 0;
 
@@ -130,7 +131,7 @@ static size_t common_start(lks_run *run, const lks_values *a, const lks_values *
     return i;
 }
 
-static bool containers_equal(lks_run *run, lks_value a, lks_value b)
+static bool containers_equal(lks_render *run, lks_value a, lks_value b)
 {
     if (a.values->count != b.values->count)
         return false;
@@ -145,9 +146,9 @@ static bool containers_equal(lks_run *run, lks_value a, lks_value b)
     return true;
 }
 
-bool lks_value_equal(lks_run *run, lks_value a, lks_value b)
+bool lks_value_equal(lks_render *run, lks_value a, lks_value b)
 {
-    lks_run_spend(run, 1);
+    lks_render_spend(run, 1);
     if (lks_value_is(a, LKS_INTEGERS) && lks_value_is(b, LKS_INTEGERS))
         return a.integer == b.integer;
     if (lks_value_is(a, LKS_NUMBERS) && lks_value_is(b, LKS_NUMBERS))
@@ -156,14 +157,14 @@ bool lks_value_equal(lks_run *run, lks_value a, lks_value b)
         return false;
     switch (a.type) {
     case LKS_V_STRING:
-        lks_run_spend(run, a.text.size == b.text.size ? a.text.size / 16 : 0);
+        lks_render_spend(run, a.text.size == b.text.size ? a.text.size / 16 : 0);
         return lks_text_equal(a.text, b.text);
     case LKS_V_LIST:
     case LKS_V_TUPLE:
     case LKS_V_DICT: {
-        lks_run_enter(run);
+        lks_render_enter(run);
         const bool equal = a.values == b.values || containers_equal(run, a, b);
-        lks_run_leave(run);
+        lks_render_leave(run);
         return equal;
     }
     case LKS_V_GENERATOR:
@@ -181,7 +182,7 @@ bool lks_value_equal(lks_run *run, lks_value a, lks_value b)
 
 #define ORDER(a, b) (((a) > (b)) - ((a) < (b)))
 
-int lks_value_order(lks_run *run, lks_value a, lks_value b)
+int lks_value_order(lks_render *run, lks_value a, lks_value b)
 {
     if (lks_value_is(a, LKS_INTEGERS) && lks_value_is(b, LKS_INTEGERS))
         return ORDER(a.integer, b.integer);
@@ -191,7 +192,7 @@ int lks_value_order(lks_run *run, lks_value a, lks_value b)
         const size_t common = LKS_MIN(a.text.size, lks_value_string(run, b).size);
         const int order = memcmp(a.text.data, b.text.data, common);
 
-        lks_run_spend_bytes(run, common);
+        lks_render_spend_bytes(run, common);
         return order ? order : ORDER(a.text.size, b.text.size);
     }
     if (a.type != b.type || !lks_value_is(a, LKS_ARRAYS))
@@ -200,13 +201,13 @@ int lks_value_order(lks_run *run, lks_value a, lks_value b)
     const size_t at = common_start(run, a.values, b.values);
     if (at == a.values->count || at == b.values->count)
         return ORDER(a.values->count, b.values->count);
-    lks_run_enter(run);
+    lks_render_enter(run);
     const int order = lks_value_order(run, a.values->items[at], b.values->items[at]);
-    lks_run_leave(run);
+    lks_render_leave(run);
     return order;
 }
 
-size_t lks_value_length(lks_run *run, lks_value value)
+size_t lks_value_length(lks_render *run, lks_value value)
 {
     size_t length = 0;
 
@@ -218,13 +219,13 @@ size_t lks_value_length(lks_run *run, lks_value value)
         return 0;
     if (value.type != LKS_V_STRING)
         lks_value_refuse(run, "take the length of", value);
-    lks_run_spend_bytes(run, value.text.size);
+    lks_render_spend_bytes(run, value.text.size);
     for (size_t i = 0; i < value.text.size; i++)
         length += (value.text.data[i] & 0xC0) != 0x80;
     return length;
 }
 
-lks_values *lks_value_items(lks_run *run, lks_value value)
+lks_values *lks_value_items(lks_render *run, lks_value value)
 {
     if (lks_value_is(value, LKS_ARRAYS | LKS_TYPE(GENERATOR)))
         return value.values;
@@ -244,27 +245,27 @@ lks_values *lks_value_items(lks_run *run, lks_value value)
     return items;
 }
 
-static void expect(lks_run *run, lks_value value, unsigned types, const char *wanted)
+static void expect(lks_render *run, lks_value value, unsigned types, const char *wanted)
 {
     if (value.type == LKS_V_UNDEFINED)
         lks_value_refuse(run, "use", value);
     if (!lks_value_is(value, types))
-        lks_run_fail(run, LKS_EINVAL, "expected %s, not %s", wanted, lks_value_type_name(value));
+        lks_render_fail(run, LKS_EINVAL, "expected %s, not %s", wanted, lks_value_type_name(value));
 }
 
-int64_t lks_value_integer(lks_run *run, lks_value value)
+int64_t lks_value_integer(lks_render *run, lks_value value)
 {
     expect(run, value, LKS_INTEGERS, "an integer");
     return value.integer;
 }
 
-double lks_value_real(lks_run *run, lks_value value)
+double lks_value_real(lks_render *run, lks_value value)
 {
     expect(run, value, LKS_NUMBERS, "a number");
     return value.type == LKS_V_FLOAT ? value.real : (double)value.integer;
 }
 
-lks_text lks_value_string(lks_run *run, lks_value value)
+lks_text lks_value_string(lks_render *run, lks_value value)
 {
     expect(run, value, LKS_TYPE(STRING), "a string");
     return value.text;

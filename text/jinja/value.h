@@ -84,39 +84,39 @@ static inline lks_value lks_string_like(lks_value source, lks_text text)
 /* ---- value.c ---- */
 
 /* An empty list, tuple, generator, dict or namespace, and the ways to fill one. */
-lks_value lks_value_container(lks_run *run, lks_value_type type);
-void lks_values_push(lks_run *run, lks_values *values, lks_value item);
-void lks_dict_set(lks_run *run, lks_values *dict, lks_value key, lks_value value);
-lks_value *lks_dict_find(lks_run *run, const lks_values *dict, lks_value key); /* or NULL */
+lks_value lks_value_container(lks_render *run, lks_value_type type);
+void lks_values_push(lks_render *run, lks_values *values, lks_value item);
+void lks_dict_set(lks_render *run, lks_values *dict, lks_value key, lks_value value);
+lks_value *lks_dict_find(lks_render *run, const lks_values *dict, lks_value key); /* or NULL */
 
 /* A list of a dict's (key, value) tuples. */
-lks_value lks_dict_pairs(lks_run *run, const lks_values *dict);
+lks_value lks_dict_pairs(lks_render *run, const lks_values *dict);
 
 /* Strings keep pointing into `json`. */
-lks_value lks_value_from_json(lks_run *run, const json_t *json);
+lks_value lks_value_from_json(lks_render *run, const json_t *json);
 
 /* Fails: `action` ("loop over") cannot be done to this value. */
-noreturn void lks_value_refuse(lks_run *run, const char *action, lks_value value);
+noreturn void lks_value_refuse(lks_render *run, const char *action, lks_value value);
 const char *lks_value_type_name(lks_value value);
 
 bool lks_value_true(lks_value value);
-bool lks_value_equal(lks_run *run, lks_value a, lks_value b);
-int lks_value_order(lks_run *run, lks_value a, lks_value b); /* negative, 0 or positive */
-size_t lks_value_length(lks_run *run, lks_value value);
+bool lks_value_equal(lks_render *run, lks_value a, lks_value b);
+int lks_value_order(lks_render *run, lks_value a, lks_value b); /* negative, 0 or positive */
+size_t lks_value_length(lks_render *run, lks_value value);
 
 /* What a loop would visit. Do not change the result. */
-lks_values *lks_value_items(lks_run *run, lks_value value);
+lks_values *lks_value_items(lks_render *run, lks_value value);
 
 /* The value itself, which must have that type. */
-int64_t lks_value_integer(lks_run *run, lks_value value);
-double lks_value_real(lks_run *run, lks_value value);
-lks_text lks_value_string(lks_run *run, lks_value value);
+int64_t lks_value_integer(lks_render *run, lks_value value);
+double lks_value_real(lks_render *run, lks_value value);
+lks_text lks_value_string(lks_render *run, lks_value value);
 
 /* ---- print.c ---- */
 
 /* Python's str() and repr(). */
-lks_text lks_value_print(lks_run *run, lks_value value);
-lks_text lks_value_repr(lks_run *run, lks_value value);
+lks_text lks_value_print(lks_render *run, lks_value value);
+lks_text lks_value_repr(lks_render *run, lks_value value);
 
 /* The arguments of Python's json.dumps(). */
 typedef struct {
@@ -125,12 +125,12 @@ typedef struct {
     bool ensure_ascii, sort_keys;
 } lks_json_style;
 
-lks_text lks_value_to_json(lks_run *run, lks_value value, const lks_json_style *style);
+lks_text lks_value_to_json(lks_render *run, lks_value value, const lks_json_style *style);
 
 /* ---- format.c ---- */
 
 /* format % given, where `format` is a string. */
-lks_value lks_string_percent(lks_run *run, lks_value format, lks_value given);
+lks_value lks_string_percent(lks_render *run, lks_value format, lks_value given);
 
 /* ---- operators.c ---- */
 
@@ -153,21 +153,21 @@ typedef enum {
     LKS_OP_NOT_IN,
 } lks_operator;
 
-lks_value lks_value_operate(lks_run *run, lks_operator op, lks_value a, lks_value b);
+lks_value lks_value_operate(lks_render *run, lks_operator op, lks_value a, lks_value b);
 
 /* As a string that is marked `safe` takes this one in: escaped for HTML, unless it is marked too.
  */
-lks_value lks_string_as_markup(lks_run *run, lks_value string);
+lks_value lks_string_as_markup(lks_render *run, lks_value string);
 
 /* A stable sort of `items` by keys[items->count], into a new list. */
-lks_value lks_values_sort(lks_run *run, const lks_values *items, const lks_value *keys,
+lks_value lks_values_sort(lks_render *run, const lks_values *items, const lks_value *keys,
                           bool reverse);
 
 /* ---- access.c ---- */
 
 /* value.name looks for a method first, and value[key] for an item. */
-lks_value lks_value_attribute(lks_run *run, lks_value value, lks_text name);
-lks_value lks_value_item(lks_run *run, lks_value value, lks_value key);
+lks_value lks_value_attribute(lks_render *run, lks_value value, lks_text name);
+lks_value lks_value_item(lks_render *run, lks_value value, lks_value key);
 
 /* `bounds` holds start, stop and step, each of which may be none. */
-lks_value lks_value_slice(lks_run *run, lks_value value, const lks_value bounds[3]);
+lks_value lks_value_slice(lks_render *run, lks_value value, const lks_value bounds[3]);

@@ -22,14 +22,14 @@ static uint64_t less(uint64_t a, uint64_t b)
     return a > b ? a - b : 0;
 }
 
-static lks_budget measure(const lks_device_context *context, double gpu_fraction)
+static lks_memory_budget measure(const lks_device_context *context, double gpu_fraction)
 {
     const uint64_t sharers = lks_device_context_sharers(context);
     size_t free_bytes, total_bytes;
 
     context->dev->k->memory(context->dev, &free_bytes, &total_bytes);
 
-    lks_budget budget = {
+    lks_memory_budget budget = {
         .context = context, .bytes = free_bytes / sharers, .first_free = free_bytes};
     if (!context->dev->k->host_memory) {
         const uint64_t asked = (uint64_t)(gpu_fraction * (double)total_bytes) / sharers;
@@ -40,7 +40,8 @@ static lks_budget measure(const lks_device_context *context, double gpu_fraction
     return budget;
 }
 
-lks_budget lks_budget_open(const lks_device_context *context, const Lks__Wire__Setup *wire)
+lks_memory_budget lks_memory_budget_open(const lks_device_context *context,
+                                         const Lks__Wire__Setup *wire)
 {
     const uint64_t awaited =
         context->dev->k->host_memory ? 0 : less(wire->earlier_budget_bytes, GPU_MARGIN);
@@ -48,7 +49,7 @@ lks_budget lks_budget_open(const lks_device_context *context, const Lks__Wire__S
     /* Measure after every rank has its context, and before any allocates. */
     lks_device_context_sum(context, 0);
 
-    lks_budget budget = measure(context, wire->gpu_memory_utilization);
+    lks_memory_budget budget = measure(context, wire->gpu_memory_utilization);
     for (int i = 0; i < POLLS && budget.bytes < awaited; i++) {
         usleep(POLL_MICROSECONDS);
         budget = measure(context, wire->gpu_memory_utilization);
@@ -75,7 +76,7 @@ static uint64_t largest_share(lks_device *dev, lks_setup setup, lks_dtype weight
     return most;
 }
 
-static void suggest(const lks_budget *budget, const lks_setup *setup, lks_dtype weight_dtype,
+static void suggest(const lks_memory_budget *budget, const lks_setup *setup, lks_dtype weight_dtype,
                     uint64_t other_bytes, char *remedy, size_t size)
 {
     lks_device *dev = budget->context->dev;
@@ -98,9 +99,9 @@ static void suggest(const lks_budget *budget, const lks_setup *setup, lks_dtype 
                  LKS_MAX_RANKS);
 }
 
-lks_status lks_budget_check(const lks_budget *budget, const lks_setup *setup,
-                            lks_dtype weight_dtype, uint64_t weight_bytes, uint64_t other_bytes,
-                            lks_error *err)
+lks_status lks_memory_budget_check(const lks_memory_budget *budget, const lks_setup *setup,
+                                   lks_dtype weight_dtype, uint64_t weight_bytes,
+                                   uint64_t other_bytes, lks_error *err)
 {
     const uint64_t others = other_bytes + budget->overhead;
     char remedy[128];
@@ -116,8 +117,8 @@ lks_status lks_budget_check(const lks_budget *budget, const lks_setup *setup,
                     lks_gib(budget->bytes), remedy);
 }
 
-uint64_t lks_budget_pages(const lks_budget *budget, const lks_setup *setup, uint64_t page_bytes,
-                          uint64_t allocated, uint64_t reserved)
+uint64_t lks_memory_budget_pages(const lks_memory_budget *budget, const lks_setup *setup,
+                                 uint64_t page_bytes, uint64_t allocated, uint64_t reserved)
 {
     lks_device *dev = budget->context->dev;
     const uint64_t all_allocated = lks_device_context_sum(budget->context, allocated);

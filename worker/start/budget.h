@@ -14,18 +14,19 @@ typedef struct {
     uint64_t bytes;
     uint64_t overhead;   /* of those, taken before this rank allocated anything */
     uint64_t first_free; /* on the whole device, at that moment */
-} lks_budget;
+} lks_memory_budget;
 
 /* All ranks call it together, before they allocate. */
-lks_budget lks_budget_open(const lks_device_context *context, const Lks__Wire__Setup *wire);
+lks_memory_budget lks_memory_budget_open(const lks_device_context *context,
+                                         const Lks__Wire__Setup *wire);
 
 /* Fails with the figures and the remedy unless these leave room for a page. `other_bytes` includes
  * the workspace. */
-lks_status lks_budget_check(const lks_budget *budget, const lks_setup *setup,
-                            lks_dtype weight_dtype, uint64_t weight_bytes, uint64_t other_bytes,
-                            lks_error *err);
+lks_status lks_memory_budget_check(const lks_memory_budget *budget, const lks_setup *setup,
+                                   lks_dtype weight_dtype, uint64_t weight_bytes,
+                                   uint64_t other_bytes, lks_error *err);
 
 /* All ranks call it together, once each holds `allocated` bytes and its libraries have taken what
  * they will. `reserved` bytes are kept back. */
-uint64_t lks_budget_pages(const lks_budget *budget, const lks_setup *setup, uint64_t page_bytes,
-                          uint64_t allocated, uint64_t reserved);
+uint64_t lks_memory_budget_pages(const lks_memory_budget *budget, const lks_setup *setup,
+                                 uint64_t page_bytes, uint64_t allocated, uint64_t reserved);

@@ -1,0 +1,448 @@
+/* The part of arguments.h that lists every flag, and says where its value goes. */
+#include <ctype.h>
+#include <string.h>
+
+#include "base/bounds.h"
+#include "cli/arguments.h"
+#include "cli/flags/vllm/vllm.h"
+#include "coordinator/scheduler/scheduler.h"
+#include "text/detokenizer.h"
+#include "text/utf8.h"
+
+static lks_status set_dummy(const lks_flag *flag, const char *text, void *field, lks_error *err)
+{
+    /* vLLM has other readers for the same files. */
+    if (!lks_is_choice("hf|fastsafetensors|instanttensor|runai_streamer", text))
+        LKS_TRY(lks_set_choice(flag, text, &text, err));
+    *(bool *)field = strcmp(text, "dummy") == 0;
+    return LKS_OK;
+}
+
+static lks_status set_processed(const lks_flag *flag, const char *text, void *field, lks_error *err)
+{
+    LKS_TRY(lks_set_choice(flag, text, &text, err));
+    *(bool *)field = strcmp(text, "processed_logprobs") == 0;
+    return LKS_OK;
+}
+
+static lks_status set_external(const lks_flag *flag, const char *text, void *field, lks_error *err)
+{
+    LKS_TRY(lks_set_choice(flag, text, &text, err));
+    *(bool *)field = strcmp(text, "external") == 0;
+    return LKS_OK;
+}
+
+/* vLLM's auto, or -1, is what Lockstep does without the flag. */
+static lks_status set_context(const lks_flag *flag, const char *text, void *field, lks_error *err)
+{
+    if (strcasecmp(text, "auto") != 0 && strcmp(text, "-1") != 0)
+        return lks_set_count(flag, text, field, err);
+    *(int *)field = 0;
+    return LKS_OK;
+}
+
+lks_status lks_add_name(const lks_flag *flag, const char *text, void *field, lks_error *err)
+{
+    lks_names *names = field;
+
+    if (names->count == LKS_MAX_NAMES)
+        return lks_fail(err, LKS_EINVAL, "the limit is %d values", LKS_MAX_NAMES);
+    if (lks_utf8_valid(text, strlen(text)) < strlen(text))
+        return lks_fail(err, LKS_EINVAL, "the value is not valid UTF-8");
+    if (strpbrk(text, "\r\n")) /* as a key from a file may, which no client could then send */
+        return lks_fail(err, LKS_EINVAL, "the value holds a line break");
+    return lks_set_text(flag, text, &names->items[names->count++], err);
+}
+
+static lks_status set_log_level(const lks_flag *flag, const char *text, void *field, lks_error *err)
+{
+    lks_log_level level = LKS_LOG_DEBUG;
+    char name[32] = "";
+
+    for (size_t i = 0; i < sizeof name - 1 && text[i]; i++) /* vLLM's are in capitals. */
+        name[i] = (char)tolower((unsigned char)text[i]);
+    LKS_TRY(lks_set_choice(flag, strcmp(name, "critical") == 0 ? "error" : name, &text, err));
+    for (const char *c = flag->value; c < strstr(flag->value, text); c++)
+        level += *c == '|';
+    *(lks_log_level *)field = level;
+    return LKS_OK;
+}
+
+static lks_status set_seed(const lks_flag *flag, const char *text, void *field, lks_error *err)
+{
+    (void)flag;
+    if (!lks_parse_size(text, field) || *(int64_t *)field > UINT32_MAX)
+        return lks_fail(err, LKS_EINVAL, "'%.100s' is not a whole number from 0 to %u", text,
+                        UINT32_MAX);
+    return LKS_OK;
+}
+
+static lks_status add_size(const lks_flag *flag, const char *text, lks_verify_options *verify,
+                           lks_error *err)
+{
+    int size;
+
+    LKS_TRY(lks_set_count(flag, text, &size, err));
+    for (int i = 0; i < verify->n_sizes; i++) {
+        if (verify->sizes[i] == size)
+            return lks_fail(err, LKS_EINVAL, "%d is listed twice", size);
+    }
+    verify->sizes[verify->n_sizes++] = size;
+    return LKS_OK;
+}
+
+static lks_status set_sizes(const lks_flag *flag, const char *text, void *field, lks_error *err)
+{
+    lks_verify_options *verify = field;
+    char *list = lks_strdup(text);
+    lks_status rc = LKS_OK;
+
+    verify->n_sizes = 0;
+    for (char *rest = list; rest && rc == LKS_OK;)
+        rc = add_size(flag, strsep(&rest, ","), verify, err);
+    free(list);
+    return rc;
+}
+
+static lks_status set_rate(const lks_flag *flag, const char *text, void *field, lks_error *err)
+{
+    char *end;
+    const double rate = strtod(text, &end);
+
+    (void)flag;
+    if (*end || !(rate > 0))
+        return lks_fail(err, LKS_EINVAL, "'%.100s' is not a number above 0, or inf", text);
+    *(double *)field = rate;
+    return LKS_OK;
+}
+
+static lks_status add_field(const lks_flag *flag, const char *text, void *field, lks_error *err)
+{
+    (void)err;
+    LKS_PUSH((lks_field_list *)field, (lks_field_setting){flag->name, text});
+    return LKS_OK;
+}
+
+enum {
+    GENERATE = 1 << LKS_GENERATE,
+    CHAT = 1 << LKS_CHAT,
+    SERVE = 1 << LKS_SERVE,
+    VERIFY = 1 << LKS_VERIFY,
+    BENCH = 1 << LKS_BENCH,
+    DOCTOR = 1 << LKS_DOCTOR,
+    WORKER = 1 << LKS_WORKER,
+    MODELS = LKS_MODEL_COMMANDS,
+    ALL = 1 << LKS_NO_COMMAND | MODELS | DOCTOR | 1 << LKS_KEYGEN | WORKER,
+};
+
+#define AT(member) offsetof(lks_arguments, member)
+
+/* The request fields, which the coordinator lists, follow this section. */
+static const char input_section[] = "Input and output";
+
+/* name, alias, value, setter, field, most, commands, section, help */
+static const lks_flag table[] = {
+    {"input", NULL, "FILE", lks_set_text, AT(generate.input), 0, GENERATE, input_section,
+     "read requests as JSON lines; - is standard input"},
+    {"output", NULL, "FILE", lks_set_text, AT(generate.output), 0, GENERATE, input_section,
+     "write results as JSON lines; - is standard output"},
+    {"overwrite", NULL, NULL, lks_set_switch, AT(generate.overwrite), 0, GENERATE, input_section,
+     "replace an --output that already holds something"},
+    {"resume", NULL, NULL, lks_set_switch, AT(generate.resume), 0, GENERATE, input_section,
+     "go on with the --output of a run that was interrupted"},
+    {"allow-mixed-fingerprints", NULL, NULL, lks_set_switch, AT(generate.allow_mixed_fingerprints),
+     0, GENERATE, input_section, "let --resume keep the results of another model or release"},
+    {"shutdown-timeout", NULL, "SECONDS", lks_set_number, AT(generate.shutdown_timeout), 0,
+     GENERATE, input_section, "for a batch's open requests to finish after SIGTERM (default: 25)"},
+    {"chat", NULL, NULL, lks_set_switch, AT(generate.chat), 0, GENERATE, input_section,
+     "put each text prompt through the chat template, as a user's message"},
+    {"system-prompt", NULL, "TEXT", lks_set_text, AT(generate.system_prompt), 0, GENERATE | CHAT,
+     input_section, "the chat's first message, from the system"},
+
+    {"config", NULL, "FILE", lks_set_text, AT(config), 0, SERVE, "Server",
+     "read options from this YAML file, in lines such as 'port: 8000'"},
+    {"host", NULL, "HOST", lks_set_text, AT(serve.host), 0, SERVE, "Server",
+     "where to listen for HTTP (default: 127.0.0.1); 0.0.0.0 is everywhere"},
+    {"port", NULL, "PORT", lks_set_number, AT(serve.port), UINT16_MAX, SERVE, "Server",
+     "the HTTP port (default: 8000); 0 takes a free one"},
+    {"uds", NULL, "PATH", lks_set_text, AT(serve.uds), 0, SERVE, "Server",
+     "serve HTTP on a Unix socket instead"},
+    {"grpc", NULL, "ADDRESS", lks_set_text, AT(serve.grpc), 0, SERVE, "Server",
+     "also serve gRPC, at HOST:PORT or unix:PATH"},
+    {"scheduler", NULL, "builtin|external", set_external, AT(serve.external_scheduler), 0, SERVE,
+     "Server", "external leaves the steps to a client of --grpc"},
+    {"served-model-name", NULL, "NAME ...", lks_add_name, AT(serve.served_model_names), 0, SERVE,
+     "Server", "what clients call the model (default: MODEL)"},
+    {"api-key", NULL, "KEY ...", lks_add_name, AT(serve.api_keys), 0, SERVE, "Server",
+     "require one of these as a bearer token"},
+    {"cors-origin", NULL, "ORIGIN ...", lks_add_name, AT(serve.allowed_origins), 0, SERVE, "Server",
+     "let web pages from these origins call the API; * is any"},
+    {"seed", NULL, "N", set_seed, AT(seed), 0, SERVE, "Server",
+     "derive from N the seeds of requests that give none (default: random)"},
+    {"enable-log-requests", NULL, NULL, lks_set_opposite, AT(serve.no_request_log), 0, SERVE,
+     "Server", "do not log a line for each request"},
+    {"return-tokens-as-token-ids", NULL, NULL, lks_set_switch, AT(serve.tokens_as_ids), 0, SERVE,
+     "Server", "write tokens in log-probabilities as token_id:13"},
+    {"enable-force-include-usage", NULL, NULL, lks_set_switch, AT(serve.force_include_usage), 0,
+     SERVE, "Server", "put usage in every event of every stream"},
+
+    {"max-body-bytes", NULL, "N", lks_set_count, AT(serve.max_body_bytes), 0, SERVE, "Limits",
+     "in one request (default: 16M)"},
+    {"max-total-body-bytes", NULL, "N", lks_set_count, AT(serve.max_total_body_bytes), 0, SERVE,
+     "Limits", "in all open requests (default: 1024M)"},
+    {"max-json-depth", NULL, "N", lks_set_count, AT(serve.max_json_depth), 1024, SERVE, "Limits",
+     "of lists and objects in a request (default: 64)"},
+    {"max-n", NULL, "N", lks_set_count, AT(serve.max_n), LKS_MAX_CHOICES, SERVE, "Limits",
+     "choices for one prompt (default: 128)"},
+    {"max-prompts", NULL, "N", lks_set_count, AT(serve.max_prompts), 0, SERVE, "Limits",
+     "in one request (default: 2048)"},
+    {"max-stop-strings", NULL, "N", lks_set_count, AT(serve.max_stop_strings), LKS_MAX_STOP_STRINGS,
+     SERVE, "Limits", "in one request (default and most: 64)"},
+    {"max-waiting", NULL, "N", lks_set_count, AT(serve.max_waiting), 0, SERVE, "Limits",
+     "sequences in the queue; further requests get a 429 (default: 16384)"},
+    {"max-connections", NULL, "N", lks_set_count, AT(serve.max_connections), 0, SERVE, "Limits",
+     "over HTTP (default: 16384)"},
+    {"max-unsent-bytes", NULL, "N", lks_set_count, AT(serve.max_unsent_bytes), 0, SERVE, "Limits",
+     "held for one reply (default: 256M)"},
+    {"max-total-unsent-bytes", NULL, "N", lks_set_count, AT(serve.max_total_unsent_bytes), 0, SERVE,
+     "Limits", "held for all replies (default: 512M)"},
+    {"grpc-max-message-bytes", NULL, "N", lks_set_count, AT(serve.grpc_max_message_bytes), 0, SERVE,
+     "Limits", "in one gRPC message (default: 64M)"},
+    {"idle-timeout", NULL, "SECONDS", lks_set_count, AT(serve.idle_timeout), 0, SERVE, "Limits",
+     "for a connection with no request (default: 120)"},
+    {"read-timeout", NULL, "SECONDS", lks_set_count, AT(serve.read_timeout), 0, SERVE, "Limits",
+     "for a whole request to arrive (default: 60)"},
+    {"write-timeout", NULL, "SECONDS", lks_set_count, AT(serve.write_timeout), 0, SERVE, "Limits",
+     "for a client that reads nothing (default: 60)"},
+    {"shutdown-timeout", NULL, "SECONDS", lks_set_number, AT(serve.shutdown_timeout), 0, SERVE,
+     "Limits", "for open requests to finish after SIGTERM or Ctrl-C (default: 25)"},
+
+    {"tensor-parallel-size", "tp", "N,N,...", set_sizes, AT(verify), LKS_MAX_RANKS, VERIFY,
+     "Checks", "the numbers of ranks to compare (default: those that suit this machine)"},
+    {"quick", NULL, NULL, lks_set_switch, AT(verify.quick), 0, VERIFY, "Checks",
+     "keep to about 100 steps, for many ranks on one GPU; speculation is left out unless asked "
+     "for"},
+
+    {"tensor-parallel-size", "tp", "N", lks_set_count, AT(options.tensor_parallel_size),
+     LKS_MAX_RANKS, DOCTOR, "Checks", "the ranks to try (default: one for each GPU, 2 on the CPU)"},
+    {"timeout", NULL, "SECONDS", lks_set_count, AT(doctor.timeout), 1 << 20, DOCTOR, "Checks",
+     "for each check that could hang (default: 60)"},
+
+    {"rows", NULL, "LIST", lks_set_text, AT(bench.rows), 0, BENCH, "Measurements",
+     "the steps to time, such as decode:8x1024,prefill:512, or just decode"},
+    {"workload", NULL, "FILE", lks_set_text, AT(bench.workload), 0, BENCH, "Measurements",
+     "time a whole workload, a TSV file of prompt and output lengths"},
+    {"breakdown", NULL, NULL, lks_set_switch, AT(bench.breakdown), 0, BENCH, "Measurements",
+     "also show the time of each operation"},
+    {"share-of-ranks", NULL, "N", lks_set_count, AT(options.share_of_ranks), LKS_MAX_RANKS, BENCH,
+     "Measurements", "time one rank's share of N ranks' work, without the collectives"},
+    {"output", NULL, "FILE", lks_set_text, AT(bench.output), 0, BENCH, "Measurements",
+     "also write the figures as JSON"},
+    {"overwrite", NULL, NULL, lks_set_switch, AT(bench.overwrite), 0, BENCH, "Measurements",
+     "replace an --output that already holds something"},
+
+    {"url", NULL, "URL", lks_set_text, AT(bench.url), 0, BENCH, LKS_REMOTE_SECTION,
+     "send --workload or --dataset-path to this OpenAI server"},
+    {"dataset-path", NULL, "FILE", lks_set_text, AT(bench.dataset_path), 0, BENCH,
+     LKS_REMOTE_SECTION, "conversations in ShareGPT's JSON"},
+    {"num-prompts", NULL, "N", lks_set_count, AT(bench.num_prompts), 1 << 20, BENCH,
+     LKS_REMOTE_SECTION, "send the first N (default: all of a workload, 1000 conversations)"},
+    {"request-rate", NULL, "R", set_rate, AT(bench.request_rate), 0, BENCH, LKS_REMOTE_SECTION,
+     "requests a second, at random times (default: inf, all at once)"},
+    {"max-concurrency", NULL, "N", lks_set_count, AT(bench.max_concurrency), 0, BENCH,
+     LKS_REMOTE_SECTION, "the most requests open at once (default: no limit)"},
+    {"seed", NULL, "N", lks_set_number, AT(bench.seed), 0, BENCH, LKS_REMOTE_SECTION,
+     "for those times, and for a workload's tokens (default: 0)"},
+    {"ignore-eos", NULL, NULL, lks_set_switch, AT(bench.ignore_eos), 0, BENCH, LKS_REMOTE_SECTION,
+     "make each reply as long as the conversation's; a workload always does"},
+    {"random-prefix-len", NULL, "N", lks_set_number, AT(bench.random_prefix_len), 0, BENCH,
+     LKS_REMOTE_SECTION, "put the same N tokens before each prompt of a workload"},
+    {"extra-body", NULL, "JSON", lks_set_text, AT(bench.extra_body), 0, BENCH, LKS_REMOTE_SECTION,
+     "more fields for each request, such as n or temperature"},
+    {"served-model-name", NULL, "NAME", lks_set_text, AT(bench.served_model_name), 0, BENCH,
+     LKS_REMOTE_SECTION, "the model to ask for (default: the first that the server lists)"},
+    {"api-key", NULL, "KEY", lks_set_text, AT(bench.api_key), 0, BENCH, LKS_REMOTE_SECTION,
+     "the server's key (default: OPENAI_API_KEY)"},
+    {"request-timeout", NULL, "SECONDS", lks_set_count, AT(bench.request_timeout), 1 << 20, BENCH,
+     LKS_REMOTE_SECTION, "a request that takes longer fails (default: 6 hours)"},
+
+    {"coordinator", NULL, "ADDRESS", lks_set_text, AT(launch.coordinator), 0, WORKER, "Connection",
+     "where the coordinator listens, as HOST:PORT"},
+    {"worker-key-file", NULL, "FILE", lks_set_text, AT(launch.key_file), 0, WORKER, "Connection",
+     "the coordinator's key"},
+    {"heartbeat-timeout", NULL, "SECONDS", lks_set_count, AT(launch.heartbeat_timeout), 3600,
+     WORKER, "Connection", "exit when the coordinator is silent for this long (default: 10)"},
+    {"worker-start-timeout", NULL, "SECONDS", lks_set_count, AT(launch.start_timeout), 1 << 20,
+     WORKER, "Connection",
+     "for the coordinator to listen, and then the ranks to join (default: none, and 120)"},
+    {"group", NULL, "N", lks_set_count, AT(launch.ticket), 0, WORKER, "Connection",
+     "set by a coordinator that starts its own workers"},
+    {"model", NULL, "FOLDER", lks_set_text, AT(launch.model_dir), 0, WORKER, "Model",
+     "the model on this host (default: at the coordinator's path)"},
+    {"draft-model", NULL, "FOLDER", lks_set_text, AT(launch.draft_dir), 0, WORKER, "Model",
+     "the draft model on this host (default: at the coordinator's path)"},
+
+    {"model", NULL, "MODEL", lks_set_text, AT(options.model), 0, MODELS, "Model",
+     "another way to give MODEL"},
+    {"revision", NULL, "REVISION", lks_set_text, AT(options.revision), 0, MODELS, "Model",
+     "a branch, tag or commit on the hub (default: main)"},
+    {"tokenizer", NULL, "MODEL", lks_set_text, AT(options.tokenizer), 0, MODELS, "Model",
+     "take the tokenizer and the chat template from this folder or hub name"},
+    {"tokenizer-revision", NULL, "REVISION", lks_set_text, AT(options.tokenizer_revision), 0,
+     MODELS, "Model", "its branch, tag or commit on the hub"},
+    {"hf-overrides", NULL, "JSON", lks_set_text, AT(options.hf_overrides), 0, MODELS, "Model",
+     "fields that replace those of config.json"},
+    {"generation-config", NULL, "SOURCE", lks_set_text, AT(options.generation_config), 0, MODELS,
+     "Model",
+     "where the sampling defaults come from: auto (default) for the model, vllm for none, or a "
+     "folder with a generation_config.json"},
+    {"override-generation-config", NULL, "JSON", lks_set_text, AT(options.generation_overrides), 0,
+     MODELS, "Model", "fields that replace those of generation_config.json"},
+    {"download-dir", NULL, "FOLDER", lks_set_text, AT(options.download_dir), 0, MODELS, "Model",
+     "where downloads go (default: the Hugging Face cache)"},
+    {"dtype", NULL, "auto|bfloat16|float16|float32|half|float", lks_set_choice, AT(options.dtype),
+     0, MODELS, "Model",
+     "the type of activations and the KV cache (auto: on CUDA the checkpoint's, but bfloat16 for "
+     "float32; on the CPU float32)"},
+    {"load-format", NULL, "auto|safetensors|dummy", set_dummy, AT(options.dummy_weights), 0, MODELS,
+     "Model", "dummy makes up the weights, for timing"},
+    {"skip-tokenizer-init", NULL, NULL, lks_set_switch, AT(options.skip_tokenizer_init), 0, MODELS,
+     "Model", "load no tokenizer: token ids in, token ids out"},
+    {"chat-template", NULL, "FILE", lks_set_text, AT(options.chat_template), 0,
+     GENERATE | CHAT | SERVE, "Model", "a Jinja template, or its text, in place of the model's"},
+    {"chat-template-date", NULL, "YYYY-MM-DD", lks_set_text, AT(options.chat_template_date), 0,
+     GENERATE | CHAT | SERVE, "Model", "the date that the chat template sees (default: today)"},
+    {"default-chat-template-kwargs", NULL, "JSON", lks_set_text, AT(options.chat_template_kwargs),
+     0, GENERATE | CHAT | SERVE, "Model",
+     "variables for the chat template, which a request's chat_template_kwargs override"},
+    {"logprobs-mode", NULL, "raw_logprobs|processed_logprobs", set_processed,
+     AT(options.processed_logprobs), 0, GENERATE | SERVE, "Model",
+     "report the model's distribution (default), or the one that was sampled from, after "
+     "penalties, temperature and filters"},
+    {"max-model-len", NULL, "N", set_context, AT(options.max_model_len), 0, MODELS, "Model",
+     "the most tokens in a prompt and its output together (default: auto, which is the model's, "
+     "or as many as the cache holds)"},
+
+    {"tensor-parallel-size", "tp", "N", lks_set_count, AT(options.tensor_parallel_size),
+     LKS_MAX_RANKS, GENERATE | CHAT | SERVE | BENCH, "Devices",
+     "split the model over N ranks, 1 to 8 (default: 1)"},
+    {"device", NULL, "auto|cpu|cuda", lks_set_choice, AT(device), 0, MODELS | DOCTOR, "Devices",
+     "auto is CUDA if a GPU is visible, else the CPU"},
+    {"threads", NULL, "N", lks_set_count, AT(options.threads), 0, MODELS, "Devices",
+     "CPU threads for each rank (default: an equal share of the cores)"},
+    {"gpu-memory-utilization", NULL, "FRACTION", lks_set_fraction,
+     AT(options.gpu_memory_utilization), 0, MODELS, "Devices",
+     "the share of each GPU's memory to use (default: 0.9)"},
+    {"share-gpu", NULL, NULL, lks_set_switch, AT(options.share_gpu), 0, MODELS | DOCTOR, "Devices",
+     "put every rank on one GPU; slow, and meant for tests"},
+    {"enforce-eager", NULL, NULL, lks_set_switch, AT(options.enforce_eager), 0, MODELS, "Devices",
+     "use no CUDA graphs"},
+    {"portable-kernels", NULL, NULL, lks_set_switch, AT(options.portable_kernels), 0, MODELS,
+     "Devices", "use no AVX2 or Hopper kernels; the bits are the same"},
+
+    {"hostfile", NULL, "FILE", lks_set_text, AT(launch.hostfile), 0, MODELS, "Workers",
+     "start the workers on these hosts: lines such as 'node1 slots=4'"},
+    {"mpirun-args", NULL, "ARGS", lks_set_text, AT(launch.mpirun_args), 0, MODELS, "Workers",
+     "further options for mpirun, in one pair of quotes"},
+    {"workers", NULL, "spawn|external", set_external, AT(launch.external), 0, MODELS & ~VERIFY,
+     "Workers", "external waits for workers that you start with mpirun"},
+    {"coordinator", NULL, "HOST:PORT", lks_set_text, AT(launch.coordinator), 0, MODELS, "Workers",
+     "where to listen for workers on other hosts (default: a free port on every interface)"},
+    {"worker-key-file", NULL, "FILE", lks_set_text, AT(launch.key_file), 0, MODELS, "Workers",
+     "reach the workers over TCP, with this key from 'lockstep keygen'"},
+    {"heartbeat-timeout", NULL, "SECONDS", lks_set_count, AT(launch.heartbeat_timeout), 3600,
+     MODELS, "Workers", "a worker that is frozen or cut off for this long is lost (default: 10)"},
+    {"worker-start-timeout", NULL, "SECONDS", lks_set_count, AT(launch.start_timeout), 1 << 20,
+     MODELS, "Workers", "for every worker to connect (default: 120, and none for external ones)"},
+
+    {"max-num-seqs", NULL, "N", lks_set_count, AT(options.max_num_seqs), 0, MODELS, "Scheduling",
+     "the most sequences that run at once (default: 1024 on CUDA, 64 on the CPU)"},
+    {"max-num-batched-tokens", NULL, "N", lks_set_count, AT(options.max_num_batched_tokens), 0,
+     MODELS, "Scheduling", "the most tokens in one step (default: 8192 on CUDA, 512 on the CPU)"},
+    {"block-size", NULL, "N", lks_set_count, AT(options.block_size), LKS_MAX_PAGE_SIZE, MODELS,
+     "Scheduling", "tokens in a page of the KV cache, a power of two (default: 16)"},
+    {"num-gpu-blocks-override", NULL, "N", lks_set_count, AT(options.num_gpu_blocks_override), 0,
+     MODELS, "Scheduling", "pages in the KV cache, on the CPU too (default: by free memory)"},
+    {"enable-prefix-caching", NULL, NULL, lks_set_opposite, AT(options.no_prefix_caching), 0,
+     MODELS, "Scheduling", "do not reuse the pages of earlier prompts"},
+
+    {"draft-model", NULL, "MODEL", lks_set_text, AT(options.draft_model), 0, MODELS, "Speculation",
+     "a small model with the same vocabulary guesses the next tokens"},
+    {"draft-revision", NULL, "REVISION", lks_set_text, AT(options.draft_revision), 0, MODELS,
+     "Speculation", "its branch, tag or commit on the hub (default: main)"},
+    {"ngram", NULL, NULL, lks_set_switch, AT(options.ngram), 0, MODELS, "Speculation",
+     "guess them from the sequence's own earlier tokens instead"},
+    {"num-speculative-tokens", NULL, "N", lks_set_count, AT(options.num_speculative_tokens),
+     LKS_MAX_DRAFTS, MODELS, "Speculation", "the most guesses in a step, 1 to 8 (default: 4)"},
+    {"accept", NULL, "match|rejection", lks_set_choice, AT(options.accept), 0, MODELS,
+     "Speculation",
+     "match (default) keeps the output's bits; rejection keeps only its distribution, and accepts "
+     "a little more"},
+    {"fixed-speculation", NULL, NULL, lks_set_switch, AT(options.fixed_speculation), 0, MODELS,
+     "Speculation", "make every guess, even while that is slower than making none"},
+    {"speculative-config", "sc", "JSON", lks_set_speculative_config, 0, 0, MODELS, "Speculation",
+     "the same in vLLM's form, with the method ngram or draft_model"},
+
+    {"max-restarts", NULL, "N", lks_set_number, AT(options.max_restarts), 0,
+     GENERATE | CHAT | SERVE, "Faults",
+     "restart failed workers at most N times in 10 minutes (default: 10)"},
+    {"step-timeout", NULL, "SECONDS", lks_set_count, AT(options.step_timeout), 0, MODELS, "Faults",
+     "a step that takes longer is a fault (default: 120 on CUDA, 3600 on the CPU)"},
+    {"startup-timeout", NULL, "SECONDS", lks_set_count, AT(options.startup_timeout), 0, MODELS,
+     "Faults",
+     "the same for each stage of the workers' start (default: 180 to connect, 3600 to load)"},
+
+    {"log-level", NULL, "debug|info|warning|error", set_log_level, AT(log_level), 0,
+     MODELS | DOCTOR | WORKER, "General", "what to report on standard error (default: info)"},
+    {"help", "h", NULL, lks_set_switch, AT(help), 0, ALL, "General", "show this help"},
+    {"version", "V", NULL, lks_set_switch, AT(version), 0, ALL, "General",
+     "show the version and the build"},
+};
+
+/* A chat shows one answer's text, and nothing else. */
+static bool suits_chat(const char *field)
+{
+    static const char *const unsuited[] = {"n",
+                                           "echo",
+                                           "logprobs",
+                                           "prompt_logprobs",
+                                           "priority",
+                                           "cache_salt",
+                                           "add_generation_prompt",
+                                           "continue_final_message"};
+
+    for (size_t i = 0; i < LKS_COUNT(unsuited); i++) {
+        if (strcmp(field, unsuited[i]) == 0)
+            return false;
+    }
+    return true;
+}
+
+static void add_request_flags(lks_command command, lks_flag_list *flags)
+{
+    const char *section = command == LKS_CHAT ? "Request (for each answer)"
+                                              : "Request (with --input, the default for each line)";
+    lks_request_flag field;
+
+    for (size_t i = 0; lks_request_flag_at(i, &field); i++) {
+        if (command == LKS_CHAT && strcmp(field.name, "max_tokens") == 0)
+            field.help = "most tokens to generate (default: to the context's end)";
+        if (command != LKS_CHAT || suits_chat(field.name))
+            LKS_PUSH(flags, (lks_flag){field.name, NULL, field.value, add_field, AT(fields), 0,
+                                       1U << command, section, field.help});
+    }
+}
+
+lks_flag_list lks_command_flags(lks_command command)
+{
+    lks_flag_list flags = {0};
+
+    for (size_t i = 0; i < LKS_COUNT(table); i++) {
+        if (!(table[i].commands & 1U << command))
+            continue;
+        LKS_PUSH(&flags, table[i]);
+        if (table[i].section == input_section && table[i + 1].section != input_section)
+            add_request_flags(command, &flags);
+    }
+    return flags;
+}

@@ -1,0 +1,86 @@
+/* The part of vllm.h that turns --speculative-config into Lockstep's own options. */
+#include <jansson.h>
+#include <string.h>
+
+#include "base/bounds.h"
+#include "base/buf.h"
+#include "cli/flags/vllm/vllm.h"
+
+static const char ngram_names[] = "ngram|[ngram]|ngram_gpu";
+
+/* These steer only which tokens are guessed, and how fast. The output is the same. */
+static const char idle_keys[] =
+    "prompt_lookup_min|prompt_lookup_max|draft_tensor_parallel_size|max_model_len|enforce_eager|"
+    "attention_backend|code_revision|disable_padded_drafter_batch|disable_by_batch_size|"
+    "num_speculative_tokens_per_batch_size|use_local_argmax_reduction|draft_sample_method";
+
+lks_status lks_set_spec_method(const lks_flag *flag, const char *text, void *field, lks_error *err)
+{
+    lks_arguments *arguments = field;
+
+    (void)flag;
+    arguments->options.ngram = lks_is_choice(ngram_names, text);
+    arguments->needs_draft_model = strcmp(text, "draft_model") == 0;
+    if (arguments->options.ngram || arguments->needs_draft_model)
+        return LKS_OK;
+    return lks_fail(err, LKS_EUNSUPPORTED, "'%.100s' is not supported; use ngram or draft_model",
+                    text);
+}
+
+lks_status lks_set_spec_model(const lks_flag *flag, const char *text, void *field, lks_error *err)
+{
+    lks_options *options = &((lks_arguments *)field)->options;
+
+    if (!lks_is_choice(ngram_names, text))
+        return lks_set_text(flag, text, &options->draft_model, err);
+    options->ngram = true;
+    return LKS_OK;
+}
+
+static lks_status set_key(lks_arguments *arguments, const char *key, const json_t *value,
+                          lks_error *err)
+{
+    const lks_flag drafts = {.most = LKS_MAX_DRAFTS};
+    lks_options *options = &arguments->options;
+    const char *text = lks_words_keep(&arguments->kept, json_is_string(value)
+                                                            ? lks_strdup(json_string_value(value))
+                                                            : json_dumps(value, JSON_ENCODE_ANY));
+
+    if (json_is_null(value) || lks_is_choice(idle_keys, key))
+        return LKS_OK;
+    if (strcmp(key, "method") == 0)
+        return lks_set_spec_method(NULL, text, arguments, err);
+    if (strcmp(key, "model") == 0)
+        return lks_set_spec_model(NULL, text, arguments, err);
+    if (strcmp(key, "revision") == 0)
+        return lks_set_text(NULL, text, &options->draft_revision, err);
+    if (strcmp(key, "num_speculative_tokens") == 0)
+        return lks_set_count(&drafts, text, &options->num_speculative_tokens, err);
+    if (strcmp(key, "rejection_sample_method") == 0 && strcmp(text, "standard") == 0)
+        return LKS_OK;
+    return lks_fail(err, LKS_EUNSUPPORTED, "not supported; leave it out");
+}
+
+lks_status lks_set_speculative_config(const lks_flag *flag, const char *text, void *field,
+                                      lks_error *err)
+{
+    json_error_t syntax;
+    json_t *config = json_loads(text, JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, &syntax), *value;
+    lks_buf refused = {0};
+    const char *key;
+
+    (void)flag;
+    if (!json_is_object(config))
+        lks_buf_printf(&refused, "'%.100s' is not a JSON object%s%s", text, config ? "" : ": ",
+                       config ? "" : syntax.text);
+    json_object_foreach (config, key, value) {
+        if (set_key(field, key, value, err) != LKS_OK)
+            lks_buf_printf(&refused, "%s%.100s: %s", refused.size ? ". " : "", key, err->message);
+    }
+
+    const lks_status rc = refused.size ? lks_fail(err, LKS_EINVAL, "%s", refused.data) : LKS_OK;
+
+    lks_buf_free(&refused);
+    json_decref(config);
+    return rc;
+}

@@ -1,0 +1,73 @@
+#include "cli/generate/settings.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <xxhash.h>
+
+#include "base/half.h"
+
+static uint64_t hash_pair(int32_t token, float value)
+{
+    const uint32_t pair[] = {(uint32_t)token, lks_float_bits(value)};
+
+    return XXH3_64bits(pair, sizeof pair);
+}
+
+/* The two below are sums, as the order of their items means nothing. */
+
+static uint64_t hash_stop_ids(const lks_sampling *s)
+{
+    uint64_t sum = 0;
+
+    for (size_t i = 0; i < s->n_stop_token_ids; i++)
+        sum += hash_pair(s->stop_token_ids[i], 0);
+    return sum;
+}
+
+static uint64_t hash_biases(const lks_sampling *s)
+{
+    uint64_t sum = 0;
+
+    for (size_t i = 0; i < s->n_logit_bias; i++)
+        sum += hash_pair(s->logit_bias[i].token, s->logit_bias[i].bias);
+    return sum;
+}
+
+static uint64_t hash_stops(const lks_request *request)
+{
+    uint64_t hash = 0;
+
+    for (size_t i = 0; i < request->stops.count; i++)
+        hash =
+            XXH3_64bits_withSeed(request->stops.items[i].text, request->stops.items[i].size, hash);
+    return hash;
+}
+
+lks_settings_hash lks_hash_settings(const lks_request *request)
+{
+    const lks_sampling *s = &request->sampling;
+    const uint64_t words[] = {
+        (uint64_t)s->min_tokens,
+        lks_float_bits(s->temperature),
+        lks_float_bits(s->top_p),
+        (uint64_t)LKS_MAX(s->top_k, 0),
+        lks_float_bits(s->min_p),
+        lks_float_bits(s->repetition_penalty),
+        lks_float_bits(s->frequency_penalty),
+        lks_float_bits(s->presence_penalty),
+        hash_biases(s),
+        hash_stops(request),
+        hash_stop_ids(s),
+        s->ignore_eos,
+        request->include_stop_str_in_output,
+        request->skip_special_tokens,
+        XXH3_64bits(request->echoed.data, request->echoed.size),
+        (uint64_t)LKS_MAX(s->logprobs, 0),
+        (uint64_t)s->prompt_logprobs,
+        s->processed_logprobs,
+    };
+    lks_settings_hash hash;
+
+    snprintf(hash.hex, sizeof hash.hex, "%016" PRIx64, XXH3_64bits(words, sizeof words));
+    return hash;
+}

@@ -1,0 +1,152 @@
+/* The routes that generate: they run a completion, and send its reply as it comes. */
+#include "coordinator/api/http/completion.h"
+#include "coordinator/api/http/routes.h"
+
+enum { WRITTEN_ON_LOOP = 16 << 10 /* bytes */ };
+
+static void free_completion(void *completion)
+{
+    lks_completion_free(completion);
+}
+
+static lks_status read_body(lks_exchange *x, bool chat, json_t *body, lks_error *err)
+{
+    lks_completion *c;
+
+    LKS_TRY(lks_completion_create(x->server, chat, x->api_key, body, &c, err));
+    x->state = c;
+    x->free_state = free_completion;
+    return LKS_OK;
+}
+
+lks_status lks_route_read_completion(lks_exchange *x, json_t *body, lks_error *err)
+{
+    return read_body(x, false, body, err);
+}
+
+lks_status lks_route_read_chat(lks_exchange *x, json_t *body, lks_error *err)
+{
+    return read_body(x, true, body, err);
+}
+
+lks_status lks_route_read_either(lks_exchange *x, json_t *body, lks_error *err)
+{
+    return read_body(x, lks_is_given(json_object_get(body, "messages")), body, err);
+}
+
+/* A long text is written off the loop. */
+static void write_then(lks_exchange *x, size_t bytes, lks_exchange_step *write,
+                       lks_exchange_step *then)
+{
+    if (bytes > WRITTEN_ON_LOOP) {
+        lks_exchange_work(x, bytes, write, then);
+    } else {
+        write(x);
+        then(x);
+    }
+}
+
+static void write_whole(lks_exchange *x)
+{
+    lks_completion_write_whole(x->state, &x->text);
+}
+
+static void write_opening(lks_exchange *x)
+{
+    lks_completion_write_opening(x->state, &x->text);
+}
+
+/* Sends what is new of the choices from `first` up to `end`. */
+static void send_news(lks_exchange *x, size_t first, size_t end)
+{
+    lks_completion *c = x->state;
+
+    for (size_t i = first; i < end; i++)
+        lks_completion_write_news(c, i, &x->text);
+    if (c->complete && c->include_usage)
+        lks_completion_write_usage_event(c, &x->text);
+    if (c->complete)
+        lks_exchange_end(x);
+    else
+        lks_exchange_send(x);
+}
+
+static void send_opening(lks_exchange *x)
+{
+    lks_completion *c = x->state;
+
+    c->opening = LKS_OPENED;
+    send_news(x, 0, lks_completion_choices(c));
+}
+
+/* A stream opens with its first token, from which benchmarks time it, and once the prompts that it
+ * shows are scored. Until then the answers gather. */
+static bool can_open(const lks_completion *c, const lks_delta *delta)
+{
+    const bool scored = c->requests.items[0].sampling.prompt_logprobs < 0 ||
+                        c->n_scores == c->prompt_tokens - c->requests.count;
+
+    return scored && (c->output_tokens > 0 || delta->finish != LKS_REASON_NONE);
+}
+
+/* Sends what it can, now that a delta has come while all of the reply is still held. */
+static void advance_held(lks_exchange *x, const lks_delta *delta)
+{
+    lks_completion *c = x->state;
+    const size_t bytes = lks_completion_bytes(c);
+
+    if (!lks_exchange_reserve(x, bytes))
+        return;
+    if (!c->stream && c->complete) {
+        write_then(x, bytes, write_whole, lks_exchange_reply_json);
+    } else if (c->stream && c->opening == LKS_UNOPENED && can_open(c, delta)) {
+        c->opening = LKS_OPENING;
+        write_then(x, bytes, write_opening, send_opening);
+    }
+}
+
+static void on_delta(void *exchange, const lks_delta *delta)
+{
+    lks_exchange *x = exchange;
+    lks_completion *c = x->state;
+    const size_t most = (size_t)x->server->options->max_unsent_bytes;
+
+    lks_completion_gather(c, delta);
+    if (lks_finish_error(delta->finish))
+        lks_exchange_fail(x, 500, NULL, "%s", lks_finish_error(delta->finish));
+    else if (!c->stream && c->output_bytes > most)
+        lks_exchange_fail(x, 400, NULL,
+                          "the reply has outgrown the limit of %zu bytes (--max-unsent-bytes): "
+                          "stream it, or ask for less",
+                          most);
+    else if (c->opening == LKS_OPENED)
+        send_news(x, (size_t)delta->index, (size_t)delta->index + 1);
+    else
+        advance_held(x, delta);
+}
+
+void lks_route_generate(lks_exchange *x)
+{
+    lks_completion *c = x->state;
+    lks_error err;
+
+    /* As in vLLM, the header wins over the field. */
+    lks_call_rename(x->call, c->chat ? "chatcmpl-" : "cmpl-",
+                    x->message->request_id ? NULL : c->request_id);
+    if (!lks_exchange_reserve(x, lks_completion_bytes(c)))
+        return;
+
+    const lks_status rc =
+        lks_call_submit(x->call, c->requests.items, c->requests.count, on_delta, x, &err);
+
+    if (rc == LKS_EFULL) {
+        lks_exchange_fail(x, 429, "queue_full", "%s", err.message);
+    } else if (rc != LKS_OK) {
+        lks_exchange_refuse(x,
+                            &(lks_api_error){.status = rc == LKS_ESTATE ? 503 : 400, .cause = err});
+    } else {
+        lks_completion_write_envelope(c, x->server, lks_call_id(x->call));
+        if (c->stream)
+            lks_exchange_start(x);
+    }
+}

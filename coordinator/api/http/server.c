@@ -1,0 +1,254 @@
+#include "coordinator/api/http/server.h"
+
+#include "base/log.h"
+#include "coordinator/api/http/body.h"
+#include "coordinator/api/http/origin.h"
+#include "coordinator/api/http/routes.h"
+#include "coordinator/api/listener.h"
+
+struct lks_http {
+    lks_listener *listener;
+    bool on_loopback;
+    lks_connections connections;
+    LIST_HEAD(, lks_exchange) exchanges;
+};
+
+static const lks_route routes[] = {
+    {"POST /v1/completions", "cmpl-", lks_route_read_completion, lks_route_generate},
+    {"POST /v1/chat/completions", "chatcmpl-", lks_route_read_chat, lks_route_generate},
+    {"POST /invocations", "req-", lks_route_read_either, lks_route_generate},
+    {"POST /tokenize", "req-", lks_route_tokenize, NULL},
+    {"POST /detokenize", "req-", lks_route_detokenize, NULL},
+    {"GET /tokenizer_info", "req-", .answer = lks_route_tokenizer_info},
+    {"GET /v1/models", "req-", .answer = lks_route_models},
+    {"GET /v1/models/*", "req-", .answer = lks_route_model},
+    {"GET /version", "req-", .answer = lks_route_version},
+    {"GET /health", .answer = lks_route_health},
+    {"GET /ping", .answer = lks_route_health},
+    {"GET /ready", .answer = lks_route_ready},
+    {"GET /load", .answer = lks_route_load},
+    {"GET /metrics", .answer = lks_route_metrics},
+};
+
+static const lks_route *find_route(const char *path)
+{
+    for (size_t i = 0; i < LKS_COUNT(routes) && path; i++) {
+        const char *own = strchr(routes[i].name, '/');
+        const size_t length = strcspn(own, "*");
+
+        if (strncmp(path, own, length) == 0 &&
+            (own[length] || !path[length] || strcmp(path + length, "/") == 0))
+            return &routes[i];
+    }
+    return NULL;
+}
+
+static bool takes_method(const lks_route *route, const char *method)
+{
+    return route->read ? strcmp(method, "POST") == 0
+                       : strcmp(method, "GET") == 0 || strcmp(method, "HEAD") == 0;
+}
+
+static void *on_open(void *context, lks_http_connection *connection,
+                     const lks_http_message *message)
+{
+    lks_http *http = context;
+    lks_exchange *x = lks_alloc(1, sizeof *x);
+    const lks_route *route = find_route(message->path);
+
+    x->server = http->connections.server;
+    x->connection = connection;
+    x->message = message;
+    x->route = route && takes_method(route, message->method) ? route : NULL;
+
+    const char *prefix = x->route && route->id_prefix ? route->id_prefix : "req-";
+
+    x->call =
+        lks_call_open(x->server, x->route ? route->name : "HTTP", prefix, message->request_id);
+    if (!x->route && message->method)
+        lks_call_note(x->call, "method", message->method);
+    if (!x->route && message->path)
+        lks_call_note(x->call, "path", message->path);
+    if (lks_origin_is_listed(x->server->options, message->origin))
+        lks_buf_printf(&x->headers,
+                       "Access-Control-Allow-Origin: %s\r\nVary: Origin\r\n"
+                       "Access-Control-Expose-Headers: X-Request-Id, Retry-After\r\n",
+                       message->origin);
+    LIST_INSERT_HEAD(&http->exchanges, x, link);
+    return x;
+}
+
+static void refuse_key(lks_exchange *x)
+{
+    lks_buf_puts(&x->headers, "WWW-Authenticate: Bearer\r\n");
+    lks_exchange_fail(x, 401, "invalid_api_key",
+                      "the API key is %s: send the header Authorization: Bearer KEY",
+                      x->message->authorization ? "wrong" : "missing");
+}
+
+static void refuse_route(lks_exchange *x)
+{
+    const lks_http_message *message = x->message;
+    const lks_route *route = find_route(message->path);
+
+    if (!route && x->api_key < 0) {
+        refuse_key(x);
+    } else if (!route) {
+        lks_exchange_fail(
+            x, 404, "unknown_url",
+            "there is no route %.200s; the OpenAI API is under /v1, with completions, "
+            "chat/completions and models",
+            message->path);
+    } else if (strcmp(message->method, "OPTIONS") == 0 &&
+               lks_origin_is_listed(x->server->options, message->origin)) {
+        lks_buf_printf(&x->headers,
+                       "Access-Control-Allow-Methods: GET, POST\r\n"
+                       "Access-Control-Allow-Headers: %s\r\nAccess-Control-Max-Age: 600\r\n",
+                       message->requested_headers ? message->requested_headers : "");
+        lks_exchange_reply(x, "text/plain");
+    } else {
+        lks_buf_printf(&x->headers, "Allow: %s\r\n", route->read ? "POST" : "GET, HEAD");
+        lks_exchange_fail(x, 405, NULL, "the route is %s, not %.20s", route->name, message->method);
+    }
+}
+
+/* A page can make a browser send a request anywhere, but not with a key. Returns whether it refused
+ * the exchange. */
+static bool refuse_web_page(const lks_http *http, lks_exchange *x)
+{
+    const lks_serve_options *options = x->server->options;
+    const lks_http_message *message = x->message;
+    const bool keyless = options->api_keys.count == 0 || (x->route && !x->route->id_prefix);
+    const bool reads = x->route && !x->route->read && x->route->answer != lks_route_health &&
+                       x->route->answer != lks_route_ready;
+
+    if (options->api_keys.count == 0 && message->origin &&
+        !lks_origin_is_listed(options, message->origin))
+        lks_exchange_fail(x, 403, "origin_not_allowed",
+                          "pages from %.200s may not use this server: list that origin with "
+                          "--cors-origin, or set --api-key",
+                          message->origin);
+    else if (keyless && reads && http->on_loopback && lks_origin_may_be_rebound(options, message))
+        lks_exchange_fail(x, 403, "origin_not_allowed",
+                          "a browser may not read this server as %.200s: use localhost, or list "
+                          "that origin with --cors-origin",
+                          message->host);
+    return x->answered;
+}
+
+/* Refuses what it can before the body is read. */
+static void on_head(void *context, void *exchange)
+{
+    lks_exchange *x = exchange;
+    const char *key = x->message->authorization;
+    lks_error err;
+
+    x->api_key = lks_server_find_key(x->server, key, key ? strlen(key) : 0);
+    if (refuse_web_page(context, x))
+        return;
+    if (!x->route) {
+        refuse_route(x);
+    } else if (!x->route->id_prefix) {
+        return;
+    } else if (lks_connection_is_surplus(x->connection)) {
+        lks_exchange_fail(
+            x, 503, NULL,
+            "try again soon: the server is at the limit of %d connections (--max-connections)",
+            x->server->options->max_connections);
+    } else if (x->api_key < 0) {
+        refuse_key(x);
+    } else if (lks_server_check_ready(x->server, &err) != LKS_OK) {
+        lks_exchange_fail(x, 503, NULL, "%s", err.message);
+    } else if (x->route->answer == lks_route_generate && !x->server->service) {
+        lks_exchange_fail(x, 400, "external_scheduler", LKS_EXTERNAL_MESSAGE);
+    }
+}
+
+static void answer(lks_exchange *x)
+{
+    if (x->error.status)
+        lks_exchange_refuse(x, &x->error);
+    else if (x->route->answer)
+        x->route->answer(x);
+    else if (lks_exchange_reserve(x, x->text.size))
+        lks_exchange_reply_json(x);
+}
+
+static void on_body(void *exchange, lks_buf body)
+{
+    lks_exchange *x = exchange;
+
+    x->body = body;
+    if (x->route->read)
+        lks_exchange_work(x, body.size, lks_body_read, answer);
+    else
+        answer(x);
+}
+
+static void on_refuse(void *exchange, int status, const char *message)
+{
+    lks_exchange_fail(exchange, status, NULL, "%s", message);
+}
+
+static void on_close(void *exchange, const char *trouble)
+{
+    lks_exchange_close(exchange, trouble);
+}
+
+static char *address_of(const lks_serve_options *options)
+{
+    if (options->uds)
+        return lks_format("unix:%s", options->uds);
+    return lks_format("%s:%d", options->host, options->port);
+}
+
+static void announce(lks_http *http, const lks_serve_options *options)
+{
+    const char *address = lks_listener_address(http->listener);
+
+    http->on_loopback = strncmp(address, "127.", 4) == 0 || strstr(address, "[::1]");
+    lks_info("HTTP on %s%s", options->uds ? "" : "http://", address);
+    if (!options->uds && !http->on_loopback && options->api_keys.count == 0)
+        lks_warn("anyone who can reach %s can use the model: consider --api-key", address);
+}
+
+lks_status lks_http_create(lks_server *server, lks_http **out, lks_error *err)
+{
+    static const lks_http_handler handler = {on_open, on_head, on_body, on_refuse, on_close};
+    lks_http *http = lks_alloc(1, sizeof *http);
+    char *address = address_of(server->options);
+
+    http->connections = (lks_connections){.server = server, .handler = &handler, .context = http};
+
+    const lks_status rc = lks_listener_open(server->base, address, lks_connections_accept,
+                                            &http->connections, &http->listener, err);
+
+    free(address);
+    *out = rc == LKS_OK ? http : NULL;
+    if (rc == LKS_OK)
+        announce(http, server->options);
+    else
+        free(http);
+    return rc;
+}
+
+bool lks_http_idle(const lks_http *http)
+{
+    return LIST_EMPTY(&http->exchanges);
+}
+
+void lks_http_abort(lks_http *http, const char *why)
+{
+    /* The cause may name files, and a probe has no key. */
+    for (lks_exchange *x = LIST_FIRST(&http->exchanges); x; x = LIST_NEXT(x, link))
+        lks_exchange_fail(x, 503, NULL, "%s", x->api_key < 0 ? "the server has stopped" : why);
+}
+
+void lks_http_destroy(lks_http *http)
+{
+    if (!http)
+        return;
+    lks_listener_close(http->listener);
+    lks_connections_close(&http->connections);
+    free(http);
+}

@@ -1,0 +1,49 @@
+#include "coordinator/request/answer.h"
+
+static void add_scores(lks_score_list *list, const lks_scored_token *tokens, int32_t count)
+{
+    for (const lks_scored_token *t = tokens; count > 0; t++, count--) {
+        LKS_PUSH(&list->scores,
+                 (lks_score){t->token, t->logprob, t->rank, t->n_top, list->tops.count});
+        for (int32_t i = 0; i < t->n_top; i++)
+            LKS_PUSH(&list->tops, (lks_alternative){t->top_tokens[i], t->top_logprobs[i]});
+    }
+}
+
+static void free_scores(lks_score_list *list)
+{
+    free(list->scores.items);
+    free(list->tops.items);
+}
+
+void lks_answer_init(lks_answer *answer, int32_t n)
+{
+    *answer = (lks_answer){.choices = lks_alloc((size_t)n, sizeof(lks_choice)), .n = n};
+}
+
+void lks_answer_add(void *context, const lks_delta *delta)
+{
+    lks_answer *answer = context;
+    lks_choice *choice = &answer->choices[delta->index];
+
+    add_scores(&answer->prompt, delta->scores, delta->n_scores);
+    add_scores(&choice->output, delta->tokens, delta->n_tokens);
+    lks_buf_add(&choice->text, delta->text, delta->text_size);
+    choice->finish = delta->finish;
+    choice->stop_string = delta->stop_string;
+    choice->stop_token = delta->stop_token;
+    if (delta->index == 0)
+        answer->cached_tokens = delta->cached_tokens;
+    answer->complete = delta->last;
+}
+
+void lks_answer_free(lks_answer *answer)
+{
+    for (int32_t i = 0; i < answer->n; i++) {
+        free_scores(&answer->choices[i].output);
+        lks_buf_free(&answer->choices[i].text);
+    }
+    free(answer->choices);
+    free_scores(&answer->prompt);
+    *answer = (lks_answer){0};
+}

@@ -1,0 +1,46 @@
+/* All of a request's deltas, gathered: what a front end needs when it does not stream. */
+#pragma once
+
+#include "coordinator/request/service.h"
+
+typedef struct {
+    int32_t token;
+    float logprob;
+} lks_alternative;
+
+typedef struct {
+    int32_t token;
+    float logprob;
+    int32_t rank, n_top;
+    size_t first_top; /* in the list's `tops` */
+} lks_score;
+
+/* Tokens with their log-probabilities. Zero is the empty list. */
+typedef struct {
+    LKS_VEC(lks_score) scores;
+    LKS_VEC(lks_alternative) tops;
+} lks_score_list;
+
+typedef struct {
+    lks_score_list output;
+    lks_buf text;
+    lks_finish_reason finish;
+    int stop_string; /* as in lks_delta */
+    int32_t stop_token;
+} lks_choice;
+
+/* Owns all of its arrays. */
+typedef struct {
+    lks_choice *choices;
+    int32_t n;
+    lks_score_list prompt; /* from position 1 */
+    int32_t cached_tokens; /* of choice 0 */
+    bool complete;
+} lks_answer;
+
+void lks_answer_init(lks_answer *answer, int32_t n);
+
+/* A lks_delta_handler whose context is a lks_answer. */
+void lks_answer_add(void *answer, const lks_delta *delta);
+
+void lks_answer_free(lks_answer *answer);

@@ -1,0 +1,11 @@
+/* A reply's fingerprint: the runtime's, and the date if the chat template used one. */
+#pragma once
+
+#include "coordinator/runtime/runtime.h"
+
+typedef struct {
+    char text[sizeof "fp_0123456789abcdef"];
+} lks_fingerprint;
+
+/* `date` is a request's chat_date. If that is "", the result is the runtime's own fingerprint. */
+lks_fingerprint lks_reply_fingerprint(const lks_runtime *runtime, const char *date);

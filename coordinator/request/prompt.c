@@ -1,0 +1,104 @@
+/* The part of request.h that makes a request's prompt, from text, token ids or messages. */
+#include "coordinator/request/messages.h"
+#include "coordinator/request/request.h"
+
+static void clear_prompt(lks_request *request)
+{
+    request->prompt.count = request->added_before = request->added_after = 0;
+    request->chat_date[0] = '\0';
+    lks_buf_free(&request->echoed);
+}
+
+static lks_status set_text(lks_request *request, const lks_model_files *model, const char *text,
+                           size_t size, bool add_special_tokens, lks_error *err)
+{
+    if (request->add_special_tokens >= 0)
+        add_special_tokens = request->add_special_tokens;
+    if (add_special_tokens)
+        lks_tokenizer_count_added(model->tokenizer, &request->added_before, &request->added_after);
+    if (request->echo)
+        lks_buf_add(&request->echoed, text, size);
+    return lks_tokenizer_encode(model->tokenizer, text, size, add_special_tokens, &request->prompt,
+                                err);
+}
+
+static lks_status set_ids(lks_request *request, const lks_model_files *model, const json_t *ids,
+                          lks_error *err)
+{
+    LKS_TRY(lks_read_ids("prompt", ids, &request->prompt, err));
+    if (!request->echo || !model->tokenizer)
+        return LKS_OK;
+    LKS_TRY(lks_tokenizer_check_decode(model->tokenizer, "prompt", request->prompt.items,
+                                       request->prompt.count, err));
+    lks_tokenizer_decode(model->tokenizer, request->prompt.items, request->prompt.count, false,
+                         &request->echoed);
+    return LKS_OK;
+}
+
+lks_status lks_request_set_prompt(lks_request *request, const lks_model_files *model,
+                                  const json_t *prompt, lks_error *err)
+{
+    clear_prompt(request);
+    if (!lks_is_given(prompt))
+        return lks_fail(err, LKS_EINVAL, "prompt is missing");
+    if (json_is_array(prompt))
+        return set_ids(request, model, prompt, err);
+    if (!json_is_string(prompt))
+        return lks_wrong_value("prompt", "a string or a list of token ids", prompt, err);
+    if (!model->tokenizer)
+        return lks_fail(err, LKS_EINVAL,
+                        "prompt must be a list of token ids under --skip-tokenizer-init");
+    if (set_text(request, model, json_string_value(prompt), json_string_length(prompt), true,
+                 err) != LKS_OK)
+        return lks_error_wrap(err, "prompt");
+    return LKS_OK;
+}
+
+lks_status lks_request_set_messages(lks_request *request, const lks_model_files *model,
+                                    const json_t *messages, lks_error *err)
+{
+    json_t *prepared;
+    lks_buf text = {0};
+    bool used_date = false;
+
+    clear_prompt(request);
+    if (!lks_is_given(messages))
+        return lks_fail(err, LKS_EINVAL, "messages is missing");
+    if (!model->chat || !model->tokenizer)
+        return lks_fail(err, LKS_EINVAL, "messages cannot be used: %s", model->chat_error.message);
+    LKS_TRY(lks_messages_check_fields(model->chat, messages, err));
+    LKS_TRY(lks_messages_prepare(messages, &prepared, err));
+
+    const lks_chat_request chat = {.messages = prepared,
+                                   .kwargs = request->chat_template_kwargs,
+                                   .add_generation_prompt = request->add_generation_prompt,
+                                   .continue_final_message = request->continue_final_message,
+                                   .now = lks_model_files_date(model),
+                                   .used_date = &used_date};
+    lks_status rc = lks_messages_render(model->chat, &chat, &text, err);
+
+    if (used_date)
+        strftime(request->chat_date, sizeof request->chat_date, "%Y-%m-%d", &chat.now);
+    /* The template writes the special tokens. */
+    if (rc == LKS_OK &&
+        set_text(request, model, text.data ? text.data : "", text.size, false, err) != LKS_OK)
+        rc = lks_error_wrap(err, "messages");
+    lks_buf_free(&text);
+    json_decref(prepared);
+    if (rc == LKS_EFULL) /* A limit of the template, which no second try would get past. */
+        rc = err->status = LKS_EINVAL;
+    return rc;
+}
+
+lks_status lks_request_set_input(lks_request *request, const lks_model_files *model,
+                                 const json_t *object, lks_error *err)
+{
+    const json_t *prompt = json_object_get(object, "prompt");
+    const json_t *messages = json_object_get(object, "messages");
+
+    if (!lks_is_given(messages))
+        return lks_request_set_prompt(request, model, prompt, err);
+    if (lks_is_given(prompt))
+        return lks_fail(err, LKS_EINVAL, "give either prompt or messages, not both");
+    return lks_request_set_messages(request, model, messages, err);
+}

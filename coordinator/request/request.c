@@ -1,0 +1,436 @@
+#include "coordinator/request/request.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "coordinator/request/seeds.h"
+#include "coordinator/scheduler/scheduler.h"
+#include "text/utf8.h"
+
+/* Readers that hold JSON numbers as doubles keep every integer below this. */
+#define EXACT_IN_DOUBLE (INT64_C(1) << 53)
+
+typedef enum {
+    COUNT,
+    TOP_K,
+    CHOICES,
+    ALTERNATIVES,
+    TRUNCATION,
+    SIDE,
+    NUMBER,
+    BOOLEAN,
+    OPTIONAL_BOOLEAN,
+    INTEGER,
+    SEED,
+    STOPS,
+    STOP_IDS,
+    BIASES,
+    SALT,
+    OBJECT,
+} kind;
+
+typedef struct {
+    lks_request_flag flag;
+    kind kind;
+    size_t offset; /* in lks_request, for the kinds up to INTEGER */
+} field;
+
+#define OWN(name, kind, value, help)                                                               \
+    {                                                                                              \
+        {#name, value, help}, kind, offsetof(lks_request, name)                                    \
+    }
+#define SAMPLING(name, kind, value, help)                                                          \
+    {                                                                                              \
+        {#name, value, help}, kind, offsetof(lks_request, sampling.name)                           \
+    }
+
+static const field fields[] = {
+    SAMPLING(max_tokens, COUNT, "N", "most tokens to generate (default 256)"),
+    SAMPLING(min_tokens, COUNT, "N", "tokens before anything may stop the output"),
+    SAMPLING(temperature, NUMBER, "T", "0 is greedy (default: the model's, else 1)"),
+    SAMPLING(top_p, NUMBER, "P", "keep the best tokens up to this probability"),
+    SAMPLING(top_k, TOP_K, "K", "keep the K best tokens; 0 keeps all"),
+    SAMPLING(min_p, NUMBER, "P", "drop tokens below P times the best probability"),
+    SAMPLING(repetition_penalty, NUMBER, "R", "above 1 discourages tokens seen before"),
+    SAMPLING(frequency_penalty, NUMBER, "F", "taken off a logit for each use in the output"),
+    SAMPLING(presence_penalty, NUMBER, "F", "taken off a logit once used in the output"),
+    SAMPLING(logit_bias, BIASES, "JSON", "added to logits, as in '{\"13\": -100}'"),
+    SAMPLING(seed, SEED, "N", "seed for sampling (default: random, and reported)"),
+    OWN(n, CHOICES, "N", "choices for each prompt"),
+    {{"stop", "TEXT", "stop at this text; may be repeated"}, STOPS, 0},
+    SAMPLING(stop_token_ids, STOP_IDS, "ID,...", "stop at any of these tokens"),
+    SAMPLING(ignore_eos, BOOLEAN, NULL, "go on past the model's end-of-text tokens"),
+    OWN(include_stop_str_in_output, BOOLEAN, NULL, "keep the stop text in the output"),
+    OWN(skip_special_tokens, BOOLEAN, NULL, "hide special tokens in the text (default)"),
+    OWN(add_special_tokens, OPTIONAL_BOOLEAN, NULL,
+        "let the tokenizer add BOS (default, except for a chat)"),
+    OWN(truncate_prompt_tokens, TRUNCATION, "N", "keep N tokens of the prompt; -1: all that fit"),
+    {{"truncation_side", "SIDE", "the end that is cut: left (default) or right"},
+     SIDE,
+     offsetof(lks_request, truncate_right)},
+    OWN(echo, BOOLEAN, NULL, "put the prompt's text before the output"),
+    OWN(add_generation_prompt, BOOLEAN, NULL, "end a chat with the start of a reply (default)"),
+    OWN(continue_final_message, BOOLEAN, NULL, "go on with a chat's last message"),
+    OWN(chat_template_kwargs, OBJECT, "JSON", "more variables for the chat template"),
+    SAMPLING(logprobs, ALTERNATIVES, "N", "report the N best tokens at each step"),
+    SAMPLING(prompt_logprobs, ALTERNATIVES, "N", "score the prompt, with the N best tokens"),
+    OWN(priority, INTEGER, "N", "lower runs first"),
+    SAMPLING(cache_salt, SALT, "TEXT", "share cached prefixes only within this salt"),
+};
+
+bool lks_request_flag_at(size_t index, lks_request_flag *out)
+{
+    if (index >= LKS_COUNT(fields))
+        return false;
+    *out = fields[index].flag;
+    return true;
+}
+
+static const field *find_field(const char *name)
+{
+    for (size_t i = 0; i < LKS_COUNT(fields); i++)
+        if (strcmp(fields[i].flag.name, name) == 0)
+            return &fields[i];
+    return NULL;
+}
+
+bool lks_request_has_field(const char *name)
+{
+    return find_field(name) != NULL;
+}
+
+lks_status lks_wrong_value(const char *name, const char *wanted, const json_t *value,
+                           lks_error *err)
+{
+    enum { SHOWN = 40 };
+    char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(15));
+
+    lks_error_set(err, LKS_EINVAL, "%s must be %s, not %.*s%s", name, wanted, SHOWN,
+                  text ? text : "that", text && strlen(text) > SHOWN ? "..." : "");
+    free(text);
+    return LKS_EINVAL;
+}
+
+bool lks_as_integer(const json_t *value, int64_t low, int64_t high, int64_t *out)
+{
+    const double real = json_real_value(value);
+
+    if (json_is_integer(value))
+        *out = json_integer_value(value);
+    else if (json_is_real(value) && real == floor(real) && fabs(real) < (double)EXACT_IN_DOUBLE)
+        *out = (int64_t)real;
+    else
+        return false;
+    return *out >= low && *out <= high;
+}
+
+static float as_float(const json_t *value)
+{
+    const double number = json_number_value(value);
+
+    return (float)(fabs(number) > FLT_MAX ? copysign(INFINITY, number) : number);
+}
+
+lks_status lks_read_ids(const char *name, const json_t *list, lks_token_list *ids, lks_error *err)
+{
+    int64_t id;
+
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        if (!lks_as_integer(json_array_get(list, i), INT32_MIN, INT32_MAX, &id)) {
+            lks_wrong_value("each item", "a token id", json_array_get(list, i), err);
+            return lks_error_wrap(err, "%s", name);
+        }
+        LKS_PUSH(ids, (int32_t)id);
+    }
+    return LKS_OK;
+}
+
+static lks_status read_stop_ids(lks_sampling *sampling, const json_t *value, lks_error *err)
+{
+    lks_token_list ids = {0};
+
+    if (!json_is_array(value))
+        return lks_wrong_value("stop_token_ids", "a list of token ids", value, err);
+
+    const lks_status rc = lks_read_ids("stop_token_ids", value, &ids, err);
+
+    free((void *)sampling->stop_token_ids);
+    sampling->stop_token_ids = ids.items;
+    sampling->n_stop_token_ids = ids.count;
+    return rc;
+}
+
+static void clear_stops(lks_request *request)
+{
+    while (request->stops.count > 0)
+        free((void *)request->stops.items[--request->stops.count].text);
+}
+
+static lks_status read_stops(lks_request *request, const json_t *value, lks_error *err)
+{
+    const bool list = json_is_array(value);
+
+    clear_stops(request);
+    for (size_t i = 0; i < (list ? json_array_size(value) : 1); i++) {
+        const json_t *stop = list ? json_array_get(value, i) : value;
+        const size_t size = json_string_length(stop);
+
+        if (!json_is_string(stop))
+            return lks_wrong_value("stop", "a string or a list of strings", value, err);
+        LKS_PUSH(&request->stops,
+                 (lks_stop_string){lks_memdup(json_string_value(stop), size), size});
+    }
+    return lks_stops_check(request->stops.items, request->stops.count, err);
+}
+
+static lks_status read_biases(lks_sampling *sampling, json_t *value, lks_error *err)
+{
+    lks_token_bias *biases;
+    const char *key;
+    json_t *bias;
+    char *end;
+
+    if (!json_is_object(value))
+        return lks_wrong_value("logit_bias", "an object from token ids to numbers", value, err);
+    free((void *)sampling->logit_bias);
+    sampling->logit_bias = biases = lks_alloc(json_object_size(value), sizeof *biases);
+    sampling->n_logit_bias = 0;
+    json_object_foreach (value, key, bias) {
+        const long long id = strtoll(key, &end, 10);
+
+        if (end == key || *end || id < INT32_MIN || id > INT32_MAX)
+            return lks_fail(err, LKS_EINVAL, "logit_bias has the key '%.40s', not a token id", key);
+        if (!json_is_number(bias))
+            return lks_wrong_value("each value of logit_bias", "a number", bias, err);
+        biases[sampling->n_logit_bias++] = (lks_token_bias){(int32_t)id, as_float(bias)};
+    }
+    return LKS_OK;
+}
+
+static lks_status read_salt(lks_salt *salt, const json_t *value, lks_error *err)
+{
+    if (!json_is_string(value))
+        return lks_wrong_value("cache_salt", "a string", value, err);
+    free((void *)salt->data);
+    salt->size = json_string_length(value);
+    salt->data = lks_memdup(json_string_value(value), salt->size);
+    return LKS_OK;
+}
+
+/* The upper limits are checked once the request is complete, but a message must have them here. */
+static lks_status read_count(const field *f, const json_t *value, int32_t *out, lks_error *err)
+{
+    const bool minus_one = f->kind == TOP_K || f->kind == TRUNCATION;
+    int64_t count;
+    char wanted[64];
+
+    if (lks_as_integer(value, minus_one ? -1 : 0, INT32_MAX, &count) &&
+        (count != 0 || f->kind != TRUNCATION)) {
+        *out = (int32_t)count;
+        return LKS_OK;
+    }
+    if (f->kind == CHOICES)
+        snprintf(wanted, sizeof wanted, "an integer from 1 to %d", LKS_MAX_CHOICES);
+    else if (f->kind == ALTERNATIVES)
+        snprintf(wanted, sizeof wanted, "an integer from 0 to %d", LKS_MAX_TOP_LOGPROBS);
+    else
+        snprintf(wanted, sizeof wanted, "an integer from %s",
+                 f->kind == TOP_K        ? "-1 to 2^31 - 1"
+                 : f->kind == TRUNCATION ? "1 to the context's length, or -1"
+                                         : "0 to the context's length");
+    return lks_wrong_value(f->flag.name, wanted, value, err);
+}
+
+static lks_status read_side(const char *name, const json_t *value, bool *right, lks_error *err)
+{
+    const lks_text side = {json_string_value(value), json_string_length(value)};
+
+    *right = lks_text_is(side, "right");
+    if (*right || lks_text_is(side, "left"))
+        return LKS_OK;
+    return lks_wrong_value(name, "\"left\" or \"right\"", value, err);
+}
+
+static lks_status read_field(lks_request *request, const field *f, json_t *value, lks_error *err)
+{
+    const char *name = f->flag.name;
+    void *at = (char *)request + f->offset;
+    int64_t integer;
+
+    switch (f->kind) {
+    case COUNT:
+    case TOP_K:
+    case CHOICES:
+    case ALTERNATIVES:
+    case TRUNCATION:
+        return read_count(f, value, at, err);
+    case SIDE:
+        return read_side(name, value, at, err);
+    case INTEGER:
+    case SEED:
+        if (!lks_as_integer(value, INT64_MIN, INT64_MAX, &integer))
+            return lks_wrong_value(name, "a signed 64-bit integer", value, err);
+        memcpy(at, &integer, sizeof integer);
+        if (f->kind == SEED)
+            request->has_seed = integer != -1; /* As in vLLM. */
+        break;
+    case NUMBER:
+        if (!json_is_number(value))
+            return lks_wrong_value(name, "a number", value, err);
+        *(float *)at = as_float(value);
+        break;
+    case BOOLEAN:
+    case OPTIONAL_BOOLEAN:
+        if (!json_is_boolean(value))
+            return lks_wrong_value(name, "true or false", value, err);
+        *(int8_t *)at = json_is_true(value);
+        break;
+    case OBJECT:
+        if (!json_is_object(value))
+            return lks_wrong_value(name, "an object", value, err);
+        json_decref(*(json_t **)at);
+        *(json_t **)at = json_incref(value);
+        break;
+    case STOPS:
+        return read_stops(request, value, err);
+    case STOP_IDS:
+        return read_stop_ids(&request->sampling, value, err);
+    case BIASES:
+        return read_biases(&request->sampling, value, err);
+    case SALT:
+        return read_salt(at, value, err);
+    }
+    return LKS_OK;
+}
+
+void lks_request_init(lks_request *request, const lks_model_files *model)
+{
+    const lks_generation_config *given = &model->config.sampling;
+
+    *request = (lks_request){.sampling = lks_sampling_defaults(),
+                             .n = 1,
+                             .skip_special_tokens = !given->keep_special_tokens,
+                             .model_max_tokens = given->max_tokens ? given->max_tokens : INT32_MAX,
+                             .max_tokens_is_limit = given->max_tokens_is_limit,
+                             .add_special_tokens = -1,
+                             .add_generation_prompt = true,
+                             .tokenizer = model->tokenizer};
+    request->sampling.max_tokens = -1;
+    request->sampling.temperature = given->temperature;
+    request->sampling.top_p = given->top_p;
+    request->sampling.top_k = given->top_k;
+    request->sampling.min_p = given->min_p;
+    request->sampling.processed_logprobs = model->processed_logprobs;
+    request->sampling.repetition_penalty = given->repetition_penalty;
+    request->sampling.presence_penalty = given->presence_penalty;
+    request->sampling.frequency_penalty = given->frequency_penalty;
+}
+
+lks_status lks_request_read(lks_request *request, json_t *object, const char *const *others,
+                            lks_error *err)
+{
+    const char *name;
+    json_t *value;
+    int n_ignored = 0;
+
+    if (!json_is_object(object))
+        return lks_wrong_value("a request", "a JSON object such as {\"prompt\": \"Hi\"}", object,
+                               err);
+    json_object_foreach (object, name, value) {
+        if (json_is_null(value) || lks_is_listed(name, others))
+            continue;
+
+        const field *f = find_field(name);
+
+        LKS_TRY_FIELD(err, name,
+                      f ? read_field(request, f, value, err)
+                        : lks_request_check_unread(object, name, others, &n_ignored, err));
+    }
+    return LKS_OK;
+}
+
+lks_status lks_request_complete(lks_request *request, const lks_engine_config *config,
+                                int32_t max_tokens, lks_error *err)
+{
+    max_tokens = LKS_MIN(max_tokens, request->model_max_tokens);
+    if (request->max_tokens_is_limit)
+        request->sampling.max_tokens =
+            LKS_MIN(request->sampling.max_tokens, request->model_max_tokens);
+    lks_request_truncate(request, config->max_model_len, max_tokens);
+
+    lks_sampling *sampling = &request->sampling;
+    const int64_t room = config->max_model_len - (int64_t)request->prompt.count;
+
+    if (request->n < 1 || request->n > LKS_MAX_CHOICES)
+        return lks_fail_field(err, "n", LKS_EINVAL, "n must be from 1 to %d, not %d",
+                              LKS_MAX_CHOICES, request->n);
+    if (sampling->max_tokens < 0 && room == 0)
+        return lks_fail(err, LKS_ECONTEXT,
+                        LKS_CONTEXT_IS
+                        ", and the prompt has as many, which leaves none for the output",
+                        request->prompt.count);
+    if (sampling->max_tokens < 0)
+        sampling->max_tokens = (int32_t)LKS_MAX(LKS_MIN(max_tokens, room), sampling->min_tokens);
+    if (!request->has_seed)
+        LKS_TRY(lks_seeds_draw(request->api_key, &sampling->seed, err));
+    request->has_seed = true;
+    sampling->cache_salt.api_key = request->api_key;
+    return lks_sampling_check(sampling, request->prompt.items, request->prompt.count, config, err);
+}
+
+void lks_request_free(lks_request *request)
+{
+    clear_stops(request);
+    free(request->stops.items);
+    free(request->prompt.items);
+    lks_buf_free(&request->echoed);
+    json_decref(request->chat_template_kwargs);
+    free((void *)request->sampling.stop_token_ids);
+    free((void *)request->sampling.logit_bias);
+    free((void *)request->sampling.cache_salt.data);
+    *request = (lks_request){0};
+}
+
+/* What does not parse stays a string, for read_field to refuse in its own words. */
+static json_t *flag_value(kind k, const char *text)
+{
+    json_t *value = NULL;
+    char *end;
+
+    if (k == STOPS)
+        return json_pack("[s]", text);
+    if (k == NUMBER) { /* JSON has no ".5". */
+        const double number = strtod(text, &end);
+
+        value = end > text && !*end ? json_real(number) : NULL;
+    } else if (k == STOP_IDS && text[0] != '[') {
+        char *list = lks_format("[%s]", text);
+
+        value = json_loads(list, 0, NULL);
+        free(list);
+    } else if (k != SALT) {
+        value = json_loads(text, JSON_DECODE_ANY | LKS_REQUEST_JSON_FLAGS, NULL);
+    }
+    return value ? value : json_string(text);
+}
+
+lks_status lks_request_add_flag(json_t *object, const char *name, const char *text, lks_error *err)
+{
+    const field *f = find_field(name);
+
+    if (!f)
+        return lks_fail(err, LKS_EINVAL, "unknown field '%s'", name);
+
+    json_t *value = flag_value(f->kind, text), *before = json_object_get(object, name);
+
+    if (!value)
+        return lks_fail(err, LKS_EINVAL, "%s is not valid UTF-8", name);
+    if (json_is_array(before) && json_is_array(value))
+        json_array_extend(before, value);
+    else
+        json_object_set(object, name, value);
+    json_decref(value);
+    return LKS_OK;
+}

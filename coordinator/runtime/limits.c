@@ -1,0 +1,147 @@
+#include "coordinator/runtime/limits.h"
+
+#include "base/log.h"
+#include "base/tree.h"
+#include "coordinator/engine/engine.h"
+
+enum {
+    DEFAULT_PAGE_SIZE = 16,
+    MAX_THREADS = 1024,
+    /* Bounds the engine's own tables, which a tiny model on a large GPU would make huge. */
+    DEFAULT_MAX_CACHE_TOKENS = 1 << 24,
+    MAX_CACHE_TOKENS = 1 << 30,
+    /* Rejection sampling keeps a draft model's whole distribution for each draft of each. */
+    DEFAULT_MAX_REJECTING_SEQS = 256,
+};
+
+static int given_or(int given, int otherwise)
+{
+    return given ? given : otherwise;
+}
+
+lks_status lks_limits_check(const lks_options *o, lks_error *err)
+{
+    const int page_size = given_or(o->block_size, DEFAULT_PAGE_SIZE);
+    const struct {
+        const char *flag;
+        int value, most;
+    } flags[] = {
+        {"--tensor-parallel-size", o->tensor_parallel_size, LKS_MAX_RANKS},
+        {"--share-of-ranks", o->share_of_ranks, LKS_MAX_RANKS},
+        {"--threads", o->threads, MAX_THREADS},
+        {"--max-model-len", o->max_model_len, LKS_MAX_CONTEXT},
+        {"--max-num-seqs", o->max_num_seqs, LKS_MAX_SEQUENCES},
+        {"--max-num-batched-tokens", o->max_num_batched_tokens, LKS_MAX_STEP_TOKENS},
+        {"--num-speculative-tokens", o->num_speculative_tokens, LKS_MAX_DRAFTS},
+        {"--block-size", o->block_size, LKS_MAX_PAGE_SIZE},
+        {"--num-gpu-blocks-override", o->num_gpu_blocks_override, MAX_CACHE_TOKENS / page_size},
+    };
+
+    for (size_t i = 0; i < LKS_COUNT(flags); i++)
+        if (flags[i].value < 0 || flags[i].value > flags[i].most)
+            return lks_fail(err, LKS_EINVAL, "%s must be from 1 to %d, not %d", flags[i].flag,
+                            flags[i].most, flags[i].value);
+    if (page_size & (page_size - 1))
+        return lks_fail(err, LKS_EINVAL, "--block-size must be a power of two, not %d", page_size);
+    if (!(o->gpu_memory_utilization >= 0 && o->gpu_memory_utilization <= 1))
+        return lks_fail(err, LKS_EINVAL,
+                        "--gpu-memory-utilization must be above 0 and at most 1, not %g",
+                        o->gpu_memory_utilization);
+    if (o->share_of_ranks && o->tensor_parallel_size > 1)
+        return lks_fail(err, LKS_EINVAL, "--share-of-ranks runs one worker: leave out --tp");
+    return LKS_OK;
+}
+
+static int default_max_seqs(const lks_speculation *speculation, bool cuda)
+{
+    const int most = cuda ? 1024 : 64;
+
+    return speculation->model && speculation->rejection ? LKS_MIN(most, DEFAULT_MAX_REJECTING_SEQS)
+                                                        : most;
+}
+
+static lks_status fit_draft(const lks_options *options, const lks_draft *draft,
+                            lks_engine_config *config, lks_error *err)
+{
+    const int32_t most = lks_draft_context(draft);
+
+    if (config->max_model_len <= most)
+        return LKS_OK;
+    if (options->max_model_len)
+        return lks_fail(err, LKS_EINVAL,
+                        "--max-model-len is %d, but the draft model has only %d positions: lower "
+                        "it, or use another draft",
+                        config->max_model_len, most);
+    lks_warn(
+        "the context is lowered from %d to %d tokens, as the draft model has no more positions",
+        config->max_model_len, most);
+    config->max_model_len = most;
+    return LKS_OK;
+}
+
+lks_status lks_limits_choose(const lks_options *options, const lks_model_files *model, bool cuda,
+                             lks_engine_config *out, lks_error *err)
+{
+    const int positions = model->config.max_positions;
+    const lks_speculation speculation = lks_speculation_choose(options);
+    const int step_tokens = given_or(options->max_num_batched_tokens,
+                                     LKS_MAX(cuda ? 8192 : 512, options->max_num_seqs));
+
+    *out = (lks_engine_config){
+        .max_model_len = given_or(options->max_model_len,
+                                  LKS_MIN(lks_model_files_context(model), LKS_MAX_CONTEXT)),
+        .max_seqs = given_or(options->max_num_seqs,
+                             LKS_MIN(default_max_seqs(&speculation, cuda), step_tokens)),
+        .max_step_tokens = step_tokens,
+        .page_size = given_or(options->block_size, DEFAULT_PAGE_SIZE),
+        .prefix_caching = !options->no_prefix_caching,
+        .n_groups = model->config.n_cache_groups,
+        .speculation = speculation,
+    };
+    for (int32_t g = 0; g < out->n_groups; g++)
+        out->windows[g] = model->config.cache_groups[g].window;
+    if (options->num_gpu_blocks_override > MAX_CACHE_TOKENS / out->page_size / out->n_groups)
+        return lks_fail(err, LKS_EINVAL,
+                        "--num-gpu-blocks-override must be from 1 to %d for this model, not %d",
+                        MAX_CACHE_TOKENS / out->page_size / out->n_groups,
+                        options->num_gpu_blocks_override);
+    if (positions && options->max_model_len > positions)
+        return lks_fail(err, LKS_EINVAL,
+                        "--max-model-len is %d, but the model's config allows at most %d",
+                        options->max_model_len, positions);
+    return fit_draft(options, &model->draft, out, err);
+}
+
+static const char *remedy(const lks_options *options, bool cuda)
+{
+    if (options->num_gpu_blocks_override || !cuda)
+        return "raise --num-gpu-blocks-override";
+    return "raise --gpu-memory-utilization or --tp";
+}
+
+lks_status lks_limits_fit(const lks_options *options, bool cuda, uint64_t max_pages,
+                          lks_engine_config *config, lks_error *err)
+{
+    const uint64_t most = (uint64_t)(DEFAULT_MAX_CACHE_TOKENS / config->page_size);
+    const int32_t by_memory = lks_whole_pages(config, (int32_t)LKS_MIN(max_pages, most));
+
+    config->n_pages = config->n_groups * given_or(options->num_gpu_blocks_override, by_memory);
+
+    const int32_t room = lks_cache_room(config);
+
+    if (room >= config->max_model_len)
+        return LKS_OK;
+    if (room <= 0)
+        return lks_fail(err, LKS_EFULL, "the model leaves no memory for the KV cache: %s",
+                        remedy(options, cuda));
+    if (options->max_model_len)
+        return lks_fail(err, LKS_EFULL,
+                        "--max-model-len is %d, but the KV cache holds only %d tokens: lower it, "
+                        "or %s",
+                        config->max_model_len, room, remedy(options, cuda));
+    lks_warn("the context is lowered from %d to %d tokens, which is all that the KV cache holds; "
+             "for more, %s",
+             config->max_model_len, room, remedy(options, cuda));
+    config->max_model_len = room;
+    return LKS_OK;
+}

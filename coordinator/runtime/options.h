@@ -1,0 +1,46 @@
+/* The flags that every command shares, as the user gave them. Zero always means "not given":
+ * coordinator/runtime/runtime.c holds the defaults and checks the ranges. Strings are borrowed. */
+#pragma once
+
+#include <stdbool.h>
+
+typedef struct {
+    const char *model;                /* a folder or a Hugging Face name */
+    const char *revision;             /* --revision */
+    const char *tokenizer;            /* --tokenizer: as `model` */
+    const char *tokenizer_revision;   /* --tokenizer-revision */
+    const char *hf_overrides;         /* --hf-overrides: JSON */
+    const char *generation_config;    /* --generation-config */
+    const char *generation_overrides; /* --override-generation-config: JSON */
+    const char *download_dir;         /* --download-dir */
+    const char *dtype;                /* --dtype; "auto" is the default */
+    bool dummy_weights;               /* --load-format dummy */
+    bool skip_tokenizer_init;         /* --skip-tokenizer-init */
+    const char *chat_template;        /* --chat-template: a file, or the template itself */
+    const char *chat_template_date;   /* --chat-template-date */
+    const char *chat_template_kwargs; /* --default-chat-template-kwargs, as JSON */
+    int tensor_parallel_size;         /* --tensor-parallel-size, --tp */
+    int threads;                      /* --threads, for each rank */
+    bool share_gpu;                   /* --share-gpu */
+    int max_model_len;                /* --max-model-len; auto is the default */
+    int max_num_seqs;                 /* --max-num-seqs */
+    int max_num_batched_tokens;       /* --max-num-batched-tokens */
+    int block_size;                   /* --block-size */
+    int num_gpu_blocks_override;      /* --num-gpu-blocks-override */
+    double gpu_memory_utilization;    /* --gpu-memory-utilization */
+    bool no_prefix_caching;           /* --no-enable-prefix-caching */
+    bool enforce_eager;               /* --enforce-eager */
+    bool portable_kernels;            /* --portable-kernels */
+    bool processed_logprobs;          /* --logprobs-mode processed_logprobs */
+    int step_timeout;                 /* --step-timeout */
+    int startup_timeout;              /* --startup-timeout */
+    int max_restarts;                 /* --max-restarts, or its default; here 0 means none */
+    int share_of_ranks;               /* bench --share-of-ranks */
+
+    const char *draft_model;    /* --draft-model: as `model` */
+    const char *draft_revision; /* --draft-revision */
+    bool ngram;                 /* --ngram */
+    int num_speculative_tokens; /* --num-speculative-tokens */
+    const char *accept;         /* --accept */
+    bool fixed_speculation;     /* --fixed-speculation */
+} lks_options;

@@ -1,0 +1,320 @@
+/* Takes a group of workers from Hello to Ready, the first one and each that replaces it. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <xxhash.h>
+
+#include "base/log.h"
+#include "base/version.h"
+#include "coordinator/runtime/limits.h"
+#include "coordinator/runtime/state.h"
+#include "model/generation.h"
+
+#define DEFAULT_MEMORY_UTILIZATION 0.9
+
+/* In seconds. A CPU may take many minutes over one step of a large model. */
+enum {
+    DEFAULT_GPU_STEP_TIMEOUT = 120,
+    DEFAULT_CPU_STEP_TIMEOUT = 3600,
+    DEFAULT_STARTUP_TIMEOUT = 3600,
+    CONNECT_TIMEOUT = 180,
+};
+
+int lks_runtime_time_limit(const lks_runtime *rt)
+{
+    const lks_options *o = &rt->state->options;
+    const int startup = o->startup_timeout ? o->startup_timeout : DEFAULT_STARTUP_TIMEOUT;
+    const int step = rt->launcher->cuda ? DEFAULT_GPU_STEP_TIMEOUT : DEFAULT_CPU_STEP_TIMEOUT;
+
+    switch (rt->state->attempt.stage) {
+    case LKS_STAGE_JOINING:
+        return 0; /* The launcher knows how long to wait for its processes. */
+    case LKS_STAGE_CONNECTING:
+        return o->startup_timeout ? startup : CONNECT_TIMEOUT;
+    case LKS_STAGE_READY:
+        return o->step_timeout ? o->step_timeout : step;
+    default:
+        return startup;
+    }
+}
+
+/* The caller frees config.data. */
+static Lks__Wire__Model describe_model(char *dir, const lks_config *config,
+                                       const lks_identity *identity)
+{
+    const lks_file_names files = lks_identity_files(identity);
+    Lks__Wire__Model model = LKS__WIRE__MODEL__INIT;
+
+    model.dir = dir;
+    model.config.data = lks_config_pack(config, &model.config.len);
+    model.weight_files = files.items;
+    model.n_weight_files = files.count;
+    return model;
+}
+
+lks_status lks_runtime_send_setup(lks_runtime *rt, lks_error *err)
+{
+    const lks_options *options = &rt->state->options;
+    const lks_model_files *model = rt->model;
+    Lks__Wire__Model target = describe_model(model->dir, &model->config, model->identity);
+    Lks__Wire__Model draft = LKS__WIRE__MODEL__INIT;
+    Lks__Wire__Setup setup = LKS__WIRE__SETUP__INIT;
+    Lks__Wire__Command command = LKS__WIRE__COMMAND__INIT;
+
+    setup.model = &target;
+    setup.dummy_weights = options->dummy_weights;
+    setup.cuda = rt->launcher->cuda;
+    setup.dtype = rt->model->dtype;
+    setup.threads = (uint32_t)options->threads;
+    setup.share_gpu = options->share_gpu;
+    setup.portable = options->portable_kernels;
+    setup.enforce_eager = options->enforce_eager;
+    setup.vocab = (uint32_t)rt->capacity.vocab;
+    setup.max_model_len = (uint32_t)rt->capacity.max_model_len;
+    setup.max_seqs = (uint32_t)rt->capacity.max_seqs;
+    setup.max_step_tokens = (uint32_t)rt->capacity.max_step_tokens;
+    setup.page_size = (uint32_t)rt->capacity.page_size;
+    setup.gpu_memory_utilization = options->gpu_memory_utilization > 0
+                                       ? options->gpu_memory_utilization
+                                       : DEFAULT_MEMORY_UTILIZATION;
+    setup.share_of_ranks = (uint32_t)options->share_of_ranks;
+    setup.max_drafts = (uint32_t)rt->capacity.speculation.tokens;
+    setup.rejection = rt->capacity.speculation.rejection;
+    if (model->draft.dir) {
+        draft = describe_model(model->draft.dir, &model->draft.config, model->draft.identity);
+        setup.draft = &draft;
+    }
+    setup.earlier_budget_bytes = rt->state->first_budget;
+    command.kind_case = LKS__WIRE__COMMAND__KIND_SETUP;
+    command.setup = &setup;
+
+    const lks_status rc = lks_runtime_command(rt, &command, err);
+
+    free(target.config.data);
+    free(draft.config.data);
+    return rc;
+}
+
+static lks_status take_hello(lks_runtime *rt, uint32_t r, const Lks__Wire__Hello *hello,
+                             lks_error *err)
+{
+    lks_rank_progress *rank = &rt->state->attempt.ranks[r];
+
+    if (strcmp(hello->build, lks_build_id) != 0)
+        return lks_fail(err, LKS_EUNSUPPORTED,
+                        "rank %u on %s is build %s, but the coordinator is %s: run one build", r,
+                        hello->host, hello->build, lks_build_id);
+    if (hello->ranks != (uint32_t)rt->n_ranks)
+        return lks_fail(err, LKS_EUNSUPPORTED, "rank %u is one of %u, but %d were started", r,
+                        hello->ranks, rt->n_ranks);
+    rt->ranks[r].pid = hello->pid;
+    snprintf(rank->host, sizeof rank->host, "%s", hello->host);
+    return LKS_OK;
+}
+
+/* The folder of the model or the draft of which a rank loaded other bytes, or NULL. */
+static const char *find_other_weights(const lks_runtime *rt, int rank,
+                                      const Lks__Wire__Loaded *loaded)
+{
+    const lks_model_files *model = rt->model;
+    const int ranks = LKS_MAX(rt->n_ranks, rt->state->options.share_of_ranks);
+    lks_shard shard = lks_shard_plan(&model->config, rank, ranks);
+
+    if (loaded->digest != lks_identity_digest(model->identity, &shard))
+        return model->dir;
+    if (!model->draft.dir)
+        return NULL;
+    shard = lks_shard_plan(&model->draft.config, 0, 1);
+    return loaded->draft_digest == lks_identity_digest(model->draft.identity, &shard)
+               ? NULL
+               : model->draft.dir;
+}
+
+/* With the build, these make the fingerprint, which thus holds for every rank of every group. */
+static lks_status check_identity(lks_runtime *rt, uint32_t r, const Lks__Wire__Loaded *loaded,
+                                 lks_error *err)
+{
+    const char *host = rt->state->attempt.ranks[r].host;
+
+    if (!rt->device[0])
+        snprintf(rt->device, sizeof rt->device, "%s", loaded->device);
+    if (strncmp(rt->device, loaded->device, sizeof rt->device - 1) != 0)
+        return lks_fail(err, LKS_EUNSUPPORTED,
+                        "the ranks are on different devices (%s, and %s for rank %u on %s), whose "
+                        "bits may differ: choose GPUs of one model with CUDA_VISIBLE_DEVICES",
+                        rt->device, loaded->device, r, host);
+
+    const char *changed = find_other_weights(rt, (int)r, loaded);
+
+    if (changed)
+        return lks_fail(err, LKS_EUNSUPPORTED,
+                        "rank %u on %s read other weights than the coordinator did in %s: give "
+                        "every host the same files, and do not change them",
+                        r, host, changed);
+    return LKS_OK;
+}
+
+static void take_loaded(lks_rank_info *rank, const Lks__Wire__Loaded *loaded)
+{
+    rank->threads = (int)loaded->threads;
+    rank->portable = loaded->portable;
+    rank->max_pages = loaded->max_pages;
+    rank->budget_bytes = loaded->budget_bytes;
+    rank->page_bytes = loaded->page_bytes;
+    rank->weight_bytes = loaded->weight_bytes;
+    rank->step_weight_bytes = loaded->step_weight_bytes;
+}
+
+static lks_status choose_pages(lks_runtime *rt, lks_error *err)
+{
+    const bool cuda = rt->launcher->cuda;
+    uint64_t max_pages = UINT64_MAX;
+
+    rt->state->first_budget = UINT64_MAX;
+    for (int r = 0; r < rt->n_ranks; r++) {
+        rt->state->first_budget = LKS_MIN(rt->state->first_budget, rt->ranks[r].budget_bytes);
+        if (rt->ranks[r].page_bytes > 0)
+            max_pages = LKS_MIN(max_pages, rt->ranks[r].max_pages);
+    }
+    if (cuda) /* A CPU's budget is a choice, not all that there is. */
+        max_pages -= LKS_MIN(max_pages, (uint64_t)lks_replay_spare_pages(&rt->capacity));
+    return lks_limits_fit(&rt->state->options, cuda, max_pages, &rt->capacity, err);
+}
+
+/* The first group to load sets the number of pages. A later one has them all, or fails. */
+static lks_status send_allocate(lks_runtime *rt, lks_error *err)
+{
+    Lks__Wire__Allocate allocate = LKS__WIRE__ALLOCATE__INIT;
+    Lks__Wire__Command command = LKS__WIRE__COMMAND__INIT;
+
+    if (rt->capacity.n_pages == 0)
+        LKS_TRY(choose_pages(rt, err));
+    allocate.pages = (uint32_t)(rt->capacity.n_pages + lks_replay_spare_pages(&rt->capacity));
+    command.kind_case = LKS__WIRE__COMMAND__KIND_ALLOCATE;
+    command.allocate = &allocate;
+    return lks_runtime_command(rt, &command, err);
+}
+
+static lks_status enter_stage(lks_runtime *rt, lks_stage stage, lks_error *err)
+{
+    lks_attempt *a = &rt->state->attempt;
+
+    a->stage = stage;
+    lks_runtime_reset_deadline(rt);
+    if (stage == LKS_STAGE_ALLOCATING)
+        return send_allocate(rt, err);
+    if (stage != LKS_STAGE_READY)
+        return LKS_OK;
+    if (!rt->engine) {
+        lks_runtime_end_recovery(rt);
+        return LKS_OK;
+    }
+    a->replay = lks_replay_create(rt->engine, rt->state->history.isolate);
+    a->replaying = true;
+    return lks_runtime_replay(rt, err);
+}
+
+lks_status lks_runtime_take_start_report(lks_runtime *rt, const Lks__Wire__Report *report,
+                                         lks_error *err)
+{
+    static const Lks__Wire__Report__KindCase due[LKS_STAGE_READY + 1] = {
+        [LKS_STAGE_JOINING] = LKS__WIRE__REPORT__KIND_HELLO,
+        [LKS_STAGE_CONNECTING] = LKS__WIRE__REPORT__KIND_CONNECTED,
+        [LKS_STAGE_LOADING] = LKS__WIRE__REPORT__KIND_LOADED,
+        [LKS_STAGE_ALLOCATING] = LKS__WIRE__REPORT__KIND_READY,
+    };
+    lks_attempt *a = &rt->state->attempt;
+    lks_rank_progress *rank = &a->ranks[report->rank];
+    lks_stage slowest = LKS_STAGE_READY;
+
+    if (rank->stage == LKS_STAGE_READY || report->kind_case != due[rank->stage])
+        return lks_runtime_refuse_report(report, err);
+    if (rank->stage == LKS_STAGE_JOINING)
+        LKS_TRY(take_hello(rt, report->rank, report->hello, err));
+    if (rank->stage == LKS_STAGE_LOADING) {
+        LKS_TRY(check_identity(rt, report->rank, report->loaded, err));
+        take_loaded(&rt->ranks[report->rank], report->loaded);
+    }
+    rank->stage++;
+    for (int r = 0; r < rt->n_ranks; r++)
+        slowest = LKS_MIN(slowest, a->ranks[r].stage);
+    return slowest == a->stage ? LKS_OK : enter_stage(rt, slowest, err);
+}
+
+static void set_fingerprint(lks_runtime *rt)
+{
+    lks_buf facts = {0};
+
+    lks_buf_printf(&facts, "%s\n%s\n", lks_build_id, rt->device);
+    lks_model_files_describe(rt->model, &facts);
+    snprintf(rt->fingerprint, sizeof rt->fingerprint, "fp_%016" PRIx64,
+             (uint64_t)XXH3_64bits(facts.data, facts.size));
+    lks_buf_free(&facts);
+}
+
+static lks_status start(lks_runtime *rt, const lks_options *options, lks_model_files *model,
+                        lks_error *err)
+{
+    const lks_launcher *launcher = rt->launcher;
+    const Lks__Wire__StepDone *none;
+
+    LKS_TRY(lks_limits_choose(options, model, launcher->cuda, &rt->capacity, err));
+    LKS_TRY(launcher->start(launcher->context, rt->n_ranks, &rt->state->group, err));
+    LKS_TRY(lks_runtime_open_events(rt, err));
+    LKS_TRY(lks_model_files_load_tokenizer(model, err));
+    rt->capacity.vocab = model->vocab;
+    rt->capacity.n_eos = model->n_eos;
+    memcpy(rt->capacity.eos, model->eos, sizeof model->eos);
+    LKS_TRY(lks_runtime_send_setup(rt, err));
+    while (!lks_runtime_is_ready(rt))
+        LKS_TRY(lks_runtime_receive(rt, -1, LKS_WAIT_FOREVER, &none, err));
+    set_fingerprint(rt);
+    return lks_engine_create(&rt->capacity, &rt->engine, err);
+}
+
+lks_status lks_runtime_start(const lks_options *options, lks_model_files *model,
+                             const lks_launcher *launcher, lks_runtime **out, lks_error *err)
+{
+    lks_runtime *rt = lks_alloc(1, sizeof *rt);
+
+    rt->state = lks_alloc(1, sizeof *rt->state);
+    rt->state->options = *options;
+    rt->state->events = rt->state->timer = -1;
+    rt->model = model;
+    rt->launcher = launcher;
+    rt->n_ranks = options->tensor_parallel_size ? options->tensor_parallel_size : 1;
+
+    const lks_status rc = start(rt, options, model, err);
+
+    *out = rc == LKS_OK ? rt : NULL;
+    if (rc != LKS_OK)
+        lks_runtime_stop(rt);
+    return rc;
+}
+
+void lks_runtime_log(const lks_runtime *rt)
+{
+    const lks_engine_config *c = &rt->capacity;
+    uint64_t weight_bytes = 0, page_bytes = 0;
+
+    for (int r = 0; r < rt->n_ranks; r++) {
+        weight_bytes += rt->ranks[r].weight_bytes;
+        page_bytes += rt->ranks[r].page_bytes;
+    }
+    lks_info("%s in %s on %d rank%s (%s), fingerprint %s", rt->model->config.architecture,
+             lks_dtype_name(rt->model->dtype), rt->n_ranks, rt->n_ranks == 1 ? "" : "s", rt->device,
+             rt->fingerprint);
+    lks_info("weights %.2f GB, KV cache %.2f GB (%d tokens), context %d",
+             1e-9 * (double)weight_bytes, 1e-9 * (double)page_bytes * c->n_pages,
+             lks_whole_pages(c, c->n_pages) * c->page_size, c->max_model_len);
+    lks_generation_log(&rt->model->config);
+    if (c->speculation.tokens)
+        lks_info("%s drafts %s%d token%s a round, accepted by %s",
+                 c->speculation.model ? rt->model->draft.config.architecture : "n-gram lookup",
+                 c->speculation.fixed || c->speculation.rejection ? "" : "up to ",
+                 c->speculation.tokens, c->speculation.tokens == 1 ? "" : "s",
+                 c->speculation.rejection ? "rejection" : "match");
+    if (rt->n_ranks > LKS_LEAVES / 2 && rt->n_ranks < LKS_LEAVES)
+        lks_warn("%d ranks run no faster than 4, as some hold a quarter of each layer; 8 would",
+                 rt->n_ranks);
+}

@@ -1,0 +1,118 @@
+/* The runtime's insides. start.c takes a group of workers as far as Ready, runtime.c runs
+ * its steps, and recover.c answers a fault.
+ *
+ *     JOINING → CONNECTING → LOADING → ALLOCATING → READY: a replay, and then the engine's steps
+ *        ↑                                            │
+ *        └─────────── a fault, at any stage ──────────┘ */
+#pragma once
+
+#include <time.h>
+
+#include "base/host.h"
+#include "base/mem.h"
+#include "coordinator/engine/replay/replay.h"
+#include "coordinator/runtime/runtime.h"
+
+/* Each but the last ends with a report. The group is at the stage of its slowest rank. */
+typedef enum {
+    LKS_STAGE_JOINING,
+    LKS_STAGE_CONNECTING,
+    LKS_STAGE_LOADING,
+    LKS_STAGE_ALLOCATING,
+    LKS_STAGE_READY,
+} lks_stage;
+
+typedef struct {
+    lks_stage stage;
+    uint64_t steps;                        /* that it has reported */
+    uint64_t checksums[LKS_MAX_IN_FLIGHT]; /* by step, in a ring */
+    char host[LKS_HOST_NAME_BYTES];
+} lks_rank_progress;
+
+/* All that starts afresh with new workers. */
+typedef struct {
+    lks_stage stage;
+    lks_rank_progress ranks[LKS_MAX_RANKS];
+    uint64_t sent, confirmed; /* steps; a confirmed one has every rank's report */
+    double deadline;          /* for the next stage or step; 0 if none is due */
+    Lks__Wire__Report *reports[LKS_MAX_IN_FLIGHT]; /* rank 0's, by step, in a ring */
+    lks_replay *replay;                            /* kept, as the last report may be its own */
+    bool replaying;
+    bool backing_off; /* they have failed, and are replaced at the deadline */
+} lks_attempt;
+
+/* What the faults so far have shown. */
+typedef struct {
+    LKS_VEC(double) counted;     /* the times of the restarts that count against --max-restarts */
+    int failed_without_progress; /* poison requests found since the last sampled token */
+
+    /* Since the workers were last in step with the engine. */
+    double paused_at; /* 0 if they are */
+    int unexplained;  /* the last counted restarts, which no poison request has been blamed for */
+    int backoff;      /* seconds, the last time that new workers could not start */
+    bool isolate;     /* a replay has faulted */
+    bool has_suspect; /* the last one did so with this sequence alone: */
+    uint64_t suspect;
+} lks_history;
+
+struct lks_runtime_state {
+    lks_options options;
+    lks_group *group;
+    lks_attempt attempt;
+    lks_history history;
+    uint64_t first_budget;    /* see Setup.earlier_budget_bytes */
+    uint64_t n_made, n_given; /* the engine's steps, and the reports that it has had */
+
+    int events, timer; /* an epoll of the group's descriptor and of a timerfd */
+    time_t armed;      /* when the timer goes off, by lks_now; 0 if it will not */
+};
+
+static inline lks_status lks_runtime_command(lks_runtime *rt, const Lks__Wire__Command *command,
+                                             lks_error *err)
+{
+    return rt->launcher->send(rt->state->group, command, err);
+}
+
+static inline lks_status lks_runtime_refuse_report(const Lks__Wire__Report *report, lks_error *err)
+{
+    return lks_fail(err, LKS_EWORKER, "rank %u sent a report of kind %d out of turn", report->rank,
+                    report->kind_case);
+}
+
+/* start.c */
+
+lks_status lks_runtime_send_setup(lks_runtime *rt, lks_error *err);
+
+/* Takes a report of a group that is not ready. LKS_EUNSUPPORTED: new workers would be no better. */
+lks_status lks_runtime_take_start_report(lks_runtime *rt, const Lks__Wire__Report *report,
+                                         lks_error *err);
+
+/* The seconds that the group's present stage, or a step, may take; 0 for no limit. */
+int lks_runtime_time_limit(const lks_runtime *rt);
+
+/* runtime.c */
+
+lks_status lks_runtime_open_events(lks_runtime *rt, lks_error *err);
+
+/* Gives the workers lks_runtime_time_limit from now, if anything is due from them. */
+void lks_runtime_reset_deadline(lks_runtime *rt);
+
+/* Sends the steps that the replay has ready, and ends the recovery once it has finished. */
+lks_status lks_runtime_replay(lks_runtime *rt, lks_error *err);
+
+/* Leaves the failed workers alone for a while, and then restarts them. */
+void lks_runtime_back_off(lks_runtime *rt, int seconds);
+
+/* Drops what the runtime has of its present workers. */
+void lks_runtime_forget_workers(lks_runtime *rt);
+
+/* recover.c */
+
+/* These describe a fault, and return LKS_EWORKER or LKS_OK. */
+lks_status lks_runtime_check_deadline(const lks_runtime *rt, lks_error *err);
+lks_status lks_runtime_check_agreement(const lks_runtime *rt, uint64_t step, lks_error *err);
+
+/* Answers the fault in *err with new workers, or gives it back as the runtime's failure. */
+lks_status lks_runtime_recover(lks_runtime *rt, lks_error *err);
+
+void lks_runtime_end_recovery(lks_runtime *rt);

@@ -1,9 +1,0 @@
-pkg_check_modules(SERVER_LIBS REQUIRED IMPORTED_TARGET libevent_core libevent_extra libcrypto)
-
-# What the HTTP and gRPC front ends share.
-add_library(lks_server STATIC call.c listener.c metrics.c server.c tasks.c)
-target_link_libraries(lks_server PUBLIC lks_coordinator PkgConfig::SERVER_LIBS PRIVATE lks_version)
-
-# The command.
-add_library(lks_serve STATIC serve.c)
-target_link_libraries(lks_serve PRIVATE lks_grpc lks_http)
