@@ -11,9 +11,9 @@ do. It thinks for a few sampled words, and then:
 
 Under a grammar that forbids its choice, it closes strings, lists and objects as soon as it may.
 
-Each of the first heads finds the latest of some tokens, and notes a fact about it. Each of the first
-neurons is a rule, which fires on the current token and some facts. The other heads and neurons are
-random, and sway the sampled words: their log-probabilities depend on all of the context.
+Each of the first heads finds the latest of some tokens, and notes a fact about it. Each of the
+first neurons is a rule, which fires on the current token and some facts. The other heads and
+neurons are random, and sway the sampled words: their log-probabilities depend on all the context.
 """
 
 import json
