@@ -1,5 +1,5 @@
 /* Times attention and sampling alone, on Llama-3.1-8B's shapes, and prints a line of JSON for each
- * case. compare/peer/kernels.py times the peer's kernels, and README.md has the method of both.
+ * case. README.md has the method.
  *
  * A sample is one replay of a graph of several calls. Planning is not in it. */
 #include <math.h>
@@ -124,14 +124,30 @@ static void call_attention(bench *b, int call)
     b->k->attention(b->dev, &b->attention[call % CACHES]);
 }
 
-static call_fn *plan_attention(bench *b, int seqs, int length, int queries, bool sparse)
+/* Every sequence starts with the first one's `shared` pages. */
+static const int32_t *upload_pages(bench *b, int seqs, int pages, int shared)
+{
+    const size_t count = (size_t)seqs * pages;
+    int32_t *tables = lks_alloc(count, sizeof *tables);
+
+    for (int i = 0; i < seqs * pages; i++)
+        tables[i] = i % pages < shared ? i % pages : i;
+
+    const int32_t *memory = upload(b, tables, count * sizeof *tables);
+
+    free(tables);
+    return memory;
+}
+
+static call_fn *plan_attention(bench *b, int seqs, int length, int queries, bool sparse, int shared)
 {
     const int pages = LKS_CEIL_DIV(length, PAGE_SIZE), rows = seqs * queries;
     const lks_attention_limits limits = {
         {Q_HEADS, KV_HEADS, Q_HEADS / KV_HEADS, 0, HEAD_DIM, PAGE_SIZE},
         MAX_SEQS,
         LKS_MAX(MAX_ROWS, rows),
-        MAX_LENGTH};
+        MAX_LENGTH,
+        .shared_prefixes = shared > 0};
     lks_attention_args args = {
         .batch = {.dtype = LKS_BF16,
                   .limits = limits,
@@ -142,8 +158,9 @@ static call_fn *plan_attention(bench *b, int seqs, int length, int queries, bool
                   .q_start = upload_series(b, seqs + 1, 0, queries),
                   .kv_len = upload_series(b, seqs, length, 0),
                   .page_start = upload_series(b, seqs + 1, 0, pages),
-                  .pages = upload_series(b, seqs * pages, 0, 1),
-                  .workspace = allocate(b, b->k->attention_workspace(b->dev, &limits))},
+                  .pages = upload_pages(b, seqs, pages, shared / PAGE_SIZE),
+                  .workspace = allocate(b, b->k->attention_workspace(b->dev, &limits)),
+                  .shared_prefixes = shared > 0},
         .scale = 1 / sqrtf(HEAD_DIM),
         .q = random_matrix(b, rows, QKV_WIDTH),
         .q_stride = QKV_WIDTH,
@@ -231,14 +248,15 @@ static call_fn *plan_case(bench *b, const char *name)
 
     const int seqs = take(&name, "attention:", MAX_SEQS);
     const int length = seqs ? take(&name, "x", MAX_LENGTH) : 0;
+    const int shared = take(&name, "-sharing-", length);
 
     if (seqs)
-        return length && !*name ? plan_attention(b, seqs, length, 1, sparse) : NULL;
+        return length && !*name ? plan_attention(b, seqs, length, 1, sparse, shared) : NULL;
 
     const int prompt = take(&name, "prefill-attention:", MAX_LENGTH);
 
     if (prompt)
-        return *name ? NULL : plan_attention(b, 1, prompt, prompt, sparse);
+        return *name ? NULL : plan_attention(b, 1, prompt, prompt, sparse, 0);
 
     const int top_k_rows = take(&name, "top-k-top-p:", LOGIT_ROWS);
     const int rows = top_k_rows ? top_k_rows : take(&name, "top-p:", LOGIT_ROWS);
@@ -315,6 +333,7 @@ static int usage(void)
     fprintf(stderr,
             "usage: bench_kernels cpu|cuda CASE...\n"
             "  attention:SEQUENCESxCONTEXT  decode attention, up to %dx%d\n"
+            "  CASE-sharing-TOKENS          the same, with one prefix for all the sequences\n"
             "  prefill-attention:TOKENS     causal attention over one prompt, up to %d\n"
             "  sparse-CASE                  either of those with Phi-3-small's sparse blocks\n"
             "  top-k-top-p:ROWS             sampling with top-k 50 and top-p 0.9, up to %d\n"

@@ -11,10 +11,13 @@
 
 #include "kernels/layers.h"
 
+enum { LKS_SHORTEST_PREFIX = 128 };
+
 /* Fixes the size of the workspace. */
 typedef struct {
     lks_heads heads;
     int max_seqs, max_rows, max_kv_len;
+    bool shared_prefixes; /* a batch may set its own */
 } lks_attention_limits;
 
 /* Which keys j <= p a query at position p sees. All zeros: every one.
@@ -45,8 +48,13 @@ typedef struct {
     const int32_t *q_start;    /* [n_seqs + 1] */
     const int32_t *kv_len;     /* [n_seqs] */
     const int32_t *page_start; /* [n_seqs] */
-    const int32_t *pages;      /* one plan serves any page numbers */
+    const int32_t *pages;      /* a plan serves any, unless it looks for shared prefixes */
     void *workspace;           /* holds the plan, from one call of plan to the next */
+
+    /* The plan looks for decoding sequences that begin with the same LKS_SHORTEST_PREFIX tokens or
+     * more, in the same pages, so as to read those once. That costs every layer a launch, and rules
+     * out slopes. */
+    bool shared_prefixes;
 } lks_attention_batch;
 
 /* out = round(softmax(scale * q·kᵀ + slope * (j - p)) · v), over the keys j that position p sees.

@@ -83,9 +83,10 @@ struct lks_kernels {
 
     /* Call these once for each shape before it is used, with real weights, the most rows that it
      * will see and buffers that they may overwrite (x too). They choose among library algorithms
-     * and hold each to the reference kernel's bits. Without them a GEMM is slower, not wrong. */
-    void (*tune_gemm)(lks_device *dev, const lks_gemm_args *args);
-    void (*tune_row_parallel_gemm)(lks_device *dev, const lks_row_parallel_gemm_args *args);
+     * and hold each to the reference kernel's bits. Without them a GEMM is slower, not wrong.
+     * False: for some row counts every algorithm was rejected. */
+    bool (*tune_gemm)(lks_device *dev, const lks_gemm_args *args);
+    bool (*tune_row_parallel_gemm)(lks_device *dev, const lks_row_parallel_gemm_args *args);
 
     /* The bytes that these kernels need to work in. */
     size_t (*attention_workspace)(lks_device *dev, const lks_attention_limits *limits);

@@ -1,6 +1,7 @@
 #include "cli/verify/traffic.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "cli/synthetic.h"
 
@@ -258,6 +259,34 @@ static lks_status with_hits(lks_trial *t, int rounds, lks_error *err)
     return LKS_OK;
 }
 
+/* A crowd decodes on from the pages of the longest probe, which a GPU then reads once for all. */
+static lks_status among_rollouts(lks_trial *t, lks_error *err)
+{
+    const lks_token_list *longest = &t->probes->requests[0].prompt;
+    lks_engine_config config = uncached(t);
+
+    for (int i = 1; i < t->probes->count; i++) {
+        if (t->probes->requests[i].prompt.count > longest->count)
+            longest = &t->probes->requests[i].prompt;
+    }
+
+    const int32_t shared =
+        ((int32_t)longest->count - LKS_CROWD_PROMPT) / config.page_size * config.page_size;
+    config.prefix_caching = true;
+    LKS_TRY(begin(t, config, err));
+    LKS_TRY(submit_all(t, err));
+    for (int i = 0; i < LKS_CROWD; i++) {
+        lks_request rollout = other_request(t, i, shared + LKS_CROWD_PROMPT, t->probes->max_tokens);
+
+        memcpy(rollout.prompt.items, longest->items, shared * sizeof *longest->items);
+        LKS_TRY(submit_other(t, rollout, err));
+    }
+    LKS_TRY(lks_service_drain(t->service, err));
+    note_batch(t, LKS_CROWD / 2);
+    lks_buf_printf(&t->evidence, ", sharing %d", shared);
+    return LKS_OK;
+}
+
 static lks_status sharing_prefixes(lks_trial *t, lks_error *err)
 {
     return with_hits(t, 1, err);
@@ -403,6 +432,7 @@ const lks_traffic lks_traffics[] = {
     {"prefill for decode", prefilled, false},
     {"shared prefixes", sharing_prefixes, false},
     {"repeated prompts", repeated, true},
+    {"among rollouts", among_rollouts, true},
     {"preemption", lks_traffic_preempted, false},
     {"fair shares", displaced, true},
     {"recovery", recovered, true},

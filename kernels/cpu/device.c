@@ -135,14 +135,16 @@ static void range_pop(lks_device *dev)
     (void)dev;
 }
 
-static void tune_gemm(lks_device *dev, const lks_gemm_args *args)
+static bool tune_gemm(lks_device *dev, const lks_gemm_args *args)
 {
     (void)dev, (void)args;
+    return true;
 }
 
-static void tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args)
+static bool tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args)
 {
     (void)dev, (void)args;
+    return true;
 }
 
 /* The sampler works in its threads' own scratch. */

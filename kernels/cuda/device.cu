@@ -45,31 +45,45 @@ bool Device::reads_as_is(const lks_matrix &matrix, lks_dtype dtype)
     return stored == dtype && lks_dtype_size(dtype) == 2;
 }
 
+const Device::Kernel &Device::configure(const char *what, const Grid &grid, const void *kernel)
+{
+    const auto [entry, is_new] = configured.try_emplace(kernel);
+    cudaFuncAttributes attributes = {};
+
+    if (!is_new)
+        return entry->second;
+    if (grid.shared)
+        ok(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                int(grid.shared)),
+           what);
+    /* Kernels can share a multiprocessor only if they split its memory alike. */
+    ok(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                            cudaSharedmemCarveoutMaxShared),
+       what);
+    ok(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&entry->second.occupancy, kernel, grid.threads,
+                                                     grid.shared),
+       what);
+    ok(cudaFuncGetAttributes(&attributes, kernel), what);
+    entry->second.pdl = attributes.ptxVersion >= 90;
+    return entry->second;
+}
+
 void Device::launch(const char *what, const Grid &grid, const void *kernel, const void *args)
 {
     if (!grid.blocks.x || !grid.blocks.y)
         return;
     if (!kernel)
         return fail(LKS_EUNSUPPORTED, "CUDA has no kernel of this type for %s", what);
-    if (configured.insert(kernel).second) {
-        if (grid.shared)
-            ok(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    int(grid.shared)),
-               what);
-        /* Kernels can share a multiprocessor only if they split its memory alike. */
-        ok(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                cudaSharedmemCarveoutMaxShared),
-           what);
-    }
 
+    const bool pdl = configure(what, grid, kernel).pdl;
     cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization, {}, {}};
-    const cudaLaunchConfig_t config = {
-        grid.blocks, dim3(grid.threads), grid.shared, queue(), &early, overlap};
+    const cudaLaunchConfig_t config = {grid.blocks, dim3(grid.threads), grid.shared, queue(),
+                                       &early,      overlap && pdl};
     void *parameters[] = {const_cast<void *>(args)};
 
     early.val.programmaticStreamSerializationAllowed = 1;
     ok(cudaLaunchKernelExC(&config, kernel, parameters), what);
-    overlap = hopper;
+    overlap = true;
 }
 
 } // namespace lks

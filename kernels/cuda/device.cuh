@@ -11,7 +11,7 @@
 #include <cuda_runtime.h>
 
 #include <mutex>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "kernels/kernels.h"
 
@@ -29,7 +29,7 @@ struct Grid {
 struct Device : lks_device {
     int ordinal = 0, multiprocessors = 0;
     size_t max_shared = 0;
-    bool hopper = false;          /* use wgmma, TMA and PDL */
+    bool hopper = false;          /* use wgmma and TMA */
     CublasLt *cublaslt = nullptr; /* cuBLASLt, from the first tuning on */
 
     cudaStream_t queue() const
@@ -60,11 +60,25 @@ struct Device : lks_device {
                static_cast<const void *>(&args));
     }
 
+    /* How many such blocks one multiprocessor holds at once. */
+    template <class Args>
+    int occupancy(const Grid &grid, void (*kernel)(Args))
+    {
+        return configure("a query of occupancy", grid, reinterpret_cast<const void *>(kernel))
+            .occupancy;
+    }
+
   private:
+    struct Kernel {
+        int occupancy;
+        bool pdl; /* It has pdl_wait(). Code for sm_80 does not, even where a later GPU runs it. */
+    };
+
+    const Kernel &configure(const char *what, const Grid &grid, const void *kernel);
     void launch(const char *what, const Grid &grid, const void *kernel, const void *args);
 
     bool overlap = false;
-    std::unordered_set<const void *> configured;
+    std::unordered_map<const void *, Kernel> configured;
     std::mutex failure_lock;
     lks_error failure = {};
 };
@@ -76,8 +90,8 @@ inline Device &device(lks_device *dev)
 
 /* The entries of the table in kernels/kernels.h that have files of their own. */
 void read(lks_device *dev, const void *memory, size_t bytes);
-void tune_gemm(lks_device *dev, const lks_gemm_args *args);
-void tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args);
+bool tune_gemm(lks_device *dev, const lks_gemm_args *args);
+bool tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args);
 size_t attention_workspace(lks_device *dev, const lks_attention_limits *limits);
 size_t sample_workspace(lks_device *dev, int max_rows, int vocab);
 unsigned row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args);

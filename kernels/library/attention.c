@@ -83,7 +83,7 @@ static bool measure(lks_op_call *call, const lockstep_attention_batch *a, layout
     const int longest = (int)LKS_MIN(a->n_indices * a->page_size, LKS_MAX_CONTEXT);
     *out = (layout){
         .batch = {.dtype = LKS_BF16, /* No plan depends on it. */
-                  .limits = {heads_of(call, a), n_seqs, rows, longest},
+                  .limits = {heads_of(call, a), n_seqs, rows, longest, .shared_prefixes = false},
                   .mask = mask_of(a),
                   .n_seqs = n_seqs,
                   .rows = rows,

@@ -173,6 +173,28 @@ static void check_shapes_of_batch(const sequence *s)
     check_batch(rig.subject, s, &dropped, (layout){.page_size = 16});
 }
 
+/* Enough sequences that a GPU reads their prefixes once. Two families take turns, and in each the
+ * prefixes nest: one span for all, and more for neighbours. Some runs stand in the way. */
+static void check_shared_prefixes(const sequence *s)
+{
+    static const int page_sizes[] = {4, 16, 256};
+    const int n = LKS_MIN((int)s->q.rows, 600), runs = MAX_RUNS / s->heads.kv_heads + 20;
+
+    for (int i = 0; i < (int)LKS_COUNT(page_sizes); i++) {
+        const int neighbours = 4 << 2 * i;
+        batch b = {.name = label("prefixes that %d share", neighbours)};
+
+        for (int r = 0; r < runs; r++) {
+            const int rows = r % 37 == 36 ? 40 : 1 + (r % 7 == 6);
+            const int kv_len = r == runs - 3 ? 0 : n - random_below(n / 8);
+
+            add_sharing_run(&b, s, rows, kv_len, r / 2 % neighbours ? n : 130);
+        }
+        check_batch(i == 1 ? rig.twin : rig.subject, s, &b,
+                    (layout){page_sizes[i], .roomy = i == 0});
+    }
+}
+
 static void check_layouts(const attention_case *c, const sequence *s)
 {
     static const int page_sizes[] = {1, 16, 256};
@@ -227,6 +249,9 @@ static void check_attention(const attention_case *c, variant v, lks_dtype dtype)
     check_batch(rig.twin, &s, &whole, (layout){.page_size = 16});
     check_layouts(c, &s);
     check_shapes_of_batch(&s);
+    /* The CPU reads each sequence's pages for itself. */
+    if (rig.cpu && c->length > 256 && dtype == LKS_BF16 && !v.mask.window && !v.mask.block)
+        check_shared_prefixes(&s);
 }
 
 static void run_case(const attention_case *c, variant v, lks_dtype dtype)
@@ -247,6 +272,7 @@ void test_attention(void **state)
         {"heads of 96", SMALL, {3, 2, 8, 7, 96, 0}, 67, 2, 0},
         {"heads of 256", SMALL, {2, 1, 2, 0, 256, 0}, 66, 2, 0},
         {"a group of 20", SMALL, {21, 2, 20, 0, 64, 0}, 35, 2, 0},
+        {"many KV heads", SMALL, {16, 8, 2, 0, 64, 0}, 300, 2, 0},
         {"sharp scores", MEDIUM, {1, 1, 1, 0, 64, 0}, 260, 40, 0},
         {"long", SMALL, {1, 1, 1, 0, 64, 0}, 1030, 3, 0},
         {"Llama's heads", LARGE, {32, 8, 4, 0, 128, 0}, 600, 2, 0},

@@ -17,6 +17,16 @@ void add_run(batch *b, const sequence *s, int rows, int kv_len)
     }
 }
 
+void add_sharing_run(batch *b, const sequence *s, int rows, int kv_len, int shared)
+{
+    const int run = b->n_runs;
+
+    add_run(b, s, rows, kv_len);
+    b->shares = true;
+    if (run >= 2 && run < b->n_runs)
+        b->runs[run].shared = LKS_MIN(shared, LKS_MIN(kv_len, b->runs[run - 2].kv_len));
+}
+
 static void copy_elements(void *to, const void *from, lks_dtype dtype, int64_t count, bool negate)
 {
     const size_t size = lks_dtype_size(dtype);
@@ -35,6 +45,8 @@ static void place_run(const sequence *s, const batch *b, int run, int page_size,
 
     for (int i = 0; i < first_key / page_size; i++)
         a->pages[a->page_start[run] + i] = a->pages[a->page_start[b->n_runs]]; /* a spare one */
+    for (int i = 0; i < b->runs[run].shared / page_size; i++)
+        a->pages[a->page_start[run] + i] = a->pages[a->page_start[run - 2] + i];
     for (int r = 0; r < rows && kv_len; r++)
         copy_elements(address(a->q, a->q_start[run] + r, 0), address(s->q, kv_len - rows + r, 0),
                       s->q.dtype, s->q.columns, run % 2);
@@ -79,7 +91,7 @@ static lks_attention_batch plan(lks_device *dev, const sequence *s, const batch 
     const int n = b->n_runs, rows = (int)a->q.rows, room = l.roomy ? 3 : 1;
     lks_attention_batch planned = {
         .dtype = s->q.dtype,
-        .limits = {s->heads, room * n, room * rows, room * (int)s->q.rows},
+        .limits = {s->heads, room * n, room * rows, room * (int)s->q.rows, b->shares},
         .mask = s->mask,
         .n_seqs = n,
         .rows = rows,
@@ -88,6 +100,7 @@ static lks_attention_batch plan(lks_device *dev, const sequence *s, const batch 
         .kv_len = UPLOAD(dev, a->kv_len, n),
         .page_start = UPLOAD(dev, a->page_start, n),
         .pages = UPLOAD(dev, a->pages, a->page_start[n]),
+        .shared_prefixes = b->shares && !s->slopes.data,
     };
 
     planned.limits.heads.page_size = l.page_size;

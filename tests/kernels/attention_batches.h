@@ -3,7 +3,7 @@
 
 #include "tests/kernels/harness.h"
 
-enum { MAX_RUNS = 320 };
+enum { MAX_RUNS = 420 };
 
 typedef struct {
     lks_heads heads;
@@ -16,8 +16,10 @@ typedef struct {
 typedef struct {
     const char *name;
     int n_runs;
+    bool shares;
     struct {
         int rows, kv_len;
+        int shared; /* leading tokens whose pages it takes from the run two before it */
     } runs[MAX_RUNS];
 } batch;
 
@@ -34,6 +36,9 @@ static inline float scale_of(const sequence *s)
 
 /* The last `rows` of the sequence's first `kv_len` tokens. Ignored if there are no such rows. */
 void add_run(batch *b, const sequence *s, int rows, int kv_len);
+
+/* The same, on the pages of the run two before it for up to `shared` tokens. */
+void add_sharing_run(batch *b, const sequence *s, int rows, int kv_len, int shared);
 
 /* Absent if the device is too small for the layout. */
 matrix run_batch(lks_device *dev, const sequence *s, const batch *b, layout l);

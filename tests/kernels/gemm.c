@@ -129,7 +129,10 @@ static matrix run_gemm(lks_device *dev, operands in, bool tune)
     for (int pass = !tune; pass < 2; pass++) {
         a.x = upload(dev, in.x);
         a.out = upload(dev, blank);
-        (pass ? dev->k->gemm : dev->k->tune_gemm)(dev, &a);
+        if (pass)
+            dev->k->gemm(dev, &a);
+        else
+            dev->k->tune_gemm(dev, &a);
     }
 
     const matrix out = download(dev, a.out, blank);

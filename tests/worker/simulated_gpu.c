@@ -346,7 +346,7 @@ static void spoil(const void *matrix, size_t rows, size_t columns, lks_dtype dty
                                            .size = rows * columns * lks_dtype_size(dtype)});
 }
 
-static void tune_gemm(lks_device *dev, const lks_gemm_args *a)
+static bool tune_gemm(lks_device *dev, const lks_gemm_args *a)
 {
     (void)dev;
     simulated_gpu_counts.tunings++;
@@ -354,14 +354,16 @@ static void tune_gemm(lks_device *dev, const lks_gemm_args *a)
     spoil(a->out, a->rows, a->out_stride, a->epilogue == LKS_EPILOGUE_F32 ? LKS_F32 : a->dtype);
     if (a->scratch)
         spoil(a->scratch, a->rows, a->w.n, a->dtype);
+    return true;
 }
 
-static void tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *a)
+static bool tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *a)
 {
     (void)dev;
     simulated_gpu_counts.tunings++;
     spoil(a->x, a->rows, a->w.k, a->dtype);
     spoil(a->out, (size_t)a->n_leaves * a->rows, a->w.n, a->dtype);
+    return true;
 }
 
 static lks_status open_device(const lks_device_options *options, lks_device **out, lks_error *err)

@@ -242,12 +242,71 @@ static void lengths_are_followed_from_step_to_step(void **state)
     lks_validator_destroy(validator);
 }
 
+/* Decodes of LENGTH tokens in pages of 128, of which the first `sharers` start with page 0. */
+static bool finds_sharing(int sharers)
+{
+    enum { RUNS = 20, LENGTH = 140 };
+    static int32_t tokens[LENGTH];
+    static const lks_setup wide = {.config = {.vocab = 1, .n_types = 1},
+                                   .max_seqs = RUNS,
+                                   .max_len = 256,
+                                   .max_rows = RUNS,
+                                   .max_pages = 2,
+                                   .page_size = 128,
+                                   .page_tables = 1};
+    uint32_t slots[RUNS], zeros[RUNS] = {0}, ones[RUNS], twos[RUNS], pages[RUNS][2];
+    Lks__Wire__Admit admits[RUNS], *pointers[RUNS];
+    Lks__Wire__Step step = {.admits = pointers,
+                            .page_slots = slots,
+                            .page_firsts = zeros,
+                            .page_counts = twos,
+                            .pages = pages[0],
+                            .n_pages = LKS_COUNT(pages) * 2,
+                            .run_slots = slots,
+                            .run_tokens = ones,
+                            .run_logits = ones};
+    lks_validator *validator = lks_validator_create(&wide, 2 * RUNS);
+    lks_attention_work attention;
+    lks_shape shape;
+    lks_error err;
+
+    step.n_admits = step.n_page_slots = step.n_page_firsts = step.n_page_counts = RUNS;
+    step.n_run_slots = step.n_run_tokens = step.n_run_logits = RUNS;
+    for (int i = 0; i < RUNS; i++) {
+        admits[i] = (Lks__Wire__Admit){.slot = i,
+                                       .n_tokens = LENGTH,
+                                       .tokens = tokens,
+                                       .computed = LENGTH - 1,
+                                       .max_length = 256};
+        pointers[i] = &admits[i];
+        slots[i] = i;
+        ones[i] = 1;
+        twos[i] = 2;
+        pages[i][0] = i < sharers ? 0 : i;
+        pages[i][1] = RUNS + i;
+    }
+    if (lks_validator_enter(validator, &step, &shape, &attention, &err) != LKS_OK)
+        fail_msg("%s", err.message);
+
+    const bool found = lks_validator_shares_prefixes(validator);
+    lks_validator_destroy(validator);
+    return found;
+}
+
+static void runs_that_share_their_first_pages_are_noticed(void **state)
+{
+    (void)state;
+    assert_false(finds_sharing(LKS_FEWEST_SHARERS - 1));
+    assert_true(finds_sharing(LKS_FEWEST_SHARERS));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(inconsistent_steps_are_refused),
         cmocka_unit_test(inconsistent_rounds_are_refused),
         cmocka_unit_test(a_run_needs_pages_in_every_group),
+        cmocka_unit_test(runs_that_share_their_first_pages_are_noticed),
         cmocka_unit_test(lengths_are_followed_from_step_to_step),
     };
 

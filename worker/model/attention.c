@@ -33,6 +33,7 @@ static lks_attention_batch batch_of(const lks_pass *pass, int type, int cache_gr
         .page_start = step->page_start,
         .pages = step->pages[cache_group],
         .workspace = model->space.attention_plans[type],
+        .shared_prefixes = pass->shared_prefixes && model->setup.shares_prefixes[type],
     };
 }
 
@@ -149,6 +150,6 @@ void lks_tune_attention(const lks_model *model, int layer)
     const lks_gemm_args qkv = qkv_gemm(model, layer, model->setup.max_rows);
     const lks_row_parallel_gemm_args output = output_gemm(model, layer, model->setup.max_rows);
 
-    model->dev->k->tune_gemm(model->dev, &qkv);
-    model->dev->k->tune_row_parallel_gemm(model->dev, &output);
+    lks_tune_gemm(model, &qkv);
+    lks_tune_row_parallel_gemm(model, &output);
 }

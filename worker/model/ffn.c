@@ -55,6 +55,6 @@ void lks_tune_ffn(const lks_model *model, int layer)
     const lks_gemm_args up = up_gemm(model, layer, model->setup.max_rows);
     const lks_row_parallel_gemm_args down = down_gemm(model, layer, model->setup.max_rows);
 
-    model->dev->k->tune_gemm(model->dev, &up);
-    model->dev->k->tune_row_parallel_gemm(model->dev, &down);
+    lks_tune_gemm(model, &up);
+    lks_tune_row_parallel_gemm(model, &down);
 }

@@ -64,5 +64,5 @@ void lks_tune_head(const lks_model *model)
 {
     const lks_gemm_args args = head_gemm(model, 0, LKS_MIN(model->setup.max_rows, LKS_HEAD_ROWS));
 
-    model->dev->k->tune_gemm(model->dev, &args);
+    lks_tune_gemm(model, &args);
 }

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/log.h"
 #include "worker/model/reduce.h"
 
 void lks_op_begin(const lks_pass *pass, const char *name)
@@ -85,4 +86,23 @@ lks_partials lks_run_reduce(const lks_pass *pass, unsigned mask)
     const lks_partials parts = lks_reduce(&args, &cost.bytes);
     lks_op_end(pass, "reduce", cost);
     return parts;
+}
+
+static void log_rejection(const lks_matrix *w)
+{
+    lks_info("for weights of %d x %d, cuBLASLt has no algorithm with the reference's bits at some "
+             "batch sizes, so a slower kernel serves those",
+             w->n, w->k);
+}
+
+void lks_tune_gemm(const lks_model *model, const lks_gemm_args *args)
+{
+    if (!model->dev->k->tune_gemm(model->dev, args))
+        log_rejection(&args->w);
+}
+
+void lks_tune_row_parallel_gemm(const lks_model *model, const lks_row_parallel_gemm_args *args)
+{
+    if (!model->dev->k->tune_row_parallel_gemm(model->dev, args))
+        log_rejection(&args->w);
 }

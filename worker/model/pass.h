@@ -9,8 +9,9 @@
  */
 typedef struct {
     const lks_model *model;
-    const lks_run *runs; /* on the device */
-    lks_shape shape;     /* of those; there is at least one */
+    const lks_run *runs;  /* on the device */
+    lks_shape shape;      /* of those; there is at least one */
+    bool shared_prefixes; /* many of the runs may begin with the same pages */
     lks_drafting drafting;
     int draft;             /* which of a round's drafts a draft model's pass draws */
     lks_collective *group; /* NULL skips the collectives, for one rank or for timing alone */
@@ -49,6 +50,10 @@ lks_partials lks_run_row_parallel_gemm(const lks_pass *pass, const char *name,
 
 /* Brings together the subtrees in the workspace's partials, of which `mask` has this rank's. */
 lks_partials lks_run_reduce(const lks_pass *pass, unsigned mask);
+
+/* These log a shape that is left to a slower kernel. */
+void lks_tune_gemm(const lks_model *model, const lks_gemm_args *args);
+void lks_tune_row_parallel_gemm(const lks_model *model, const lks_row_parallel_gemm_args *args);
 
 /* The bytes of so many activations. */
 static inline uint64_t lks_activation_bytes(const lks_pass *pass, uint64_t rows, uint64_t columns)

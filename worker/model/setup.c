@@ -54,9 +54,23 @@ static lks_status check_combinations(const Lks__Wire__Setup *wire, int page_tabl
     return LKS_OK;
 }
 
+/* The layers of a type have one plan, so they must have one page table too: the first. */
+static bool can_share_prefixes(const lks_config *config, int type)
+{
+    const lks_mixer *mixer = &config->types[type].mixer;
+
+    for (int layer = 0; layer < config->layers; layer++) {
+        if (config->layer[layer].type == type && config->layer[layer].cache_group != 0)
+            return false;
+    }
+    return !mixer->window && !mixer->sparsity.block && !(config->features & LKS_ALIBI);
+}
+
 void lks_setup_set_rank(lks_setup *setup, int rank, int ranks)
 {
     setup->shard = lks_shard_plan(&setup->config, rank, ranks);
+    for (int type = 0; type < setup->config.n_types; type++)
+        setup->shares_prefixes[type] = can_share_prefixes(&setup->config, type);
 }
 
 lks_attention_limits lks_setup_attention_limits(const lks_setup *setup, int type)
@@ -71,7 +85,8 @@ lks_attention_limits lks_setup_attention_limits(const lks_setup *setup, int type
         .page_size = setup->page_size,
     };
 
-    return (lks_attention_limits){heads, setup->max_seqs, setup->max_rows, setup->max_len};
+    return (lks_attention_limits){heads, setup->max_seqs, setup->max_rows, setup->max_len,
+                                  setup->shares_prefixes[type]};
 }
 
 static lks_status take_config(const Lks__Wire__Model *model, lks_config *out, lks_error *err)

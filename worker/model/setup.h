@@ -6,8 +6,9 @@
 #include "proto/step.pb-c.h"
 
 enum {
-    LKS_HEAD_ROWS = 256, /* logits are made and sampled in blocks of this many rows */
-    LKS_ALIGNMENT = 256, /* of every array on the device */
+    LKS_HEAD_ROWS = 256,     /* logits are made and sampled in blocks of this many rows */
+    LKS_FEWEST_SHARERS = 16, /* fewer runs gain nothing from reading a prefix once */
+    LKS_ALIGNMENT = 256,     /* of every array on the device */
 };
 
 typedef struct {
@@ -21,7 +22,8 @@ typedef struct {
     int max_rows;  /* tokens in a step, drafts included */
     int max_pages; /* in one page table */
     int page_size;
-    int page_tables; /* of one sequence: the target's cache groups */
+    int page_tables;                           /* of one sequence: the target's cache groups */
+    bool shares_prefixes[LKS_MAX_LAYER_TYPES]; /* see lks_attention_limits */
 
     int max_drafts; /* in a round */
     int max_rounds; /* in a step */

@@ -7,6 +7,8 @@ lks_graphs lks_graphs_plan(const lks_setup *setup)
 {
     lks_graphs graphs = {.draft_model = setup->has_draft_model, .rejection = setup->rejection};
 
+    for (int type = 0; type < setup->config.n_types; type++)
+        graphs.shares_prefixes |= setup->shares_prefixes[type];
     graphs.largest[0] = LKS_MIN(LKS_MIN(setup->max_seqs, lks_max_step_tokens(setup)), MOST_RUNS);
     /* Under rejection every round has all of its drafts. */
     for (int k = setup->rejection ? setup->max_drafts : 1; k <= setup->max_drafts; k++)
@@ -26,12 +28,19 @@ int lks_graph_size(int runs, int largest)
     return LKS_MIN(LKS_ROUND_UP(runs, tiers[tier].step), largest);
 }
 
+static bool has_sharing_graph(const lks_graphs *graphs, int size)
+{
+    return graphs->shares_prefixes && size >= LKS_FEWEST_SHARERS;
+}
+
 int lks_graphs_count(const lks_graphs *graphs, int drafts)
 {
     int count = 0;
 
-    for (int size = 1; size <= graphs->largest[drafts]; size++)
-        count += lks_graph_size(size, graphs->largest[drafts]) == size;
+    for (int size = 1; size <= graphs->largest[drafts]; size++) {
+        if (lks_graph_size(size, graphs->largest[drafts]) == size)
+            count += 1 + has_sharing_graph(graphs, size);
+    }
     return count;
 }
 
@@ -71,13 +80,17 @@ lks_status lks_graphs_record(lks_graphs *graphs, const lks_model *target, const 
                              lks_collective *group, lks_error *err)
 {
     for (int k = 0; k <= LKS_MAX_DRAFTS; k++) {
-        graphs->by_size[k] = lks_alloc(graphs->largest[k] + 1, sizeof(lks_graph *));
+        graphs->by_size[k] = lks_alloc(graphs->largest[k] + 1, sizeof(lks_graph_pair));
         for (int size = 1; size <= graphs->largest[k]; size++) {
             lks_pass pass = steady_pass(graphs, size, k);
 
+            if (lks_graph_size(size, graphs->largest[k]) != size)
+                continue;
             pass.group = group;
-            if (lks_graph_size(size, graphs->largest[k]) == size)
-                LKS_TRY(record(target, draft, pass, &graphs->by_size[k][size], err));
+            LKS_TRY(record(target, draft, pass, &graphs->by_size[k][size].plain, err));
+            pass.shared_prefixes = true;
+            if (has_sharing_graph(graphs, size))
+                LKS_TRY(record(target, draft, pass, &graphs->by_size[k][size].sharing, err));
         }
     }
     return LKS_OK;
@@ -102,12 +115,23 @@ int lks_graphs_find(const lks_graphs *graphs, const lks_pass *pass)
     return fits && runs <= largest ? lks_graph_size(runs, largest) : 0;
 }
 
+lks_graph *lks_graphs_get(const lks_graphs *graphs, const lks_pass *pass, int size)
+{
+    const lks_graph_pair *pair = &graphs->by_size[pass->drafting.drafts][size];
+
+    return pass->shared_prefixes && pair->sharing ? pair->sharing : pair->plain;
+}
+
 void lks_graphs_free(lks_graphs *graphs, lks_device *dev)
 {
     for (int k = 0; k <= LKS_MAX_DRAFTS; k++) {
         for (int size = 1; graphs->by_size[k] && size <= graphs->largest[k]; size++) {
-            if (graphs->by_size[k][size])
-                dev->k->graph_destroy(dev, graphs->by_size[k][size]);
+            const lks_graph_pair *pair = &graphs->by_size[k][size];
+
+            if (pair->plain)
+                dev->k->graph_destroy(dev, pair->plain);
+            if (pair->sharing)
+                dev->k->graph_destroy(dev, pair->sharing);
         }
         free(graphs->by_size[k]);
     }

@@ -4,11 +4,17 @@
 
 #include "worker/step/step.h"
 
+/* Looking for shared prefixes costs every layer a launch, so steps with none have their own graph.
+ */
+typedef struct {
+    lks_graph *plain, *sharing; /* the latter may be NULL */
+} lks_graph_pair;
+
 typedef struct {
     /* Both by the number of drafts. */
-    int largest[LKS_MAX_DRAFTS + 1];         /* the most runs that a graph has; may be 0 */
-    lks_graph **by_size[LKS_MAX_DRAFTS + 1]; /* [largest + 1]; NULL between the sizes */
-    bool draft_model, rejection;
+    int largest[LKS_MAX_DRAFTS + 1];             /* the most runs that a graph has; may be 0 */
+    lks_graph_pair *by_size[LKS_MAX_DRAFTS + 1]; /* [largest + 1]; NULL between the sizes */
+    bool draft_model, rejection, shares_prefixes;
 } lks_graphs;
 
 /* Chooses the graphs, and records none. */
@@ -26,5 +32,7 @@ lks_status lks_graphs_record(lks_graphs *graphs, const lks_model *target, const 
 
 /* The size of the graph that serves this pass, or 0 if there is none. */
 int lks_graphs_find(const lks_graphs *graphs, const lks_pass *pass);
+
+lks_graph *lks_graphs_get(const lks_graphs *graphs, const lks_pass *pass, int size);
 
 void lks_graphs_free(lks_graphs *graphs, lks_device *dev);

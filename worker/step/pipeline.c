@@ -138,7 +138,7 @@ static lks_status queue(const lks_rank *rank, flight *f, const Lks__Wire__Step *
         lks_profile_mark(pass->profile, dev, "upload", (lks_cost){0});
 
     if (graph)
-        dev->k->graph_launch(dev, rank->graphs.by_size[f->drafts][graph]);
+        dev->k->graph_launch(dev, lks_graphs_get(&rank->graphs, pass, graph));
     else if (pass->shape.runs)
         lks_step_run(target, &rank->draft, *pass);
     queue_results(rank, f);
@@ -156,6 +156,7 @@ lks_status lks_pipeline_submit(lks_pipeline *pipeline, const Lks__Wire__Step *st
     if (lks_validator_enter(pipeline->validator, step, &pass.shape, pass.attention, err) != LKS_OK)
         return lks_error_wrap(err, "step %" PRIu64 " is inconsistent", step->number);
     pass.drafting = lks_drafting_of(step);
+    pass.shared_prefixes = lks_validator_shares_prefixes(pipeline->validator);
 
     pipeline->dev->k->range_push(pipeline->dev, "step");
     const lks_status rc = queue(rank, f, step, &pass, err);

@@ -5,7 +5,10 @@
 static void run_draft_model(const lks_model *draft, const lks_pass *target)
 {
     const lks_drafting *d = &target->drafting;
-    lks_pass pass = {.model = draft, .shape = d->first_pass, .drafting = *d};
+    lks_pass pass = {.model = draft,
+                     .shape = d->first_pass,
+                     .shared_prefixes = target->shared_prefixes,
+                     .drafting = *d};
 
     for (; pass.draft < lks_draft_passes(d); pass.draft++) {
         pass.runs = lks_inbox_runs(&draft->space, 1 + pass.draft, target->shape.runs);

@@ -12,14 +12,17 @@ typedef struct {
     uint32_t length; /* 0 until a sequence is admitted */
     uint32_t computed, max_length;
     uint32_t pages[LKS_MAX_CACHE_GROUPS]; /* entries of each table that are set */
-    bool finished;                        /* it has certainly reached max_length */
-    uint64_t last_step[LISTS];            /* in which each list named it */
+    uint32_t prefix_page;      /* the first group's, for the last token of the shortest prefix */
+    bool finished;             /* it has certainly reached max_length */
+    uint64_t last_step[LISTS]; /* in which each list named it */
 } slot;
 
 struct lks_validator {
     const lks_setup *setup;
     uint32_t pages;
     uint64_t step;
+    uint64_t *prefix_steps; /* for each page, the last step in which it was a run's prefix_page */
+    int sharers;            /* runs of this step whose prefix_page an earlier run has too */
     slot slots[];
 };
 
@@ -29,11 +32,14 @@ lks_validator *lks_validator_create(const lks_setup *setup, int pages)
 
     validator->setup = setup;
     validator->pages = (uint32_t)pages;
+    validator->prefix_steps = lks_alloc(pages, sizeof *validator->prefix_steps);
     return validator;
 }
 
 void lks_validator_destroy(lks_validator *validator)
 {
+    if (validator)
+        free(validator->prefix_steps);
     free(validator);
 }
 
@@ -115,6 +121,7 @@ static lks_status enter_admit(lks_validator *validator, const Lks__Wire__Admit *
 
 static lks_status enter_pages(lks_validator *validator, const Lks__Wire__Step *step, lks_error *err)
 {
+    const uint32_t prefix = (LKS_SHORTEST_PREFIX - 1) / validator->setup->page_size;
     uint64_t total = 0;
 
     for (size_t i = 0; i < step->n_page_slots; i++) {
@@ -130,6 +137,9 @@ static lks_status enter_pages(lks_validator *validator, const Lks__Wire__Step *s
             return lks_fail(err, LKS_EFORMAT, "slot %u's page table would have a gap or overflow",
                             step->page_slots[i]);
         s->pages[group] = LKS_MAX(s->pages[group], (uint32_t)end);
+        if (group == 0 && step->page_firsts[i] <= prefix && prefix < end &&
+            total + step->page_counts[i] <= step->n_pages)
+            s->prefix_page = step->pages[total + prefix - step->page_firsts[i]];
         total += step->page_counts[i];
     }
     if (total != step->n_pages)
@@ -222,6 +232,10 @@ static lks_status enter_run(lks_validator *validator, const Lks__Wire__Step *ste
     if (!s->finished &&
         advance(validator->setup, s, tokens, logits, drafts, attention, err) != LKS_OK)
         return lks_error_wrap(err, "the run of slot %u", step->run_slots[i]);
+    if (s->computed > LKS_SHORTEST_PREFIX) {
+        validator->sharers += validator->prefix_steps[s->prefix_page] == validator->step;
+        validator->prefix_steps[s->prefix_page] = validator->step;
+    }
     shape->runs++;
     shape->rows += (int)(tokens + drafts);
     shape->logit_rows += (int)(logits + drafts);
@@ -235,6 +249,7 @@ lks_status lks_validator_enter(lks_validator *validator, const Lks__Wire__Step *
     *shape = (lks_shape){0};
     memset(attention, 0, validator->setup->config.n_types * sizeof *attention);
     validator->step++;
+    validator->sharers = 0;
     if (step->n_page_firsts != step->n_page_slots || step->n_page_counts != step->n_page_slots ||
         step->n_copy_to != step->n_copy_from || step->n_run_tokens != step->n_run_slots ||
         step->n_run_logits != step->n_run_slots || step->n_draft_lags != step->n_draft_tokens ||
@@ -252,6 +267,11 @@ lks_status lks_validator_enter(lks_validator *validator, const Lks__Wire__Step *
     for (size_t i = 0; i < step->n_run_slots; i++)
         LKS_TRY(enter_run(validator, step, i, shape, attention, err));
     return LKS_OK;
+}
+
+bool lks_validator_shares_prefixes(const lks_validator *validator)
+{
+    return validator->sharers + 1 >= LKS_FEWEST_SHARERS;
 }
 
 void lks_validator_accept_drafts(lks_validator *validator, uint64_t step, uint32_t index,

@@ -21,6 +21,10 @@ void lks_validator_destroy(lks_validator *validator);
 lks_status lks_validator_enter(lks_validator *validator, const Lks__Wire__Step *step,
                                lks_shape *shape, lks_attention_work *attention, lks_error *err);
 
+/* Whether so many runs of the step just entered begin with another's pages that attention should
+ * look for what they share. It decides only what is launched, so a wrong guess costs time alone. */
+bool lks_validator_shares_prefixes(const lks_validator *validator);
+
 /* Enters the result of a round in step `step`, counted from 1: `accepted` tokens beyond the first.
  */
 void lks_validator_accept_drafts(lks_validator *validator, uint64_t step, uint32_t index,

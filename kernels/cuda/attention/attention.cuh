@@ -44,6 +44,8 @@ struct DecodeTile {
     int spans;       /* for each head; a head that sees fewer ends with empty ones */
     int first_state; /* in Plan::states; -1 if there was no room, so that it may not be cut */
     int64_t first_kv_tile;
+    int shared_spans; /* before those; the prefix pass folds them */
+    int first_token;  /* in Plan::prefix_tokens, if there are any */
 };
 
 /* One block's equal part of that list: where it starts, and how many KV tiles it has. */
@@ -64,6 +66,19 @@ struct PrefillTile {
     int first_row; /* the others follow at Attention::row_step */
 };
 
+/* What a sequence shares with others: see shared_prefix.cu. */
+struct Prefix {
+    int leader, spans; /* the first sequence that has it, and its length, which may be 0 */
+    int q_len, first_token;
+
+    struct Group {
+        int first; /* sequence */
+        int tokens,
+            before; /* of the whole group, or 0 if it is too small; before this sequence's */
+        int start;  /* in Plan::prefix_tokens, or -1; only the first sequence has it */
+    } group;
+};
+
 /* The parts of the workspace. */
 struct Plan {
     int n_items, n_states;
@@ -74,6 +89,13 @@ struct Plan {
     Merge *merges;
     PrefillTile *prefill_tiles;
     float *states; /* [n_states][head_dim + 4]: o, m, l. By decode tile, KV head, span and row */
+
+    int max_prefix_tokens;
+    Prefix *prefixes; /* for each sequence */
+    int *n_prefix_tiles;
+    PrefillTile *prefix_tiles; /* whose sequences are runs of prefix_tokens */
+    int *prefix_tokens;        /* rows of q, by group */
+    float *prefix_states;      /* [max_prefix_tokens][q_heads][head_dim + 4] */
 };
 
 struct Attention {
@@ -82,6 +104,8 @@ struct Attention {
     lks_mask mask;
     int decode_tokens; /* a sequence with at most this many goes to decode */
     int row_step; /* in a prefill tile: 1, or the group's size if its heads see different blocks */
+    bool shares;  /* the plan looks for shared prefixes */
+    bool prefix_pass; /* this launch of prefill runs their tiles */
     int page_shift, q_stride;
     float scale, exponent; /* the latter is c */
     const float *slopes;
@@ -93,16 +117,28 @@ struct Attention {
     /* Causal, and nothing else. */
     bool plain() const
     {
-        return !mask.window && !mask.block && !slopes;
+        return !mask.window && !mask.block && !slopes && !prefix_pass;
+    }
+
+    __device__ __forceinline__ float2 *prefix_state(int token, int head) const
+    {
+        return reinterpret_cast<float2 *>(
+            plan.prefix_states + (int64_t(token) * heads.q_heads + head) * (heads.head_dim + 4));
     }
 };
+
+/* The blocks of decode that the GPU holds at once. */
+int resident_decode_blocks(Device &d, int head_dim);
 
 void attend_decode(Device &d, lks_dtype dtype, const Attention &a);
 void merge_states(Device &d, lks_dtype dtype, const Attention &a, int most_rows);
 void attend_prefill(Device &d, lks_dtype dtype, const Attention &a, int most_tiles);
+void attend_prefill_hopper(Device &d, lks_dtype dtype, const Attention &a, int most_tiles);
 
-/* False if it has no kernel for this head size. */
-bool attend_prefill_hopper(Device &d, lks_dtype dtype, const Attention &a, int most_tiles);
+inline bool has_hopper_prefill(int head_dim)
+{
+    return head_dim == 64 || head_dim == 128;
+}
 
 /* Calls f with the head size as a type. */
 template <int... SIZES, class F>

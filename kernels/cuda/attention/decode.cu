@@ -8,6 +8,8 @@
  *
  * A block that has a head's first span folds as it goes. One that starts further on cannot, as the
  * fold runs left to right, so it saves each span's state for merge.cu. */
+#include <algorithm>
+
 #include "kernels/cuda/attention/mask.cuh"
 
 namespace lks
@@ -16,6 +18,9 @@ namespace
 {
 
 constexpr int THREADS = SPAN, WARPS = THREADS / 32;
+
+/* Each is a kernel of its own, as code slows a short step even where it is jumped over. */
+enum Variant { CAUSAL, SHARED_PREFIX, MASKED /* or with ALiBi */ };
 
 /* 16 rows in shared memory that are an odd number of chunks apart, for ldmatrix. */
 template <int COLUMNS>
@@ -63,7 +68,7 @@ struct KvTile {
 };
 
 /* Moves along the list of KV tiles, and knows which span each stands for. */
-template <bool PLAIN>
+template <Variant VARIANT>
 struct Cursor : KvTile {
     SpanWalk walk;
     Seen seen;
@@ -96,7 +101,10 @@ struct Cursor : KvTile {
   private:
     __device__ __forceinline__ void find_span(const Attention &a)
     {
-        seen = PLAIN ? Seen{index, 3} : walk.next(a.mask);
+        if constexpr (VARIANT == MASKED)
+            seen = walk.next(a.mask);
+        else
+            seen = {VARIANT == SHARED_PREFIX ? of.shared_spans + index : index, 3};
     }
 };
 
@@ -147,6 +155,28 @@ struct Partial {
             });
             if (threadIdx.x < 32 && threadIdx.x % 4 == 0)
                 to[D / 2] = {state[half].m, state[half].l};
+        }
+    }
+
+    /* Starts from the state that the prefix pass left. */
+    __device__ __forceinline__ void load_prefix(const Attention &a, const KvTile &at)
+    {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const Query mine(a, at.of.seq, at.head, row_of(half));
+
+            if (!mine.valid)
+                continue;
+            const float2 *from =
+                a.prefix_state(at.of.first_token + mine.token - at.of.seq.q_start, mine.head);
+            each_block([&](int i, int column) {
+                const float2 left = from[column / 2 + threadIdx.x % 4];
+                const float2 right = from[column / 2 + threadIdx.x % 4 + 4];
+
+                o[i][2 * half] = left.x, o[i][2 * half + 1] = left.y;
+                o[i][2 * half + 4] = right.x, o[i][2 * half + 5] = right.y;
+            });
+            state[half] = {from[D / 2].x, from[D / 2].y};
         }
     }
 
@@ -264,11 +294,11 @@ __device__ __forceinline__ void gather(const Shared<D> &shared, Partial<D> &span
     }
 }
 
-/* PLAIN leaves out the masks' code, which slows a short step even where it is jumped over. */
-template <class T, int D, bool PLAIN>
+template <class T, int D, Variant VARIANT>
 __global__ void __launch_bounds__(THREADS, D <= 128 ? 3 : 2)
     decode_attention(const __grid_constant__ Attention a)
 {
+    constexpr bool PLAIN = VARIANT != MASKED;
     extern __shared__ __align__(128) char memory[];
     Shared<D> &shared = *reinterpret_cast<Shared<D> *>(memory);
     const Padded<D> q = {shared_address(shared.q)};
@@ -282,7 +312,7 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? 3 : 2)
             pdl_wait();
         return;
     }
-    Cursor<PLAIN> at(a, a.plan.decode_tiles[item.decode_tile], item);
+    Cursor<VARIANT> at(a, a.plan.decode_tiles[item.decode_tile], item);
     Keys<D> keys = at.keys<D>(a);
     keys.prefetch(a, a.cache.k);
     keys.prefetch(a, a.cache.v);
@@ -297,10 +327,12 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? 3 : 2)
     Partial<D> total;
     bool leads = at.index == 0;
     for (int left = item.kv_tiles; left > 0; left--) {
-        Cursor<PLAIN> next = at;
+        Cursor<VARIANT> next = at;
         Partial<D> span;
         float s[16] = {};
 
+        if (VARIANT == SHARED_PREFIX && at.index == 0 && at.of.shared_spans)
+            total.load_prefix(a, at);
         if (left > 1) {
             next.advance(a);
             keys = next.keys<D>(a);
@@ -341,23 +373,44 @@ __global__ void __launch_bounds__(THREADS, D <= 128 ? 3 : 2)
     }
 }
 
+/* Where three blocks just fit, some multiprocessors get three and others one, which costs a tenth.
+ * So it asks for room that only two can have. */
+template <int D>
+Grid block_shape(const Device &d)
+{
+    return {1, THREADS, LKS_MAX(sizeof(Shared<D>), D > 64 ? d.max_shared / 3 + 1024 : 0)};
+}
+
 } // namespace
+
+int resident_decode_blocks(Device &d, int head_dim)
+{
+    int each = 1;
+
+    with_head_size(head_dim, [&](auto size) {
+        constexpr int D = decltype(size)::value;
+
+        if (sizeof(Shared<D>) <= d.max_shared)
+            each = d.occupancy(block_shape<D>(d), decode_attention<bf16, D, CAUSAL>);
+    });
+    return std::clamp(each, 1, 2) * d.multiprocessors;
+}
 
 void attend_decode(Device &d, lks_dtype dtype, const Attention &a)
 {
     with_head_size(a.heads.head_dim, [&](auto size) {
         constexpr int D = decltype(size)::value;
-        /* Where three blocks just fit, some multiprocessors get three and others one, which costs a
-         * tenth. So it asks for room that only two can have. */
-        const size_t shared = LKS_MAX(sizeof(Shared<D>), D > 64 ? d.max_shared / 3 + 1024 : 0);
+        Grid grid = block_shape<D>(d);
 
         if (sizeof(Shared<D>) > d.max_shared)
             d.fail(LKS_EUNSUPPORTED,
                    "head size %d needs %zu KiB of shared memory, and this GPU has %zu KiB", D,
                    sizeof(Shared<D>) / 1024, d.max_shared / 1024);
-        d.launch("decode attention", {a.plan.n_items, THREADS, shared},
-                 a.plain() ? LKS_FOR_DTYPE(dtype, decode_attention<T, D, true>)
-                           : LKS_FOR_DTYPE(dtype, decode_attention<T, D, false>),
+        grid.blocks = a.plan.n_items;
+        d.launch("decode attention", grid,
+                 a.shares    ? LKS_FOR_DTYPE(dtype, decode_attention<T, D, SHARED_PREFIX>)
+                 : a.plain() ? LKS_FOR_DTYPE(dtype, decode_attention<T, D, CAUSAL>)
+                             : LKS_FOR_DTYPE(dtype, decode_attention<T, D, MASKED>),
                  a);
     });
 }

@@ -75,6 +75,8 @@ __global__ void __launch_bounds__(THREADS) prefill_attention(const __grid_consta
     const SpanTile<D> k = {shared_address(memory)}, v = {k.start + k.BYTES};
 
     pdl_launch_dependents();
+    if (is_idle(a))
+        return;
     pdl_wait();
     each_prefill_tile(
         a, [&](const PrefillTile tile, int head) { attend_tile<T>(a, tile, head, k, v); });

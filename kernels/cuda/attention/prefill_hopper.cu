@@ -156,6 +156,8 @@ __global__ void __launch_bounds__(THREADS, 1) hopper_attention(const __grid_cons
     const Ring<D> ring = {barriers, LKS_ROUND_UP(barriers + 16 * STAGES, SWIZZLE_ALIGN), {}};
     const int group = uniform(threadIdx.x / WARPGROUP);
 
+    if (!PLAIN && is_idle(a))
+        return;
     if (threadIdx.x < STAGES) {
         barrier_init(barriers + 16 * threadIdx.x, WARPGROUP);
         barrier_init(barriers + 16 * threadIdx.x + 8, CONSUMERS / 32);
@@ -173,9 +175,9 @@ __global__ void __launch_bounds__(THREADS, 1) hopper_attention(const __grid_cons
 
 } // namespace
 
-bool attend_prefill_hopper(Device &d, lks_dtype dtype, const Attention &a, int most_tiles)
+void attend_prefill_hopper(Device &d, lks_dtype dtype, const Attention &a, int most_tiles)
 {
-    return with_size<64, 128>(a.heads.head_dim, [&](auto size) {
+    with_size<64, 128>(a.heads.head_dim, [&](auto size) {
         constexpr int D = decltype(size)::value;
         const int blocks = LKS_MIN(most_tiles * a.heads.kv_heads, d.multiprocessors);
 

@@ -22,11 +22,22 @@ __device__ __forceinline__ void each_prefill_tile(const Attention &a, F f)
     }
 }
 
+/* A block with no tile leaves at once, to make room for the next kernel. The first stays, to keep
+ * the order of launches. */
+__device__ __forceinline__ bool is_idle(const Attention &a)
+{
+    return blockIdx.x > 0 && blockIdx.x >= *a.plan.n_prefill_tiles * a.heads.kv_heads;
+}
+
+/* In the prefix pass every row sees all of the tile's keys, as if it stood at the last. */
 __device__ __forceinline__ SpanWalk spans_of(const Attention &a, const PrefillTile &tile,
                                              int kv_head)
 {
-    return SpanWalk(a.mask,
-                    Viewers(a, tile.seq, kv_head, tile.first_row, PREFILL_ROWS, a.row_step));
+    Viewers viewers(a, tile.seq, kv_head, tile.first_row, PREFILL_ROWS, a.row_step);
+
+    if (a.prefix_pass)
+        viewers.first_position = viewers.last_position = tile.seq.kv_len - 1;
+    return SpanWalk(a.mask, viewers);
 }
 
 template <class T, int D, bool PLAIN>
@@ -49,7 +60,12 @@ struct PrefillRows {
     {
 #pragma unroll
         for (int row = 0; row < 2; row++) {
-            const Query mine = query(a, tile, kv_head, row);
+            Query mine = query(a, tile, kv_head, row);
+
+            if (!PLAIN && a.prefix_pass) {
+                mine.token = mine.valid ? a.plan.prefix_tokens[mine.token] : 0;
+                mine.position = tile.seq.kv_len - 1;
+            }
             const auto *from = reinterpret_cast<const uint32_t *>(mine.q(a)) + threadIdx.x % 4;
 
             masks.set(a, row, mine);
@@ -96,10 +112,25 @@ struct PrefillRows {
             const Query mine = query(a, tile, kv_head, row);
             const float inverse = 1.0f / state[row].l;
 
+            if (!PLAIN && a.prefix_pass) {
+                if (mine.valid)
+                    save(a.prefix_state(mine.token, mine.head), row);
+                continue;
+            }
 #pragma unroll
             for (int c = 0; c < D; c += 16)
                 store_output<T>(mine.valid ? mine.out(a) + c : nullptr, o + c / 2, row, inverse);
         }
+    }
+
+  private:
+    __device__ __forceinline__ void save(float2 *to, int row) const
+    {
+#pragma unroll
+        for (int c = 0; c < D; c += 8)
+            to[c / 2 + threadIdx.x % 4] = {o[c / 2 + 2 * row], o[c / 2 + 2 * row + 1]};
+        if (threadIdx.x % 4 == 0)
+            to[D / 2] = {state[row].m, state[row].l};
     }
 };
 

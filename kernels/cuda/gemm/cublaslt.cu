@@ -20,6 +20,11 @@ namespace
 {
 
 constexpr int FEWEST_ROWS = 65; /* below this the streaming kernel is as fast */
+
+/* Enough for a persistent kernel's tile counters, and too little for a tile of partial sums. So no
+ * algorithm can share a sum between blocks at some row count that tuning did not try. */
+constexpr size_t WORKSPACE_BYTES = 4 << 10;
+
 constexpr int CANDIDATES = 8, THREADS = 256;
 
 /* The most rows in the class of `rows`. */
@@ -154,6 +159,7 @@ struct CublasLt {
     using Key = std::array<int64_t, 8>;
 
     cublasLtHandle_t handle = nullptr;
+    void *workspace = nullptr;
     unsigned long long *sum = nullptr;
     std::map<Key, cublasLtMatmulAlgo_t> chosen;
 
@@ -171,11 +177,11 @@ struct CublasLt {
         void *out = static_cast<uint16_t *>(p.out) + int64_t(call.leaf) * p.rows * p.n;
 
         d.serialize();
-        /* With no workspace, no algorithm can share a sum between blocks as the rows vary. */
-        return cublasLtMatmul(
-                   handle, &m.operation, &one, static_cast<const uint16_t *>(p.w) + first, &m.w,
-                   static_cast<const uint16_t *>(p.x) + first, &m.x, &zero, out, &m.out, out,
-                   &m.out, &algorithm, nullptr, 0, d.queue()) == CUBLAS_STATUS_SUCCESS;
+        return cublasLtMatmul(handle, &m.operation, &one,
+                              static_cast<const uint16_t *>(p.w) + first, &m.w,
+                              static_cast<const uint16_t *>(p.x) + first, &m.x, &zero, out, &m.out,
+                              out, &m.out, &algorithm, workspace, WORKSPACE_BYTES,
+                              d.queue()) == CUBLAS_STATUS_SUCCESS;
     }
 
     /* Of the call's output, which it then clears so that the next writer is judged alone. */
@@ -203,7 +209,7 @@ struct CublasLt {
         return run(d, p, call, algorithm) && digest(d, p, call) == expected;
     }
 
-    void choose(Device &d, const Gemm &p, Call call)
+    bool choose(Device &d, const Gemm &p, Call call)
     {
         Matmul m(p, call);
         cublasLtMatmulPreferenceOpaque_t preference;
@@ -217,6 +223,8 @@ struct CublasLt {
         cublasLtMatmulPreferenceSetAttribute(&preference,
                                              CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                                              &no_split_k, sizeof no_split_k);
+        cublasLtMatmulPreferenceSetAttribute(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                                             &WORKSPACE_BYTES, sizeof WORKSPACE_BYTES);
         for (const auto operand : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
                                    CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
                                    CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
@@ -228,9 +236,10 @@ struct CublasLt {
         for (int i = 0; i < count; i++) {
             if (agrees(d, p, call, offers[i].algo) && agrees(d, fewest, call, offers[i].algo)) {
                 chosen[key(p, call)] = offers[i].algo;
-                return;
+                return true;
             }
         }
+        return false;
     }
 };
 
@@ -240,34 +249,39 @@ void destroy(CublasLt *cublaslt)
         return;
     if (cublaslt->handle)
         cublasLtDestroy(cublaslt->handle);
+    cudaFree(cublaslt->workspace);
     cudaFree(cublaslt->sum);
     delete cublaslt;
 }
 
-void tune_cublaslt(Device &d, const Gemm &whole)
+bool tune_cublaslt(Device &d, const Gemm &whole)
 {
     Gemm p = before_activation(whole);
 
     if (p.rows < FEWEST_ROWS || !p.n || !p.k || (d.hopper && hopper_serves(p)))
-        return;
+        return true;
     if (!d.cublaslt) {
         d.cublaslt = new CublasLt();
         d.ok(cudaMalloc(&d.cublaslt->sum, sizeof *d.cublaslt->sum), "cudaMalloc");
+        d.ok(cudaMalloc(&d.cublaslt->workspace, WORKSPACE_BYTES), "cudaMalloc");
         if (cublasLtCreate(&d.cublaslt->handle) != CUBLAS_STATUS_SUCCESS)
             d.fail(LKS_EDEVICE, "cannot start cuBLASLt");
     }
-    if (!d.cublaslt->handle || !d.cublaslt->sum)
-        return;
+    if (!d.cublaslt->handle || !d.cublaslt->sum || !d.cublaslt->workspace)
+        return false;
 
     const lks_fill_args noise = {p.dtype, 0, 0, 0, p.rows, p.k, 1, const_cast<void *>(p.x), p.k, 0};
+    bool served = true;
+
     fill(&d, &noise);
     for (; p.rows >= FEWEST_ROWS; p.rows = class_of(p.rows) / 2) {
         each_call(p, [&](Call call) {
             if (call.width && !d.cublaslt->chosen.count(CublasLt::key(p, call)))
-                d.cublaslt->choose(d, p, call);
+                served &= d.cublaslt->choose(d, p, call);
             return true;
         });
     }
+    return served;
 }
 
 unsigned gemm_cublaslt(Device &d, const Gemm &whole)

@@ -75,14 +75,14 @@ unsigned row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *ar
     return run(device(dev), *args);
 }
 
-void tune_gemm(lks_device *dev, const lks_gemm_args *args)
+bool tune_gemm(lks_device *dev, const lks_gemm_args *args)
 {
-    tune_cublaslt(device(dev), describe(*args));
+    return tune_cublaslt(device(dev), describe(*args));
 }
 
-void tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args)
+bool tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args)
 {
-    tune_cublaslt(device(dev), describe(*args));
+    return tune_cublaslt(device(dev), describe(*args));
 }
 
 } // namespace lks

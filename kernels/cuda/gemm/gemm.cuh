@@ -71,7 +71,8 @@ unsigned gemm_hopper(Device &d, Gemm p);
 unsigned gemm_cublaslt(Device &d, const Gemm &p);
 unsigned gemm_portable(Device &d, Gemm p, int most_leaves = LKS_LEAVES);
 
-void tune_cublaslt(Device &d, const Gemm &p);
+/* False if some row counts are left to the portable kernel, for want of an algorithm. */
+bool tune_cublaslt(Device &d, const Gemm &p);
 
 constexpr int TILE_ROWS = 64; /* of weights, for four warps */
 constexpr int TILE_K = 64;

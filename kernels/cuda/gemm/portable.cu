@@ -1,8 +1,9 @@
-/* The GEMM on mma.sync, for any shape. It streams weights for few rows, and is the reference
- * that the other implementations must equal. See gemm.cuh for the maths and the order.
+/* The GEMM on mma.sync, for any shape. It streams weights for few rows, and is the reference that
+ * the other implementations must equal. See gemm.cuh for the maths and the order.
  *
- * Launch: a block of four warps for each (64 weight rows, TOKENS tokens, subtree). Tiles of 64 k
- *         arrive through a ring of cp.async stages. */
+ * Launch: a block for each (STRIPS x 64 weight rows, TOKENS tokens, subtree). Its
+ *         operands arrive through a ring of cp.async stages, which runs on from leaf to leaf. Under
+ *         PDL the ring fills with weights while the kernels that compute x still run. */
 #include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/tile.cuh"
 
@@ -11,125 +12,256 @@ namespace lks
 namespace
 {
 
-constexpr int THREADS = 128;
-
-template <int TOKENS>
+/* A quad of warps takes all the weight rows and an equal part of the tokens. Each warp has 16 rows
+ * of every strip, so more strips share each load of x among more mma. */
+template <int STRIPS_, int TOKENS_, int STAGE_K_, int STAGES_, int QUADS_ = 1>
 struct Ring {
-    using Stage = SwizzledTile<TILE_ROWS + TOKENS, TILE_K>; /* the weights, and then the tokens */
-
-    static constexpr int STAGES = TOKENS <= 16 ? 6 : 4;
+    static constexpr int STRIPS = STRIPS_, TOKENS = TOKENS_, STAGE_K = STAGE_K_, STAGES = STAGES_;
+    static constexpr int THREADS = 128 * QUADS_, QUAD_TOKENS = TOKENS / QUADS_;
+    static constexpr int W_ROWS = STRIPS * TILE_ROWS;
+    using Stage = SwizzledTile<W_ROWS + TOKENS, STAGE_K>; /* the weights, and then the tokens */
     static constexpr int BYTES = STAGES * Stage::BYTES;
 
-    uint32_t start;
+    /* If the next kernel's blocks fit beside this one's, they may start at once. If not, they wait
+     * for the last load, or they would all crowd onto the few multiprocessors that are free. */
+    static constexpr bool SHARES_SM = BYTES <= 99 << 10;
 
-    __device__ Stage stage(int tile) const
+    uint32_t start;
+    int index = 0;
+
+    /* The first of the block's tokens that this warp multiplies. */
+    static __device__ __forceinline__ int quad_start()
     {
-        return {start + tile % STAGES * Stage::BYTES};
+        return QUADS_ > 1 ? threadIdx.x / 128 * QUAD_TOKENS : 0;
+    }
+
+    /* The next stage in turn. */
+    __device__ __forceinline__ Stage take()
+    {
+        const Stage stage = {start + index * Stage::BYTES};
+
+        index = index + 1 == STAGES ? 0 : index + 1;
+        return stage;
     }
 };
 
-/* Rows past the matrix, and columns from `end` on, become zeros. */
-template <int TO_ROW, int ROWS, class Stage>
-__device__ void load_rows(Stage to, const void *matrix, int first_row, int rows, int k, int column,
-                          int end)
+/* Copies a block's rows of w or of x into the ring, stage after stage. No stage crosses a leaf. */
+template <class R, int TO_ROW, int ROWS>
+class Loader
 {
-    const int chunk = threadIdx.x % 8;
+  public:
+    __device__ __forceinline__ Loader(const Gemm &p, R ring, const void *matrix, int first_row,
+                                      int rows, int first_leaf, int end_leaf)
+        : p(p), ring(ring), rows(rows), end_leaf(end_leaf), leaf(first_leaf),
+          k(p.bounds[first_leaf]), mine(&half8(matrix, int64_t(first_row + row()) * p.k) + chunk())
+    {
+        skip_finished_leaves();
+    }
+
+    __device__ __forceinline__ bool done() const
+    {
+        return leaf == end_leaf;
+    }
+
+    /* Rows past the matrix stay stale, and reach only sums that are never stored. */
+    __device__ __forceinline__ void load_next()
+    {
+        if (done())
+            return;
+
+        const auto stage = ring.take();
+        if (k + 8 * chunk() < p.bounds[leaf + 1]) {
+#pragma unroll
+            for (int r = 0; r < ROWS; r += ROWS_AT_ONCE)
+                if (r + row() < min(rows, ROWS))
+                    copy_async(stage.at(TO_ROW + r + row(), chunk()),
+                               mine + (int64_t(r) * p.k + k) / 8, true);
+        }
+        k += R::STAGE_K;
+        skip_finished_leaves();
+    }
+
+  private:
+    static constexpr int CHUNKS = R::STAGE_K / 8, ROWS_AT_ONCE = R::THREADS / CHUNKS;
+
+    static __device__ __forceinline__ int row()
+    {
+        return threadIdx.x / CHUNKS;
+    }
+
+    static __device__ __forceinline__ int chunk()
+    {
+        return threadIdx.x % CHUNKS;
+    }
+
+    __device__ __forceinline__ void skip_finished_leaves()
+    {
+        while (leaf < end_leaf && k >= p.bounds[leaf + 1])
+            k = p.bounds[++leaf];
+    }
+
+    const Gemm &p;
+    R ring;
+    const int rows, end_leaf;
+    int leaf, k;
+    const uint4 *const mine;
+};
+
+template <class R>
+using Sums = float[R::STRIPS][R::QUAD_TOKENS / 2];
+
+/* The 16 columns of a stage from `k` on. */
+template <class T, class R>
+__device__ __forceinline__ void multiply(typename R::Stage stage, int k, Sums<R> &sums)
+{
+    uint32_t a[R::STRIPS][4], b[4];
 
 #pragma unroll
-    for (int r = threadIdx.x / 8; r < ROWS; r += THREADS / 8) {
-        const bool valid = first_row + r < rows && column + 8 * chunk < end;
-        const int64_t at = valid ? int64_t(first_row + r) * k + column + 8 * chunk : 0;
-
-        copy_async(to.at(TO_ROW + r, chunk), &half8(matrix, at), valid);
+    for (int strip = 0; strip < R::STRIPS; strip++)
+        load_matrices(a[strip], stage.down(strip * TILE_ROWS + threadIdx.x / 32 % 4 * 16, k));
+#pragma unroll
+    for (int t = 0; t < R::QUAD_TOKENS; t += 16) {
+        load_matrices(b, stage.across(R::W_ROWS + R::quad_start() + t, k));
+#pragma unroll
+        for (int strip = 0; strip < R::STRIPS; strip++)
+            mma_16x16<T>(sums[strip] + t / 2, a[strip], b);
     }
 }
 
-template <class T, int TOKENS>
-__device__ void sum_leaf(const Gemm &p, TileCoord at, int leaf, Ring<TOKENS> ring,
-                         float (&sums)[TOKENS / 2])
-{
-    using R = Ring<TOKENS>;
-    const int begin = p.bounds[leaf], end = p.bounds[leaf + 1];
-    const int tiles = LKS_CEIL_DIV(end - begin, TILE_K);
-    const auto load = [&](int tile) {
-        const auto stage = ring.stage(tile);
-        const int column = begin + tile * TILE_K;
+template <class R>
+struct Pipeline {
+    R ring;
+    Loader<R, 0, R::W_ROWS> w;
+    Loader<R, R::W_ROWS, R::TOKENS> x;
 
-        if (tile < tiles) {
-            load_rows<0, TILE_ROWS>(stage, p.w, at.column, p.n, p.k, column, end);
-            load_rows<TILE_ROWS, TOKENS>(stage, p.x, at.token, p.rows, p.k, column, end);
+    __device__ __forceinline__ void start()
+    {
+        if constexpr (R::SHARES_SM)
+            pdl_launch_dependents();
+#pragma unroll 1
+        for (int i = 0; i < R::STAGES - 1; i++)
+            w.load_next();
+        pdl_wait();
+#pragma unroll 1
+        for (int i = 0; i < R::STAGES - 1; i++) {
+            x.load_next();
+            commit_copies();
         }
-        commit_copies();
-    };
+    }
 
-    for (int tile = 0; tile < R::STAGES - 1; tile++)
-        load(tile);
-    for (int tile = 0; tile < tiles; tile++) {
-        const auto stage = ring.stage(tile);
-
+    /* Waits for the next stage, and starts to refill the one before it. */
+    __device__ __forceinline__ typename R::Stage next()
+    {
         wait_for_copies<R::STAGES - 2>();
         __syncthreads();
-        load(tile + R::STAGES - 1);
-#pragma unroll
-        for (int k = 0; k < TILE_K; k += 16) {
-            uint32_t a[4], b[4];
+        w.load_next();
+        x.load_next();
+        commit_copies();
+        if (!R::SHARES_SM && w.done())
+            pdl_launch_dependents();
+        return ring.take();
+    }
 
-            if (begin + tile * TILE_K + k >= end)
-                break;
-            load_matrices(a, stage.down(threadIdx.x / 32 * 16, k));
+    template <class T>
+    __device__ __forceinline__ void sum_leaf(int width, Sums<R> &sums)
+    {
+#pragma unroll 1
+        for (; width >= R::STAGE_K; width -= R::STAGE_K) {
+            const auto stage = next();
+
 #pragma unroll
-            for (int t = 0; t < TOKENS; t += 16) {
-                load_matrices(b, stage.across(TILE_ROWS + t, k));
-                mma_16x16<T>(sums + t / 2, a, b);
-            }
+            for (int k = 0; k < R::STAGE_K; k += 16)
+                multiply<T, R>(stage, k, sums);
+        }
+        if (width > 0) {
+            const auto stage = next();
+
+#pragma unroll 1
+            for (int k = 0; k < width; k += 16)
+                multiply<T, R>(stage, k, sums);
         }
     }
-    __syncthreads();
-}
+};
 
-template <class T, int TOKENS>
-__global__ void __launch_bounds__(THREADS) portable_gemm(const __grid_constant__ Gemm p)
+template <class T, class R>
+__global__ void __launch_bounds__(R::THREADS) portable_gemm(const __grid_constant__ Gemm p)
 {
-    extern __shared__ __align__(128) char ring[];
-    const int first = p.subtree[blockIdx.z], count = p.subtree[blockIdx.z + 1] - first;
-    const int token = blockIdx.x * TOKENS;
-    const TileCoord at = {first, int(blockIdx.y) * TILE_ROWS, token, min(TOKENS, p.rows - token)};
-    Tree<T, TOKENS> tree = {};
-    typename Tree<T, TOKENS>::Waiting waiting;
+    extern __shared__ __align__(128) char memory[];
+    const int first = p.subtree[blockIdx.z], end = p.subtree[blockIdx.z + 1];
+    const int token = blockIdx.x * R::TOKENS, tokens = min(R::TOKENS, p.rows - token);
+    const int column = blockIdx.y * R::W_ROWS;
+    const auto coord = [&](int strip) {
+        return TileCoord{first, column + strip * TILE_ROWS, token + R::quad_start(),
+                         min(tokens - R::quad_start(), R::QUAD_TOKENS)};
+    };
+    const int quad = threadIdx.x / 128;
+    const R ring = {shared_address(memory)};
+    Pipeline<R> pipeline = {ring,
+                            {p, ring, p.w, column, p.n - column, first, end},
+                            {p, ring, p.x, token, tokens, first, end}};
+    Tree<T, R::QUAD_TOKENS> trees[R::STRIPS] = {};
+    typename Tree<T, R::QUAD_TOKENS>::Waiting waiting[R::STRIPS];
 
-    pdl_launch_dependents();
-    pdl_wait();
-    for (int i = 0; i < count; i++) {
-        float sums[TOKENS / 2] = {};
+    pipeline.start();
+    for (int leaf = first; leaf < end; leaf++) {
+        Sums<R> sums = {};
 
-        sum_leaf<T, TOKENS>(p, at, first + i, {shared_address(ring)}, sums);
-        if (p.epilogue == LKS_EPILOGUE_F32)
-            return store_tile<TOKENS>(p, at, sums);
-        tree.add(sums, i, count, waiting);
+        pipeline.template sum_leaf<T>(p.bounds[leaf + 1] - p.bounds[leaf], sums);
+#pragma unroll
+        for (int strip = 0; strip < R::STRIPS; strip++) {
+            if (p.epilogue == LKS_EPILOGUE_F32)
+                store_tile<R::QUAD_TOKENS>(p, coord(strip), sums[strip]);
+            else
+                trees[strip].add(sums[strip], leaf - first, end - first, waiting[strip]);
+        }
     }
-    store_tile<T, TOKENS>(p, at, tree.top, ring, 1);
+    if (p.epilogue == LKS_EPILOGUE_F32)
+        return;
+    __syncthreads(); /* The ring's memory now stages the results. */
+#pragma unroll
+    for (int strip = 0; strip < R::STRIPS; strip++)
+        store_tile<T, R::QUAD_TOKENS>(p, coord(strip), trees[strip].top,
+                                      memory + quad * STAGED_BYTES<R::QUAD_TOKENS>, 1 + quad);
 }
 
-template <int TOKENS>
+template <class R>
 unsigned launch(Device &d, Gemm &p, int most)
 {
-    dim3 blocks(LKS_CEIL_DIV(p.rows, TOKENS), LKS_CEIL_DIV(p.n, TILE_ROWS));
+    dim3 blocks(LKS_CEIL_DIV(p.rows, R::TOKENS), LKS_CEIL_DIV(p.n, R::W_ROWS));
 
     /* Leaves are the only way to cut k, so spread them until the GPU is full. */
-    while (most > 1 && int(blocks.x * blocks.y) * p.n_leaves < 2 * d.multiprocessors * most)
+    while (most > 1 && 2 * int(blocks.x * blocks.y) * p.n_leaves < 3 * d.multiprocessors * most)
         most /= 2;
     const unsigned mask = p.join(most);
     blocks.z = p.n_subtrees;
-    d.launch("a GEMM", {blocks, THREADS, Ring<TOKENS>::BYTES},
-             LKS_FOR_DTYPE(p.dtype, portable_gemm<T, TOKENS>), p);
+    d.launch("a GEMM", {blocks, R::THREADS, R::BYTES}, LKS_FOR_DTYPE(p.dtype, portable_gemm<T, R>),
+             p);
     return mask;
+}
+
+/* A GEMM with too few blocks to fill the GPU, as QKV's often has, keeps memory busy only if each
+ * block has much in flight. The usual rings fit the 99 KB of the smallest cards. */
+template <class Usual, class Deep>
+unsigned launch_either(Device &d, Gemm &p, int most)
+{
+    static_assert(Usual::SHARES_SM && !Deep::SHARES_SM);
+    const int blocks =
+        LKS_CEIL_DIV(p.rows, Deep::TOKENS) * LKS_CEIL_DIV(p.n, Deep::W_ROWS) * p.n_leaves;
+
+    return blocks <= d.multiprocessors && Deep::BYTES <= d.max_shared ? launch<Deep>(d, p, most)
+                                                                      : launch<Usual>(d, p, most);
 }
 
 } // namespace
 
+/* The rings are the best of a search over Llama-3.1-8B's four GEMMs on an H200. */
 unsigned gemm_portable(Device &d, Gemm p, int most_leaves)
 {
-    return p.rows <= 16 ? launch<16>(d, p, most_leaves) : launch<64>(d, p, most_leaves);
+    if (p.rows <= 16)
+        return launch_either<Ring<1, 16, 128, 4>, Ring<1, 16, 256, 4>>(d, p, most_leaves);
+    if (p.rows <= 32)
+        return launch_either<Ring<1, 32, 128, 4>, Ring<1, 32, 256, 3>>(d, p, most_leaves);
+    return launch_either<Ring<2, 64, 128, 2, 2>, Ring<1, 64, 128, 5, 2>>(d, p, most_leaves);
 }
 
 } // namespace lks
