@@ -13,17 +13,17 @@ add_library(lks_commands STATIC
   verify/speculation.c verify/traffic.c verify/verify.c)
 target_link_libraries(lks_commands
                       PUBLIC lks_coordinator lks_launch
-                      PRIVATE lks_http lks_serve lks_version PkgConfig::CURL PkgConfig::UTF8PROC
+                      PRIVATE lks_arguments lks_http lks_serve lks_version PkgConfig::CURL PkgConfig::UTF8PROC
                               PkgConfig::XXHASH ${CMAKE_DL_LIBS})
 
 add_library(lks_arguments STATIC arguments.c command_table.c
   flags/config_file.c flags/dotted_keys.c flags/flags.c flags/settings.c flags/suggest.c
   flags/table.c flags/yaml_document.c flags/vllm/speculation.c flags/vllm/table.c
   flags/vllm/vllm.c)
-target_link_libraries(lks_arguments PUBLIC lks_commands lks_serve PRIVATE PkgConfig::YAML)
+target_link_libraries(lks_arguments PUBLIC lks_coordinator lks_launch PRIVATE PkgConfig::YAML)
 
 add_executable(lockstep main.c)
-target_link_libraries(lockstep PRIVATE lks_arguments lks_rank lks_version)
+target_link_libraries(lockstep PRIVATE lks_arguments lks_commands lks_rank lks_serve lks_version)
 
 # The program loads these at run time.
 foreach(module lockstep_cuda lockstep_nccl)

@@ -6,16 +6,52 @@
 #include "cli/flags/vllm/vllm.h"
 #include "launch/secrets.h"
 
-static lks_status check_bench(const lks_options *options, const lks_bench_options *b,
-                              lks_error *err)
+bool lks_flag_was_given(const lks_arguments *arguments, const char *name)
 {
-    if (!b->url && (b->dataset_path || b->num_prompts || b->request_rate > 0 ||
-                    b->max_concurrency || b->seed || b->ignore_eos || b->served_model_name ||
-                    b->api_key || b->request_timeout || b->random_prefix_len || b->extra_body))
-        return lks_fail(err, LKS_EINVAL, "the options under '%s' need --url", LKS_REMOTE_SECTION);
+    for (size_t i = 0; i < arguments->given.count; i++) {
+        if (strcmp(arguments->given.items[i], name) == 0)
+            return true;
+    }
+    return false;
+}
+
+static bool has_remote_flag(const lks_settings *settings)
+{
+    for (size_t i = 0; i < settings->list.count; i++) {
+        const char *section = settings->list.items[i].use.flag->section;
+
+        if (section && strcmp(section, LKS_REMOTE_SECTION) == 0)
+            return true;
+    }
+    return false;
+}
+
+static lks_status check_speculation(const lks_arguments *a, lks_error *err)
+{
+    static const char *const settings[] = {"num-speculative-tokens", "spec-tokens", "accept"};
+    const lks_options *o = &a->options;
+    const char *setting = o->fixed_speculation ? "fixed-speculation" : NULL;
+
+    for (size_t i = 0; i < LKS_COUNT(settings); i++)
+        setting = lks_flag_was_given(a, settings[i]) ? settings[i] : setting;
+    if (o->draft_model && o->ngram)
+        return lks_fail(err, LKS_EINVAL, "give either --draft-model or --ngram, not both");
+    if (lks_flag_was_given(a, "draft-revision") && !o->draft_model)
+        return lks_fail(err, LKS_EINVAL, "--draft-revision needs --draft-model");
+    if (setting && !o->draft_model && !o->ngram)
+        return lks_fail(err, LKS_EINVAL, "--%s needs --draft-model MODEL or --ngram", setting);
+    return LKS_OK;
+}
+
+static lks_status check_remote_bench(const lks_arguments *a, lks_error *err)
+{
+    const lks_options *options = &a->options;
+    const lks_bench_options *b = &a->bench;
+
     if (!b->url)
-        return LKS_OK;
-    if (b->rows || b->breakdown || options->share_of_ranks || options->tensor_parallel_size)
+        return lks_fail(err, LKS_EINVAL, "the options under '%s' need --url", LKS_REMOTE_SECTION);
+    if (b->rows || b->breakdown || options->share_of_ranks ||
+        lks_flag_was_given(a, "tensor-parallel-size"))
         return lks_fail(err, LKS_EINVAL,
                         "--rows, --breakdown, --share-of-ranks and --tp do not go with --url");
     if (options->draft_model || options->ngram)
@@ -38,8 +74,9 @@ static lks_status check_resume(const lks_generate_options *g, lks_error *err)
     return LKS_OK;
 }
 
-static lks_status take_operands(lks_arguments *out, const lks_word_list *operands, lks_error *err)
+static lks_status take_operands(lks_arguments *out, const lks_settings *settings, lks_error *err)
 {
+    const lks_word_list *operands = &settings->operands;
     const size_t most = lks_command_describe(out->command)->most_operands;
 
     if (out->command == LKS_NO_COMMAND)
@@ -78,7 +115,8 @@ static lks_status take_operands(lks_arguments *out, const lks_word_list *operand
     if (out->command == LKS_GENERATE && out->generate.system_prompt && !out->generate.chat)
         return lks_fail(err, LKS_EINVAL, "--system-prompt needs --chat");
     LKS_TRY(check_resume(&out->generate, err));
-    return check_bench(&out->options, &out->bench, err);
+    LKS_TRY(check_speculation(out, err));
+    return has_remote_flag(settings) ? check_remote_bench(out, err) : LKS_OK;
 }
 
 /* As in vLLM, its variable gives way to a key from anywhere else. */
@@ -121,6 +159,8 @@ static lks_status take_settings(lks_settings *settings, lks_arguments *out, lks_
         read_server_settings(settings);
     if (1U << out->command & LKS_MODEL_COMMANDS)
         move_model_to_operands(settings);
+    for (size_t i = 0; i < settings->list.count; i++)
+        LKS_PUSH(&out->given, settings->list.items[i].use.flag->name);
     lks_settings_apply(settings, out);
     if (out->problems.count > 1)
         return lks_fail(err, LKS_EINVAL, "%zu options cannot be honoured:", out->problems.count);
@@ -129,21 +169,15 @@ static lks_status take_settings(lks_settings *settings, lks_arguments *out, lks_
 
 lks_status lks_arguments_parse(int argc, char *const *argv, lks_arguments *out, lks_error *err)
 {
-    int at = 1;
+    const bool help = argc > 1 && strcmp(argv[1], "help") == 0;
+    lks_command command = LKS_NO_COMMAND;
+    int at = 1 + help;
 
-    *out = (lks_arguments){
-        .log_level = LKS_LOG_INFO, .device = "auto", .seed = -1, .serve = lks_serve_defaults()};
-    out->generate.shutdown_timeout = out->serve.shutdown_timeout;
-    if (at < argc && strcmp(argv[at], "help") == 0) {
-        out->help = true;
-        at++;
-    }
+    *out = (lks_arguments){0};
     if (at < argc && argv[at][0] != '-')
-        LKS_TRY(lks_command_find(argv[at++], &out->command, err));
-
-    /* A restart would hide from the other commands what they are there to find. */
-    if (out->command == LKS_GENERATE || out->command == LKS_CHAT || out->command == LKS_SERVE)
-        out->options.max_restarts = 10;
+        LKS_TRY(lks_command_find(argv[at++], &command, err));
+    *out = lks_command_defaults(command);
+    out->help = help;
 
     lks_flag_list flags = lks_command_flags(out->command);
     lks_settings settings = {.flags = &flags, .problems = &out->problems, .kept = &out->kept};
@@ -160,7 +194,7 @@ lks_status lks_arguments_parse(int argc, char *const *argv, lks_arguments *out, 
         rc = LKS_OK;
     } else if (rc == LKS_OK || out->command == LKS_NO_COMMAND) {
         lks_words_free(&out->problems);
-        rc = take_operands(out, &settings.operands, err);
+        rc = take_operands(out, &settings, err);
     }
     out->generate.fields = out->fields.items;
     out->generate.n_fields = out->fields.count;
@@ -173,6 +207,7 @@ void lks_arguments_free(lks_arguments *arguments)
 {
     free(arguments->fields.items);
     free(arguments->launch.hosts);
+    free(arguments->given.items);
     free(arguments->idle_flags.items);
     lks_words_free(&arguments->problems);
     lks_words_free(&arguments->kept);

@@ -1,5 +1,5 @@
 /* Lockstep's command line: its commands, their flags, and the help text. To add a command, give it
- * a name below, a row in commands.c, its flags in flag_table.c, and a case in main.c. */
+ * a name below, a row in command_table.c, its flags in flags/table.c, and a case in main.c. */
 #pragma once
 
 #include "base/log.h"
@@ -33,7 +33,8 @@ enum {
 
 typedef LKS_VEC(lks_field_setting) lks_field_list;
 
-/* Strings are borrowed from argv and the environment. Zero means "not given", except in `serve`. */
+/* Each field holds its flag's value, or else the default in the flag's row. Where the row has a
+ * rule or nothing, that is zero. Strings are borrowed from argv and the environment. */
 typedef struct {
     lks_command command;
     bool help, version; /* with either, nothing else need be valid */
@@ -48,8 +49,9 @@ typedef struct {
     lks_doctor_options doctor;
     lks_field_list fields; /* behind generate.fields */
     const char *config, *hf_token;
-    int64_t seed;             /* serve's; -1 if it is not given */
+    int64_t seed;             /* serve's */
     bool needs_draft_model;   /* vLLM's method of speculation is draft_model */
+    lks_word_list given;      /* the names of the flags that the user set */
     lks_word_list idle_flags; /* the names of vLLM's flags that were given, and change nothing */
     lks_words problems;       /* each mistake in a flag */
     lks_words kept;           /* the strings that are not borrowed */
@@ -59,6 +61,8 @@ typedef struct {
  * If there are several problems, the error only counts them. */
 lks_status lks_arguments_parse(int argc, char *const *argv, lks_arguments *out, lks_error *err);
 void lks_arguments_free(lks_arguments *arguments);
+
+bool lks_flag_was_given(const lks_arguments *arguments, const char *name);
 
 /* Moves the keys out of argv and the environment, where other processes can read them. Neither can
  * be parsed again afterwards. Call it before any thread starts. */
@@ -79,6 +83,9 @@ lks_flag_setter lks_add_name; /* lks_names */
 
 /* Lockstep's own flags. The caller frees the items. */
 lks_flag_list lks_command_flags(lks_command command);
+
+/* What the command has if no flag is given. There is nothing to free. */
+lks_arguments lks_command_defaults(lks_command command);
 
 /* "" for LKS_NO_COMMAND. */
 const char *lks_command_name(lks_command command);

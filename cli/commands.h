@@ -63,7 +63,7 @@ typedef struct {
      * name.
      */
     const char *url, *dataset_path, *served_model_name, *api_key, *extra_body;
-    double request_rate; /* a second; 0: all at once */
+    double request_rate; /* a second; infinite for all at once */
     int max_concurrency, num_prompts, seed, request_timeout, random_prefix_len;
     bool ignore_eos;
 } lks_bench_options;

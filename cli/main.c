@@ -69,7 +69,7 @@ static lks_status run_command(lks_arguments *arguments, lks_launcher *launcher, 
     switch (arguments->command) {
     case LKS_SERVE:
         lks_log_queue_start();
-        if (arguments->seed >= 0)
+        if (lks_flag_was_given(arguments, "seed"))
             lks_seeds_fix((uint64_t)arguments->seed);
         return lks_serve(&arguments->options, &arguments->serve, launcher, err);
     case LKS_CHAT:
@@ -130,7 +130,9 @@ static lks_status check_job(lks_arguments *arguments, const lks_mpi_job *job, lk
         return lks_fail(err, LKS_EINVAL,
                         "mpirun put the ranks on several hosts; for that, run lockstep without "
                         "mpirun and with --hostfile, or with --workers external");
-    if (*size && *size != job->ranks)
+    if (arguments->command == LKS_VERIFY)
+        return LKS_OK; /* It refuses the job itself. */
+    if (lks_flag_was_given(arguments, "tensor-parallel-size") && *size != job->ranks)
         return lks_fail(err, LKS_EINVAL, "--tp is %d, but mpirun started %d ranks; leave --tp out",
                         *size, job->ranks);
     *size = job->ranks;
@@ -190,16 +192,16 @@ static int run(int argc, char **argv, lks_arguments *arguments)
         return job.rank == 0 ? print_information(arguments) : EXIT_SUCCESS;
     if (rc == LKS_OK)
         rc = check_job(arguments, in_job ? &job : NULL, &err);
-    if (rc == LKS_OK)
+    if (rc == LKS_OK && 1U << arguments->command & LKS_MODEL_COMMANDS)
         rc = lks_check_usage(&arguments->options, &arguments->generate, &arguments->bench, &err);
     if (rc != LKS_OK)
         return job.rank == 0 ? print_usage_error(argc, arguments, &err) : EXIT_SUCCESS;
 
+    if (arguments->command == LKS_KEYGEN)
+        return make_key(arguments->launch.key_file);
     lks_log_setup("lockstep", arguments->log_level);
     if (arguments->command == LKS_WORKER)
         return lks_rank_work(&job, &arguments->launch, argv);
-    if (arguments->command == LKS_KEYGEN)
-        return make_key(arguments->launch.key_file);
     if (in_job)
         lks_rank_prepare(argv);
     lks_arguments_hide_secrets(arguments);

@@ -74,7 +74,7 @@ lks_status lks_launch_tcp(const lks_launch_options *options, lks_tcp *out, lks_e
 {
     *out = (lks_tcp){.address.host = "0.0.0.0",
                      .keys = options->keys,
-                     .timeout = lks_heartbeat_timeout(options),
+                     .timeout = options->heartbeat_timeout,
                      .build = lks_build_id,
                      .ticket = (uint32_t)options->ticket};
     if (options->coordinator)
@@ -83,13 +83,7 @@ lks_status lks_launch_tcp(const lks_launch_options *options, lks_tcp *out, lks_e
     return options->external ? LKS_OK : lks_keys_load(options->key_file, &out->keys, err);
 }
 
-int lks_heartbeat_timeout(const lks_launch_options *options)
-{
-    return options->heartbeat_timeout ? options->heartbeat_timeout : LKS_DEFAULT_HEARTBEAT_TIMEOUT;
-}
-
 int lks_start_timeout(const lks_launch_options *options)
 {
-    return options->start_timeout || options->external ? options->start_timeout
-                                                       : LKS_DEFAULT_START_TIMEOUT;
+    return options->start_timeout || options->external ? options->start_timeout : LKS_START_TIMEOUT;
 }

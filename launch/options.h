@@ -1,10 +1,10 @@
-/* The flags that say where the workers run and how they meet their coordinator, as the user gave
- * them. Zero means "not given", and strings are borrowed. */
+/* The flags that say where the workers run and how they meet their coordinator. Strings are
+ * borrowed. */
 #pragma once
 
 #include "comm/tcp.h"
 
-enum { LKS_DEFAULT_HEARTBEAT_TIMEOUT = 10, LKS_DEFAULT_START_TIMEOUT = 120 }; /* seconds */
+#define LKS_START_TIMEOUT 120 /* seconds, where start_timeout is 0 */
 
 typedef struct {
     bool external;           /* --workers external */
@@ -35,8 +35,6 @@ lks_status lks_launch_read_files(lks_launch_options *options, lks_error *err);
 
 /* Without --coordinator, the address is a free port on every interface. */
 lks_status lks_launch_tcp(const lks_launch_options *options, lks_tcp *out, lks_error *err);
-
-int lks_heartbeat_timeout(const lks_launch_options *options);
 
 /* 0 for none. */
 int lks_start_timeout(const lks_launch_options *options);

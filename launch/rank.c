@@ -181,7 +181,7 @@ static void *guard_link(void *arg)
 {
     const remote_state *self = arg;
     const lks_launch_options *options = self->options;
-    const int seconds = options->start_timeout ? options->start_timeout : LKS_DEFAULT_START_TIMEOUT;
+    const int seconds = options->start_timeout ? options->start_timeout : LKS_START_TIMEOUT;
     bool lost = lks_link_await_loss(self->worker.link, self->finished, 1000 * seconds);
 
     if (!lost && self->whole) {
@@ -194,7 +194,7 @@ static void *guard_link(void *arg)
         lks_log(LKS_LOG_ERROR,
                 "the coordinator at %s is lost: it died, gave up on these workers, or was cut off "
                 "for --heartbeat-timeout, %d s",
-                options->coordinator, lks_heartbeat_timeout(options));
+                options->coordinator, options->heartbeat_timeout);
     else
         lks_log(LKS_LOG_ERROR,
                 "the other ranks did not join within --worker-start-timeout, %d s; check that each "

@@ -31,7 +31,7 @@ static lks_watch_options watch_options(const lks_launch_options *options, int ra
     return (lks_watch_options){.ranks = ranks,
                                .listener = -1,
                                .start_timeout = lks_start_timeout(options),
-                               .frozen_timeout = lks_heartbeat_timeout(options)};
+                               .frozen_timeout = options->heartbeat_timeout};
 }
 
 static uint32_t new_ticket(void)

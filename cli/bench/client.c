@@ -14,8 +14,7 @@
 #include "base/progress.h"
 
 enum {
-    DEFAULT_TIMEOUT = 6 * 3600, /* seconds */
-    MODELS_TIMEOUT = 30,
+    MODELS_TIMEOUT = 30,   /* seconds */
     STARTS_IN_A_TURN = 16, /* so that a burst of requests does not delay the clock of a reply */
     EVENTS_IN_A_TURN = 256,
     SPARE_FILES = 32,
@@ -254,21 +253,18 @@ static double gap_after(const lks_bench_options *options, uint64_t index)
 {
     const uint64_t bits = XXH3_64bits_withSeed(&index, sizeof index, (uint64_t)options->seed);
 
-    return options->request_rate > 0
-               ? -log((double)((bits >> 11) + 1) * 0x1p-53) / options->request_rate
-               : 0;
+    return -log((double)((bits >> 11) + 1) * 0x1p-53) / options->request_rate;
 }
 
 static lks_status start_next(replay *r, lks_error *err)
 {
     lks_client *c = r->client;
     const lks_buf *body = &r->dataset->items[r->started].body;
-    const int timeout = c->options->request_timeout;
     stream *s = &r->streams[r->started];
 
     r->next_start += gap_after(c->options, r->started++);
-    LKS_TRY(new_transfer(c, c->completions_url, timeout ? timeout : DEFAULT_TIMEOUT, on_stream_data,
-                         s, &s->curl, err));
+    LKS_TRY(new_transfer(c, c->completions_url, c->options->request_timeout, on_stream_data, s,
+                         &s->curl, err));
     curl_easy_setopt(s->curl, CURLOPT_POSTFIELDS, body->data);
     curl_easy_setopt(s->curl, CURLOPT_POSTFIELDSIZE_LARGE, (curl_off_t)body->size);
     s->reply->sent = lks_now();

@@ -12,7 +12,7 @@
 #include "cli/doctor/trial.h"
 #include "launch/gpus.h"
 
-enum { DEFAULT_TIMEOUT = 60, DEFAULT_CPU_RANKS = 2 };
+enum { DEFAULT_CPU_RANKS = 2 };
 
 /* What it takes to run one rank, and then what several need besides. */
 typedef struct {
@@ -121,7 +121,7 @@ lks_status lks_doctor(const lks_options *options, const lks_doctor_options *doct
 {
     examination x = {.launcher = launcher,
                      .ranks = options->tensor_parallel_size,
-                     .seconds = doctor->timeout ? doctor->timeout : DEFAULT_TIMEOUT,
+                     .seconds = doctor->timeout,
                      .share_gpu = options->share_gpu,
                      .findings.out = stdout};
     lks_findings *f = &x.findings;

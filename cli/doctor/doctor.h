@@ -6,7 +6,7 @@
 #include "coordinator/runtime/options.h"
 
 typedef struct {
-    int timeout; /* --timeout: seconds for each check that could hang; 0 if not given */
+    int timeout; /* --timeout: seconds for each check that could hang */
 } lks_doctor_options;
 
 /* Reads the ranks and share_gpu from `options`. `device` is "auto", "cpu" or "cuda", and the

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "base/mem.h"
-#include "coordinator/api/options.h"
+#include "cli/arguments.h"
 #include "worker/model/setup.h"
 
 enum {
@@ -137,7 +137,7 @@ static void check_shm(const lks_host_facts *host, int ranks, bool nccl, lks_find
 
 static void check_open_files(const lks_host_facts *host, lks_findings *f)
 {
-    const int connections = lks_serve_defaults().max_connections;
+    const int connections = lks_command_defaults(LKS_SERVE).serve.max_connections;
 
     if (host->open_files <= (uint64_t)connections)
         lks_found_warning(f, "open files",

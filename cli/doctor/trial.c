@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "cli/arguments.h"
 #include "cli/synthetic.h"
 #include "coordinator/request/answer.h"
 #include "launch/rendezvous.h"
@@ -57,17 +58,24 @@ static lks_status generate(lks_runtime *runtime, lks_doctor_trial *trial, lks_er
     return rc;
 }
 
+static lks_options choose_options(const char *folder, const lks_doctor_trial *trial)
+{
+    lks_options options = lks_command_defaults(LKS_BENCH).options; /* with no restarts */
+
+    options.model = folder;
+    options.dummy_weights = options.skip_tokenizer_init = true;
+    options.tensor_parallel_size = trial->ranks;
+    options.threads = 1;
+    options.share_gpu = trial->share_gpu;
+    options.max_num_seqs = 1;
+    options.max_num_batched_tokens = PROMPT_TOKENS + LKS_TRIAL_TOKENS;
+    options.num_gpu_blocks_override = PAGES;
+    return options;
+}
+
 static lks_status run_model(const char *folder, lks_doctor_trial *trial, lks_error *err)
 {
-    const lks_options options = {.model = folder,
-                                 .dummy_weights = true,
-                                 .skip_tokenizer_init = true,
-                                 .tensor_parallel_size = trial->ranks,
-                                 .threads = 1,
-                                 .share_gpu = trial->share_gpu,
-                                 .max_num_seqs = 1,
-                                 .max_num_batched_tokens = PROMPT_TOKENS + LKS_TRIAL_TOKENS,
-                                 .num_gpu_blocks_override = PAGES};
+    const lks_options options = choose_options(folder, trial);
     lks_runtime *runtime = NULL;
     lks_model_files model;
     lks_status rc = lks_model_files_open(&options, &trial->launcher, &model, err);

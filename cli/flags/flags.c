@@ -222,9 +222,20 @@ char *lks_flag_spell(const lks_flag *flag, const char *separator)
     return names.data;
 }
 
+char *lks_flag_describe(const lks_flag *flag)
+{
+    const char *preset = flag->preset.text ? flag->preset.text : flag->preset.rule;
+
+    if (preset && flag->most)
+        return lks_format("%s (default: %s; at most %d)", flag->help, preset, flag->most);
+    if (flag->most)
+        return lks_format("%s (at most %d)", flag->help, flag->most);
+    return preset ? lks_format("%s (default: %s)", flag->help, preset) : lks_strdup(flag->help);
+}
+
 static void print_flag(const lks_flag *flag, FILE *out)
 {
-    char *spellings = lks_flag_spell(flag, ", ");
+    char *spellings = lks_flag_spell(flag, ", "), *help = lks_flag_describe(flag);
     lks_buf names = {0};
 
     lks_buf_printf(&names, "  %s", spellings);
@@ -234,10 +245,10 @@ static void print_flag(const lks_flag *flag, FILE *out)
     fputs(names.data, out);
 
     size_t column = names.size;
-    for (const char *word = flag->help; *word; word += *word == ' ') {
+    for (const char *word = help; *word; word += *word == ' ') {
         const size_t length = strcspn(word, " ");
 
-        if (column + 1 + length > HELP_WIDTH || (word == flag->help && column + 2 > HELP_COLUMN)) {
+        if (column + 1 + length > HELP_WIDTH || (word == help && column + 2 > HELP_COLUMN)) {
             fputc('\n', out);
             column = 0;
         }
@@ -249,6 +260,7 @@ static void print_flag(const lks_flag *flag, FILE *out)
     }
     fputc('\n', out);
     lks_buf_free(&names);
+    free(help);
 }
 
 void lks_flags_print(const lks_flag_list *flags, FILE *out)

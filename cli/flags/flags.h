@@ -24,13 +24,20 @@ typedef struct lks_flag lks_flag;
 typedef lks_status lks_flag_setter(const lks_flag *flag, const char *text, void *field,
                                    lks_error *err);
 
+/* What holds if the flag is not given. At most one of the two is set. */
+typedef struct {
+    const char *text; /* a value as the user would type it, which goes through the setter */
+    const char *rule; /* or in words, how the field's reader chooses when it finds a zero */
+} lks_flag_default;
+
 struct lks_flag {
     const char *name;  /* without the dashes; may have underscores */
     const char *alias; /* a second, short name, for one dash or, unless hidden, two; or NULL */
     const char *value; /* "N", or "a|b" for a choice; NULL for a switch */
     lks_flag_setter *set;
     size_t offset;
-    int most;            /* for an int; 0 for no limit but an int's */
+    int most; /* for an int; 0 for no limit but an int's */
+    lks_flag_default preset;
     unsigned commands;   /* a bit for each command that has it */
     const char *section; /* its heading in the help text; NULL hides it */
     const char *help;
@@ -76,6 +83,9 @@ char *lks_flag_meant(const lks_flag_list *flags, const char *arg);
 
 /* The flag's name and alias as they are typed: "--help, -h". The caller frees it. */
 char *lks_flag_spell(const lks_flag *flag, const char *separator);
+
+/* Its help, with its default and its limit. The caller frees it. */
+char *lks_flag_describe(const lks_flag *flag);
 
 /* Lists the flags by section, in 80 columns. */
 void lks_flags_print(const lks_flag_list *flags, FILE *out);

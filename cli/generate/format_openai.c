@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <xxhash.h>
 
+#include "cli/arguments.h"
 #include "cli/generate/conversation.h"
 #include "cli/generate/format.h"
 #include "coordinator/api/http/completion.h"
@@ -116,7 +117,7 @@ static lks_status drop_flag(lks_error *err)
 
 static lks_status read_line(lks_batch_item *item, json_t *line, lks_error *err)
 {
-    lks_serve_options limits = lks_serve_defaults();
+    lks_serve_options limits = lks_command_defaults(LKS_SERVE).serve;
     const lks_server server = server_of(item, &limits);
     json_t *body = json_object_get(line, "body");
     call *c = item->state = lks_alloc(1, sizeof *c);

@@ -85,9 +85,12 @@ static const char *const zsh_actions[] = {
 
 static void put_zsh_flag(const char *command, const char *name, const lks_flag *flag, FILE *out)
 {
+    char *help = lks_flag_describe(flag);
+
     (void)command;
     fprintf(out, "    '*%s%s[", name, flag->value ? "=" : "");
-    put_quoted(flag->help, "\\[]", out);
+    put_quoted(help, "\\[]", out);
+    free(help);
     fputc(']', out);
     if (flag->value) {
         fputc(':', out);
@@ -149,7 +152,11 @@ static void put_fish_flag(const char *command, const char *name, const lks_flag 
         put_choices(flag->value, out);
         fputc('\'', out);
     }
-    end_fish_line(flag->help, out);
+
+    char *help = lks_flag_describe(flag);
+
+    end_fish_line(help, out);
+    free(help);
 }
 
 void lks_manual_fish(FILE *out)

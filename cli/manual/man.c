@@ -81,7 +81,7 @@ static void put_commands(unsigned commands, FILE *out)
 
 static void put_flag(const lks_flag *flag, FILE *out)
 {
-    char *names = lks_flag_spell(flag, ", ");
+    char *names = lks_flag_spell(flag, ", "), *help = lks_flag_describe(flag);
 
     fputs(".TP\n", out);
     put_in_font('B', names, out);
@@ -90,7 +90,8 @@ static void put_flag(const lks_flag *flag, FILE *out)
         put_in_font('I', flag->value, out);
     }
     fputc('\n', out);
-    put_prose(flag->help, strlen(flag->help), out);
+    put_prose(help, strlen(help), out);
+    free(help);
     free(names);
 }
 

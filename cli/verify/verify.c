@@ -87,7 +87,8 @@ static lks_status start_group(verifier *v, lks_options options, bool crowd, lks_
                               lks_error *err)
 {
     const int32_t max_tokens = v->probes.max_tokens, page = options.block_size;
-    const int32_t lookahead = LKS_MAX_IN_FLIGHT * options.num_speculative_tokens;
+    const int32_t lookahead =
+        speculates(v) ? LKS_MAX_IN_FLIGHT * options.num_speculative_tokens : 0;
 
     options.num_gpu_blocks_override = lks_probes_pages(&v->probes, 0, max_tokens + lookahead, page);
     if (crowd)
@@ -446,8 +447,6 @@ static lks_status prepare(verifier *v, const lks_verify_options *verify, lks_err
     /* Only now, so that the fingerprint is the one that the flags as given have anywhere. */
     if (speculates(v) && !options->accept)
         options->accept = "rejection";
-    if (speculates(v) && !options->num_speculative_tokens)
-        options->num_speculative_tokens = LKS_MAX_DRAFTS;
     v->model.tokenizer_optional = true;
     LKS_TRY(lks_model_files_load_tokenizer(&v->model, err));
     LKS_TRY(lks_limits_choose(options, &v->model, v->launcher->cuda, &limits, err));
@@ -455,7 +454,6 @@ static lks_status prepare(verifier *v, const lks_verify_options *verify, lks_err
         return lks_fail(err, LKS_EINVAL, "verify needs a context of %d tokens, not %d",
                         LKS_MAX(LKS_MIN_PROBE_CONTEXT, 2 * limits.page_size), limits.max_model_len);
     lks_probes_init(&v->probes, v->model.vocab, limits.max_model_len, v->quick, speculates(v));
-    options->block_size = limits.page_size;
     options->max_model_len = v->probes.context;
     options->max_num_batched_tokens =
         LKS_MAX(options->max_num_batched_tokens, v->quick ? QUICK_STEP_TOKENS : FULL_STEP_TOKENS);

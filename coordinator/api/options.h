@@ -34,8 +34,6 @@ typedef struct {
     int idle_timeout, read_timeout, write_timeout, shutdown_timeout; /* seconds */
 } lks_serve_options;
 
-lks_serve_options lks_serve_defaults(void);
-
 /* Serves until a signal asks it to stop, which is LKS_OK, or until a worker fails. */
 lks_status lks_serve(const lks_options *options, const lks_serve_options *serve,
                      const lks_launcher *launcher, lks_error *err);

@@ -31,27 +31,6 @@ typedef struct {
     bool aborted;
 } serving;
 
-lks_serve_options lks_serve_defaults(void)
-{
-    return (lks_serve_options){.host = "127.0.0.1",
-                               .port = 8000,
-                               .grpc_max_message_bytes = 64 << 20,
-                               .max_body_bytes = 16 << 20,
-                               .max_total_body_bytes = 1 << 30,
-                               .max_json_depth = 64,
-                               .max_n = 128,
-                               .max_prompts = 2048,
-                               .max_stop_strings = LKS_MAX_STOP_STRINGS,
-                               .max_waiting = 16384,
-                               .max_connections = 16384,
-                               .max_unsent_bytes = 256 << 20,
-                               .max_total_unsent_bytes = 512 << 20,
-                               .idle_timeout = 120,
-                               .read_timeout = 60,
-                               .write_timeout = 60,
-                               .shutdown_timeout = 25};
-}
-
 /* Stopping. */
 
 static void stop_within(serving *s, int seconds)

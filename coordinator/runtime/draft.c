@@ -5,30 +5,14 @@
 #include "model/hub.h"
 #include "text/utf8.h"
 
-enum { DEFAULT_DRAFTS = 4, SHOWN_BYTES = 40 /* of a token in a message */ };
-
-lks_status lks_speculation_check(const lks_options *o, lks_error *err)
-{
-    const char *setting = o->num_speculative_tokens ? "--num-speculative-tokens"
-                          : o->accept               ? "--accept"
-                          : o->fixed_speculation    ? "--fixed-speculation"
-                                                    : NULL;
-
-    if (o->draft_model && o->ngram)
-        return lks_fail(err, LKS_EINVAL, "give either --draft-model or --ngram, not both");
-    if (o->draft_revision && !o->draft_model)
-        return lks_fail(err, LKS_EINVAL, "--draft-revision needs --draft-model");
-    if (setting && !o->draft_model && !o->ngram)
-        return lks_fail(err, LKS_EINVAL, "%s needs --draft-model MODEL or --ngram", setting);
-    return LKS_OK;
-}
+enum { SHOWN_BYTES = 40 /* of a token in a message */ };
 
 lks_speculation lks_speculation_choose(const lks_options *o)
 {
     if (!o->draft_model && !o->ngram)
         return (lks_speculation){0};
     return (lks_speculation){
-        .tokens = o->num_speculative_tokens ? o->num_speculative_tokens : DEFAULT_DRAFTS,
+        .tokens = o->num_speculative_tokens,
         .model = o->draft_model != NULL,
         .rejection = o->accept && strcmp(o->accept, "rejection") == 0,
         .fixed = o->fixed_speculation,

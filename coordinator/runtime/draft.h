@@ -12,9 +12,6 @@ typedef struct {
     lks_identity *identity;
 } lks_draft;
 
-/* Refuses flags of speculation that contradict each other, or would do nothing. */
-lks_status lks_speculation_check(const lks_options *options, lks_error *err);
-
 /* What those flags ask for. */
 lks_speculation lks_speculation_choose(const lks_options *options);
 

@@ -1,12 +1,9 @@
 #include "coordinator/runtime/limits.h"
 
 #include "base/log.h"
-#include "base/tree.h"
 #include "coordinator/engine/engine.h"
 
 enum {
-    DEFAULT_PAGE_SIZE = 16,
-    MAX_THREADS = 1024,
     /* Bounds the engine's own tables, which a tiny model on a large GPU would make huge. */
     DEFAULT_MAX_CACHE_TOKENS = 1 << 24,
     MAX_CACHE_TOKENS = 1 << 30,
@@ -19,34 +16,23 @@ static int given_or(int given, int otherwise)
     return given ? given : otherwise;
 }
 
+lks_timeouts lks_limits_timeouts(const lks_options *o, bool cuda)
+{
+    return (lks_timeouts){
+        .connect = given_or(o->startup_timeout, LKS_CONNECT_TIMEOUT),
+        .load = given_or(o->startup_timeout, LKS_LOAD_TIMEOUT),
+        .step = given_or(o->step_timeout, cuda ? LKS_CUDA_STEP_TIMEOUT : LKS_CPU_STEP_TIMEOUT),
+    };
+}
+
 lks_status lks_limits_check(const lks_options *o, lks_error *err)
 {
-    const int page_size = given_or(o->block_size, DEFAULT_PAGE_SIZE);
-    const struct {
-        const char *flag;
-        int value, most;
-    } flags[] = {
-        {"--tensor-parallel-size", o->tensor_parallel_size, LKS_MAX_RANKS},
-        {"--share-of-ranks", o->share_of_ranks, LKS_MAX_RANKS},
-        {"--threads", o->threads, MAX_THREADS},
-        {"--max-model-len", o->max_model_len, LKS_MAX_CONTEXT},
-        {"--max-num-seqs", o->max_num_seqs, LKS_MAX_SEQUENCES},
-        {"--max-num-batched-tokens", o->max_num_batched_tokens, LKS_MAX_STEP_TOKENS},
-        {"--num-speculative-tokens", o->num_speculative_tokens, LKS_MAX_DRAFTS},
-        {"--block-size", o->block_size, LKS_MAX_PAGE_SIZE},
-        {"--num-gpu-blocks-override", o->num_gpu_blocks_override, MAX_CACHE_TOKENS / page_size},
-    };
-
-    for (size_t i = 0; i < LKS_COUNT(flags); i++)
-        if (flags[i].value < 0 || flags[i].value > flags[i].most)
-            return lks_fail(err, LKS_EINVAL, "%s must be from 1 to %d, not %d", flags[i].flag,
-                            flags[i].most, flags[i].value);
-    if (page_size & (page_size - 1))
-        return lks_fail(err, LKS_EINVAL, "--block-size must be a power of two, not %d", page_size);
-    if (!(o->gpu_memory_utilization >= 0 && o->gpu_memory_utilization <= 1))
-        return lks_fail(err, LKS_EINVAL,
-                        "--gpu-memory-utilization must be above 0 and at most 1, not %g",
-                        o->gpu_memory_utilization);
+    if (o->block_size & (o->block_size - 1))
+        return lks_fail(err, LKS_EINVAL, "--block-size must be a power of two, not %d",
+                        o->block_size);
+    if (o->num_gpu_blocks_override > MAX_CACHE_TOKENS / o->block_size)
+        return lks_fail(err, LKS_EINVAL, "--num-gpu-blocks-override must be from 1 to %d, not %d",
+                        MAX_CACHE_TOKENS / o->block_size, o->num_gpu_blocks_override);
     if (o->share_of_ranks && o->tensor_parallel_size > 1)
         return lks_fail(err, LKS_EINVAL, "--share-of-ranks runs one worker: leave out --tp");
     return LKS_OK;
@@ -54,7 +40,7 @@ lks_status lks_limits_check(const lks_options *o, lks_error *err)
 
 static int default_max_seqs(const lks_speculation *speculation, bool cuda)
 {
-    const int most = cuda ? 1024 : 64;
+    const int most = cuda ? LKS_CUDA_SEQS : LKS_CPU_SEQS;
 
     return speculation->model && speculation->rejection ? LKS_MIN(most, DEFAULT_MAX_REJECTING_SEQS)
                                                         : most;
@@ -84,8 +70,9 @@ lks_status lks_limits_choose(const lks_options *options, const lks_model_files *
 {
     const int positions = model->config.max_positions;
     const lks_speculation speculation = lks_speculation_choose(options);
-    const int step_tokens = given_or(options->max_num_batched_tokens,
-                                     LKS_MAX(cuda ? 8192 : 512, options->max_num_seqs));
+    const int step_tokens =
+        given_or(options->max_num_batched_tokens,
+                 LKS_MAX(cuda ? LKS_CUDA_STEP_TOKENS : LKS_CPU_STEP_TOKENS, options->max_num_seqs));
 
     *out = (lks_engine_config){
         .max_model_len = given_or(options->max_model_len,
@@ -93,7 +80,7 @@ lks_status lks_limits_choose(const lks_options *options, const lks_model_files *
         .max_seqs = given_or(options->max_num_seqs,
                              LKS_MIN(default_max_seqs(&speculation, cuda), step_tokens)),
         .max_step_tokens = step_tokens,
-        .page_size = given_or(options->block_size, DEFAULT_PAGE_SIZE),
+        .page_size = options->block_size,
         .prefix_caching = !options->no_prefix_caching,
         .n_groups = model->config.n_cache_groups,
         .speculation = speculation,

@@ -1,10 +1,28 @@
-/* Turns flags into the engine's limits: the defaults, their ranges, and what the memory allows. */
+/* Turns flags into the engine's limits: the defaults that depend on the device or the model, and
+ * what the memory allows. */
 #pragma once
 
 #include "coordinator/engine/sampling.h"
 #include "coordinator/runtime/model_files.h"
 
-/* Checks the flags' ranges, which the other calls take on trust. */
+/* Macros, as the help text quotes them. A CPU may take many minutes over a large model's step. */
+#define LKS_CUDA_SEQS 1024
+#define LKS_CPU_SEQS 64
+#define LKS_CUDA_STEP_TOKENS 8192
+#define LKS_CPU_STEP_TOKENS 512
+#define LKS_CUDA_STEP_TIMEOUT 120
+#define LKS_CPU_STEP_TIMEOUT 3600
+#define LKS_CONNECT_TIMEOUT 180
+#define LKS_LOAD_TIMEOUT 3600
+
+/* In seconds. */
+typedef struct {
+    int connect, load, step;
+} lks_timeouts;
+
+lks_timeouts lks_limits_timeouts(const lks_options *options, bool cuda);
+
+/* Checks what a flag's range cannot say, and the other calls take on trust. */
 lks_status lks_limits_check(const lks_options *o, lks_error *err);
 
 /* Sets all that is known before the workers start: not the pages, the vocabulary or EOS. */

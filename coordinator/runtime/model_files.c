@@ -11,7 +11,7 @@ enum { DEFAULT_CONTEXT = 2048 };
 
 static bool dtype_is_auto(const lks_options *options)
 {
-    return !options->dtype || strcmp(options->dtype, "auto") == 0;
+    return strcmp(options->dtype, "auto") == 0;
 }
 
 static lks_status parse_dtype(const char *name, bool cuda, lks_dtype *out, lks_error *err)
@@ -79,7 +79,6 @@ lks_status lks_model_files_check(const lks_options *options, lks_error *err)
     const char *date = options->chat_template_date;
     json_t *kwargs;
 
-    LKS_TRY(lks_speculation_check(options, err));
     LKS_TRY(check_object("--hf-overrides", options->hf_overrides, err));
     LKS_TRY(check_object("--override-generation-config", options->generation_overrides, err));
     LKS_TRY(parse_kwargs(options, &kwargs, err));

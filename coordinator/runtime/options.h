@@ -1,5 +1,6 @@
-/* The flags that every command shares, as the user gave them. Zero always means "not given":
- * coordinator/runtime/runtime.c holds the defaults and checks the ranges. Strings are borrowed. */
+/* The flags that every command shares, within the ranges and with the defaults of the flag table.
+ * A zero stands for a default that depends on the device or the model: see limits.h. Strings are
+ * borrowed. */
 #pragma once
 
 #include <stdbool.h>
@@ -13,7 +14,7 @@ typedef struct {
     const char *generation_config;    /* --generation-config */
     const char *generation_overrides; /* --override-generation-config: JSON */
     const char *download_dir;         /* --download-dir */
-    const char *dtype;                /* --dtype; "auto" is the default */
+    const char *dtype;                /* --dtype */
     bool dummy_weights;               /* --load-format dummy */
     bool skip_tokenizer_init;         /* --skip-tokenizer-init */
     const char *chat_template;        /* --chat-template: a file, or the template itself */
@@ -22,7 +23,7 @@ typedef struct {
     int tensor_parallel_size;         /* --tensor-parallel-size, --tp */
     int threads;                      /* --threads, for each rank */
     bool share_gpu;                   /* --share-gpu */
-    int max_model_len;                /* --max-model-len; auto is the default */
+    int max_model_len;                /* --max-model-len; 0 for auto */
     int max_num_seqs;                 /* --max-num-seqs */
     int max_num_batched_tokens;       /* --max-num-batched-tokens */
     int block_size;                   /* --block-size */
@@ -34,7 +35,7 @@ typedef struct {
     bool processed_logprobs;          /* --logprobs-mode processed_logprobs */
     int step_timeout;                 /* --step-timeout */
     int startup_timeout;              /* --startup-timeout */
-    int max_restarts;                 /* --max-restarts, or its default; here 0 means none */
+    int max_restarts;                 /* --max-restarts */
     int share_of_ranks;               /* bench --share-of-ranks */
 
     const char *draft_model;    /* --draft-model: as `model` */

@@ -10,31 +10,19 @@
 #include "coordinator/runtime/state.h"
 #include "model/generation.h"
 
-#define DEFAULT_MEMORY_UTILIZATION 0.9
-
-/* In seconds. A CPU may take many minutes over one step of a large model. */
-enum {
-    DEFAULT_GPU_STEP_TIMEOUT = 120,
-    DEFAULT_CPU_STEP_TIMEOUT = 3600,
-    DEFAULT_STARTUP_TIMEOUT = 3600,
-    CONNECT_TIMEOUT = 180,
-};
-
 int lks_runtime_time_limit(const lks_runtime *rt)
 {
-    const lks_options *o = &rt->state->options;
-    const int startup = o->startup_timeout ? o->startup_timeout : DEFAULT_STARTUP_TIMEOUT;
-    const int step = rt->launcher->cuda ? DEFAULT_GPU_STEP_TIMEOUT : DEFAULT_CPU_STEP_TIMEOUT;
+    const lks_timeouts timeouts = lks_limits_timeouts(&rt->state->options, rt->launcher->cuda);
 
     switch (rt->state->attempt.stage) {
     case LKS_STAGE_JOINING:
         return 0; /* The launcher knows how long to wait for its processes. */
     case LKS_STAGE_CONNECTING:
-        return o->startup_timeout ? startup : CONNECT_TIMEOUT;
+        return timeouts.connect;
     case LKS_STAGE_READY:
-        return o->step_timeout ? o->step_timeout : step;
+        return timeouts.step;
     default:
-        return startup;
+        return timeouts.load;
     }
 }
 
@@ -74,9 +62,7 @@ lks_status lks_runtime_send_setup(lks_runtime *rt, lks_error *err)
     setup.max_seqs = (uint32_t)rt->capacity.max_seqs;
     setup.max_step_tokens = (uint32_t)rt->capacity.max_step_tokens;
     setup.page_size = (uint32_t)rt->capacity.page_size;
-    setup.gpu_memory_utilization = options->gpu_memory_utilization > 0
-                                       ? options->gpu_memory_utilization
-                                       : DEFAULT_MEMORY_UTILIZATION;
+    setup.gpu_memory_utilization = options->gpu_memory_utilization;
     setup.share_of_ranks = (uint32_t)options->share_of_ranks;
     setup.max_drafts = (uint32_t)rt->capacity.speculation.tokens;
     setup.rejection = rt->capacity.speculation.rejection;
@@ -282,7 +268,7 @@ lks_status lks_runtime_start(const lks_options *options, lks_model_files *model,
     rt->state->events = rt->state->timer = -1;
     rt->model = model;
     rt->launcher = launcher;
-    rt->n_ranks = options->tensor_parallel_size ? options->tensor_parallel_size : 1;
+    rt->n_ranks = options->tensor_parallel_size;
 
     const lks_status rc = start(rt, options, model, err);
 

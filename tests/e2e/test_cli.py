@@ -38,6 +38,43 @@ def test_each_command_has_help_that_the_manual_covers(lockstep, command):
     assert [flag for flag in flags if f"`{flag}" not in MANUAL] == []
 
 
+def plain(text):
+    return re.sub(r"`|(?<=\d),(?=\d{3})", "", text.strip())
+
+
+def defaults_in_help(lockstep, command):
+    text = lockstep.run(command, "--help").stdout
+    entries = (" ".join(entry.split()) for entry in re.split(r"\n(?=  --)", text)[1:])
+    found = (re.match(r"(--[a-z-]+).*\(default: (.*?)[;)]", entry) for entry in entries)
+    return {match[1]: plain(match[2]) for match in found if match}
+
+
+def defaults_in_page(page, heading):
+    """From the tables with this first heading. A row's default is that of its first flag."""
+    pattern = rf"^\| {heading} \| Default \|.*\n.*\n((?:\|.*\n)+)"
+    tables = re.findall(pattern, (DOCS / page).read_text(), re.MULTILINE)
+    rows = (re.split(r"(?<!\\)\|", row)[1:3] for row in "".join(tables).splitlines())
+    return [(re.findall(r"`(--[a-z-]+)", flags), plain(default)) for flags, default in rows]
+
+
+@pytest.mark.parametrize(
+    ("page", "heading", "command"),
+    [
+        ("cli.md", "Option", "generate"),
+        ("serving.md", "Option", "serve"),
+        ("operations.md", "Option", "serve"),
+        ("speculation.md", "Option", "serve"),
+        ("benchmarking.md", "Option", "bench"),
+        ("hosts.md", "Option of `worker`", "worker"),
+    ],
+)
+def test_the_manual_states_the_tables_defaults(lockstep, page, heading, command):
+    actual = defaults_in_help(lockstep, command)
+    # A row that only lists several flags leaves their defaults to another page.
+    stated = {row[0]: text for row, text in defaults_in_page(page, heading) if text or not row[1:]}
+    assert stated and stated == {flag: actual.get(flag, "") for flag in stated}
+
+
 @pytest.mark.parametrize("args", [["--version"], ["-V"], ["bench", "--version"]], ids=" ".join)
 def test_version(lockstep, args):
     cuda = "with" if (lockstep.build / "lib" / "liblockstep_cuda.so").exists() else "without"

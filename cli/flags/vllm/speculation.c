@@ -52,10 +52,14 @@ static lks_status set_key(lks_arguments *arguments, const char *key, const json_
         return lks_set_spec_method(NULL, text, arguments, err);
     if (strcmp(key, "model") == 0)
         return lks_set_spec_model(NULL, text, arguments, err);
-    if (strcmp(key, "revision") == 0)
+    if (strcmp(key, "revision") == 0) {
+        LKS_PUSH(&arguments->given, "draft-revision");
         return lks_set_text(NULL, text, &options->draft_revision, err);
-    if (strcmp(key, "num_speculative_tokens") == 0)
+    }
+    if (strcmp(key, "num_speculative_tokens") == 0) {
+        LKS_PUSH(&arguments->given, "num-speculative-tokens");
         return lks_set_count(&drafts, text, &options->num_speculative_tokens, err);
+    }
     if (strcmp(key, "rejection_sample_method") == 0 && strcmp(text, "standard") == 0)
         return LKS_OK;
     return lks_fail(err, LKS_EUNSUPPORTED, "not supported; leave it out");

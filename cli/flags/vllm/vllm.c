@@ -63,15 +63,15 @@ enum { SERVE = 1 << LKS_SERVE, MODELS = LKS_MODEL_COMMANDS };
 /* Other names for what Lockstep has. */
 static const lks_flag translated[] = {
     {"device-memory-utilization", NULL, "FRACTION", lks_set_fraction,
-     AT(options.gpu_memory_utilization), 0, MODELS, NULL, NULL},
-    {"hf-token", NULL, "[TOKEN]", set_token, AT(hf_token), 0, MODELS, NULL, NULL},
-    {"spec-method", NULL, "METHOD", lks_set_spec_method, 0, 0, MODELS, NULL, NULL},
-    {"spec-model", NULL, "MODEL", lks_set_spec_model, 0, 0, MODELS, NULL, NULL},
+     AT(options.gpu_memory_utilization), 0, .commands = MODELS},
+    {"hf-token", NULL, "[TOKEN]", set_token, AT(hf_token), 0, .commands = MODELS},
+    {"spec-method", NULL, "METHOD", lks_set_spec_method, 0, 0, .commands = MODELS},
+    {"spec-model", NULL, "MODEL", lks_set_spec_model, 0, 0, .commands = MODELS},
     {"spec-tokens", NULL, "N", lks_set_count, AT(options.num_speculative_tokens), LKS_MAX_DRAFTS,
-     MODELS, NULL, NULL},
-    {"allowed-origins", NULL, "JSON", set_origins, 0, 0, SERVE, NULL, NULL},
-    {"disable-uvicorn-access-log", NULL, NULL, lks_set_switch, AT(serve.no_request_log), 0, SERVE,
-     NULL, NULL},
+     .commands = MODELS},
+    {"allowed-origins", NULL, "JSON", set_origins, 0, 0, .commands = SERVE},
+    {"disable-uvicorn-access-log", NULL, NULL, lks_set_switch, AT(serve.no_request_log), 0,
+     .commands = SERVE},
 };
 
 static void add_foreign(lks_command command, lks_flag flag, lks_flag_list *flags)
