@@ -77,14 +77,14 @@ static void submit(bench *b, int32_t length, int32_t max_tokens)
 {
     lks_sampling sampling = lks_sampling_defaults();
     int32_t prompt[MAX_LENGTH];
-    const lks_submission submission = {prompt, (size_t)length, &sampling, .n = 1};
+    lks_open_request *request = lks_scheduler_open(b->scheduler, 0, 0);
     lks_error err;
-    uint64_t id;
 
     for (int32_t i = 0; i < length; i++)
         prompt[i] = random_token(b);
     sampling.max_tokens = max_tokens;
-    check(lks_scheduler_submit(b->scheduler, &submission, &id, &err), &err);
+    check(lks_scheduler_add(b->scheduler, request, prompt, (size_t)length, &sampling, 1, &err),
+          &err);
 }
 
 static void answer(bench *b, const Lks__Wire__Step *step)
@@ -113,7 +113,7 @@ static void answer(bench *b, const Lks__Wire__Step *step)
 static bool turn(bench *b)
 {
     const Lks__Wire__Step *step;
-    lks_update update;
+    const lks_result *result;
     lks_error err;
 
     while ((step = lks_scheduler_next(b->scheduler))) {
@@ -126,8 +126,9 @@ static bool turn(bench *b)
     check(lks_scheduler_finish(b->scheduler, &b->reports[b->reported++ % LKS_MAX_IN_FLIGHT].done,
                                &err),
           &err);
-    while (lks_scheduler_poll(b->scheduler, &update))
-        continue;
+    for (lks_job *job; (job = lks_scheduler_poll(b->scheduler, &result));)
+        if (job->request->n_open == 0)
+            lks_scheduler_close(b->scheduler, job->request);
     return true;
 }
 

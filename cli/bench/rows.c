@@ -194,17 +194,20 @@ static lks_status run_prompts(lks_runtime *rt, uint64_t first_text, int count, i
                               int32_t max_tokens, const stopwatch *until, lks_error *err)
 {
     lks_service *service = lks_service_create(rt);
-    lks_status rc = LKS_OK;
+    lks_request *requests = lks_alloc((size_t)count, sizeof *requests);
     bool failed = false, busy;
 
-    for (int i = 0; i < count && rc == LKS_OK; i++) {
-        lks_request request =
+    for (int i = 0; i < count; i++)
+        requests[i] =
             lks_synthetic_request(rt->capacity.vocab, first_text + (uint64_t)i, length, max_tokens);
 
-        request.sampling.family = 1; /* Separate calls would share a step's prefill tokens. */
-        rc = lks_service_submit(service, &request, check_delta, &failed, NULL, err);
-        lks_request_free(&request);
-    }
+    /* Together, since separate requests would share a step's prefill tokens. */
+    lks_status rc =
+        lks_service_submit(service, requests, (size_t)count, check_delta, &failed, NULL, err);
+
+    for (int i = 0; i < count; i++)
+        lks_request_free(&requests[i]);
+    free(requests);
     while (rc == LKS_OK && until && !failed && until->timing->samples < until->wanted)
         rc = lks_service_pump(service, LKS_WAIT_FOREVER, &busy, err);
     if (rc == LKS_OK && !until)

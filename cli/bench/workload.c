@@ -73,7 +73,7 @@ static lks_status submit_all(lks_service *service, int32_t vocab, const lks_work
         t->timing->prompt_tokens += (uint64_t)lengths->prompt_tokens;
 
         const lks_status rc =
-            lks_service_submit(service, &request, count_delta, &streams[i], NULL, err);
+            lks_service_submit(service, &request, 1, count_delta, &streams[i], NULL, err);
 
         lks_request_free(&request);
         if (rc != LKS_OK)

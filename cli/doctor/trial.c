@@ -41,7 +41,7 @@ static lks_status generate(lks_runtime *runtime, lks_doctor_trial *trial, lks_er
 
     lks_answer_init(&answer, 1);
 
-    lks_status rc = lks_service_submit(service, &request, lks_answer_add, &answer, NULL, err);
+    lks_status rc = lks_service_submit(service, &request, 1, lks_answer_add, &answer, NULL, err);
     const lks_score_list *output = &answer.choices[0].output;
 
     if (rc == LKS_OK)

@@ -16,19 +16,12 @@ enum {
 
 typedef struct entry entry;
 
-/* The context of one request's deltas. */
-typedef struct {
-    entry *entry;
-    size_t index;
-} submission;
-
 struct entry {
     STAILQ_ENTRY(entry) link;
     lks_batch *batch;
     const lks_batch_format *format;
     lks_batch_item item;
-    submission *submissions;
-    size_t n_open;      /* of those */
+    bool running;
     lks_kept kept;      /* its lines in the resumed file */
     bool settled;       /* those stand, so it neither runs nor is written */
     size_t bytes;       /* roughly what it holds */
@@ -68,7 +61,6 @@ static void remove_first(lks_batch *batch)
     e->format->free(&e->item);
     free(e->item.id);
     free(e->item.error);
-    free(e->submissions);
     free(e);
 }
 
@@ -118,13 +110,12 @@ static void set_error(entry *e, const lks_error *cause)
 
 static void on_delta(void *context, const lks_delta *delta)
 {
-    const submission *s = context;
-    entry *e = s->entry;
-    const lks_sampling *sampling = &e->item.requests[s->index].sampling;
+    entry *e = context;
+    const lks_sampling *sampling = &e->item.requests[delta->prompt].sampling;
     lks_batch_totals *totals = &e->batch->totals;
     lks_error failure;
 
-    e->format->gather(&e->item, s->index, delta);
+    e->format->gather(&e->item, delta);
     hold(e, delta->text_size + scores_bytes(delta->n_tokens, sampling->logprobs) +
                 scores_bytes(delta->n_scores, sampling->prompt_logprobs));
     totals->output_tokens += (uint64_t)delta->n_tokens;
@@ -133,10 +124,12 @@ static void on_delta(void *context, const lks_delta *delta)
         lks_error_set(&failure, LKS_EWORKER, "%s", lks_finish_error(delta->finish));
         set_error(e, &failure);
     }
-    if (delta->last) {
-        totals->finished += --e->n_open == 0;
-        totals->cached_tokens += (uint64_t)e->item.answers[s->index].cached_tokens;
-    }
+    if (!delta->last)
+        return;
+    e->running = false;
+    totals->finished++;
+    for (size_t i = 0; i < e->item.n_requests; i++)
+        totals->cached_tokens += (uint64_t)e->item.answers[i].cached_tokens;
 }
 
 static entry *add_entry(lks_batch *batch, uint64_t line)
@@ -155,15 +148,14 @@ static lks_status submit(entry *e, lks_error *err)
 {
     lks_batch *batch = e->batch;
 
-    e->submissions = lks_alloc(e->item.n_requests, sizeof *e->submissions);
+    /* Whatever passed an earlier line would only wait for it. */
+    e->item.requests[0].priority = 0;
+    LKS_TRY(lks_service_submit(batch->service, e->item.requests, e->item.n_requests, on_delta, e,
+                               NULL, err));
+    e->running = true;
     for (size_t i = 0; i < e->item.n_requests; i++) {
-        lks_request *request = &e->item.requests[i];
+        const lks_request *request = &e->item.requests[i];
 
-        request->priority = 0; /* Whatever passed an earlier line would only wait for it. */
-        e->submissions[i] = (submission){e, i};
-        LKS_TRY(
-            lks_service_submit(batch->service, request, on_delta, &e->submissions[i], NULL, err));
-        e->n_open++;
         hold(e,
              request->prompt.count * sizeof(int32_t) + (size_t)request->n * request->echoed.size);
         batch->totals.prompt_tokens += request->prompt.count;
@@ -297,7 +289,7 @@ lks_status lks_batch_add_line(lks_batch *batch, const lks_line *line, lks_error 
         LKS_TRY(claim_results(e, err));
     if (!e->item.error && !e->settled && submit(e, &refusal) != LKS_OK)
         set_error(e, &refusal);
-    if (e->n_open == 0) {
+    if (!e->running) {
         e->format->free(&e->item);
         batch->totals.finished++;
     }
@@ -322,7 +314,7 @@ static bool take_text(entry *e, lks_buf *out)
 
 static bool take_line(entry *e, lks_buf *out)
 {
-    if (e->n_open > 0)
+    if (e->running)
         return false;
     if (!e->settled && !e->item.error) {
         e->format->write_result(&e->item, e->next_index++, out);

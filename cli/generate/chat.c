@@ -121,7 +121,7 @@ static void on_delta(void *context, const lks_delta *delta)
 }
 
 /* An answer may fill the context, and --max-tokens gives way to it. */
-static lks_status submit(chat *c, lks_request *request, lks_ticket **ticket, lks_error *err)
+static lks_status submit(chat *c, lks_request *request, lks_open_request **open, lks_error *err)
 {
     const lks_engine_config *capacity = &c->runtime->capacity;
     lks_sampling *sampling = &request->sampling;
@@ -138,7 +138,7 @@ static lks_status submit(chat *c, lks_request *request, lks_ticket **ticket, lks
                         capacity->max_model_len, request->prompt.count, clear_command);
     sampling->max_tokens = LKS_MIN(sampling->max_tokens, room);
     LKS_TRY(lks_request_complete(request, capacity, room, err));
-    return lks_service_submit(c->service, request, on_delta, c, ticket, err);
+    return lks_service_submit(c->service, request, 1, on_delta, c, open, err);
 }
 
 static void explain_ending(const chat *c, const lks_request *request)
@@ -158,7 +158,7 @@ static void explain_ending(const chat *c, const lks_request *request)
 }
 
 /* What was shown of an interrupted answer stays in the conversation. */
-static lks_status stream_answer(chat *c, const lks_request *request, lks_ticket *ticket,
+static lks_status stream_answer(chat *c, const lks_request *request, lks_open_request *open,
                                 lks_error *err)
 {
     bool readable, interrupted = false;
@@ -167,7 +167,7 @@ static lks_status stream_answer(chat *c, const lks_request *request, lks_ticket 
     for (c->answering = true; c->answering && !interrupted && !ferror(stdout);)
         LKS_TRY(take_turn(c, -1, &readable, &interrupted, err));
     if (c->answering)
-        lks_service_cancel(c->service, ticket);
+        lks_service_cancel(c->service, open);
     if (putchar('\n') == EOF || fflush(stdout) != 0 || ferror(stdout))
         return lks_fail(err, LKS_EIO, "cannot write to standard output");
     if (!c->interactive && lks_finish_error(c->finish))
@@ -182,17 +182,17 @@ static lks_status stream_answer(chat *c, const lks_request *request, lks_ticket 
 static lks_status answer(chat *c, const char *text, size_t size, lks_error *err)
 {
     const size_t before = json_array_size(c->messages);
-    lks_ticket *ticket = NULL;
+    lks_open_request *open = NULL;
     lks_request request;
 
     lks_request_init(&request, &c->model);
 
     lks_status rc = lks_conversation_add(c->messages, "user", text, size)
-                        ? submit(c, &request, &ticket, err)
+                        ? submit(c, &request, &open, err)
                         : lks_fail(err, LKS_EINVAL, "the message is not valid UTF-8");
 
     if (rc == LKS_OK) {
-        rc = stream_answer(c, &request, ticket, err);
+        rc = stream_answer(c, &request, open, err);
     } else if (c->interactive) {
         lks_warn("%s", err->message);
         json_array_remove(c->messages, before);

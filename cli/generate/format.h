@@ -35,7 +35,7 @@ typedef struct {
     /* Takes a line, which is any JSON value and may be changed. Free the item even on failure. */
     lks_status (*read)(lks_batch_item *item, json_t *fields, lks_error *err);
 
-    void (*gather)(lks_batch_item *item, size_t request, const lks_delta *delta);
+    void (*gather)(lks_batch_item *item, const lks_delta *delta);
 
     /* Each appends one line. The second needs nothing that `free` releases. */
     void (*write_result)(lks_batch_item *item, int32_t index, lks_buf *out);

@@ -47,9 +47,9 @@ static lks_status read_line(lks_batch_item *item, json_t *fields, lks_error *err
     return LKS_OK;
 }
 
-static void gather(lks_batch_item *item, size_t request, const lks_delta *delta)
+static void gather(lks_batch_item *item, const lks_delta *delta)
 {
-    lks_answer_add(&item->answers[request], delta);
+    lks_answer_add(item->answers, delta);
 }
 
 static void write_result(lks_batch_item *item, int32_t index, lks_buf *out)

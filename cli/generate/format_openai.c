@@ -139,13 +139,11 @@ static lks_status read_line(lks_batch_item *item, json_t *line, lks_error *err)
     return LKS_OK;
 }
 
-static void gather(lks_batch_item *item, size_t request, const lks_delta *delta)
+static void gather(lks_batch_item *item, const lks_delta *delta)
 {
     const call *c = item->state;
-    lks_delta numbered = *delta;
 
-    numbered.index += (int32_t)request * c->completion->n;
-    lks_completion_gather(c->completion, &numbered);
+    lks_completion_gather(c->completion, delta);
 }
 
 /* Up to the reply's body. */

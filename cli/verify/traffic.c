@@ -27,23 +27,37 @@ static lks_status begin(lks_trial *t, lks_engine_config config, lks_error *err)
 
 static void add_delta(void *context, const lks_delta *delta)
 {
-    lks_probe_tally *tally = context;
+    lks_probe_tally *first = context, *tally = first + delta->prompt;
 
-    lks_answer_add(tally->answer, delta);
+    lks_answer_add(first->answer, delta);
     tally->guesses.right += (uint64_t)delta->n_accepted;
     tally->guesses.wrong += delta->n_accepted < LKS_MIN(delta->n_drafts, delta->n_tokens);
 }
 
+/* Submits requests[count] together, as the probes from `first` on. */
+static lks_status submit_together(lks_trial *t, int first, const lks_request *requests, int count,
+                                  lks_error *err)
+{
+    lks_request *cut = lks_memdup(requests, (size_t)count * sizeof *requests);
+
+    for (int i = first; i < first + count; i++) {
+        if (t->answers.max_tokens)
+            cut[i - first].sampling.max_tokens = t->answers.max_tokens;
+        lks_answer_free(&t->answers.of[i]);
+        lks_answer_init(&t->answers.of[i], 1);
+        t->tallies[i].answer = &t->answers.of[i];
+    }
+
+    const lks_status rc = lks_service_submit(t->service, cut, (size_t)count, add_delta,
+                                             &t->tallies[first], NULL, err);
+
+    free(cut);
+    return rc;
+}
+
 static lks_status submit(lks_trial *t, int i, const lks_request *request, lks_error *err)
 {
-    lks_request cut = *request;
-
-    if (t->answers.max_tokens)
-        cut.sampling.max_tokens = t->answers.max_tokens;
-    lks_answer_free(&t->answers.of[i]);
-    lks_answer_init(&t->answers.of[i], 1);
-    t->tallies[i].answer = &t->answers.of[i];
-    return lks_service_submit(t->service, &cut, add_delta, &t->tallies[i], NULL, err);
+    return submit_together(t, i, request, 1, err);
 }
 
 static bool leaves_out(lks_trial *t, int i)
@@ -133,7 +147,8 @@ static lks_request other_request(const lks_trial *t, int i, int32_t length, int3
 /* Submits a request whose answer is not compared, and frees it. */
 static lks_status submit_other(lks_trial *t, lks_request request, lks_error *err)
 {
-    const lks_status rc = lks_service_submit(t->service, &request, ignore_delta, NULL, NULL, err);
+    const lks_status rc =
+        lks_service_submit(t->service, &request, 1, ignore_delta, NULL, NULL, err);
 
     lks_request_free(&request);
     return rc;
@@ -368,8 +383,8 @@ lks_status lks_traffic_preempted(lks_trial *t, lks_error *err)
     return LKS_OK;
 }
 
-/* The probes are one call, which holds every slot. Short requests take slots from it by their own
- * share, by their key's and by their priority, and the probes go on from the prefix cache. */
+/* The probes are one request, which holds every slot. Short requests take slots from it by their
+ * own share, by their key's and by their priority, and the probes go on from the prefix cache. */
 static lks_status displaced(lks_trial *t, lks_error *err)
 {
     lks_engine_config config = uncached(t);
@@ -377,12 +392,7 @@ static lks_status displaced(lks_trial *t, lks_error *err)
     config.prefix_caching = true;
     config.max_seqs = t->probes->count / 2;
     LKS_TRY(begin(t, config, err));
-    for (int i = 0; i < t->probes->count; i++) {
-        lks_request probe = t->probes->requests[i];
-
-        probe.sampling.family = 1; /* the first one's id */
-        LKS_TRY(submit(t, i, &probe, err));
-    }
+    LKS_TRY(submit_together(t, 0, t->probes->requests, t->probes->count, err));
     for (int i = 0; i < t->probes->max_tokens / 2; i++) {
         lks_request other = other_request(t, i, 2, 1);
 

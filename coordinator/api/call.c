@@ -9,18 +9,6 @@
 
 enum { MAX_NOTE = 200 /* bytes */ };
 
-typedef struct {
-    lks_call *call;
-    lks_ticket *ticket; /* NULL once it has ended */
-    size_t length;
-} prompt_state;
-
-typedef struct {
-    double first, latest; /* when its tokens came */
-    int32_t n_tokens;
-    bool started;
-} choice_state;
-
 struct lks_call {
     lks_server *server;
     const char *what;
@@ -29,12 +17,9 @@ struct lks_call {
     lks_buf notes; /* for the log */
     double opened, submitted, first_token;
 
-    lks_delta_handler *handler;
+    lks_open_request *request;  /* from its submission until it finishes or is cancelled */
+    lks_delta_handler *handler; /* NULL unless it was submitted */
     void *context;
-    prompt_state *prompts; /* NULL until they are submitted */
-    choice_state *choices;
-    size_t n_prompts, open_choices;
-    int32_t n;
     uint64_t prompt_tokens, cached_tokens, output_tokens;
 };
 
@@ -88,72 +73,60 @@ void lks_call_note(lks_call *call, const char *name, const char *text)
     lks_json_string(&call->notes, text, strnlen(text, MAX_NOTE));
 }
 
-static void count_tokens(lks_call *call, choice_state *choice, int32_t count, double now)
+static void count_tokens(lks_call *call, const lks_delta *delta)
 {
     lks_metrics *metrics = &call->server->metrics;
 
-    if (choice->n_tokens == 0) {
-        choice->first = now;
-        lks_histogram_add(&metrics->first_token, now - call->opened);
-    } else {
-        lks_histogram_add(&metrics->between_tokens, now - choice->latest);
-    }
+    if (delta->before.n_tokens == 0)
+        lks_histogram_add(&metrics->first_token, delta->now - call->opened);
+    else
+        lks_histogram_add(&metrics->between_tokens, delta->now - delta->before.latest_token);
     if (call->output_tokens == 0)
-        call->first_token = now;
-    choice->latest = now;
-    choice->n_tokens += count;
-    call->output_tokens += (uint64_t)count;
-    metrics->output_tokens += (uint64_t)count;
+        call->first_token = delta->now;
+    call->output_tokens += (uint64_t)delta->n_tokens;
+    metrics->output_tokens += (uint64_t)delta->n_tokens;
 }
 
-static void measure(const prompt_state *prompt, choice_state *choice, const lks_delta *delta)
+static void count_finish(const lks_call *call, const lks_delta *delta)
 {
-    lks_call *call = prompt->call;
     lks_metrics *metrics = &call->server->metrics;
-    const double now = lks_now();
+    const int32_t n_tokens = delta->before.n_tokens + delta->n_tokens;
+    const double first = delta->before.n_tokens > 0 ? delta->before.first_token : delta->now;
 
-    if (!choice->started && delta->index == 0) {
-        lks_histogram_add(&metrics->queue, delta->started - call->submitted);
-        metrics->prompt_tokens += prompt->length;
-        call->cached_tokens += (uint64_t)delta->cached_tokens;
-    }
-    choice->started = true;
-    lks_acceptance_add(&metrics->acceptance, delta->n_drafts, delta->n_accepted, delta->n_tokens);
-    if (delta->n_tokens > 0)
-        count_tokens(call, choice, delta->n_tokens, now);
-    if (delta->finish == LKS_REASON_NONE)
-        return;
     metrics->finished[lks_finish_error(delta->finish) ? LKS_REASON_NONFINITE : delta->finish]++;
-    lks_histogram_add(&metrics->whole, now - call->opened);
-    if (choice->n_tokens > 1)
-        lks_histogram_add(&metrics->per_token, (now - choice->first) / (choice->n_tokens - 1));
+    lks_histogram_add(&metrics->whole, delta->now - call->opened);
+    if (n_tokens > 1)
+        lks_histogram_add(&metrics->per_token, (delta->now - first) / (n_tokens - 1));
 }
 
 static void on_delta(void *context, const lks_delta *delta)
 {
-    prompt_state *prompt = context;
-    lks_call *call = prompt->call;
-    lks_delta whole = *delta;
+    lks_call *call = context;
+    lks_metrics *metrics = &call->server->metrics;
 
-    whole.index += (int32_t)(prompt - call->prompts) * call->n;
-    whole.last = delta->finish != LKS_REASON_NONE && --call->open_choices == 0;
+    if (delta->before.n_deltas == 0 && delta->choice == 0) {
+        lks_histogram_add(&metrics->queue, delta->started - call->submitted);
+        metrics->prompt_tokens += (uint64_t)delta->prompt_tokens;
+        call->cached_tokens += (uint64_t)delta->cached_tokens;
+    }
+    lks_acceptance_add(&metrics->acceptance, delta->n_drafts, delta->n_accepted, delta->n_tokens);
+    if (delta->n_tokens > 0)
+        count_tokens(call, delta);
+    if (delta->finish != LKS_REASON_NONE)
+        count_finish(call, delta);
     if (delta->last)
-        prompt->ticket = NULL;
-    measure(prompt, &call->choices[whole.index], delta);
-    call->handler(call->context, &whole);
+        call->request = NULL;
+    call->handler(call->context, delta);
 }
 
 void lks_call_cancel(lks_call *call)
 {
     lks_server *server = call->server;
 
-    if (call->open_choices == 0)
+    if (!call->request)
         return;
-    for (size_t i = 0; i < call->n_prompts; i++)
-        if (call->prompts[i].ticket)
-            lks_service_cancel(server->service, call->prompts[i].ticket);
-    server->metrics.finished[LKS_REASON_NONE] += call->open_choices;
-    call->open_choices = 0;
+    server->metrics.finished[LKS_REASON_NONE] += lks_service_cancel(server->service, call->request);
+    call->request = NULL;
     lks_server_wake(server);
 }
 
@@ -175,31 +148,16 @@ lks_status lks_call_submit(lks_call *call, const lks_request *requests, size_t c
                            lks_delta_handler *handler, void *context, lks_error *err)
 {
     lks_server *server = call->server;
-    const size_t n = (size_t)requests[0].n;
 
-    LKS_TRY(check_room(server, requests[0].api_key, count * n, err));
+    LKS_TRY(check_room(server, requests[0].api_key, count * (size_t)requests[0].n, err));
+    LKS_TRY(
+        lks_service_submit(server->service, requests, count, on_delta, call, &call->request, err));
     server->n_submitted++;
     call->handler = handler;
     call->context = context;
-    call->n = requests[0].n;
     call->submitted = lks_now();
-    call->prompts = lks_alloc(count, sizeof *call->prompts);
-    call->choices = lks_alloc(count * n, sizeof *call->choices);
-    for (; call->n_prompts < count; call->n_prompts++) {
-        lks_request request = requests[call->n_prompts];
-        prompt_state *prompt = &call->prompts[call->n_prompts];
-
-        *prompt = (prompt_state){.call = call, .length = request.prompt.count};
-        if (call->n_prompts > 0)
-            request.sampling.family = lks_ticket_first_id(call->prompts[0].ticket);
-        if (lks_service_submit(server->service, &request, on_delta, prompt, &prompt->ticket, err) !=
-            LKS_OK) {
-            lks_call_cancel(call);
-            return err->status;
-        }
-        call->open_choices += n;
-        call->prompt_tokens += prompt->length;
-    }
+    for (size_t i = 0; i < count; i++)
+        call->prompt_tokens += requests[i].prompt.count;
     lks_server_wake(server);
     return LKS_OK;
 }
@@ -210,7 +168,7 @@ static void log_call(const lks_call *call, const char *outcome)
 
     lks_buf_printf(&line, "%s %s id=%s%s", call->what, outcome, call->id,
                    call->notes.data ? call->notes.data : "");
-    if (call->n_prompts > 0)
+    if (call->handler)
         lks_buf_printf(&line,
                        " prompt_tokens=%" PRIu64 " cached_tokens=%" PRIu64
                        " completion_tokens=%" PRIu64,
@@ -230,10 +188,8 @@ void lks_call_close(lks_call *call, const char *outcome)
         log_call(call, outcome);
     if (outcome)
         evtimer_add(call->server->rest, &(struct timeval){.tv_sec = 1});
-    call->server->n_submitted -= call->prompts != NULL;
+    call->server->n_submitted -= call->handler != NULL;
     lks_buf_free(&call->notes);
-    free(call->prompts);
-    free(call->choices);
     free(call->id);
     free(call);
 }

@@ -1,4 +1,4 @@
-/* One client's call on the built-in scheduler, over HTTP or gRPC: its place in the queue, its
+/* One client's call on the built-in scheduler, over HTTP or gRPC: its id, its
  * metrics and its line in the log. The loop's thread only. */
 #pragma once
 
@@ -26,9 +26,8 @@ const char *lks_call_bare_id(const lks_call *call); /* without the prefix */
  */
 void lks_call_note(lks_call *call, const char *name, const char *text);
 
-/* Queues completed requests, all or none, at most once for a call. They are borrowed until this
- * returns, and have the same n. A delta's index is n times its request's plus its choice's, and
- * `last` ends them all. The handler may close the call.
+/* lks_service_submit, at most once for a call, if the server can take it. The requests have the
+ * same n. The handler may close the call.
  *
  *     LKS_ESTATE  the server is loading or stopping, or has an external scheduler
  *     LKS_EFULL   the queue has no room (lks_scheduler_has_room): the client should try again

@@ -39,7 +39,7 @@ typedef struct {
     const lks_token_bias *logit_bias;
     size_t n_logit_bias;
     lks_salt cache_salt;
-    uint64_t family; /* the id of its request, or 0: see lks_engine_poison */
+    uint64_t request_id; /* set by the built-in scheduler, else 0: see lks_engine_poison */
 } lks_sampling;
 
 /* 16 tokens at temperature 1 with seed 0, and everything else off. */

@@ -45,7 +45,7 @@ struct lks_engine {
 
 static inline bool lks_of_poison_request(const lks_engine *engine, const lks_sequence *seq)
 {
-    return engine->poison_request && seq->sampling->family == engine->poison_request;
+    return engine->poison_request && seq->sampling->request_id == engine->poison_request;
 }
 
 static inline lks_flight *lks_engine_flight(lks_engine *engine, uint64_t step_number)

@@ -23,8 +23,8 @@ void lks_answer_init(lks_answer *answer, int32_t n)
 
 void lks_answer_add(void *context, const lks_delta *delta)
 {
-    lks_answer *answer = context;
-    lks_choice *choice = &answer->choices[delta->index];
+    lks_answer *answer = (lks_answer *)context + delta->prompt;
+    lks_choice *choice = &answer->choices[delta->choice];
 
     add_scores(&answer->prompt, delta->scores, delta->n_scores);
     add_scores(&choice->output, delta->tokens, delta->n_tokens);
@@ -32,9 +32,8 @@ void lks_answer_add(void *context, const lks_delta *delta)
     choice->finish = delta->finish;
     choice->stop_string = delta->stop_string;
     choice->stop_token = delta->stop_token;
-    if (delta->index == 0)
+    if (delta->choice == 0)
         answer->cached_tokens = delta->cached_tokens;
-    answer->complete = delta->last;
 }
 
 void lks_answer_free(lks_answer *answer)

@@ -1,4 +1,4 @@
-/* All of a request's deltas, gathered: what a front end needs when it does not stream. */
+/* All of a prompt's deltas, gathered: what a front end needs when it does not stream. */
 #pragma once
 
 #include "coordinator/request/service.h"
@@ -35,12 +35,11 @@ typedef struct {
     int32_t n;
     lks_score_list prompt; /* from position 1 */
     int32_t cached_tokens; /* of choice 0 */
-    bool complete;
 } lks_answer;
 
 void lks_answer_init(lks_answer *answer, int32_t n);
 
-/* A lks_delta_handler whose context is a lks_answer. */
-void lks_answer_add(void *answer, const lks_delta *delta);
+/* A lks_delta_handler whose context is an array of lks_answer, one for each prompt. */
+void lks_answer_add(void *answers, const lks_delta *delta);
 
 void lks_answer_free(lks_answer *answer);

@@ -5,7 +5,7 @@
  * cancel, and again soon for as long as it sets *busy. Without a loop, use lks_service_drain. */
 #pragma once
 
-#include "coordinator/request/request.h"
+#include "coordinator/request/output.h"
 #include "coordinator/runtime/runtime.h"
 #include "coordinator/scheduler/scheduler.h"
 
@@ -20,52 +20,26 @@ const char *lks_finish_error(lks_finish_reason reason);
 
 typedef struct lks_service lks_service;
 
-/* An open request. It is gone after its last delta, or once cancelled. */
-typedef struct lks_ticket lks_ticket;
-
-/* What one step added to one choice. All is borrowed for the call. */
-typedef struct {
-    int32_t index; /* of the choice */
-    const lks_scored_token *tokens;
-    int32_t n_tokens;
-    int32_t n_drafts, n_accepted; /* as in lks_result, and cut with the tokens */
-    const char *text;             /* valid UTF-8 and final; it may lag behind the tokens */
-    size_t text_size;
-    const lks_scored_token *scores; /* of the prompt, in order from position 1; choice 0 only */
-    int32_t n_scores;
-    int32_t cached_tokens; /* of the prompt */
-    double started;        /* when the request's first step was sent, by lks_now */
-
-    lks_finish_reason finish;
-    int stop_string;    /* which of the request's ended it, or LKS_NO_STOP */
-    int32_t stop_token; /* which of its stop_token_ids ended it, or -1 */
-    bool last;          /* every choice has finished */
-} lks_delta;
-
-/* Called from lks_service_pump. May submit and cancel, but not pump or destroy. */
-typedef void lks_delta_handler(void *context, const lks_delta *delta);
-
 /* The runtime must outlive the service, and its engine be left to it. */
 lks_service *lks_service_create(lks_runtime *runtime);
 
 /* Accepts NULL. Open requests get no more deltas, and the runtime must then be reset or stopped. */
 void lks_service_destroy(lks_service *service);
 
-/* Queues a completed request, which is borrowed for the call. A refusal harms nothing else.
- * `ticket` may be NULL. */
-lks_status lks_service_submit(lks_service *service, const lks_request *request,
-                              lks_delta_handler *handler, void *context, lks_ticket **ticket,
+/* Queues what one client sent at once: completed requests, one for each prompt, which are borrowed
+ * for the call. They run as one open request, under the first's key and priority. A refusal queues
+ * none of them, and harms nothing else. *out is gone after the last delta, or once cancelled. `out`
+ * may be NULL. */
+lks_status lks_service_submit(lks_service *service, const lks_request *requests, size_t count,
+                              lks_delta_handler *handler, void *context, lks_open_request **out,
                               lks_error *err);
 
 /* See lks_scheduler_limit_queue and lks_scheduler_has_room. A submission does not ask. */
 void lks_service_limit_queue(lks_service *service, size_t choices);
 bool lks_service_has_room(const lks_service *service, int32_t api_key, size_t choices);
 
-/* See lks_scheduler_submit. */
-uint64_t lks_ticket_first_id(const lks_ticket *ticket);
-
-/* No delta follows. */
-void lks_service_cancel(lks_service *service, lks_ticket *ticket);
+/* No delta follows. Returns how many choices had not finished. */
+size_t lks_service_cancel(lks_service *service, lks_open_request *request);
 
 /* Keeps two steps in flight, and hands out the deltas of at most one step, for which it waits as
  * lks_channel_receive does. *busy: there was one, so there may be another. A failure is the

@@ -74,8 +74,8 @@ static lks_sequence_info look_up(const planner *p, const lks_job *job)
  * given room for at most half of what remains. */
 static int32_t headroom_for(const planner *p, const lks_job *job, int32_t length)
 {
-    const lks_job_request *request = job->request;
-    const int32_t to_go = request->prompt_length + request->sampling->max_tokens - 1 - length;
+    const lks_job_prompt *prompt = job->prompt;
+    const int32_t to_go = prompt->length + prompt->sampling->max_tokens - 1 - length;
 
     return (int32_t)lks_pages_needed(p->config, lks_table_length(p->config, length),
                                      length + LKS_MIN(LKS_MAX(to_go, 0) / 2, HEADROOM));
@@ -84,7 +84,7 @@ static int32_t headroom_for(const planner *p, const lks_job *job, int32_t length
 /* Notes what a job weighs, once it has the pages that it claims. */
 static void note_pages(const planner *p, lks_job *job, const lks_footprint *held, extent e)
 {
-    const int32_t in_prompt = job->request->prompt_length / p->config->page_size;
+    const int32_t in_prompt = job->prompt->length / p->config->page_size;
     lks_footprint output = {.length = lks_table_length(p->config, e.reach)};
 
     for (int32_t g = 0; g < p->config->n_groups; g++)
@@ -157,7 +157,7 @@ static void claim_pages(planner *p)
         note_pages(p, job, &info.held, e);
         if (job->left > 0)
             give_token(p, job);
-        if (runs && job->confirmed < job->request->prompt_length)
+        if (runs && job->confirmed < job->prompt->length)
             LKS_PUSH(&p->policy->leaders, job);
     }
     if (p->policy->preempts.count > 0) {
@@ -173,12 +173,12 @@ typedef struct {
     int32_t length;   /* to compute up to */
     int32_t sent;     /* all of its tokens */
     int32_t computed; /* by others: cached, or in the parent's pages */
-    lks_job *parent;  /* a choice of the same request, to fork */
+    lks_job *parent;  /* a choice for the same prompt, to fork */
 } start;
 
 static bool scores_prompt(const lks_job *job)
 {
-    return job == job->request->jobs && job->request->sampling->prompt_logprobs >= 0;
+    return job == job->prompt->jobs && job->prompt->sampling->prompt_logprobs >= 0;
 }
 
 /* Whether a running job's windows have yet to pass what a fork at the prompt's end needs. */
@@ -190,14 +190,14 @@ static bool keeps_prompt(const planner *p, const lks_job *job)
            lks_can_run_from(p->config, &info.held, info.prompt_length - 1);
 }
 
-/* A running choice of the same request, if the prompt has a full page to share. */
+/* A running choice for the same prompt, if the prompt has a full page to share. */
 static lks_job *find_sibling(const planner *p, const lks_job *job)
 {
-    lks_job_request *request = job->request;
+    lks_job_prompt *prompt = job->prompt;
 
-    if (request->prompt_length <= p->config->page_size)
+    if (prompt->length <= p->config->page_size)
         return NULL;
-    for (lks_job *other = request->jobs; other < job; other++)
+    for (lks_job *other = prompt->jobs; other < job; other++)
         if (other->state == LKS_JOB_RUNNING && keeps_prompt(p, other))
             return other;
     return NULL;
@@ -214,8 +214,8 @@ static bool can_fork(const planner *p, const lks_job *sibling)
 /* Also sets the pages that the job must find, and those that it would hold. */
 static start plan_start(const planner *p, lks_job *job, lks_job *sibling)
 {
-    const lks_job_request *request = job->request;
-    start s = {.length = request->prompt_length, .sent = request->prompt_length};
+    const lks_job_prompt *prompt = job->prompt;
+    start s = {.length = prompt->length, .sent = prompt->length};
     lks_match match = {0};
     int32_t lookahead = 0;
 
@@ -230,8 +230,8 @@ static start plan_start(const planner *p, lks_job *job, lks_job *sibling)
         match.tokens = s.length - 1;
         s.parent = sibling;
     } else if (!scores_prompt(job)) {
-        match = lks_engine_match_prefix(p->policy->engine, request->prompt, (size_t)s.length,
-                                        request->sampling->cache_salt);
+        match = lks_engine_match_prefix(p->policy->engine, prompt->tokens, (size_t)s.length,
+                                        prompt->sampling->cache_salt);
     }
     s.computed = match.tokens;
 
@@ -249,16 +249,16 @@ static start plan_start(const planner *p, lks_job *job, lks_job *sibling)
 static int32_t shared_tokens(const planner *p, const lks_job *job, const lks_job *leader,
                              int32_t cached)
 {
-    const lks_job_request *a = job->request, *b = leader->request;
+    const lks_job_prompt *a = job->prompt, *b = leader->prompt;
     const int32_t page = p->config->page_size;
-    const int32_t most = LKS_MIN(a->prompt_length - 1, b->prompt_length);
+    const int32_t most = LKS_MIN(a->length - 1, b->length);
     int32_t end = cached;
 
     while (end + page <= most &&
-           memcmp(a->prompt + end, b->prompt + end, (size_t)page * sizeof *a->prompt) == 0)
+           memcmp(a->tokens + end, b->tokens + end, (size_t)page * sizeof *a->tokens) == 0)
         end += page;
     if (end == cached || !lks_salt_equal(a->sampling->cache_salt, b->sampling->cache_salt) ||
-        memcmp(a->prompt, b->prompt, (size_t)cached * sizeof *a->prompt) != 0)
+        memcmp(a->tokens, b->tokens, (size_t)cached * sizeof *a->tokens) != 0)
         return 0;
     return end;
 }
@@ -266,8 +266,8 @@ static int32_t shared_tokens(const planner *p, const lks_job *job, const lks_job
 /* A job waits only for one that is served no later than it would be. */
 static bool may_lead(const lks_job *leader, const lks_job *job)
 {
-    return leader->state == LKS_JOB_RUNNING && leader->call->key == job->call->key &&
-           !lks_goes_before(job->call->standing, leader->standing);
+    return leader->state == LKS_JOB_RUNNING && leader->request->key == job->request->key &&
+           !lks_goes_before(job->request->standing, leader->standing);
 }
 
 /* Looks for an earlier job that is about to cache more of this one's prompt. */
@@ -311,10 +311,10 @@ static void seat(planner *p, lks_job *job, int64_t weight, lks_jobs *among)
 
 static void introduce(lks_policy *policy, const lks_job *job, const lks_job *parent)
 {
-    const lks_job_request *request = job->request;
-    lks_sampling sampling = *request->sampling;
+    const lks_job_prompt *prompt = job->prompt;
+    lks_sampling sampling = *prompt->sampling;
 
-    sampling.choice += (uint32_t)(job - request->jobs);
+    sampling.choice += (uint32_t)lks_job_choice(job);
     if (!scores_prompt(job))
         sampling.prompt_logprobs = -1;
     if (parent) {
@@ -324,7 +324,7 @@ static void introduce(lks_policy *policy, const lks_job *job, const lks_job *par
     }
     LKS_PUSH(&policy->samplings, sampling);
     LKS_PUSH(&policy->admits,
-             (lks_plan_admit){job->id, request->prompt, (size_t)request->prompt_length, NULL});
+             (lks_plan_admit){job->id, prompt->tokens, (size_t)prompt->length, NULL});
 }
 
 static void start_job(planner *p, lks_job *job, const start *s)
@@ -370,7 +370,7 @@ static bool is_resting(const planner *p, const lks_job *job, const start *s)
 /* The job cannot start. Its key's later jobs wait behind it, and other keys leave it its room. */
 static void block(planner *p, const lks_job *job)
 {
-    job->call->key->closed = true;
+    job->request->key->closed = true;
     if (p->slots == 0)
         return;
     p->slots--;
@@ -380,14 +380,15 @@ static void block(planner *p, const lks_job *job)
 /* A prefill that no tokens would reach is not started, as it would hold pages for nothing. */
 static bool waits_for_tokens(planner *p, const lks_job *job)
 {
-    const lks_token_outlook outlook = lks_shares_outlook(&p->policy->shares, job->call, p->tokens);
+    const lks_token_outlook outlook =
+        lks_shares_outlook(&p->policy->shares, job->request, p->tokens);
 
     if (outlook == LKS_KEY_SPENT)
-        job->call->key->closed = true;
-    if (outlook == LKS_CALL_SPENT) {
-        job->call->passed_over = true;
-        lks_queue_settle(job->call);
-        LKS_PUSH(&p->policy->passed_over, job->call);
+        job->request->key->closed = true;
+    if (outlook == LKS_REQUEST_SPENT) {
+        job->request->passed_over = true;
+        lks_queue_settle(job->request);
+        LKS_PUSH(&p->policy->passed_over, job->request);
     }
     return outlook != LKS_TOKENS_LEFT;
 }
@@ -399,7 +400,7 @@ static void try_to_start(planner *p, lks_job *job)
     lks_policy *policy = p->policy;
 
     if (job->state == LKS_JOB_PREEMPTED && job->preempted_at == p->step) {
-        job->call->key->closed = true;
+        job->request->key->closed = true;
         return;
     }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "coordinator/engine/engine.h"
+#include "coordinator/engine/id_map.h"
 #include "coordinator/scheduler/shares.h"
 
 typedef struct {
@@ -19,7 +20,7 @@ typedef struct {
     LKS_VEC(lks_plan_run) runs;
     lks_jobs leaders; /* running or starting, with a prompt that is not all confirmed */
     lks_jobs started, deferred;
-    LKS_VEC(lks_job_call *) passed_over;
+    LKS_VEC(lks_open_request *) passed_over;
 } lks_policy;
 
 void lks_policy_init(lks_policy *policy, const lks_engine *engine);

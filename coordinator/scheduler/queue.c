@@ -2,52 +2,52 @@
 
 #include <assert.h>
 
-/* A key's heap of calls. */
+/* A key's heap of requests. */
 
-static void put(lks_job_key *key, size_t at, lks_job_call *call)
+static void put(lks_job_key *key, size_t at, lks_open_request *request)
 {
-    key->heap.items[at] = call;
-    call->heap_index = at;
+    key->heap.items[at] = request;
+    request->heap_index = at;
 }
 
-/* Puts the call into the heap, by way of the hole at `at`. */
-static void sift(lks_job_key *key, size_t at, lks_job_call *call)
+/* Puts the request into the heap, by way of the hole at `at`. */
+static void sift(lks_job_key *key, size_t at, lks_open_request *request)
 {
-    lks_job_call **heap = key->heap.items;
+    lks_open_request **heap = key->heap.items;
 
-    for (; at > 0 && lks_goes_before(call->standing, heap[(at - 1) / 2]->standing);
+    for (; at > 0 && lks_goes_before(request->standing, heap[(at - 1) / 2]->standing);
          at = (at - 1) / 2)
         put(key, at, heap[(at - 1) / 2]);
     for (size_t child; (child = 2 * at + 1) < key->heap.count; at = child) {
         if (child + 1 < key->heap.count &&
             lks_goes_before(heap[child + 1]->standing, heap[child]->standing))
             child++;
-        if (lks_goes_before(call->standing, heap[child]->standing))
+        if (lks_goes_before(request->standing, heap[child]->standing))
             break;
         put(key, at, heap[child]);
     }
-    put(key, at, call);
+    put(key, at, request);
 }
 
-void lks_queue_settle(lks_job_call *call)
+void lks_queue_settle(lks_open_request *request)
 {
-    lks_job_key *key = call->key;
-    const bool belongs = call->n_waiting > 0 && !call->passed_over;
+    lks_job_key *key = request->key;
+    const bool belongs = request->n_waiting > 0 && !request->passed_over;
 
-    if (belongs && !call->in_heap) {
-        call->heap_index = key->heap.count;
-        LKS_PUSH(&key->heap, call);
+    if (belongs && !request->in_heap) {
+        request->heap_index = key->heap.count;
+        LKS_PUSH(&key->heap, request);
     }
     if (belongs)
-        sift(key, call->heap_index, call);
-    else if (call->in_heap && call->heap_index < --key->heap.count)
-        sift(key, call->heap_index, key->heap.items[key->heap.count]);
-    call->in_heap = belongs;
+        sift(key, request->heap_index, request);
+    else if (request->in_heap && request->heap_index < --key->heap.count)
+        sift(key, request->heap_index, key->heap.items[key->heap.count]);
+    request->in_heap = belongs;
 }
 
 lks_job *lks_queue_next(const lks_queue *queue)
 {
-    const lks_job_call *best = NULL;
+    const lks_open_request *best = NULL;
 
     for (size_t i = 0; i < queue->keys.count; i++) {
         const lks_job_key *key = queue->keys.items[i];
@@ -64,35 +64,28 @@ lks_job *lks_queue_next(const lks_queue *queue)
 
 /* Waiting jobs. */
 
-/* A call's jobs count towards the limit only up to its share. */
-static void count_waiting(lks_queue *queue, lks_job_call *call, size_t n_waiting)
+/* A request's jobs count towards the limit only up to its share. */
+static void count_waiting(lks_queue *queue, lks_open_request *request, size_t n_waiting)
 {
     const size_t share = LKS_CEIL_DIV(queue->limit, LKS_SHARES);
 
-    call->key->counted =
-        call->key->counted - LKS_MIN(call->n_waiting, share) + LKS_MIN(n_waiting, share);
-    queue->n_waiting = queue->n_waiting - call->n_waiting + n_waiting;
-    call->n_waiting = n_waiting;
-    lks_queue_settle(call);
-}
-
-void lks_queue_open(lks_queue *queue, lks_job *job)
-{
-    job->call->n_open++;
-    TAILQ_INSERT_TAIL(&job->call->waiting, job, link);
-    count_waiting(queue, job->call, job->call->n_waiting + 1);
+    request->key->counted =
+        request->key->counted - LKS_MIN(request->n_waiting, share) + LKS_MIN(n_waiting, share);
+    queue->n_waiting = queue->n_waiting - request->n_waiting + n_waiting;
+    request->n_waiting = n_waiting;
+    lks_queue_settle(request);
 }
 
 void lks_queue_take(lks_queue *queue, lks_job *job)
 {
-    TAILQ_REMOVE(&job->call->waiting, job, link);
-    count_waiting(queue, job->call, job->call->n_waiting - 1);
+    TAILQ_REMOVE(&job->request->waiting, job, link);
+    count_waiting(queue, job->request, job->request->n_waiting - 1);
 }
 
 void lks_queue_put_back(lks_queue *queue, lks_job *job)
 {
-    TAILQ_INSERT_HEAD(&job->call->waiting, job, link);
-    count_waiting(queue, job->call, job->call->n_waiting + 1);
+    TAILQ_INSERT_HEAD(&job->request->waiting, job, link);
+    count_waiting(queue, job->request, job->request->n_waiting + 1);
 }
 
 bool lks_queue_has_room(const lks_queue *queue, int32_t api_key, size_t choices)
@@ -108,11 +101,11 @@ bool lks_queue_has_room(const lks_queue *queue, int32_t api_key, size_t choices)
         else
             sharers += key->counted > 0;
     }
-    /* A key with nothing waiting may send any call, or a large one could never run. */
+    /* A key with nothing waiting may send any request, or a large one could never run. */
     return own == 0 || all + choices <= queue->limit || own + choices <= queue->limit / sharers;
 }
 
-/* Keys and calls. */
+/* Keys and requests. */
 
 static size_t find_key(const lks_queue *queue, int32_t number)
 {
@@ -131,7 +124,7 @@ static lks_job_key *open_key(lks_queue *queue, int32_t number)
         lks_job_key *key = lks_alloc(1, sizeof *key);
 
         key->number = number;
-        TAILQ_INIT(&key->calls);
+        TAILQ_INIT(&key->requests);
         LKS_PUSH(&queue->keys, key);
     }
     return queue->keys.items[at];
@@ -143,34 +136,28 @@ static void free_key(lks_job_key *key)
     free(key);
 }
 
-lks_job_call *lks_queue_call(lks_queue *queue, int32_t api_key, uint64_t family, int64_t priority,
-                             uint64_t step)
+void lks_queue_open(lks_queue *queue, lks_job *job)
 {
-    lks_job_call *call = lks_id_map_get(&queue->calls, family);
+    lks_open_request *request = job->request;
 
-    if (call)
-        return call;
-    call = lks_alloc(1, sizeof *call);
-    call->key = open_key(queue, api_key);
-    call->standing = (lks_standing){.priority = priority, .arrival = family};
-    call->idle_since = step;
-    TAILQ_INIT(&call->waiting);
-    TAILQ_INSERT_TAIL(&call->key->calls, call, link);
-    lks_id_map_add(&queue->calls, family, call);
-    return call;
+    if (request->n_open++ == 0) {
+        request->key = open_key(queue, request->api_key);
+        TAILQ_INIT(&request->waiting);
+        TAILQ_INSERT_TAIL(&request->key->requests, request, link);
+    }
+    TAILQ_INSERT_TAIL(&request->waiting, job, link);
+    count_waiting(queue, request, request->n_waiting + 1);
 }
 
 void lks_queue_close(lks_queue *queue, const lks_job *job)
 {
-    lks_job_call *call = job->call;
-    lks_job_key *key = call->key;
+    lks_open_request *request = job->request;
+    lks_job_key *key = request->key;
 
-    if (--call->n_open > 0)
+    if (--request->n_open > 0)
         return;
-    lks_id_map_remove(&queue->calls, call->standing.arrival);
-    TAILQ_REMOVE(&key->calls, call, link);
-    free(call);
-    if (!TAILQ_EMPTY(&key->calls))
+    TAILQ_REMOVE(&key->requests, request, link);
+    if (!TAILQ_EMPTY(&key->requests))
         return;
 
     const size_t at = find_key(queue, key->number);
@@ -181,14 +168,9 @@ void lks_queue_close(lks_queue *queue, const lks_job *job)
 
 void lks_queue_free(lks_queue *queue)
 {
-    lks_job_call *call;
-
-    for (size_t cursor = 0; (call = lks_id_map_next(&queue->calls, &cursor));)
-        free(call);
     for (size_t i = 0; i < queue->keys.count; i++)
         free_key(queue->keys.items[i]);
     free(queue->keys.items);
-    lks_id_map_free(&queue->calls);
 }
 
 /* How many of the list arrived before the job. */

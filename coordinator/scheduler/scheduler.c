@@ -1,4 +1,4 @@
-/* The life of a request, from submission to its last update. */
+/* The life of a request, from its opening to its last result. */
 #include "coordinator/scheduler/scheduler.h"
 
 #include <assert.h>
@@ -9,6 +9,7 @@
 struct lks_scheduler {
     lks_engine *engine;
     lks_policy policy;
+    LIST_HEAD(, lks_open_request) requests;
     uint64_t last_id;
     LKS_VEC(uint64_t) releases; /* ended jobs that the engine still knows */
     const lks_result *results;  /* of the latest report */
@@ -24,62 +25,75 @@ lks_scheduler *lks_scheduler_create(lks_engine *engine)
     return scheduler;
 }
 
-static void close_job(lks_job *job)
-{
-    lks_job_request *request = job->request;
-
-    job->state = LKS_JOB_ENDED;
-    if (--request->n_open > 0)
-        return;
-    free(request->prompt);
-    free(request->sampling);
-    free(request);
-}
-
 void lks_scheduler_destroy(lks_scheduler *scheduler)
 {
-    lks_job *job;
-
     if (!scheduler)
         return;
-    for (size_t cursor = 0; (job = lks_id_map_next(&scheduler->policy.jobs, &cursor));)
-        close_job(job);
+    for (lks_open_request *request; (request = lks_scheduler_any_open(scheduler));)
+        lks_scheduler_close(scheduler, request);
     lks_policy_free(&scheduler->policy);
     free(scheduler->releases.items);
     free(scheduler);
 }
 
-lks_status lks_scheduler_submit(lks_scheduler *scheduler, const lks_submission *submission,
-                                uint64_t *first_id, lks_error *err)
+lks_open_request *lks_scheduler_open(lks_scheduler *scheduler, int32_t api_key, int64_t priority)
 {
-    const int32_t n = submission->n;
-    lks_job_request *request;
+    lks_open_request *request = lks_alloc(1, sizeof *request);
 
+    request->api_key = api_key;
+    request->standing.priority = priority;
+    request->idle_since = lks_engine_get_load(scheduler->engine).steps;
+    LIST_INSERT_HEAD(&scheduler->requests, request, all);
+    return request;
+}
+
+lks_status lks_scheduler_add(lks_scheduler *scheduler, lks_open_request *request,
+                             const int32_t *tokens, size_t length, const lks_sampling *sampling,
+                             int32_t n, lks_error *err)
+{
     if (n < 1 || n > LKS_MAX_CHOICES)
         return lks_fail(err, LKS_EINVAL, "n must be from 1 to %d, not %d", LKS_MAX_CHOICES, n);
-    LKS_TRY(lks_sampling_check(submission->sampling, submission->prompt, submission->n_prompt,
-                               lks_engine_get_config(scheduler->engine), err));
+    LKS_TRY(lks_sampling_check(sampling, tokens, length, lks_engine_get_config(scheduler->engine),
+                               err));
 
-    request = lks_alloc(1, sizeof *request + (size_t)n * sizeof(lks_job));
-    request->user = submission->user;
-    request->prompt = lks_memdup(submission->prompt, submission->n_prompt * sizeof(int32_t));
-    request->prompt_length = (int32_t)submission->n_prompt;
-    request->sampling = lks_sampling_copy(submission->sampling);
-    request->n_open = n;
-    *first_id = scheduler->last_id + 1;
-    if (request->sampling->family == 0)
-        request->sampling->family = *first_id;
+    lks_job_prompt *prompt = lks_alloc(1, sizeof *prompt + (size_t)n * sizeof(lks_job));
 
-    lks_job_call *call =
-        lks_queue_call(&scheduler->policy.queue, submission->api_key, request->sampling->family,
-                       submission->priority, lks_engine_get_load(scheduler->engine).steps);
-
-    for (lks_job *job = request->jobs; job < request->jobs + n; job++) {
-        *job = (lks_job){.id = ++scheduler->last_id, .request = request, .call = call};
+    if (request->prompts.count == 0)
+        request->standing.arrival = scheduler->last_id + 1;
+    prompt->index = (int32_t)request->prompts.count;
+    prompt->tokens = lks_memdup(tokens, length * sizeof *tokens);
+    prompt->length = (int32_t)length;
+    prompt->sampling = lks_sampling_copy(sampling);
+    prompt->sampling->request_id = request->standing.arrival;
+    prompt->n = n;
+    LKS_PUSH(&request->prompts, prompt);
+    for (lks_job *job = prompt->jobs; job < prompt->jobs + n; job++) {
+        *job = (lks_job){.id = ++scheduler->last_id, .prompt = prompt, .request = request};
         lks_id_map_add(&scheduler->policy.jobs, job->id, job);
         lks_queue_open(&scheduler->policy.queue, job);
     }
     return LKS_OK;
+}
+
+void lks_scheduler_close(lks_scheduler *scheduler, lks_open_request *request)
+{
+    for (size_t i = 0; i < request->prompts.count; i++) {
+        lks_job_prompt *prompt = request->prompts.items[i];
+
+        for (int32_t choice = 0; choice < prompt->n; choice++)
+            lks_scheduler_cancel(scheduler, &prompt->jobs[choice]);
+        free(prompt->tokens);
+        free(prompt->sampling);
+        free(prompt);
+    }
+    LIST_REMOVE(request, all);
+    free(request->prompts.items);
+    free(request);
+}
+
+lks_open_request *lks_scheduler_any_open(const lks_scheduler *scheduler)
+{
+    return LIST_FIRST(&scheduler->requests);
 }
 
 void lks_scheduler_limit_queue(lks_scheduler *scheduler, size_t choices)
@@ -93,8 +107,10 @@ bool lks_scheduler_has_room(const lks_scheduler *scheduler, int32_t api_key, siz
     return lks_queue_has_room(&scheduler->policy.queue, api_key, choices);
 }
 
-static void end_job(lks_scheduler *scheduler, lks_job *job)
+void lks_scheduler_cancel(lks_scheduler *scheduler, lks_job *job)
 {
+    if (job->state == LKS_JOB_ENDED)
+        return;
     if (job->state == LKS_JOB_RUNNING) {
         lks_job_list_remove(&scheduler->policy.running, job);
         lks_shares_unseat(&scheduler->policy.shares, job);
@@ -105,15 +121,7 @@ static void end_job(lks_scheduler *scheduler, lks_job *job)
     if (job->state != LKS_JOB_NEW)
         LKS_PUSH(&scheduler->releases, job->id);
     lks_id_map_remove(&scheduler->policy.jobs, job->id);
-    close_job(job);
-}
-
-void lks_scheduler_cancel(lks_scheduler *scheduler, uint64_t id)
-{
-    lks_job *job = lks_id_map_get(&scheduler->policy.jobs, id);
-
-    if (job)
-        end_job(scheduler, job);
+    job->state = LKS_JOB_ENDED;
 }
 
 static Lks__Wire__Step *apply(lks_scheduler *scheduler, const lks_plan *plan)
@@ -152,23 +160,21 @@ lks_status lks_scheduler_finish(lks_scheduler *scheduler, const Lks__Wire__StepD
                              err);
 }
 
-bool lks_scheduler_poll(lks_scheduler *scheduler, lks_update *update)
+lks_job *lks_scheduler_poll(lks_scheduler *scheduler, const lks_result **result)
 {
     while (scheduler->n_polled < scheduler->n_results) {
-        const lks_result *result = &scheduler->results[scheduler->n_polled++];
-        lks_job *job = lks_id_map_get(&scheduler->policy.jobs, result->id);
+        *result = &scheduler->results[scheduler->n_polled++];
+
+        lks_job *job = lks_id_map_get(&scheduler->policy.jobs, (*result)->id);
 
         if (!job)
             continue;
-        *update = (lks_update){.user = job->request->user,
-                               .index = (int32_t)(job - job->request->jobs),
-                               .result = result};
-        job->confirmed = result->computed;
-        if (result->finish != LKS_REASON_NONE)
-            end_job(scheduler, job);
-        return true;
+        job->confirmed = (*result)->computed;
+        if ((*result)->finish != LKS_REASON_NONE)
+            lks_scheduler_cancel(scheduler, job);
+        return job;
     }
-    return false;
+    return NULL;
 }
 
 lks_scheduler_load lks_scheduler_get_load(const lks_scheduler *scheduler)
@@ -182,16 +188,15 @@ int64_t lks_scheduler_backlog(const lks_scheduler *scheduler)
     const lks_job *job;
 
     for (size_t cursor = 0; (job = lks_id_map_next(&scheduler->policy.jobs, &cursor));) {
-        const lks_job_request *request = job->request;
+        const lks_job_prompt *prompt = job->prompt;
 
         /* The other choices share the first one's prompt. */
-        if (job->state != LKS_JOB_NEW || job != request->jobs)
+        if (job->state != LKS_JOB_NEW || job != prompt->jobs)
             continue;
-        tokens += request->prompt_length;
-        if (request->sampling->prompt_logprobs < 0)
-            tokens -= lks_engine_match_prefix(scheduler->engine, request->prompt,
-                                              (size_t)request->prompt_length,
-                                              request->sampling->cache_salt)
+        tokens += prompt->length;
+        if (prompt->sampling->prompt_logprobs < 0)
+            tokens -= lks_engine_match_prefix(scheduler->engine, prompt->tokens,
+                                              (size_t)prompt->length, prompt->sampling->cache_salt)
                           .tokens;
     }
     return tokens;

@@ -9,39 +9,40 @@ int64_t lks_shares_weigh(const lks_shares *shares, const lks_job *job, bool has_
     return LKS_MAX(pages * shares->slots, shares->pages);
 }
 
-static void set_round(const lks_shares *shares, lks_job_call *call)
+static void set_round(const lks_shares *shares, lks_open_request *request)
 {
     const int64_t whole = (int64_t)shares->slots * shares->pages;
-    const int64_t round = call->weight * LKS_SHARES < whole ? 0 : call->weight * LKS_SHARES / whole;
+    const int64_t round =
+        request->weight * LKS_SHARES < whole ? 0 : request->weight * LKS_SHARES / whole;
 
-    if (round == call->standing.round)
+    if (round == request->standing.round)
         return;
-    call->standing.round = round;
-    lks_queue_settle(call);
+    request->standing.round = round;
+    lks_queue_settle(request);
 }
 
 void lks_shares_seat(const lks_shares *shares, lks_job *job, int64_t weight)
 {
-    job->standing = job->call->standing;
+    job->standing = job->request->standing;
     job->weight = weight;
-    job->call->weight += weight;
-    job->call->key->weight += weight;
-    set_round(shares, job->call);
+    job->request->weight += weight;
+    job->request->key->weight += weight;
+    set_round(shares, job->request);
 }
 
 void lks_shares_unseat(const lks_shares *shares, lks_job *job)
 {
-    job->call->weight -= job->weight;
-    job->call->key->weight -= job->weight;
+    job->request->weight -= job->weight;
+    job->request->key->weight -= job->weight;
     job->weight = 0;
-    set_round(shares, job->call);
+    set_round(shares, job->request);
 }
 
 static int by_standing(const void *left, const void *right)
 {
     const lks_job *a = *(lks_job *const *)left, *b = *(lks_job *const *)right;
 
-    if (a->call == b->call)
+    if (a->request == b->request)
         return a->id < b->id ? -1 : a->id > b->id;
     return lks_goes_before(a->standing, b->standing) ? -1 : 1;
 }
@@ -65,10 +66,10 @@ static void sort_jobs(lks_jobs *jobs, int (*compare)(const void *, const void *)
         }
 }
 
-/* Without this, a steady stream of better priorities would keep a call waiting for ever. */
+/* Without this, a steady stream of better priorities would keep a request waiting for ever. */
 static void age(const lks_job_key *key, uint64_t step)
 {
-    lks_job_call *oldest = TAILQ_FIRST(&key->calls);
+    lks_open_request *oldest = TAILQ_FIRST(&key->requests);
 
     if (oldest->weight > 0 || step < oldest->idle_since + LKS_PATIENCE)
         return;
@@ -83,8 +84,8 @@ static void set_levels(lks_shares *shares, const lks_queue *queue)
     for (size_t i = 0; i < shares->ranked.count; i++) {
         lks_job *job = shares->ranked.items[i];
 
-        job->level = job->call->key->weight;
-        job->call->key->weight += job->weight;
+        job->level = job->request->key->weight;
+        job->request->key->weight += job->weight;
     }
 }
 
@@ -102,9 +103,9 @@ void lks_shares_rank(lks_shares *shares, lks_queue *queue, const lks_jobs *runni
         lks_shares_unseat(shares, running->items[i]);
     for (size_t i = 0; i < running->count; i++) {
         lks_job *job = running->items[i];
-        const bool has_sibling = i > 0 && running->items[i - 1]->request == job->request;
+        const bool has_sibling = i > 0 && running->items[i - 1]->prompt == job->prompt;
 
-        job->call->idle_since += job->call->weight == 0;
+        job->request->idle_since += job->request->weight == 0;
         job->tokens = 0;
         lks_shares_seat(shares, job, lks_shares_weigh(shares, job, has_sibling));
         LKS_PUSH(&shares->ranked, job);
@@ -116,13 +117,13 @@ void lks_shares_rank(lks_shares *shares, lks_queue *queue, const lks_jobs *runni
 
 lks_job *lks_shares_victim(const lks_shares *shares, const lks_job *job, int64_t weight)
 {
-    const lks_job_key *key = job->call->key;
+    const lks_job_key *key = job->request->key;
 
     for (size_t i = shares->ranked.count; i-- > 0;) {
         lks_job *other = shares->ranked.items[i];
 
-        if (other->call->key == key)
-            return lks_outranks(job->call->standing, other->standing) ? other : NULL;
+        if (other->request->key == key)
+            return lks_outranks(job->request->standing, other->standing) ? other : NULL;
         /* The other key must be left with no less than this one, or it would take its job back. */
         if (other->level >= key->weight + weight)
             return other;
@@ -141,8 +142,8 @@ static void remove_job(lks_jobs *jobs, const lks_job *job)
 
 static void add_wanted(const lks_job *job, int32_t tokens)
 {
-    job->call->wanted += tokens;
-    job->call->key->wanted += tokens;
+    job->request->wanted += tokens;
+    job->request->key->wanted += tokens;
 }
 
 void lks_shares_drop(lks_shares *shares, lks_job *job)
@@ -157,9 +158,9 @@ void lks_shares_drop(lks_shares *shares, lks_job *job)
 
 /* Tokens. */
 
-static int32_t share_left(const lks_shares *shares, const lks_job_call *call)
+static int32_t share_left(const lks_shares *shares, const lks_open_request *request)
 {
-    return (int32_t)LKS_MAX(LKS_CEIL_DIV(shares->step_tokens, LKS_SHARES) - call->wanted, 0);
+    return (int32_t)LKS_MAX(LKS_CEIL_DIV(shares->step_tokens, LKS_SHARES) - request->wanted, 0);
 }
 
 void lks_shares_ask(lks_shares *shares, lks_job *job)
@@ -167,34 +168,35 @@ void lks_shares_ask(lks_shares *shares, lks_job *job)
     job->tokens = 1;
     if (job->left == 1)
         return;
-    job->in_share = LKS_MIN(job->left - 1, share_left(shares, job->call));
+    job->in_share = LKS_MIN(job->left - 1, share_left(shares, job->request));
     LKS_PUSH(&shares->prefills, job);
     add_wanted(job, job->left - 1);
 }
 
-/* The tokens that the first round would deal before it came to a new prefill of this call. */
-static int64_t wanted_ahead(const lks_shares *shares, const lks_job_call *call)
+/* The tokens that the first round would deal before it came to a new prefill of this request. */
+static int64_t wanted_ahead(const lks_shares *shares, const lks_open_request *request)
 {
     int64_t tokens = 0;
 
     for (size_t i = 0; i < shares->prefills.count; i++) {
         const lks_job *job = shares->prefills.items[i];
 
-        if (job->call->key == call->key && job->standing.priority <= call->standing.priority)
+        if (job->request->key == request->key &&
+            job->standing.priority <= request->standing.priority)
             tokens += job->in_share;
     }
     return tokens;
 }
 
-lks_token_outlook lks_shares_outlook(const lks_shares *shares, const lks_job_call *call,
+lks_token_outlook lks_shares_outlook(const lks_shares *shares, const lks_open_request *request,
                                      int32_t spare)
 {
     spare = LKS_MAX(spare, 1); /* A preemption gives its token back. */
-    if (call->key->wanted < spare)
+    if (request->key->wanted < spare)
         return LKS_TOKENS_LEFT;
-    if (wanted_ahead(shares, call) >= spare)
+    if (wanted_ahead(shares, request) >= spare)
         return LKS_KEY_SPENT;
-    return share_left(shares, call) > 0 ? LKS_TOKENS_LEFT : LKS_CALL_SPENT;
+    return share_left(shares, request) > 0 ? LKS_TOKENS_LEFT : LKS_REQUEST_SPENT;
 }
 
 /* Equal parts, but what one key does not want goes to the others. */
@@ -232,7 +234,7 @@ static int by_priority(const void *left, const void *right)
 
 static void give(lks_job *job, int32_t wanted)
 {
-    lks_job_key *key = job->call->key;
+    lks_job_key *key = job->request->key;
     const int32_t tokens = LKS_MIN(wanted, key->quota);
 
     job->tokens += tokens;
@@ -253,6 +255,6 @@ void lks_shares_deal(lks_shares *shares, const lks_queue *queue, int32_t spare)
         lks_job *job = prefills->items[i];
 
         give(job, job->left - job->tokens);
-        job->call->wanted = 0;
+        job->request->wanted = 0;
     }
 }

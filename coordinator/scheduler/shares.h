@@ -1,15 +1,15 @@
 /* Fair shares: who goes first, who gives way, and who gets a step's prefill tokens.
  *
  * The machine is dealt out like cards. The key that holds least is served next. Within a key, each
- * call gets up to one share in a round, by priority and then by arrival. A job may take the place
- * of one that it would have been dealt ahead of, unless only by arrival.
+ * request gets up to one share in a round, by priority and then by arrival. A job may take the
+ * place of one that it would have been dealt ahead of, unless only by arrival.
  *
  * A job's weight is its part of the slots or of the pages, whichever is greater. */
 #pragma once
 
 #include "coordinator/scheduler/queue.h"
 
-/* The steps that a key's oldest call goes without running before it gets the best priority. */
+/* The steps that a key's oldest request goes without running before it gets the best priority. */
 enum { LKS_PATIENCE = 1024 };
 
 typedef struct {
@@ -42,12 +42,12 @@ void lks_shares_ask(lks_shares *shares, lks_job *job);
 
 typedef enum {
     LKS_TOKENS_LEFT,
-    LKS_CALL_SPENT, /* it has its share already, and the key's other calls may go first */
+    LKS_REQUEST_SPENT, /* it has its share already, and the key's other requests may go first */
     LKS_KEY_SPENT,
 } lks_token_outlook;
 
-/* Whether any of the step's spare tokens would reach one more prefill of this call. */
-lks_token_outlook lks_shares_outlook(const lks_shares *shares, const lks_job_call *call,
+/* Whether any of the step's spare tokens would reach one more prefill of this request. */
+lks_token_outlook lks_shares_outlook(const lks_shares *shares, const lks_open_request *request,
                                      int32_t spare);
 
 /* Adds the step's spare tokens to the prefills' `tokens`. */

@@ -22,24 +22,26 @@ void abandon(rig *r)
     lks_engine_destroy(r->engine);
 }
 
-request *submit(rig *r, lks_submission submission)
+request *submit(rig *r, lks_open_request *open, const int32_t *prompt, int32_t length,
+                const lks_sampling *shared, int32_t n)
 {
-    request *q = submission.user = lks_alloc(1, sizeof *q + (size_t)submission.n * sizeof(choice));
-    const int32_t length = (int32_t)submission.n_prompt;
+    request *q = lks_alloc(1, sizeof *q + (size_t)n * sizeof(choice));
     lks_error err;
 
     LKS_PUSH(&r->requests, q);
-    if (lks_scheduler_submit(r->scheduler, &submission, &q->first_id, &err) != LKS_OK)
+    if (lks_scheduler_add(r->scheduler, open, prompt, (size_t)length, shared, n, &err) != LKS_OK)
         fail_msg("%s", err.message);
-    for (; q->n < submission.n; q->n++, r->n_open++) {
-        lks_sampling sampling = *submission.sampling;
+    q->jobs = open->prompts.items[open->prompts.count - 1]->jobs;
+    for (; q->n < n; q->n++, r->n_open++) {
+        lks_sampling sampling = *shared;
         choice *c = &q->choices[q->n];
 
+        q->jobs[q->n].user = q;
         sampling.choice += (uint32_t)q->n;
         if (q->n > 0)
             sampling.prompt_logprobs = -1;
         *c = (choice){.open = true, .first_update = NEVER, .first_token = NEVER};
-        fake_answer_init(&c->answer, &r->config, submission.prompt, length, length, &sampling);
+        fake_answer_init(&c->answer, &r->config, prompt, length, length, &sampling);
     }
     return q;
 }
@@ -56,16 +58,15 @@ request *add(rig *r, shape s)
     sampling.max_tokens = s.max_tokens;
     sampling.ignore_eos = true;
     sampling.prompt_logprobs = s.score ? 1 : -1;
-    sampling.family = s.family;
-    q = submit(r, (lks_submission){prompt, s.length, &sampling, LKS_MAX(s.n, 1), s.priority,
-                                   .api_key = s.key});
+    q = submit(r, s.joins ? s.joins : lks_scheduler_open(r->scheduler, s.key, s.priority), prompt,
+               s.length, &sampling, LKS_MAX(s.n, 1));
     free(prompt);
     return q;
 }
 
 void cancel(rig *r, request *q, int32_t index)
 {
-    lks_scheduler_cancel(r->scheduler, q->first_id + (uint64_t)index);
+    lks_scheduler_cancel(r->scheduler, &q->jobs[index]);
     r->n_open -= q->choices[index].open;
     q->choices[index].open = false;
 }
@@ -93,23 +94,23 @@ bool plan(rig *r)
     return step != NULL;
 }
 
-static void take_update(rig *r, const lks_update *update)
+static void take_result(rig *r, const lks_job *job, const lks_result *result)
 {
-    request *q = update->user;
-    choice *c = &q->choices[update->index];
+    request *q = job->user;
+    choice *c = &q->choices[lks_job_choice(job)];
 
-    assert_int_equal(update->result->id, q->first_id + (uint64_t)update->index);
+    assert_int_equal(result->id, job->id);
     assert_true(c->open);
-    fake_answer_take(&c->answer, update->result);
-    c->prefix_hit = update->result->prefix_hit;
+    fake_answer_take(&c->answer, result);
+    c->prefix_hit = result->prefix_hit;
     c->first_update = LKS_MIN(c->first_update, r->reports);
-    if (update->result->n_tokens > 0) {
+    if (result->n_tokens > 0) {
         if (c->first_token == NEVER)
             c->first_token = c->last_token = r->reports;
         c->longest_gap = LKS_MAX(c->longest_gap, r->reports - c->last_token);
         c->last_token = r->reports;
     }
-    if (update->result->finish != LKS_REASON_NONE) {
+    if (result->finish != LKS_REASON_NONE) {
         c->open = false;
         r->n_open--;
     }
@@ -117,15 +118,15 @@ static void take_update(rig *r, const lks_update *update)
 
 void report(rig *r)
 {
-    lks_update update;
+    const lks_result *result;
     lks_error err;
 
     if (lks_scheduler_finish(r->scheduler, fake_device_report(r->device), &err) != LKS_OK)
         fail_msg("%s", err.message);
     r->in_flight--;
     assert_true(++r->reports < 200000);
-    while (lks_scheduler_poll(r->scheduler, &update)) {
-        take_update(r, &update);
+    for (lks_job *job; (job = lks_scheduler_poll(r->scheduler, &result));) {
+        take_result(r, job, result);
         if (r->random && fake_one_in(&r->random, 150))
             cancel_any(r);
     }

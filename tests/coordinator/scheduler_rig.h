@@ -1,4 +1,4 @@
-/* The built-in scheduler over the fake device. Every update is held against the plain loop. */
+/* The built-in scheduler over the fake device. Every result is held against the plain loop. */
 #pragma once
 
 #include "coordinator/scheduler/scheduler.h"
@@ -15,7 +15,7 @@ typedef struct {
 } choice;
 
 typedef struct {
-    uint64_t first_id;
+    lks_job *jobs; /* [n]; they stay until the scheduler is destroyed */
     int32_t n;
     choice choices[];
 } request;
@@ -28,13 +28,15 @@ typedef struct {
     LKS_VEC(request *) requests;
     int in_flight, reports, n_open;
     int32_t peak_pages;
-    uint64_t random; /* if not 0, updates sometimes lead to a cancel */
+    uint64_t random; /* if not 0, results sometimes lead to a cancel */
 } rig;
 
 void start(rig *r, lks_engine_config config);
 void abandon(rig *r);
 
-request *submit(rig *r, lks_submission submission);
+/* Adds a prompt to an open request. */
+request *submit(rig *r, lks_open_request *open, const int32_t *prompt, int32_t length,
+                const lks_sampling *sampling, int32_t n);
 
 /* A request that runs to max_tokens. Prompts with one `stem` have their first `common` tokens in
  * common, and no others. */
@@ -42,7 +44,7 @@ typedef struct {
     int32_t length, max_tokens;
     int32_t stem, common;
     int32_t n, priority, key;
-    uint64_t family;
+    lks_open_request *joins; /* or NULL, to be a request by itself */
     bool score;
 } shape;
 

@@ -10,20 +10,17 @@ static void submit_any(rig *r, int32_t n_keys, int32_t priority)
 {
     const int32_t n = fake_one_in(&r->random, 4) ? fake_between(&r->random, 2, MAX_N) : 1;
     const int32_t key = fake_between(&r->random, 0, n_keys - 1);
-    uint64_t family = 0;
 
     if (fake_one_in(&r->random, 4))
         priority += fake_between(&r->random, -2, 2);
+
+    lks_open_request *open = lks_scheduler_open(r->scheduler, key, priority);
+
     do {
         fake_request f;
 
         fake_request_random(&f, &r->random, &r->config);
-        f.sampling.family = family;
-
-        const request *q = submit(
-            r, (lks_submission){f.prompt, f.n_prompt, &f.sampling, n, priority, .api_key = key});
-
-        family = family ? family : q->first_id;
+        submit(r, open, f.prompt, (int32_t)f.n_prompt, &f.sampling, n);
     } while (fake_one_in(&r->random, 6));
 }
 
@@ -176,8 +173,8 @@ static void a_window_runs_more_tokens_than_the_cache_holds(void **state)
 
         lks_sampling sampling = lks_sampling_defaults();
         sampling.max_tokens = 3;
-        next_turn = submit(&r, (lks_submission){r.requests.items[0]->choices->answer.tokens, 250,
-                                                &sampling, .n = 1})
+        next_turn = submit(&r, lks_scheduler_open(r.scheduler, 0, 0),
+                           r.requests.items[0]->choices->answer.tokens, 250, &sampling, 1)
                         ->choices;
         drain(&r);
         assert_int_equal(next_turn->prefix_hit, 248);
@@ -252,14 +249,15 @@ static void a_refused_request_leaves_the_queue_alone(void **state)
     start(&r, fake_config(4, 8, 4, 64));
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
         lks_sampling sampling = lks_sampling_defaults();
-        const lks_submission submission = {prompt, cases[i].length, &sampling, .n = cases[i].n};
+        lks_open_request *open = lks_scheduler_open(r.scheduler, 0, 0);
         lks_error err = {0};
-        uint64_t id;
 
         sampling.max_tokens = cases[i].max_tokens;
-        if (lks_scheduler_submit(r.scheduler, &submission, &id, &err) != cases[i].status ||
+        if (lks_scheduler_add(r.scheduler, open, prompt, (size_t)cases[i].length, &sampling,
+                              cases[i].n, &err) != cases[i].status ||
             !strstr(err.message, cases[i].message))
             fail_msg("%s: got '%s'", cases[i].name, err.message);
+        lks_scheduler_close(r.scheduler, open);
         add(&r, (shape){30, 3, .n = 1});
         drain(&r);
     }

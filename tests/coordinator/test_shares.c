@@ -50,7 +50,7 @@ static void add_many(rig *r, int count, shape s, bool one_call)
         const request *q = add(r, s);
 
         if (one_call && i == 0)
-            s.family = q->first_id;
+            s.joins = q->jobs->request;
     }
 }
 

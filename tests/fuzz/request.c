@@ -99,12 +99,13 @@ static void check_body(char selector, lks_text body)
 /* The linker puts this in the service's place, so that a batch needs no workers. */
 __typeof__(lks_service_submit) __wrap_lks_service_submit;
 
-lks_status __wrap_lks_service_submit(lks_service *service, const lks_request *request,
-                                     lks_delta_handler *handler, void *context, lks_ticket **ticket,
-                                     lks_error *err)
+lks_status __wrap_lks_service_submit(lks_service *service, const lks_request *requests,
+                                     size_t count, lks_delta_handler *handler, void *context,
+                                     lks_open_request **out, lks_error *err)
 {
-    (void)service, (void)handler, (void)context, (void)ticket;
-    check_request(request);
+    (void)service, (void)handler, (void)context, (void)out;
+    for (size_t i = 0; i < count; i++)
+        check_request(&requests[i]);
     return lks_fail(err, LKS_ESTATE, "there are no workers");
 }
 

@@ -54,7 +54,7 @@ static void send_delta(generation *g, const lks_delta *delta)
     const lks_grpc_tokens output = lks_grpc_write_tokens(arena, delta->tokens, delta->n_tokens);
     Lockstep__V1__GenerateResponse out = LOCKSTEP__V1__GENERATE_RESPONSE__INIT;
 
-    out.choice_index = (uint32_t)delta->index;
+    out.choice_index = (uint32_t)delta->choice;
     LKS_GRPC_SET_OUTPUT(&out, output);
     out.prompt_logprobs =
         lks_grpc_write_scores(arena, delta->scores, delta->n_scores, 1 + g->scored);

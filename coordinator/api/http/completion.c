@@ -27,10 +27,8 @@ lks_status lks_completion_create(const lks_server *server, bool chat, int32_t ap
 void lks_completion_gather(void *completion, const lks_delta *delta)
 {
     lks_completion *c = completion;
-    lks_delta own = *delta;
 
-    own.index %= c->n;
-    lks_answer_add(&c->answers[delta->index / c->n], &own);
+    lks_answer_add(c->answers, delta);
     c->n_scores += (size_t)delta->n_scores;
     c->output_tokens += (size_t)delta->n_tokens;
     c->output_bytes += delta->text_size + (size_t)delta->n_tokens * (c->logprobs + 1) * TOKEN_BYTES;

@@ -51,7 +51,7 @@ lks_status lks_completion_create(const lks_server *server, bool chat, int32_t ap
 lks_status lks_completion_read(lks_completion *completion, const lks_server *server, json_t *body,
                                lks_error *err);
 
-/* A lks_delta_handler, for deltas that are numbered as lks_call_submit numbers them. */
+/* A lks_delta_handler. */
 void lks_completion_gather(void *completion, const lks_delta *delta);
 
 /* Roughly the size of the whole reply so far. */
@@ -71,6 +71,7 @@ void lks_completion_write_whole(lks_completion *completion, lks_buf *out);
 void lks_completion_write_opening(lks_completion *completion, lks_buf *out);
 
 /* An event with what is new of one choice, if anything is. */
-void lks_completion_write_news(lks_completion *completion, size_t index, lks_buf *out);
+void lks_completion_write_news(lks_completion *completion, int32_t prompt, int32_t choice,
+                               lks_buf *out);
 
 void lks_completion_write_usage_event(const lks_completion *completion, lks_buf *out);

@@ -10,19 +10,18 @@
 
 /* One choice, and which parts of it to write. */
 typedef struct {
-    size_t index;
+    size_t index; /* in the reply, which counts through the choices of all prompts */
     const lks_request *request;
     const lks_score_list *prompt; /* or NULL */
     lks_choice *output;           /* or NULL */
 } view;
 
-static view view_of(const lks_completion *c, size_t index, bool prompt, bool output)
+static view view_of(const lks_completion *c, size_t prompt, size_t choice, bool scores, bool output)
 {
-    const size_t n = (size_t)c->n;
-    const lks_answer *answer = &c->answers[index / n];
+    const lks_answer *answer = &c->answers[prompt];
 
-    return (view){index, &c->requests.items[index / n], prompt ? &answer->prompt : NULL,
-                  output ? &answer->choices[index % n] : NULL};
+    return (view){prompt * (size_t)c->n + choice, &c->requests.items[prompt],
+                  scores ? &answer->prompt : NULL, output ? &answer->choices[choice] : NULL};
 }
 
 void lks_completion_write_envelope(lks_completion *c, const lks_server *server, const char *id)
@@ -200,14 +199,16 @@ static void put_choice(lks_buf *out, lks_completion *c, const view *v)
 
 void lks_completion_write_whole(lks_completion *c, lks_buf *out)
 {
-    const view first = view_of(c, 0, true, true);
+    const view first = view_of(c, 0, 0, true, true);
 
     put_envelope(out, c, c->requests.items, c->requests.count);
-    for (size_t i = 0; i < lks_completion_choices(c); i++) {
-        const view v = view_of(c, i, true, true);
+    for (size_t prompt = 0; prompt < c->requests.count; prompt++) {
+        for (size_t choice = 0; choice < (size_t)c->n; choice++) {
+            const view v = view_of(c, prompt, choice, true, true);
 
-        lks_buf_puts(out, i ? "," : "");
-        put_choice(out, c, &v);
+            lks_buf_puts(out, v.index ? "," : "");
+            put_choice(out, c, &v);
+        }
     }
     lks_buf_putc(out, ']');
     if (c->chat)
@@ -239,22 +240,25 @@ void lks_completion_write_opening(lks_completion *c, lks_buf *out)
 {
     if (!c->chat && !c->echo && !c->return_token_ids && c->prompt_logprobs < 0)
         return;
-    for (size_t i = 0; i < lks_completion_choices(c); i++) {
-        const view v = view_of(c, i, true, false);
+    for (size_t prompt = 0; prompt < c->requests.count; prompt++) {
+        for (size_t choice = 0; choice < (size_t)c->n; choice++) {
+            const view v = view_of(c, prompt, choice, true, false);
 
-        put_event(out, c, &v);
+            put_event(out, c, &v);
+        }
     }
 }
 
-void lks_completion_write_news(lks_completion *c, size_t index, lks_buf *out)
+void lks_completion_write_news(lks_completion *c, int32_t prompt, int32_t choice, lks_buf *out)
 {
-    const view v = view_of(c, index, false, true);
+    const view v = view_of(c, (size_t)prompt, (size_t)choice, false, true);
+    lks_cursor *cursor = &c->cursors[v.index];
     lks_score_list *tokens = &v.output->output;
 
-    if (c->cursors[index].ended || (tokens->scores.count == 0 && !v.output->finish))
+    if (cursor->ended || (tokens->scores.count == 0 && !v.output->finish))
         return;
-    c->cursors[index].ended = v.output->finish != LKS_REASON_NONE;
-    c->cursors[index].sent_tokens += tokens->scores.count;
+    cursor->ended = v.output->finish != LKS_REASON_NONE;
+    cursor->sent_tokens += tokens->scores.count;
     put_event(out, c, &v);
     tokens->scores.count = tokens->tops.count = 0;
     lks_buf_truncate(&v.output->text, 0);

@@ -56,13 +56,11 @@ static void write_opening(lks_exchange *x)
     lks_completion_write_opening(x->state, &x->text);
 }
 
-/* Sends what is new of the choices from `first` up to `end`. */
-static void send_news(lks_exchange *x, size_t first, size_t end)
+/* Sends the events that have been written, and ends a stream that is complete. */
+static void send_events(lks_exchange *x)
 {
     lks_completion *c = x->state;
 
-    for (size_t i = first; i < end; i++)
-        lks_completion_write_news(c, i, &x->text);
     if (c->complete && c->include_usage)
         lks_completion_write_usage_event(c, &x->text);
     if (c->complete)
@@ -76,7 +74,16 @@ static void send_opening(lks_exchange *x)
     lks_completion *c = x->state;
 
     c->opening = LKS_OPENED;
-    send_news(x, 0, lks_completion_choices(c));
+    for (int32_t prompt = 0; prompt < (int32_t)c->requests.count; prompt++)
+        for (int32_t choice = 0; choice < c->n; choice++)
+            lks_completion_write_news(c, prompt, choice, &x->text);
+    send_events(x);
+}
+
+static void send_news(lks_exchange *x, const lks_delta *delta)
+{
+    lks_completion_write_news(x->state, delta->prompt, delta->choice, &x->text);
+    send_events(x);
 }
 
 /* A stream opens with its first token, from which benchmarks time it, and once the prompts that it
@@ -120,7 +127,7 @@ static void on_delta(void *exchange, const lks_delta *delta)
                           "stream it, or ask for less",
                           most);
     else if (c->opening == LKS_OPENED)
-        send_news(x, (size_t)delta->index, (size_t)delta->index + 1);
+        send_news(x, delta);
     else
         advance_held(x, delta);
 }

@@ -233,7 +233,7 @@ void lks_engine_poison(lks_engine *engine, uint64_t id)
 
     if (!culprit)
         return;
-    engine->poison_request = culprit->sampling->family;
+    engine->poison_request = culprit->sampling->request_id;
     for (size_t cursor = 0; (seq = lks_id_map_next(&engine->sequences, &cursor));) {
         if (seq == culprit || lks_of_poison_request(engine, seq)) {
             lks_sequence_drop_pages(seq, engine->pool);

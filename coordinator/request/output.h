@@ -1,0 +1,59 @@
+/* One choice's output: turns the engine's results for it into the deltas that front ends take.
+ * Whatever a choice must remember from one step to the next lives here. */
+#pragma once
+
+#include "coordinator/engine/engine.h"
+#include "coordinator/request/request.h"
+
+/* How far a choice has come. Times are by lks_now. */
+typedef struct {
+    int32_t n_deltas, n_tokens;
+    double first_token, latest_token;
+} lks_output_progress;
+
+/* What one step added to one choice. All is borrowed for the call. */
+typedef struct {
+    int32_t prompt, choice; /* which of those submitted together, and which of its n */
+    const lks_scored_token *tokens;
+    int32_t n_tokens;
+    int32_t n_drafts, n_accepted; /* as in lks_result, and cut with the tokens */
+    const char *text;             /* valid UTF-8 and final; it may lag behind the tokens */
+    size_t text_size;
+    const lks_scored_token *scores; /* of the prompt, in order from position 1; choice 0 only */
+    int32_t n_scores;
+    int32_t prompt_tokens, cached_tokens;
+
+    double started, now;        /* when the choice's first step was sent, and this one reported */
+    lks_output_progress before; /* this delta */
+
+    lks_finish_reason finish;
+    int stop_string;    /* which of the request's ended it, or LKS_NO_STOP */
+    int32_t stop_token; /* which of its stop_token_ids ended it, or -1 */
+    bool last;          /* every choice of every prompt has finished */
+} lks_delta;
+
+/* Called from lks_service_pump. May submit and cancel, but not pump or destroy. */
+typedef void lks_delta_handler(void *context, const lks_delta *delta);
+
+typedef struct {
+    lks_delta_handler *handler;
+    void *context;
+    const lks_model_files *model;
+    lks_detokenizer *detokenizer; /* NULL without a tokenizer */
+    bool show_stop;
+    double started; /* 0 until its first result */
+    lks_output_progress progress;
+} lks_output;
+
+/* The request is borrowed for the call, and the model for the output's life. */
+lks_output *lks_output_create(const lks_model_files *model, const lks_request *request,
+                              lks_delta_handler *handler, void *context);
+
+/* Accepts NULL. */
+void lks_output_destroy(lks_output *output);
+
+/* Takes the result of a step that was sent and reported at these times. False if it holds nothing
+ * to tell. Otherwise it fills what one choice can know of *delta, whose text is kept in `text`.
+ * The delta may finish a choice that the result does not, as at a stop string. */
+bool lks_output_advance(lks_output *output, const lks_result *result, double sent, double now,
+                        lks_buf *text, lks_delta *delta);
