@@ -17,6 +17,7 @@ set(LKS_MODULE_DIR lib/lockstep)  # base/module.c looks there
 
 include(cmake/Compiler.cmake)
 include(cmake/Cuda.cmake)
+include(cmake/Llguidance.cmake)
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 

@@ -14,6 +14,7 @@ build_needs=(
     "protoc-c protobuf-c-compiler"
     "mpirun openmpi-bin"
     "mpicc libopenmpi-dev"
+    "pip3 python3-pip" # only to download the grammar engine
     "lib:jansson libjansson-dev"
     "lib:libcrypto libssl-dev"
     "lib:libcurl libcurl4-openssl-dev ca-certificates"

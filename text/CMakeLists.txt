@@ -11,3 +11,5 @@ target_link_libraries(lks_text PUBLIC lks_base PkgConfig::JANSSON PRIVATE PkgCon
 if(LKS_FUZZ)
   set_source_files_properties(jinja/run.c PROPERTIES COMPILE_DEFINITIONS LKS_FUZZ)
 endif()
+
+add_subdirectory(grammar)

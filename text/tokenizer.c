@@ -121,6 +121,28 @@ const char *lks_tokenizer_piece(const lks_tokenizer *tokenizer, int32_t id, size
     return look_up(&tokenizer->pieces, id, size);
 }
 
+static bool is_added(const lks_added_set *set, lks_text piece, int32_t id)
+{
+    lks_text before;
+
+    return lks_added_next(&(lks_added_walk){.set = set, .text = piece}, &before) == id;
+}
+
+bool lks_tokenizer_is_marker(const lks_tokenizer *tokenizer, int32_t id)
+{
+    const lks_text piece = lks_vocab_piece(&tokenizer->pieces, id);
+
+    if (piece.size == 0)
+        return false;
+
+    const char first = piece.data[0], last = piece.data[piece.size - 1];
+    const bool bracketed = (first == '<' && last == '>') || (first == '[' && last == ']');
+
+    return tokenizer->decoder.special[id] ||
+           (bracketed && (is_added(&tokenizer->raw_added, piece, id) ||
+                          is_added(&tokenizer->normalized_added, piece, id)));
+}
+
 const lks_decoder *lks_tokenizer_decoder(const lks_tokenizer *tokenizer)
 {
     return &tokenizer->decoder;

@@ -71,3 +71,6 @@ void lks_tokenizer_text(const lks_tokenizer *tokenizer, int32_t id, lks_buf *tex
 
 /* The token as the vocabulary spells it ("Ġthe", "<0x0A>"): valid UTF-8, and otherwise as above. */
 const char *lks_tokenizer_piece(const lks_tokenizer *tokenizer, int32_t id, size_t *size);
+
+/* Whether it is a special token, or an added one in brackets, such as <think> or [ARGS]. */
+bool lks_tokenizer_is_marker(const lks_tokenizer *tokenizer, int32_t id);
