@@ -14,27 +14,33 @@ void lks_server_wake(lks_server *server)
 
 static_assert((int)LKS_MAX_NAMES <= LKS_MAX_API_KEYS, "each key needs a prefix cache of its own");
 
-int lks_server_find_key(const lks_server *server, const char *value, size_t size)
+int lks_server_find_bare_key(const lks_server *server, const char *key, size_t size)
 {
-    static const char scheme[] = "Bearer ";
     const lks_names *keys = &server->options->api_keys;
     unsigned char given[SHA256_DIGEST_LENGTH], wanted[SHA256_DIGEST_LENGTH];
-    size_t at = sizeof scheme - 1;
     int found = -1;
 
-    if (keys->count == 0)
-        return 0;
-    if (!value || size < at || strncasecmp(value, scheme, at) != 0)
-        return -1;
-    while (at < size && value[at] == ' ')
-        at++;
     /* Digests have one length, so that the comparison does not give away a key's either. */
-    SHA256((const unsigned char *)value + at, size - at, given);
+    SHA256((const unsigned char *)key, size, given);
     for (int i = keys->count - 1; i >= 0; i--) {
         SHA256((const unsigned char *)keys->items[i], strlen(keys->items[i]), wanted);
         found = CRYPTO_memcmp(given, wanted, sizeof given) == 0 ? i : found;
     }
     return found;
+}
+
+int lks_server_find_key(const lks_server *server, const char *value, size_t size)
+{
+    static const char scheme[] = "Bearer ";
+    size_t at = sizeof scheme - 1;
+
+    if (server->options->api_keys.count == 0)
+        return 0;
+    if (!value || size < at || strncasecmp(value, scheme, at) != 0)
+        return -1;
+    while (at < size && value[at] == ' ')
+        at++;
+    return lks_server_find_bare_key(server, value + at, size - at);
 }
 
 bool lks_server_has_model(const lks_server *server, const char *name, size_t size)

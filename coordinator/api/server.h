@@ -43,6 +43,9 @@ void lks_server_wake(lks_server *server);
  * It is 0 if no key is needed. The time taken says nothing of the keys. */
 int lks_server_find_key(const lks_server *server, const char *value, size_t size);
 
+/* The same for a key alone, on a server that has keys. */
+int lks_server_find_bare_key(const lks_server *server, const char *key, size_t size);
+
 /* Whether `name` is one of those that the model is served by. */
 bool lks_server_has_model(const lks_server *server, const char *name, size_t size);
 

@@ -3,6 +3,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "coordinator/api/http/dialect.h"
+
 static void reserve(lks_exchange *x, size_t bytes)
 {
     lks_budget_hold(&x->server->replies, &x->reserved, bytes);
@@ -71,8 +73,11 @@ bool lks_exchange_reserve(lks_exchange *x, size_t bytes)
 /* A client finds its own id again, without the prefix. */
 static void finish_headers(lks_exchange *x, const char *content_type)
 {
-    lks_buf_printf(&x->headers, "X-Request-Id: %s\r\nContent-Type: %s\r\n",
-                   lks_call_bare_id(x->call), content_type);
+    const char *id = lks_call_bare_id(x->call);
+
+    lks_buf_printf(&x->headers, "X-Request-Id: %s\r\nContent-Type: %s\r\n", id, content_type);
+    if (x->dialect->id_header)
+        lks_buf_printf(&x->headers, "%s: %s\r\n", x->dialect->id_header, id);
 }
 
 static void send_whole(lks_exchange *x, int status, const char *content_type, lks_buf *body)
@@ -113,7 +118,6 @@ void lks_exchange_send(lks_exchange *x)
 static void end_stream(lks_exchange *x, lks_buf *last)
 {
     reserve(x, 0);
-    lks_buf_puts(last, "data: [DONE]\n\n");
     lks_connection_send(x->connection, last);
     lks_connection_end(x->connection);
     lks_buf_free(last);
@@ -145,16 +149,14 @@ void lks_exchange_refuse(lks_exchange *x, const lks_api_error *error)
     lks_call_cancel(x->call);
     note_error(x->call, error);
     if (x->streaming) {
-        lks_buf_puts(&text, "data: ");
-        lks_api_error_write(&text, error);
-        lks_buf_puts(&text, "\n\n");
+        x->dialect->write_failure(x, error, &text);
         end_stream(x, &text);
         x->status = error->status;
         return;
     }
     if (error->status == 429 || error->status == 503)
         lks_buf_puts(&x->headers, "Retry-After: 1\r\n");
-    lks_api_error_write(&text, error);
+    x->dialect->write_error(x, error, &text);
     send_whole(x, error->status, "application/json", &text);
 }
 

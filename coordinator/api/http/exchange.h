@@ -10,6 +10,7 @@
 #include "coordinator/api/http/error.h"
 
 typedef struct lks_exchange lks_exchange;
+typedef struct lks_dialect lks_dialect;
 typedef void lks_exchange_step(lks_exchange *exchange);
 
 typedef struct {
@@ -21,13 +22,16 @@ typedef struct {
 
     /* Then this runs on the loop. NULL sends `text` as JSON. */
     lks_exchange_step *answer;
+
+    const lks_dialect *dialect; /* NULL for that of completions */
 } lks_route;
 
 struct lks_exchange {
     LIST_ENTRY(lks_exchange) link;
     lks_server *server;
-    const lks_route *route; /* NULL if there is none */
-    int api_key;            /* see lks_server_find_key */
+    const lks_route *route;     /* NULL if there is none */
+    const lks_dialect *dialect; /* of its path */
+    int api_key;                /* see lks_server_find_key */
 
     /* The loop's alone. All are NULL once the client has gone. */
     lks_http_connection *connection;
@@ -64,12 +68,12 @@ bool lks_exchange_reserve(lks_exchange *exchange, size_t bytes);
 void lks_exchange_reply(lks_exchange *exchange, const char *content_type);
 void lks_exchange_reply_json(lks_exchange *exchange);
 
-/* A stream of server-sent events. lks_exchange_send sends `text`, and empties it. */
+/* A stream of server-sent events. The last two send `text`, and empty it. */
 void lks_exchange_start(lks_exchange *exchange);
 void lks_exchange_send(lks_exchange *exchange);
 void lks_exchange_end(lks_exchange *exchange);
 
-/* Cancels the call, and answers with an error; in a stream, that is the last event. Does nothing
+/* Cancels the call, and answers with an error; in a stream, that ends it. Does nothing
  * if the exchange was answered. `code` may be NULL. */
 void lks_exchange_refuse(lks_exchange *exchange, const lks_api_error *error);
 void lks_exchange_fail(lks_exchange *exchange, int status, const char *code, const char *format,

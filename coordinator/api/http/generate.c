@@ -1,22 +1,31 @@
 /* The routes that generate: they run a completion, and send its reply as it comes. */
-#include "coordinator/api/http/completion.h"
+#include "coordinator/api/http/dialect.h"
+#include "coordinator/api/http/generation.h"
 #include "coordinator/api/http/routes.h"
 
 enum { WRITTEN_ON_LOOP = 16 << 10 /* bytes */ };
 
-static void free_completion(void *completion)
+static void free_generation(void *generation)
 {
-    lks_completion_free(completion);
+    lks_generation *g = generation;
+
+    lks_completion_free(g->completion);
+    lks_buf_free(&g->settings);
+    json_decref(g->tools);
+    free(g);
+}
+
+lks_generation *lks_generation_attach(lks_exchange *x)
+{
+    x->state = lks_alloc(1, sizeof(lks_generation));
+    x->free_state = free_generation;
+    return x->state;
 }
 
 static lks_status read_body(lks_exchange *x, bool chat, json_t *body, lks_error *err)
 {
-    lks_completion *c;
-
-    LKS_TRY(lks_completion_create(x->server, chat, x->api_key, body, &c, err));
-    x->state = c;
-    x->free_state = free_completion;
-    return LKS_OK;
+    return lks_completion_create(x->server, chat, x->api_key, body,
+                                 &lks_generation_attach(x)->completion, err);
 }
 
 lks_status lks_route_read_completion(lks_exchange *x, json_t *body, lks_error *err)
@@ -46,43 +55,35 @@ static void write_then(lks_exchange *x, size_t bytes, lks_exchange_step *write,
     }
 }
 
-static void write_whole(lks_exchange *x)
-{
-    lks_completion_write_whole(x->state, &x->text);
-}
-
-static void write_opening(lks_exchange *x)
-{
-    lks_completion_write_opening(x->state, &x->text);
-}
-
 /* Sends the events that have been written, and ends a stream that is complete. */
 static void send_events(lks_exchange *x)
 {
-    lks_completion *c = x->state;
+    const lks_completion *c = lks_exchange_completion(x);
 
-    if (c->complete && c->include_usage)
-        lks_completion_write_usage_event(c, &x->text);
-    if (c->complete)
+    if (c->complete) {
+        x->dialect->write_closing(x);
         lks_exchange_end(x);
-    else
-        lks_exchange_send(x);
+        return;
+    }
+    lks_exchange_send(x);
+    if (x->dialect->keeps_output)
+        lks_exchange_reserve(x, lks_completion_bytes(c));
 }
 
 static void send_opening(lks_exchange *x)
 {
-    lks_completion *c = x->state;
+    lks_completion *c = lks_exchange_completion(x);
 
     c->opening = LKS_OPENED;
     for (int32_t prompt = 0; prompt < (int32_t)c->requests.count; prompt++)
         for (int32_t choice = 0; choice < c->n; choice++)
-            lks_completion_write_news(c, prompt, choice, &x->text);
+            x->dialect->write_news(x, prompt, choice);
     send_events(x);
 }
 
 static void send_news(lks_exchange *x, const lks_delta *delta)
 {
-    lks_completion_write_news(x->state, delta->prompt, delta->choice, &x->text);
+    x->dialect->write_news(x, delta->prompt, delta->choice);
     send_events(x);
 }
 
@@ -99,23 +100,26 @@ static bool can_open(const lks_completion *c, const lks_delta *delta)
 /* Sends what it can, now that a delta has come while all of the reply is still held. */
 static void advance_held(lks_exchange *x, const lks_delta *delta)
 {
-    lks_completion *c = x->state;
+    lks_completion *c = lks_exchange_completion(x);
     const size_t bytes = lks_completion_bytes(c);
 
     if (!lks_exchange_reserve(x, bytes))
         return;
     if (!c->stream && c->complete) {
-        write_then(x, bytes, write_whole, lks_exchange_reply_json);
+        write_then(x, bytes, x->dialect->write_whole, lks_exchange_reply_json);
     } else if (c->stream && c->opening == LKS_UNOPENED && can_open(c, delta)) {
         c->opening = LKS_OPENING;
-        write_then(x, bytes, write_opening, send_opening);
+        if (x->dialect->write_opening)
+            write_then(x, bytes, x->dialect->write_opening, send_opening);
+        else
+            send_opening(x);
     }
 }
 
 static void on_delta(void *exchange, const lks_delta *delta)
 {
     lks_exchange *x = exchange;
-    lks_completion *c = x->state;
+    lks_completion *c = lks_exchange_completion(x);
     const size_t most = (size_t)x->server->options->max_unsent_bytes;
 
     lks_completion_gather(c, delta);
@@ -134,12 +138,12 @@ static void on_delta(void *exchange, const lks_delta *delta)
 
 void lks_route_generate(lks_exchange *x)
 {
-    lks_completion *c = x->state;
+    lks_completion *c = lks_exchange_completion(x);
+    const char *prefix = x->route->dialect ? x->route->id_prefix : c->chat ? "chatcmpl-" : "cmpl-";
     lks_error err;
 
     /* As in vLLM, the header wins over the field. */
-    lks_call_rename(x->call, c->chat ? "chatcmpl-" : "cmpl-",
-                    x->message->request_id ? NULL : c->request_id);
+    lks_call_rename(x->call, prefix, x->message->request_id ? NULL : c->request_id);
     if (!lks_exchange_reserve(x, lks_completion_bytes(c)))
         return;
 
@@ -152,7 +156,7 @@ void lks_route_generate(lks_exchange *x)
         lks_exchange_refuse(x,
                             &(lks_api_error){.status = rc == LKS_ESTATE ? 503 : 400, .cause = err});
     } else {
-        lks_completion_write_envelope(c, x->server, lks_call_id(x->call));
+        x->dialect->begin(x);
         if (c->stream)
             lks_exchange_start(x);
     }

@@ -84,6 +84,8 @@ static bool use_header(lks_http_message *m, const char *name, const char *value,
         m->expects_continue = !m->old_version && lists(value, "100-continue");
     } else if (strcasecmp(name, "Authorization") == 0) {
         m->authorization = value;
+    } else if (strcasecmp(name, "X-Api-Key") == 0) {
+        m->x_api_key = value;
     } else if (strcasecmp(name, "X-Request-Id") == 0) {
         m->request_id = value;
     } else if (strcasecmp(name, "Origin") == 0) {

@@ -18,6 +18,7 @@ typedef struct {
     /* Set once the head has been read. The headers are NULL if absent. */
     const char *method, *path; /* the path has no query, and is still percent-encoded */
     const char *authorization, *request_id, *origin, *requested_headers, *host, *user_agent;
+    const char *x_api_key;
     bool old_version; /* HTTP/1.0 */
     bool keep_alive, expects_continue, chunked;
 

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "coordinator/api/http/body.h"
+#include "coordinator/api/http/dialect.h"
 #include "coordinator/api/http/origin.h"
 #include "coordinator/api/http/routes.h"
 #include "coordinator/api/listener.h"
@@ -14,11 +15,11 @@ struct lks_http {
 };
 
 static const lks_route routes[] = {
-    {"POST /v1/completions", "cmpl-", lks_route_read_completion, lks_route_generate},
-    {"POST /v1/chat/completions", "chatcmpl-", lks_route_read_chat, lks_route_generate},
-    {"POST /invocations", "req-", lks_route_read_either, lks_route_generate},
-    {"POST /tokenize", "req-", lks_route_tokenize, NULL},
-    {"POST /detokenize", "req-", lks_route_detokenize, NULL},
+    {"POST /v1/completions", "cmpl-", lks_route_read_completion, .answer = lks_route_generate},
+    {"POST /v1/chat/completions", "chatcmpl-", lks_route_read_chat, .answer = lks_route_generate},
+    {"POST /invocations", "req-", lks_route_read_either, .answer = lks_route_generate},
+    {"POST /tokenize", "req-", .read = lks_route_tokenize},
+    {"POST /detokenize", "req-", .read = lks_route_detokenize},
     {"GET /tokenizer_info", "req-", .answer = lks_route_tokenizer_info},
     {"GET /v1/models", "req-", .answer = lks_route_models},
     {"GET /v1/models/*", "req-", .answer = lks_route_model},
@@ -60,6 +61,7 @@ static void *on_open(void *context, lks_http_connection *connection,
     x->connection = connection;
     x->message = message;
     x->route = route && takes_method(route, message->method) ? route : NULL;
+    x->dialect = route && route->dialect ? route->dialect : &lks_completions_dialect;
 
     const char *prefix = x->route && route->id_prefix ? route->id_prefix : "req-";
 
@@ -78,12 +80,26 @@ static void *on_open(void *context, lks_http_connection *connection,
     return x;
 }
 
+/* Some of Anthropic's clients send both headers, with the key in either. */
+static int find_key(const lks_exchange *x)
+{
+    const char *bearer = x->message->authorization, *bare = x->message->x_api_key;
+    const int key = lks_server_find_key(x->server, bearer, bearer ? strlen(bearer) : 0);
+
+    if (key >= 0 || !bare || !x->dialect->takes_x_api_key)
+        return key;
+    return lks_server_find_bare_key(x->server, bare, strlen(bare));
+}
+
 static void refuse_key(lks_exchange *x)
 {
+    const bool bare = x->dialect->takes_x_api_key;
+
     lks_buf_puts(&x->headers, "WWW-Authenticate: Bearer\r\n");
-    lks_exchange_fail(x, 401, "invalid_api_key",
-                      "the API key is %s: send the header Authorization: Bearer KEY",
-                      x->message->authorization ? "wrong" : "missing");
+    lks_exchange_fail(
+        x, 401, "invalid_api_key", "the API key is %s: send the header %sAuthorization: Bearer KEY",
+        x->message->authorization || (bare && x->message->x_api_key) ? "wrong" : "missing",
+        bare ? "X-Api-Key: KEY or " : "");
 }
 
 static void refuse_route(lks_exchange *x)
@@ -140,10 +156,9 @@ static bool refuse_web_page(const lks_http *http, lks_exchange *x)
 static void on_head(void *context, void *exchange)
 {
     lks_exchange *x = exchange;
-    const char *key = x->message->authorization;
     lks_error err;
 
-    x->api_key = lks_server_find_key(x->server, key, key ? strlen(key) : 0);
+    x->api_key = find_key(x);
     if (refuse_web_page(context, x))
         return;
     if (!x->route) {
