@@ -1,4 +1,5 @@
-add_library(lks_base STATIC buf.c dtype.c error.c log.c log_queue.c mem.c module.c progress.c spelling.c thread.c)
+add_library(lks_base STATIC buf.c dtype.c error.c log.c log_queue.c mem.c module.c progress.c
+            sampler_params.c spelling.c thread.c)
 target_link_libraries(lks_base PUBLIC m ${CMAKE_DL_LIBS} Threads::Threads)
 
 # A library of its own, so that an edit elsewhere relinks only the programs that name their build.

@@ -195,10 +195,10 @@ static call_fn *plan_sample(bench *b, int rows, int top_k)
                             .prompt_length = 1,
                             .max_length = PAGE_SIZE,
                             .seed_low = (uint32_t)i,
-                            .temperature = 1,
-                            .top_p = 0.9f,
-                            .top_k = top_k,
-                            .repetition_penalty = 1,
+                            .params.temperature = 1,
+                            .params.top_p = 0.9f,
+                            .params.top_k = top_k,
+                            .params.repetition_penalty = 1,
                             .n_top = -1};
         logit_rows[i] = (lks_logit_row){.seq = i, .position = 1};
     }

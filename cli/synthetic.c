@@ -7,7 +7,7 @@ lks_request lks_synthetic_request(int32_t vocab, uint64_t text, int32_t length, 
     lks_request request = {.sampling = lks_sampling_defaults(), .n = 1, .has_seed = true};
 
     request.sampling.max_tokens = max_tokens;
-    request.sampling.temperature = 0;
+    request.sampling.params.temperature = 0;
     request.sampling.ignore_eos = true;
     for (int32_t i = 0; i < length; i++)
         LKS_PUSH(&request.prompt,

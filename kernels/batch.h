@@ -13,6 +13,7 @@
 
 #include "base/bounds.h"
 #include "base/macros.h"
+#include "base/sampler_params.h"
 
 typedef enum {
     LKS_RUNNING = 0,
@@ -30,11 +31,7 @@ typedef struct {
     int32_t min_length; /* below this, the first n_masked of stop_ids cannot be sampled */
     int32_t max_length; /* at most max_len */
     uint32_t seed_low, seed_high, choice;
-    float temperature; /* below 1e-5: greedy */
-    float top_p;       /* 1: off; 0 keeps the best token */
-    float min_p;       /* 0: off */
-    int32_t top_k;     /* 0: off */
-    float repetition_penalty, frequency_penalty, presence_penalty;
+    lks_sampler_params params;
     int32_t n_top;        /* alternatives to report for a sampled token; -1: no rank either */
     int32_t n_prompt_top; /* the same for a scored token */
     int32_t processed; /* 1: sampled tokens' log-probabilities are processed ones; see sample.h */

@@ -51,9 +51,11 @@ typedef struct {
     int rows, n_top;
     bool processed;
     int history; /* the width of the state's token table, which a row needs for penalties */
-    const int32_t *scored, *positions, *prompt_lengths, *choices, *top_k;
+    const int32_t *scored, *positions, *prompt_lengths, *choices;
     const int64_t *seeds;
-    const float *temperature, *top_p, *min_p, *repetition, *frequency, *presence;
+#define LKS_COLUMN(type, name, ...) const type *name;
+    LKS_SAMPLER_FIELDS(LKS_COLUMN)
+#undef LKS_COLUMN
     lks_seq *seqs;
     lks_logit_row *logit_rows;
 } lks_pack_rows_args;
@@ -142,23 +144,10 @@ LKS_ANY_DEVICE int32_t lks_kv_length(const lks_kv_lengths_args *a, int b)
     return has_rows && has_pages && fits && kv_len <= LKS_MAX_CONTEXT ? (int32_t)kv_len : 0;
 }
 
-LKS_ANY_DEVICE bool lks_is_within(float x, float low, float high)
-{
-    return x >= low && x <= high;
-}
-
 LKS_ANY_DEVICE bool lks_can_sample(const lks_seq *seq, int history)
 {
-    const float most = 0x1p127f;
-    const bool penalises =
-        seq->repetition_penalty != 1 || seq->frequency_penalty != 0 || seq->presence_penalty != 0;
-
-    return seq->length >= 0 && seq->prompt_length >= 0 && (!penalises || seq->length <= history) &&
-           lks_is_within(seq->temperature, 0, most) && lks_is_within(seq->top_p, 0, 1) &&
-           lks_is_within(seq->min_p, 0, 1) &&
-           lks_is_within(seq->repetition_penalty, 0x1p-126f, most) &&
-           lks_is_within(seq->frequency_penalty, -most, most) &&
-           lks_is_within(seq->presence_penalty, -most, most);
+    return seq->length >= 0 && seq->prompt_length >= 0 && lks_sampler_can_run(&seq->params) &&
+           (!lks_sampler_penalises(&seq->params) || seq->length <= history);
 }
 
 /* Sets the fields that the sampler reads. */
@@ -174,13 +163,9 @@ LKS_ANY_DEVICE void lks_pack_row(const lks_pack_rows_args *a, int r)
     seq->seed_low = (uint32_t)seed;
     seq->seed_high = (uint32_t)(seed >> 32);
     seq->choice = a->choices ? (uint32_t)a->choices[r] : 0;
-    seq->temperature = a->temperature ? a->temperature[r] : 1;
-    seq->top_p = a->top_p ? a->top_p[r] : 1;
-    seq->min_p = a->min_p ? a->min_p[r] : 0;
-    seq->top_k = a->top_k && a->top_k[r] > 0 ? a->top_k[r] : 0;
-    seq->repetition_penalty = a->repetition ? a->repetition[r] : 1;
-    seq->frequency_penalty = a->frequency ? a->frequency[r] : 0;
-    seq->presence_penalty = a->presence ? a->presence[r] : 0;
+#define LKS_PACK(type, name, neutral, ...) seq->params.name = a->name ? a->name[r] : (neutral);
+    LKS_SAMPLER_FIELDS(LKS_PACK)
+#undef LKS_PACK
     seq->n_top = seq->n_prompt_top = a->n_top > 0 ? a->n_top : -1;
     seq->processed = a->processed;
 

@@ -309,7 +309,7 @@ static lks_status read_model(const json_t *root, lks_config *c, lks_error *err)
 lks_status lks_config_load_with(const char *dir, const char *overrides, lks_config *out,
                                 lks_error *err)
 {
-    *out = (lks_config){.sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
+    *out = (lks_config){.sampling.params = LKS_SAMPLER_DEFAULTS};
     if (!lks_file_exists(dir, "config.json"))
         return lks_fail(err, LKS_ENOTFOUND,
                         "%s has no config.json; a model is a folder as transformers saves it", dir);

@@ -10,6 +10,7 @@
 #include "base/bounds.h"
 #include "base/dtype.h"
 #include "base/error.h"
+#include "base/sampler_params.h"
 #include "model/layer.h"
 
 enum {
@@ -64,14 +65,9 @@ typedef struct {
 
 /* From generation_config.json. What it omits has the value that changes nothing. */
 typedef struct {
-    float temperature;                         /* 1 */
-    float top_p;                               /* 1 */
-    float min_p;                               /* 0 */
-    float repetition_penalty;                  /* 1 */
-    int top_k;                                 /* 0 */
-    float presence_penalty, frequency_penalty; /* 0 */
-    int max_tokens;                            /* 0 for none; it lowers a request's default */
-    bool max_tokens_is_limit;                  /* it lowers what a request asks for, too */
+    lks_sampler_params params;
+    int max_tokens;           /* 0 for none; it lowers a request's default */
+    bool max_tokens_is_limit; /* it lowers what a request asks for, too */
     bool keep_special_tokens;
 } lks_generation_config;
 

@@ -1,5 +1,6 @@
 #include "model/generation.h"
 
+#include <float.h>
 #include <math.h>
 #include <string.h>
 
@@ -21,16 +22,11 @@ typedef struct {
     {                                                                                              \
         key, true, NAN                                                                             \
     }
+#define SAMPLER(type, name, ...) APPLIED(#name),
 
 static const field fields[] = {
+    LKS_SAMPLER_FIELDS(SAMPLER) /* temperature, top_p and the rest */
     APPLIED("do_sample"),
-    APPLIED("temperature"),
-    APPLIED("top_p"),
-    APPLIED("top_k"),
-    APPLIED("min_p"),
-    APPLIED("repetition_penalty"),
-    APPLIED("presence_penalty"),
-    APPLIED("frequency_penalty"),
     APPLIED("max_new_tokens"),
     APPLIED("skip_special_tokens"),
     APPLIED("suppress_tokens"),
@@ -124,34 +120,35 @@ static void name_left_out(json_t *root, const char *origin)
     lks_buf_free(&names);
 }
 
+static lks_status read_param(const json_t *root, const lks_sampler_field *f,
+                             lks_sampler_params *params, lks_error *err)
+{
+    double number = lks_sampler_get(params, f);
+
+    if (f->is_integer) {
+        int integer = (int)number;
+
+        LKS_TRY(lks_setting_int(root, f->name, (int)f->low, (int)fmin(f->high, INT32_MAX), &integer,
+                                err));
+        number = LKS_MAX(integer, 0);
+    } else {
+        LKS_TRY(lks_setting_number(root, f->name, f->low, fmin(f->high, FLT_MAX), &number, err));
+    }
+    lks_sampler_set(params, f, number);
+    return LKS_OK;
+}
+
 static lks_status read_defaults(const json_t *root, lks_generation_config *s, lks_error *err)
 {
-    const struct {
-        const char *key;
-        double low, high;
-        float *value;
-    } numbers[] = {
-        {"temperature", 0, 1e6, &s->temperature},
-        {"top_p", 0, 1, &s->top_p},
-        {"min_p", 0, 1, &s->min_p},
-        {"repetition_penalty", 1e-6, 1e6, &s->repetition_penalty},
-        {"presence_penalty", -2, 2, &s->presence_penalty},
-        {"frequency_penalty", -2, 2, &s->frequency_penalty},
-    };
     bool samples = true, skips_special = true;
 
-    for (size_t i = 0; i < LKS_COUNT(numbers); i++) {
-        double x = *numbers[i].value;
-
-        LKS_TRY(lks_setting_number(root, numbers[i].key, numbers[i].low, numbers[i].high, &x, err));
-        *numbers[i].value = (float)x;
+    LKS_EACH_SAMPLER_FIELD (f) {
+        LKS_TRY(read_param(root, f, &s->params, err));
     }
-    LKS_TRY(lks_setting_int(root, "top_k", -1, INT32_MAX, &s->top_k, err));
     LKS_TRY(lks_setting_int(root, "max_new_tokens", 1, INT32_MAX, &s->max_tokens, err));
     LKS_TRY(lks_setting_bool(root, "do_sample", &samples, err));
     LKS_TRY(lks_setting_bool(root, "skip_special_tokens", &skips_special, err));
-    s->top_k = LKS_MAX(s->top_k, 0);
-    s->temperature = samples ? s->temperature : 0;
+    s->params.temperature = samples ? s->params.temperature : 0;
     s->keep_special_tokens = !skips_special;
     return LKS_OK;
 }
@@ -303,9 +300,10 @@ void lks_generation_describe(const lks_config *config, lks_buf *facts)
 {
     const lks_generation_config *s = &config->sampling;
 
-    lks_buf_printf(facts, "sampling %a %a %a %d, penalties %a %a %a, output %d %d %d\n",
-                   s->temperature, s->top_p, s->min_p, s->top_k, s->repetition_penalty,
-                   s->presence_penalty, s->frequency_penalty, s->max_tokens, s->max_tokens_is_limit,
+    LKS_EACH_SAMPLER_FIELD (f) {
+        lks_buf_printf(facts, "%s %a\n", f->name, lks_sampler_get(&s->params, f));
+    }
+    lks_buf_printf(facts, "output %d %d %d\n", s->max_tokens, s->max_tokens_is_limit,
                    s->keep_special_tokens);
     for (int i = 0; i < config->n_suppressed; i++)
         lks_buf_printf(facts, "never %d\n", config->suppressed_ids[i]);
@@ -318,24 +316,25 @@ void lks_generation_log(const lks_config *config)
     const lks_generation_config *s = &config->sampling;
     const struct {
         const char *name;
-        double value, neutral;
+        int count;
     } others[] = {
-        {"top_p", s->top_p, 1},
-        {"top_k", s->top_k, 0},
-        {"min_p", s->min_p, 0},
-        {"repetition_penalty", s->repetition_penalty, 1},
-        {"presence_penalty", s->presence_penalty, 0},
-        {"frequency_penalty", s->frequency_penalty, 0},
-        {s->max_tokens_is_limit ? "max_tokens never above" : "max_tokens up to", s->max_tokens, 0},
-        {"suppressed tokens", config->n_suppressed, 0},
-        {"tokens that cannot come first", config->n_first_suppressed, 0},
+        {s->max_tokens_is_limit ? "max_tokens never above" : "max_tokens up to", s->max_tokens},
+        {"suppressed tokens", config->n_suppressed},
+        {"tokens that cannot come first", config->n_first_suppressed},
     };
     lks_buf text = {0};
 
-    lks_buf_printf(&text, "temperature %g%s", s->temperature, s->temperature ? "" : " (greedy)");
+    lks_buf_printf(&text, "temperature %g%s", s->params.temperature,
+                   s->params.temperature ? "" : " (greedy)");
+    LKS_EACH_SAMPLER_FIELD (f) {
+        const double value = lks_sampler_get(&s->params, f);
+
+        if (value != f->neutral && f->offset != offsetof(lks_sampler_params, temperature))
+            lks_buf_printf(&text, ", %s %g", f->name, value);
+    }
     for (size_t i = 0; i < LKS_COUNT(others); i++) {
-        if (others[i].value != others[i].neutral)
-            lks_buf_printf(&text, ", %s %g", others[i].name, others[i].value);
+        if (others[i].count > 0)
+            lks_buf_printf(&text, ", %s %d", others[i].name, others[i].count);
     }
     lks_info("sampling defaults: %s%s", text.data,
              s->keep_special_tokens ? ", skip_special_tokens false" : "");

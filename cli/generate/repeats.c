@@ -14,7 +14,8 @@ uint64_t lks_repeats_add(lks_repeats *repeats, const lks_request *request, uint6
 {
     const lks_sampling *sampling = &request->sampling;
 
-    if (sampling->temperature == 0 || sampling->top_k == 1 || sampling->max_tokens == 0)
+    if (sampling->params.temperature == 0 || sampling->params.top_k == 1 ||
+        sampling->max_tokens == 0)
         return 0;
     if (!repeats->seen)
         repeats->seen = lks_alloc(REMEMBERED, sizeof *repeats->seen);

@@ -6,6 +6,10 @@
 
 #include "base/half.h"
 
+/* Stored hashes have a word for each of the sampler's first fields. A later field counts only when
+ * it is not at its default, so that adding one leaves them valid. */
+enum { FIXED_FIELDS = 7 };
+
 static uint64_t hash_pair(int32_t token, float value)
 {
     const uint32_t pair[] = {(uint32_t)token, lks_float_bits(value)};
@@ -43,18 +47,17 @@ static uint64_t hash_stops(const lks_request *request)
     return hash;
 }
 
+static uint64_t word_of(const lks_sampler_params *params, const lks_sampler_field *field)
+{
+    const double value = lks_sampler_get(params, field);
+
+    return field->is_integer ? (uint64_t)value : lks_float_bits((float)value);
+}
+
 lks_settings_hash lks_hash_settings(const lks_request *request)
 {
     const lks_sampling *s = &request->sampling;
-    const uint64_t words[] = {
-        (uint64_t)s->min_tokens,
-        lks_float_bits(s->temperature),
-        lks_float_bits(s->top_p),
-        (uint64_t)LKS_MAX(s->top_k, 0),
-        lks_float_bits(s->min_p),
-        lks_float_bits(s->repetition_penalty),
-        lks_float_bits(s->frequency_penalty),
-        lks_float_bits(s->presence_penalty),
+    const uint64_t others[] = {
         hash_biases(s),
         hash_stops(request),
         hash_stop_ids(s),
@@ -66,8 +69,22 @@ lks_settings_hash lks_hash_settings(const lks_request *request)
         (uint64_t)s->prompt_logprobs,
         s->processed_logprobs,
     };
+    uint64_t words[1 + LKS_COUNT(others) + 2 * (size_t)LKS_N_SAMPLER_FIELDS];
+    size_t n = 0;
     lks_settings_hash hash;
 
-    snprintf(hash.hex, sizeof hash.hex, "%016" PRIx64, XXH3_64bits(words, sizeof words));
+    words[n++] = (uint64_t)s->min_tokens;
+    for (size_t i = 0; i < LKS_N_SAMPLER_FIELDS; i++) {
+        const lks_sampler_field *field = &lks_sampler_fields[i];
+
+        if (i >= FIXED_FIELDS && lks_sampler_get(&s->params, field) == field->neutral)
+            continue;
+        if (i >= FIXED_FIELDS)
+            words[n++] = i;
+        words[n++] = word_of(&s->params, field);
+    }
+    for (size_t i = 0; i < LKS_COUNT(others); i++)
+        words[n++] = others[i];
+    snprintf(hash.hex, sizeof hash.hex, "%016" PRIx64, XXH3_64bits(words, n * sizeof *words));
     return hash;
 }

@@ -69,12 +69,12 @@ static lks_request make_request(int i, int32_t vocab, int32_t context, int32_t m
         request.prompt.items[at] = shared.prompt.items[at];
     lks_request_free(&shared);
     s->seed = UINT64_C(0x0123456789abcdef) * (uint64_t)(i + 1);
-    s->temperature = recipes[i].temperature;
-    s->top_p = recipes[i].top_p > 0 ? recipes[i].top_p : 1;
-    s->min_p = recipes[i].min_p;
-    s->top_k = recipes[i].top_k;
-    s->repetition_penalty = recipes[i].unrepeated ? 1e3f : 1 + recipes[i].penalty / 2;
-    s->frequency_penalty = s->presence_penalty = recipes[i].penalty;
+    s->params.temperature = recipes[i].temperature;
+    s->params.top_p = recipes[i].top_p > 0 ? recipes[i].top_p : 1;
+    s->params.min_p = recipes[i].min_p;
+    s->params.top_k = recipes[i].top_k;
+    s->params.repetition_penalty = recipes[i].unrepeated ? 1e3f : 1 + recipes[i].penalty / 2;
+    s->params.frequency_penalty = s->params.presence_penalty = recipes[i].penalty;
     s->logprobs = recipes[i].logprobs;
     s->prompt_logprobs = recipes[i].scores_prompt ? s->logprobs : -1;
     s->processed_logprobs = recipes[i].processed;

@@ -140,7 +140,7 @@ static lks_request other_request(const lks_trial *t, int i, int32_t length, int3
     lks_request request = lks_synthetic_request(t->runtime->capacity.vocab,
                                                 CROWD_TEXTS + (uint64_t)i, length, max_tokens);
 
-    request.sampling.temperature = (float)(i % 2);
+    request.sampling.params.temperature = (float)(i % 2);
     return request;
 }
 

@@ -40,13 +40,7 @@ void lks_message_admit(lks_message *m, const lks_sequence *seq)
     admit.max_length = (uint32_t)seq->max_length;
     admit.seed = s->seed;
     admit.choice = s->choice;
-    admit.temperature = s->temperature;
-    admit.top_p = s->top_p;
-    admit.min_p = s->min_p;
-    admit.top_k = s->top_k > 0 && s->top_k < config->vocab ? (uint32_t)s->top_k : 0;
-    admit.repetition_penalty = s->repetition_penalty;
-    admit.frequency_penalty = s->frequency_penalty;
-    admit.presence_penalty = s->presence_penalty;
+    admit.params = (ProtobufCBinaryData){sizeof s->params, (uint8_t *)&s->params};
     admit.n_top = LKS_MIN(s->logprobs, config->vocab);
     admit.n_prompt_top = LKS_MIN(s->prompt_logprobs, config->vocab);
     admit.processed = s->processed_logprobs;

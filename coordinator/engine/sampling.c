@@ -8,47 +8,22 @@
 
 lks_sampling lks_sampling_defaults(void)
 {
-    return (lks_sampling){.max_tokens = 16,
-                          .temperature = 1,
-                          .top_p = 1,
-                          .repetition_penalty = 1,
-                          .logprobs = -1,
-                          .prompt_logprobs = -1};
+    return (lks_sampling){
+        .max_tokens = 16, .params = LKS_SAMPLER_DEFAULTS, .logprobs = -1, .prompt_logprobs = -1};
+}
+
+static lks_status check_alternatives(const char *name, int32_t count, lks_error *err)
+{
+    return count == -1 ? LKS_OK : lks_check_number(name, count, 0, LKS_MAX_TOP_LOGPROBS, err);
 }
 
 static lks_status check_numbers(const lks_sampling *s, lks_error *err)
 {
-    const struct {
-        const char *name;
-        double value, low, high;
-    } fields[] = {
-        {"max_tokens", s->max_tokens, 0, INFINITY},
-        {"min_tokens", s->min_tokens, 0, INFINITY},
-        {"temperature", s->temperature, 0, INFINITY},
-        {"top_p", s->top_p, 0, 1},
-        {"min_p", s->min_p, 0, 1},
-        {"top_k", s->top_k, -1, INFINITY},
-        {"repetition_penalty", s->repetition_penalty, 1e-6f, 1e6f}, /* so no logit overflows */
-        {"frequency_penalty", s->frequency_penalty, -2, 2},
-        {"presence_penalty", s->presence_penalty, -2, 2},
-        {"logprobs", s->logprobs == -1 ? 0 : s->logprobs, 0, LKS_MAX_TOP_LOGPROBS},
-        {"prompt_logprobs", s->prompt_logprobs == -1 ? 0 : s->prompt_logprobs, 0,
-         LKS_MAX_TOP_LOGPROBS},
-    };
-
-    for (size_t i = 0; i < LKS_COUNT(fields); i++) {
-        const double value = fields[i].value, low = fields[i].low, high = fields[i].high;
-        const char *name = fields[i].name;
-
-        if (!isfinite(value))
-            return lks_fail_field(err, name, LKS_EINVAL, "%s must be a finite number", name);
-        if (value < low && isinf(high))
-            return lks_fail_field(err, name, LKS_EINVAL, "%s must be at least %g, not %.7g", name,
-                                  low, value);
-        if (value < low || value > high)
-            return lks_fail_field(err, name, LKS_EINVAL, "%s must be from %g to %g, not %.7g", name,
-                                  low, high, value);
-    }
+    LKS_TRY(lks_check_number("max_tokens", s->max_tokens, 0, INFINITY, err));
+    LKS_TRY(lks_check_number("min_tokens", s->min_tokens, 0, INFINITY, err));
+    LKS_TRY(lks_sampler_check(&s->params, err));
+    LKS_TRY(check_alternatives("logprobs", s->logprobs, err));
+    LKS_TRY(check_alternatives("prompt_logprobs", s->prompt_logprobs, err));
     if (s->min_tokens > s->max_tokens)
         return lks_fail_field(err, "min_tokens", LKS_EINVAL,
                               "min_tokens (%d) must not exceed max_tokens (%d)", s->min_tokens,

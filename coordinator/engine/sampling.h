@@ -7,6 +7,7 @@
 #include <stdint.h>
 
 #include "base/error.h"
+#include "base/sampler_params.h"
 #include "coordinator/engine/cache/salt.h"
 #include "coordinator/engine/config.h"
 
@@ -23,11 +24,7 @@ typedef struct {
 typedef struct {
     int32_t max_tokens; /* 0 samples nothing, and only computes or scores the prompt */
     int32_t min_tokens;
-    float temperature; /* below 1e-5: greedy */
-    float top_p;       /* 1: off; 0 keeps the best token */
-    float min_p;       /* 0: off */
-    int32_t top_k;     /* 0 or -1: off */
-    float repetition_penalty, frequency_penalty, presence_penalty;
+    lks_sampler_params params;
     uint64_t seed;
     uint32_t choice;         /* with the seed, it keys the noise */
     int32_t logprobs;        /* alternatives for each sampled token; -1: none, and no rank */

@@ -14,7 +14,7 @@
 
 typedef enum {
     COUNT,
-    TOP_K,
+    SAMPLER_COUNT,
     CHOICES,
     ALTERNATIVES,
     TRUNCATION,
@@ -45,17 +45,14 @@ typedef struct {
     {                                                                                              \
         {#name, value, help}, kind, offsetof(lks_request, sampling.name)                           \
     }
+#define KIND_OF(type) _Generic((type)0, float : NUMBER, int32_t : SAMPLER_COUNT)
+#define SAMPLER(type, name, neutral, low, high, value, help)                                       \
+    {{#name, value, help}, KIND_OF(type), offsetof(lks_request, sampling.params.name)},
 
 static const field fields[] = {
     SAMPLING(max_tokens, COUNT, "N", "most tokens to generate (default 256)"),
     SAMPLING(min_tokens, COUNT, "N", "tokens before anything may stop the output"),
-    SAMPLING(temperature, NUMBER, "T", "0 is greedy (default: the model's, else 1)"),
-    SAMPLING(top_p, NUMBER, "P", "keep the best tokens up to this probability"),
-    SAMPLING(top_k, TOP_K, "K", "keep the K best tokens; 0 keeps all"),
-    SAMPLING(min_p, NUMBER, "P", "drop tokens below P times the best probability"),
-    SAMPLING(repetition_penalty, NUMBER, "R", "above 1 discourages tokens seen before"),
-    SAMPLING(frequency_penalty, NUMBER, "F", "taken off a logit for each use in the output"),
-    SAMPLING(presence_penalty, NUMBER, "F", "taken off a logit once used in the output"),
+    LKS_SAMPLER_FIELDS(SAMPLER) /* temperature, top_p and the rest */
     SAMPLING(logit_bias, BIASES, "JSON", "added to logits, as in '{\"13\": -100}'"),
     SAMPLING(seed, SEED, "N", "seed for sampling (default: random, and reported)"),
     OWN(n, CHOICES, "N", "choices for each prompt"),
@@ -222,12 +219,13 @@ static lks_status read_salt(lks_salt *salt, const json_t *value, lks_error *err)
 /* The upper limits are checked once the request is complete, but a message must have them here. */
 static lks_status read_count(const field *f, const json_t *value, int32_t *out, lks_error *err)
 {
-    const bool minus_one = f->kind == TOP_K || f->kind == TRUNCATION;
+    const int least = f->kind == SAMPLER_COUNT ? (int)lks_sampler_find(f->flag.name)->low
+                      : f->kind == TRUNCATION  ? -1
+                                               : 0;
     int64_t count;
     char wanted[64];
 
-    if (lks_as_integer(value, minus_one ? -1 : 0, INT32_MAX, &count) &&
-        (count != 0 || f->kind != TRUNCATION)) {
+    if (lks_as_integer(value, least, INT32_MAX, &count) && (count != 0 || f->kind != TRUNCATION)) {
         *out = (int32_t)count;
         return LKS_OK;
     }
@@ -235,11 +233,12 @@ static lks_status read_count(const field *f, const json_t *value, int32_t *out, 
         snprintf(wanted, sizeof wanted, "an integer from 1 to %d", LKS_MAX_CHOICES);
     else if (f->kind == ALTERNATIVES)
         snprintf(wanted, sizeof wanted, "an integer from 0 to %d", LKS_MAX_TOP_LOGPROBS);
+    else if (f->kind == SAMPLER_COUNT)
+        snprintf(wanted, sizeof wanted, "an integer from %d to 2^31 - 1", least);
     else
         snprintf(wanted, sizeof wanted, "an integer from %s",
-                 f->kind == TOP_K        ? "-1 to 2^31 - 1"
-                 : f->kind == TRUNCATION ? "1 to the context's length, or -1"
-                                         : "0 to the context's length");
+                 f->kind == TRUNCATION ? "1 to the context's length, or -1"
+                                       : "0 to the context's length");
     return lks_wrong_value(f->flag.name, wanted, value, err);
 }
 
@@ -261,7 +260,7 @@ static lks_status read_field(lks_request *request, const field *f, json_t *value
 
     switch (f->kind) {
     case COUNT:
-    case TOP_K:
+    case SAMPLER_COUNT:
     case CHOICES:
     case ALTERNATIVES:
     case TRUNCATION:
@@ -318,14 +317,8 @@ void lks_request_init(lks_request *request, const lks_model_files *model)
                              .add_generation_prompt = true,
                              .tokenizer = model->tokenizer};
     request->sampling.max_tokens = -1;
-    request->sampling.temperature = given->temperature;
-    request->sampling.top_p = given->top_p;
-    request->sampling.top_k = given->top_k;
-    request->sampling.min_p = given->min_p;
+    request->sampling.params = given->params;
     request->sampling.processed_logprobs = model->processed_logprobs;
-    request->sampling.repetition_penalty = given->repetition_penalty;
-    request->sampling.presence_penalty = given->presence_penalty;
-    request->sampling.frequency_penalty = given->frequency_penalty;
 }
 
 lks_status lks_request_read(lks_request *request, json_t *object, const char *const *others,

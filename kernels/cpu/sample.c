@@ -44,7 +44,7 @@ static void penalise(const row *r)
     const lks_seq *seq = r->seq;
     int32_t *marks = r->spare;
 
-    if (seq->repetition_penalty == 1 && seq->frequency_penalty == 0 && seq->presence_penalty == 0)
+    if (!lks_sampler_penalises(&seq->params))
         return;
     memset(marks, 0, (size_t)r->vocab * sizeof *marks);
     for (int i = 0; i < r->position; i++) {
@@ -61,9 +61,9 @@ static void penalise(const row *r)
         const int count = marks[v] / IN_OUTPUT;
         float z = r->z[v];
 
-        z = z > 0 ? z / seq->repetition_penalty : z * seq->repetition_penalty;
+        z = z > 0 ? z / seq->params.repetition_penalty : z * seq->params.repetition_penalty;
         if (count > 0)
-            z = z - seq->frequency_penalty * (float)count - seq->presence_penalty;
+            z = z - seq->params.frequency_penalty * (float)count - seq->params.presence_penalty;
         r->z[v] = z;
         marks[v] = 0;
     }
@@ -143,7 +143,7 @@ static void drop_below(const row *r, uint64_t least_key)
 /* Step 6. */
 static void apply_min_p(const row *r, float best)
 {
-    const float least = logf(r->seq->min_p);
+    const float least = logf(r->seq->params.min_p);
 
     for (int v = 0; v < r->vocab; v++) {
         if (r->z[v] - best < least)
@@ -161,8 +161,8 @@ static void apply_top_k(const row *r)
         c[n] = (candidate){order_key(r->z[v], v), 1};
         n += r->z[v] > -INFINITY;
     }
-    if (n > r->seq->top_k)
-        drop_below(r, key_at_weight(c, n, (uint64_t)r->seq->top_k) >> 32 << 32);
+    if (n > r->seq->params.top_k)
+        drop_below(r, key_at_weight(c, n, (uint64_t)r->seq->params.top_k) >> 32 << 32);
 }
 
 static uint64_t mass_of(float below_best)
@@ -184,7 +184,7 @@ static void apply_top_p(const row *r, float best)
         total += c[n++].weight;
     }
 
-    const uint64_t need = (uint64_t)ceil((double)r->seq->top_p * (double)total);
+    const uint64_t need = (uint64_t)ceil((double)r->seq->params.top_p * (double)total);
     drop_below(r, key_at_weight(c, n, LKS_MAX(need, 1)));
 }
 
@@ -228,7 +228,7 @@ static int draw(const row *r, int likeliest)
 
 static bool is_greedy(const lks_seq *seq)
 {
-    return seq->temperature < GREEDY_BELOW;
+    return seq->params.temperature < GREEDY_BELOW;
 }
 
 /* Steps 1 to 5: turns z into y, and returns its maximum. */
@@ -236,7 +236,7 @@ static float process(const row *r)
 {
     adjust(r);
     if (!is_greedy(r->seq))
-        r->simd->divide(r->z, r->padded, r->seq->temperature);
+        r->simd->divide(r->z, r->padded, r->seq->params.temperature);
     return r->simd->largest(r->z, r->padded);
 }
 
@@ -274,11 +274,11 @@ static int choose(const row *r, float best)
         write_certain(r->probs, r->vocab, likeliest);
         return r->given >= 0 ? r->given : likeliest;
     }
-    if (seq->min_p > 0)
+    if (seq->params.min_p > 0)
         apply_min_p(r, best);
-    if (seq->top_k > 0 && seq->top_k < r->vocab)
+    if (seq->params.top_k > 0 && seq->params.top_k < r->vocab)
         apply_top_k(r);
-    if (seq->top_p < 1)
+    if (seq->params.top_p < 1)
         apply_top_p(r, best);
     if (r->probs)
         write_probs(r, best);

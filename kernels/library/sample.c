@@ -90,9 +90,9 @@ static void launch(lks_device *dev, const lockstep_sample_args *a, const layout 
         .temperature = a->temperature,
         .top_p = a->top_p,
         .min_p = a->min_p,
-        .repetition = a->repetition_penalty,
-        .frequency = a->frequency_penalty,
-        .presence = a->presence_penalty,
+        .repetition_penalty = a->repetition_penalty,
+        .frequency_penalty = a->frequency_penalty,
+        .presence_penalty = a->presence_penalty,
         .seqs = a->workspace,
         .logit_rows = (lks_logit_row *)(workspace + l->logit_rows),
     };

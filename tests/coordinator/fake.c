@@ -151,9 +151,13 @@ static uint64_t *entry_at(const fake_device *device, which_model model, const fa
 static void admit(fake_device *device, const Lks__Wire__Admit *a)
 {
     fake_slot *slot = slot_at(device, a->slot);
-    const float floats[] = {
-        a->temperature,       a->top_p,           a->min_p, a->repetition_penalty,
-        a->frequency_penalty, a->presence_penalty};
+    lks_sampler_params p;
+
+    assert_int_equal(a->params.len, sizeof p);
+    memcpy(&p, a->params.data, sizeof p);
+
+    const float floats[] = {p.temperature,       p.top_p,           p.min_p, p.repetition_penalty,
+                            p.frequency_penalty, p.presence_penalty};
 
     assert_in_range(a->max_length, a->n_tokens, device->config.max_model_len);
     assert_in_range(a->n_stop_ids, a->n_stop, LKS_MAX_STOP_IDS);
@@ -169,7 +173,7 @@ static void admit(fake_device *device, const Lks__Wire__Admit *a)
                           .n_masked = (int32_t)a->n_stop_ids};
     for (size_t i = 0; i < a->n_stop_ids; i++)
         slot->seq.stop_ids[i] = a->stop_ids[i];
-    slot->key = mix(mix(mix(a->seed, a->choice), a->top_k), a->prompt_length);
+    slot->key = mix(mix(mix(a->seed, a->choice), (uint64_t)LKS_MAX(p.top_k, 0)), a->prompt_length);
     slot->key = hash_floats(slot->key, floats, LKS_COUNT(floats));
     for (size_t i = 0; i < a->n_bias_tokens; i++)
         slot->key = hash_floats(mix(slot->key, (uint64_t)a->bias_tokens[i]), &a->bias_values[i], 1);

@@ -6,10 +6,13 @@
 
 static uint64_t sampling_key(const lks_sampling *s, int32_t prompt_length)
 {
-    const float floats[] = {
-        s->temperature,       s->top_p,           s->min_p, s->repetition_penalty,
-        s->frequency_penalty, s->presence_penalty};
-    uint64_t key = mix(mix(s->seed, s->choice), (uint64_t)LKS_MAX(s->top_k, 0));
+    const float floats[] = {s->params.temperature,
+                            s->params.top_p,
+                            s->params.min_p,
+                            s->params.repetition_penalty,
+                            s->params.frequency_penalty,
+                            s->params.presence_penalty};
+    uint64_t key = mix(mix(s->seed, s->choice), (uint64_t)LKS_MAX(s->params.top_k, 0));
 
     key = hash_floats(mix(key, (uint64_t)prompt_length), floats, LKS_COUNT(floats));
     for (size_t i = 0; i < s->n_logit_bias; i++) {

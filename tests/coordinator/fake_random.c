@@ -109,13 +109,13 @@ void fake_request_random(fake_request *r, uint64_t *random, const lks_engine_con
 
     s->seed = fake_random(random);
     s->choice = (uint32_t)fake_between(random, 0, 3);
-    s->top_k = fake_between(random, -1, 5);
-    s->temperature = (float)fake_between(random, 0, 20) / 10;
-    s->top_p = (float)fake_between(random, 0, 10) / 10;
-    s->min_p = (float)fake_between(random, 0, 10) / 10;
-    s->repetition_penalty = (float)fake_between(random, 1, 20) / 10;
-    s->frequency_penalty = (float)fake_between(random, -20, 20) / 10;
-    s->presence_penalty = (float)fake_between(random, -20, 20) / 10;
+    s->params.top_k = fake_between(random, -1, 5);
+    s->params.temperature = (float)fake_between(random, 0, 20) / 10;
+    s->params.top_p = (float)fake_between(random, 0, 10) / 10;
+    s->params.min_p = (float)fake_between(random, 0, 10) / 10;
+    s->params.repetition_penalty = (float)fake_between(random, 1, 20) / 10;
+    s->params.frequency_penalty = (float)fake_between(random, -20, 20) / 10;
+    s->params.presence_penalty = (float)fake_between(random, -20, 20) / 10;
     s->n_stop_token_ids = (size_t)fake_between(random, 0, 3);
     s->n_logit_bias = (size_t)fake_between(random, 0, 3);
     for (int32_t i = 0; i < 3; i++) {

@@ -4,8 +4,7 @@
 
 static const int32_t prompt[40] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10}, other[40] = {7};
 static const lks_sampling sampling = {.max_tokens = 2,
-                                      .top_p = 1,
-                                      .repetition_penalty = 1,
+                                      .params = {.top_p = 1, .repetition_penalty = 1},
                                       .logprobs = 1,
                                       .prompt_logprobs = -1,
                                       .ignore_eos = true};

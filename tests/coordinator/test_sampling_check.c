@@ -20,7 +20,7 @@ static lks_error expect(const char *name, const lks_sampling *sampling, const in
 
 static const int32_t zeros[300];
 
-#define FLOAT(field) #field, offsetof(lks_sampling, field), true
+#define FLOAT(field) #field, offsetof(lks_sampling, params.field), true
 #define INT(field) #field, offsetof(lks_sampling, field), false
 
 static void numbers_are_checked_at_their_edges(void **state)
@@ -37,7 +37,7 @@ static void numbers_are_checked_at_their_edges(void **state)
         {FLOAT(repetition_penalty), {1e-6f, 1e6f}, {1e-40f, 2e6f, NAN}},
         {FLOAT(frequency_penalty), {-2, 2}, {-2.01f, 2.01f, NAN}},
         {FLOAT(presence_penalty), {-2, 2}, {-2.01f, 2.01f, NAN}},
-        {INT(top_k), {-1, 1e9f}, {-2, -3, -2e9f}},
+        {"top_k", offsetof(lks_sampling, params.top_k), false, {-1, 1e9f}, {-2, -3, -2e9f}},
         {INT(logprobs), {-1, 20}, {-2, 21, 2e9f}},
         {INT(prompt_logprobs), {-1, 20}, {-2, 21, 2e9f}},
         {INT(max_tokens), {0, 128}, {-1, 129, 2e9f}},

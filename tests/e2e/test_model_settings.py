@@ -127,7 +127,7 @@ def test_defaults_act_as_the_fields_of_a_request(run, usual):
     asked = run([requests[0] | shared, ending | shared | {"max_tokens": 3}])
     assert found.outputs == asked.outputs
     assert found.results[1]["text"] == "<s>" * 3
-    assert "temperature 1, top_k 40, presence_penalty 1.5, frequency_penalty -2" in found.log
+    assert "temperature 1, top_k 40, frequency_penalty -2, presence_penalty 1.5" in found.log
 
 
 def test_fields_that_are_not_applied_are_named(run):

@@ -40,7 +40,7 @@ static void check_numbers(lks_config *c)
     float table[POSITIONS * 2 * LKS_MAX_ROPE_PAIRS];
 
     assert(isfinite(c->embedding_scale) && isfinite(c->logit_scale));
-    assert(c->sampling.temperature >= 0);
+    assert(c->sampling.params.temperature >= 0);
     lks_config_fit_rope(c, c->max_positions);
     lks_rope_table(&c->ropes[0], POSITIONS, table);
     for (int i = 0; i < POSITIONS * c->ropes[0].dim; i++)

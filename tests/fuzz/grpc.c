@@ -25,8 +25,7 @@ static lks_reflection *reflection;
 
 static void read_sampling(const Lockstep__V1__GenerateRequest *message)
 {
-    static const lks_model_files model = {
-        .config.sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
+    static const lks_model_files model = {.config.sampling.params = LKS_SAMPLER_DEFAULTS};
     static const lks_engine_config config = {
         .vocab = 100, .max_model_len = 512, .page_size = 16, .n_pages = 32, .n_groups = 1};
     lks_request request;

@@ -28,8 +28,7 @@ static const lks_serve_options limits = {.max_body_bytes = 4096,
                                          .max_prompts = 4,
                                          .max_stop_strings = 4,
                                          .max_unsent_bytes = 1 << 16};
-static lks_model_files model = {
-    .config.sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
+static lks_model_files model = {.config.sampling.params = LKS_SAMPLER_DEFAULTS};
 static lks_runtime runtime = {
     .model = &model,
     .capacity = {.max_model_len = 300, .page_size = 16, .n_pages = 18, .n_groups = 1}};
@@ -61,7 +60,8 @@ static void check_request(const lks_request *request)
     assert(request->n >= 1 && request->prompt.count > 0 && s->min_tokens <= s->max_tokens);
     assert(s->max_tokens >= 0 && s->max_tokens <= runtime.capacity.max_model_len);
     assert(request->prompt.count + (size_t)s->max_tokens <= (size_t)runtime.capacity.max_model_len);
-    assert(s->temperature >= 0 && s->top_p >= 0 && s->top_p <= 1 && s->repetition_penalty > 0);
+    assert(s->params.temperature >= 0 && s->params.top_p >= 0 && s->params.top_p <= 1 &&
+           s->params.repetition_penalty > 0);
     assert(s->logprobs <= LKS_MAX_TOP_LOGPROBS && s->prompt_logprobs <= LKS_MAX_TOP_LOGPROBS);
     for (size_t i = 0; i < request->prompt.count; i++)
         assert(request->prompt.items[i] >= 0 && request->prompt.items[i] < model.vocab);

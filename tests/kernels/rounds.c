@@ -198,10 +198,10 @@ static int32_t *generate(const pipeline *p, int seed, int count)
                             .prompt_length = PROMPT,
                             .max_length = PROMPT + count,
                             .seed_low = (uint32_t)(seed + s),
-                            .temperature = TEMPERATURE,
-                            .top_p = 1,
-                            .repetition_penalty = 1,
-                            .frequency_penalty = PENALTY,
+                            .params.temperature = TEMPERATURE,
+                            .params.top_p = 1,
+                            .params.repetition_penalty = 1,
+                            .params.frequency_penalty = PENALTY,
                             .n_top = -1};
     p->dev->k->copy(p->dev, p->sample.state.seqs, seqs, n * sizeof *seqs);
     for (int round = 0; round < count; round++)

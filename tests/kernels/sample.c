@@ -178,13 +178,13 @@ static void make_seq(const sample_case *c, lks_batch_state *state, int64_t index
                      .prompt_length = c->scored ? LENGTH : PROMPT,
                      .min_length = c->min_length,
                      .max_length = MAX_LEN,
-                     .temperature = c->temperature,
-                     .top_p = 1 - c->cut_p,
-                     .min_p = c->min_p,
-                     .top_k = c->top_k,
-                     .repetition_penalty = c->repetition ? c->repetition : 1,
-                     .frequency_penalty = c->frequency,
-                     .presence_penalty = c->presence,
+                     .params.temperature = c->temperature,
+                     .params.top_p = 1 - c->cut_p,
+                     .params.min_p = c->min_p,
+                     .params.top_k = c->top_k,
+                     .params.repetition_penalty = c->repetition ? c->repetition : 1,
+                     .params.frequency_penalty = c->frequency,
+                     .params.presence_penalty = c->presence,
                      .n_top = c->scored ? 1 : c->n_top,
                      .n_prompt_top = c->scored ? c->n_top : 1,
                      .n_bias = LKS_MIN(c->n_bias, vocab),
@@ -545,9 +545,9 @@ static void check_distribution(const char *coordinate)
                                          .seed_low = strcmp(coordinate, "seed") ? 0 : (uint32_t)r,
                                          .choice = strcmp(coordinate, "choice") ? 0 : (uint32_t)r,
                                          .seed_high = call,
-                                         .temperature = temperature,
-                                         .top_p = 1,
-                                         .repetition_penalty = 1};
+                                         .params.temperature = temperature,
+                                         .params.top_p = 1,
+                                         .params.repetition_penalty = 1};
             in.rows[r] = (lks_logit_row){r, in.state.seqs[r].length};
         }
 

@@ -46,10 +46,10 @@ static float adjusted(const lks_batch_state *state, lks_logit_row row, int token
         }
     }
     if (anywhere)
-        z = z > 0 ? z / seq->repetition_penalty : z * seq->repetition_penalty;
+        z = z > 0 ? z / seq->params.repetition_penalty : z * seq->params.repetition_penalty;
     if (in_output) {
-        z -= seq->frequency_penalty * (float)in_output;
-        z -= seq->presence_penalty;
+        z -= seq->params.frequency_penalty * (float)in_output;
+        z -= seq->params.presence_penalty;
     }
     return z;
 }
@@ -65,17 +65,18 @@ static int survivors(const lks_seq *seq, const entry *sorted, int n)
     double total = 0, before = 0;
     int kept = 0;
 
-    while (seq->min_p > 0 && sorted[n - 1].value - sorted[0].value < logf(seq->min_p))
+    while (seq->params.min_p > 0 && sorted[n - 1].value - sorted[0].value < logf(seq->params.min_p))
         n--;
-    while (seq->top_k > 0 && n > seq->top_k && sorted[n - 1].value < sorted[seq->top_k - 1].value)
+    while (seq->params.top_k > 0 && n > seq->params.top_k &&
+           sorted[n - 1].value < sorted[seq->params.top_k - 1].value)
         n--;
-    if (seq->top_p == 1)
+    if (seq->params.top_p == 1)
         return n;
     for (int i = 0; i < n; i++)
         total += mass(sorted, i);
     do
         before += mass(sorted, kept++);
-    while (kept < n && before < seq->top_p * total);
+    while (kept < n && before < seq->params.top_p * total);
     return kept;
 }
 
@@ -120,11 +121,11 @@ static int draw(const lks_batch_state *state, lks_logit_row row, entry *entries,
                 uint32_t purpose, reference_result *out)
 {
     const lks_seq *seq = &state->seqs[row.seq];
-    const bool greedy = seq->temperature < 1e-5f;
+    const bool greedy = seq->params.temperature < 1e-5f;
 
     for (int i = 0; i < vocab; i++)
         entries[i].value = adjusted(state, row, entries[i].token, entries[i].value) /
-                           (greedy ? 1 : seq->temperature);
+                           (greedy ? 1 : seq->params.temperature);
     qsort(entries, (size_t)vocab, sizeof *entries, best_first);
     out->result.token = entries[0].value == -INFINITY ? -1 : entries[0].token;
     if (greedy || out->result.token < 0)
@@ -199,7 +200,7 @@ reference_result reference_sample(const lks_batch_state *state, lks_logit_row ro
     else if (!isnan(sum))
         kept = draw(state, row, entries, vocab, options.purpose, &out);
     if (!scored && out.result.token >= 0) {
-        write_probs(options.probs, vocab, entries, seq->temperature < 1e-5f ? 1 : kept);
+        write_probs(options.probs, vocab, entries, seq->params.temperature < 1e-5f ? 1 : kept);
         out.result.token = options.given >= 0 ? options.given : out.result.token;
     }
     if (processed && out.result.token >= 0)

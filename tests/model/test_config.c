@@ -75,7 +75,7 @@ static void omitted_settings_take_the_defaults_of_transformers(void **state)
     assert_int_equal(llama.max_positions, 0);
     assert_true(llama.types[0].norm_eps == 1e-6f && llama.ropes[0].theta == 10000 &&
                 llama.dtype == LKS_F32);
-    assert_true(llama.sampling.temperature == 1 && llama.sampling.top_p == 1);
+    assert_true(llama.sampling.params.temperature == 1 && llama.sampling.params.top_p == 1);
     assert_true(gpt2.features & LKS_TIED_HEAD);
     assert_int_equal(gpt2.types[0].ffn.width, 3072);
     assert_int_equal(gpt2.ropes[0].dim, 0);
@@ -257,9 +257,9 @@ static void generation_config_adds_eos_ids_and_defaults(void **state)
 
     assert_int_equal(c.n_eos, 3);
     assert_memory_equal(c.eos_ids, ((int32_t[]){2, 9, 8}), 3 * sizeof(int32_t));
-    assert_true(c.sampling.temperature == 0.6f && c.sampling.top_p == 0.9f);
-    assert_true(c.sampling.top_k == 0 && c.sampling.min_p == 0);
-    assert_true(c.sampling.repetition_penalty == 1.1f);
+    assert_true(c.sampling.params.temperature == 0.6f && c.sampling.params.top_p == 0.9f);
+    assert_true(c.sampling.params.top_k == 0 && c.sampling.params.min_p == 0);
+    assert_true(c.sampling.params.repetition_penalty == 1.1f);
 }
 
 static void the_family_goes_by_model_type(void **state)

@@ -13,6 +13,8 @@ typedef struct {
     int layers, hidden, heads, kv_heads, ffn, vocab;
 } sizes;
 
+static const lks_sampler_params neutral = LKS_SAMPLER_DEFAULTS;
+
 static const sizes tiny = {2, 128, 2, 1, 256, 300}, llama_8b = {32, 4096, 32, 8, 14336, 128256},
                    llama_70b = {80, 8192, 64, 8, 28672, 128256};
 
@@ -222,9 +224,7 @@ static void submit_decodes(fixture *f, uint64_t number, bool profile)
                                        .n_tokens = 1,
                                        .tokens = &prompts[i],
                                        .max_length = 16,
-                                       .temperature = 1,
-                                       .top_p = 1,
-                                       .repetition_penalty = 1};
+                                       .params = {sizeof neutral, (uint8_t *)&neutral}};
         pointers[i] = &admits[i];
         slots[i] = (i + number) % SEQS;
     }
@@ -405,8 +405,11 @@ static void large_admissions_arrive_in_pieces(void **state)
     for (int i = 0; i < LENGTH + COUNT; i++)
         tokens[i] = (i + i / 293) % 293;
     for (uint32_t i = 0; i < COUNT; i++) {
-        admits[i] = (Lks__Wire__Admit){
-            .slot = i, .n_tokens = LENGTH, .tokens = tokens + i, .max_length = LENGTH};
+        admits[i] = (Lks__Wire__Admit){.slot = i,
+                                       .n_tokens = LENGTH,
+                                       .tokens = tokens + i,
+                                       .max_length = LENGTH,
+                                       .params = {sizeof neutral, (uint8_t *)&neutral}};
         pointers[i] = &admits[i];
     }
     start_tiny(&f, LENGTH, 0);

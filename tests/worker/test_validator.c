@@ -20,6 +20,7 @@ typedef struct {
     Lks__Wire__Admit admit, *admits[2];
     int32_t tokens[12], bias_token, stop_id;
     float bias_value;
+    lks_sampler_params params;
     uint32_t page_slot, page_group, page_first, page_count, pages[4], copy_from, copy_to;
     uint32_t run_slots[2], run_tokens[2], run_logits[2];
     uint32_t draft_lag, draft_tokens;
@@ -56,6 +57,7 @@ static void make_example(example *e)
                   .computed = 2,
                   .prompt_length = 6,
                   .max_length = 8,
+                  .params = {sizeof e->params, (uint8_t *)&e->params},
                   .n_bias_tokens = 1,
                   .bias_tokens = &e->bias_token,
                   .n_bias_values = 1,
@@ -63,6 +65,7 @@ static void make_example(example *e)
                   .n_stop_ids = 1,
                   .stop_ids = &e->stop_id},
         .admits = {&e->admit, &e->admit},
+        .params = LKS_SAMPLER_DEFAULTS,
         .page_slot = 1,
         .page_count = 2,
         .run_slots = {1, 1},
@@ -123,7 +126,8 @@ static void inconsistent_steps_are_refused(void **state)
         {"bias without a value", "logit bias", {SET(admit.n_bias_values, 0)}},
         {"more stops than ids", "stop tokens", {SET(admit.n_stop, 2)}},
         {"21 alternatives", "alternatives", {SET(admit.n_top, 21)}},
-        {"top_p is NaN", "sampling parameter", {SET(admit.top_p, 0x7fc00000)}},
+        {"top_p is NaN", "sampling parameter", {SET(params.top_p, 0x7fc00000)}},
+        {"parameters cut short", "sampling parameter", {SET(admit.params.len, 4)}},
         {"pages for an empty slot", "slot 0, which is empty", {SET(page_slot, 0)}},
         {"gap in the table", "gap or overflow", {SET(page_first, 1)}},
         {"table overflows", "gap or overflow", {SET(page_count, 4), SET(step.n_pages, 4)}},
@@ -265,6 +269,7 @@ static bool finds_sharing(int sharers)
                             .run_slots = slots,
                             .run_tokens = ones,
                             .run_logits = ones};
+    lks_sampler_params params = LKS_SAMPLER_DEFAULTS;
     lks_validator *validator = lks_validator_create(&wide, 2 * RUNS);
     lks_attention_work attention;
     lks_shape shape;
@@ -277,7 +282,8 @@ static bool finds_sharing(int sharers)
                                        .n_tokens = LENGTH,
                                        .tokens = tokens,
                                        .computed = LENGTH - 1,
-                                       .max_length = 256};
+                                       .max_length = 256,
+                                       .params = {sizeof params, (uint8_t *)&params}};
         pointers[i] = &admits[i];
         slots[i] = i;
         ones[i] = 1;

@@ -86,13 +86,6 @@ static lks_seq seq_of(const Lks__Wire__Admit *admit)
         .seed_low = (uint32_t)admit->seed,
         .seed_high = (uint32_t)(admit->seed >> 32),
         .choice = admit->choice,
-        .temperature = admit->temperature,
-        .top_p = admit->top_p,
-        .min_p = admit->min_p,
-        .top_k = (int32_t)LKS_MIN(admit->top_k, LKS_MAX_VOCAB),
-        .repetition_penalty = admit->repetition_penalty,
-        .frequency_penalty = admit->frequency_penalty,
-        .presence_penalty = admit->presence_penalty,
         .n_top = admit->n_top,
         .n_prompt_top = admit->n_prompt_top,
         .processed = admit->processed != 0,
@@ -101,6 +94,7 @@ static lks_seq seq_of(const Lks__Wire__Admit *admit)
         .n_masked = (int32_t)admit->n_stop_ids,
     };
 
+    memcpy(&seq.params, admit->params.data, sizeof seq.params);
     for (size_t i = 0; i < admit->n_stop_ids; i++)
         seq.stop_ids[i] = admit->stop_ids[i];
     return seq;

@@ -1,6 +1,5 @@
 #include "worker/step/validator.h"
 
-#include <math.h>
 #include <string.h>
 
 #include "base/mem.h"
@@ -76,6 +75,17 @@ static uint32_t context_of(const lks_setup *setup)
     return (uint32_t)(setup->max_len - setup->max_drafts);
 }
 
+static bool are_valid_params(ProtobufCBinaryData bytes)
+{
+    lks_sampler_params params;
+    lks_error ignored;
+
+    if (bytes.len != sizeof params)
+        return false;
+    memcpy(&params, bytes.data, sizeof params);
+    return lks_sampler_check(&params, &ignored) == LKS_OK;
+}
+
 /* What is wrong with an admission, or NULL. */
 static const char *fault_of(const lks_setup *setup, const Lks__Wire__Admit *a)
 {
@@ -96,9 +106,8 @@ static const char *fault_of(const lks_setup *setup, const Lks__Wire__Admit *a)
         !all_below(a->bias_tokens, a->n_bias_tokens, vocab) ||
         !all_below(a->stop_ids, a->n_stop_ids, vocab))
         return "a token outside the vocabulary";
-    if (isnan(a->temperature) || !(a->top_p >= 0 && a->top_p <= 1) ||
-        !(a->min_p >= 0 && a->min_p <= 1))
-        return "a sampling parameter out of range";
+    if (!are_valid_params(a->params))
+        return "a sampling parameter missing or out of range";
     return NULL;
 }
 

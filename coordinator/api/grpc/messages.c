@@ -1,5 +1,8 @@
 #include "coordinator/api/grpc/messages.h"
 
+#include <assert.h>
+#include <string.h>
+
 #include "text/utf8.h"
 
 #define GIVEN(FIELD) LOCKSTEP__V1__SAMPLING_PARAMS__OPTIONAL_##FIELD##_##FIELD
@@ -49,29 +52,53 @@ lks_status lks_grpc_check_text(const char *field, ProtobufCBinaryData text, size
     return LKS_OK;
 }
 
+/* Each of the sampler's fields has a namesake of its type in the message, in a oneof of its own. */
+static const ProtobufCFieldDescriptor *namesake(const lks_sampler_field *field)
+{
+    const ProtobufCFieldDescriptor *found = protobuf_c_message_descriptor_get_field_by_name(
+        &lockstep__v1__sampling_params__descriptor, field->name);
+
+    assert(found && (found->flags & PROTOBUF_C_FIELD_FLAG_ONEOF));
+    assert(found->type == (field->is_integer ? PROTOBUF_C_TYPE_INT32 : PROTOBUF_C_TYPE_FLOAT));
+    return found;
+}
+
+static void read_params(lks_sampler_params *params, const Lockstep__V1__SamplingParams *message)
+{
+    const char *from = (const char *)message;
+
+    LKS_EACH_SAMPLER_FIELD (field) {
+        const ProtobufCFieldDescriptor *there = namesake(field);
+        uint32_t given;
+
+        memcpy(&given, from + there->quantifier_offset, sizeof given);
+        if (given)
+            memcpy((char *)params + field->offset, from + there->offset, sizeof(int32_t));
+    }
+}
+
+static void write_params(Lockstep__V1__SamplingParams *message, const lks_sampler_params *params)
+{
+    char *to = (char *)message;
+
+    LKS_EACH_SAMPLER_FIELD (field) {
+        const ProtobufCFieldDescriptor *there = namesake(field);
+
+        memcpy(to + there->quantifier_offset, &there->id, sizeof there->id);
+        memcpy(to + there->offset, (const char *)params + field->offset, sizeof(int32_t));
+    }
+}
+
 static void read_numbers(lks_sampling *s, const Lockstep__V1__SamplingParams *params)
 {
     if (params->optional_max_tokens_case)
         s->max_tokens = lks_grpc_count(params->max_tokens);
-    if (params->optional_temperature_case)
-        s->temperature = params->temperature;
-    if (params->optional_top_p_case)
-        s->top_p = params->top_p;
-    if (params->optional_top_k_case)
-        s->top_k = params->top_k;
-    if (params->optional_min_p_case)
-        s->min_p = params->min_p;
-    if (params->optional_repetition_penalty_case)
-        s->repetition_penalty = params->repetition_penalty;
+    read_params(&s->params, params);
     if (params->optional_logprobs_case)
         s->logprobs = lks_grpc_count(params->logprobs);
     if (params->optional_prompt_logprobs_case)
         s->prompt_logprobs = lks_grpc_count(params->prompt_logprobs);
     s->min_tokens = lks_grpc_count(params->min_tokens);
-    if (params->frequency_penalty != 0) /* These two cannot tell 0 from absent. */
-        s->frequency_penalty = params->frequency_penalty;
-    if (params->presence_penalty != 0)
-        s->presence_penalty = params->presence_penalty;
     s->seed = (uint64_t)params->seed;
     s->ignore_eos = params->ignore_eos;
 }
@@ -115,18 +142,6 @@ Lockstep__V1__SamplingParams *lks_grpc_write_sampling(lks_arena *arena, const lk
         .optional_max_tokens_case = GIVEN(MAX_TOKENS),
         .max_tokens = (uint32_t)s->max_tokens,
         .min_tokens = (uint32_t)s->min_tokens,
-        .optional_temperature_case = GIVEN(TEMPERATURE),
-        .temperature = s->temperature,
-        .optional_top_p_case = GIVEN(TOP_P),
-        .top_p = s->top_p,
-        .optional_top_k_case = GIVEN(TOP_K),
-        .top_k = s->top_k,
-        .optional_min_p_case = GIVEN(MIN_P),
-        .min_p = s->min_p,
-        .optional_repetition_penalty_case = GIVEN(REPETITION_PENALTY),
-        .repetition_penalty = s->repetition_penalty,
-        .frequency_penalty = s->frequency_penalty,
-        .presence_penalty = s->presence_penalty,
         .n_logit_bias = s->n_logit_bias,
         .logit_bias = lks_arena_alloc(arena, s->n_logit_bias, sizeof(void *)),
         .optional_seed_case = GIVEN(SEED),
@@ -140,6 +155,7 @@ Lockstep__V1__SamplingParams *lks_grpc_write_sampling(lks_arena *arena, const lk
         .prompt_logprobs = (uint32_t)s->prompt_logprobs,
         .cache_salt = {s->cache_salt.size, (uint8_t *)s->cache_salt.data},
     };
+    write_params(params, &s->params);
     for (size_t i = 0; i < s->n_logit_bias; i++) {
         LKS_GRPC_NEW(arena, params->logit_bias[i], SAMPLING_PARAMS__LOGIT_BIAS_ENTRY);
         params->logit_bias[i]->key = s->logit_bias[i].token;

@@ -21,7 +21,7 @@ struct Adjustments {
 
 __device__ bool penalises(const lks_seq &seq)
 {
-    return seq.repetition_penalty != 1 || seq.frequency_penalty != 0 || seq.presence_penalty != 0;
+    return lks_sampler_penalises(&seq.params);
 }
 
 __device__ void collect(const lks_batch_state &state, lks_logit_row row, int first, Adjustments &to)
@@ -39,7 +39,7 @@ __device__ void collect(const lks_batch_state &state, lks_logit_row row, int fir
     for (int i = threadIdx.x; i < seq.n_bias; i += THREADS)
         if (mine(biases[i].token))
             to.bias[biases[i].token - first] = biases[i].bias;
-    for (int i = threadIdx.x + (seq.repetition_penalty != 1 ? 0 : seq.prompt_length);
+    for (int i = threadIdx.x + (seq.params.repetition_penalty != 1 ? 0 : seq.prompt_length);
          penalises(seq) && i < row.position; i += THREADS) {
         const int token = history[i];
 
@@ -59,9 +59,9 @@ __device__ float adjust(const lks_seq &seq, float z, float bias, uint32_t seen)
 {
     z += bias;
     if (seen)
-        z = z > 0 ? z / seq.repetition_penalty : z * seq.repetition_penalty;
+        z = z > 0 ? z / seq.params.repetition_penalty : z * seq.params.repetition_penalty;
     if (seen / 2)
-        z = z - seq.frequency_penalty * float(seen / 2) - seq.presence_penalty;
+        z = z - seq.params.frequency_penalty * float(seen / 2) - seq.params.presence_penalty;
     return z;
 }
 
@@ -86,7 +86,7 @@ __device__ void nominate(const Sampler &s, const lks_seq &seq, int position, int
     if (!is_greedy(seq)) {
 #pragma unroll
         for (float &x : y)
-            x /= seq.temperature;
+            x /= seq.params.temperature;
     }
     if (seq.processed || truncates(seq, s.args.vocab) || (REJECTION && s.args.probs))
         *reinterpret_cast<float4 *>(s.y_row(blockIdx.y) + token) = {y[0], y[1], y[2], y[3]};

@@ -152,18 +152,18 @@ struct Filter {
     {
         if (is_greedy(seq))
             return;
-        log_min_p = logf(seq.min_p);
+        log_min_p = logf(seq.params.min_p);
         if (uses_top_k(seq, y.s.args.vocab)) {
-            const float rough = floor_for(y, seq.top_k);
+            const float rough = floor_for(y, seq.params.top_k);
             const float floor = kth_largest(
-                seq.top_k, [&](auto f) { y.each_from(rough, [&](float x, int) { f(x); }); });
+                seq.params.top_k, [&](auto f) { y.each_from(rough, [&](float x, int) { f(x); }); });
 
             lowest = ranked(floor, INT_MAX);
         }
-        uses_top_p = seq.top_p < 1;
+        uses_top_p = seq.params.top_p < 1;
         if (uses_top_p) {
             total = mass_from(lowest);
-            nucleus = double(seq.top_p) * double(total);
+            nucleus = double(seq.params.top_p) * double(total);
         }
     }
 

@@ -315,9 +315,11 @@ class SamplingParams(_message.Message):
     repetition_penalty: _builtins.float
     """Above 1, discourages tokens of the prompt and the output. Default: the model's, else 1."""
     frequency_penalty: _builtins.float
-    """Taken off a token's logit for each time that it is in the output. From -2 to 2."""
+    """Taken off a token's logit for each time that it is in the output. From -2 to 2. Default: the
+    model's, else 0.
+    """
     presence_penalty: _builtins.float
-    """Taken off a token's logit if it is in the output. From -2 to 2."""
+    """Taken off a token's logit if it is in the output. From -2 to 2. Default: the model's, else 0."""
     seed: _builtins.int
     """Keys the sampler's noise. Default, and for -1: a random seed, which the reply reports."""
     ignore_eos: _builtins.bool
@@ -360,16 +362,20 @@ class SamplingParams(_message.Message):
         prompt_logprobs: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "optional_logprobs", b"optional_logprobs", "optional_max_tokens", b"optional_max_tokens", "optional_min_p", b"optional_min_p", "optional_prompt_logprobs", b"optional_prompt_logprobs", "optional_repetition_penalty", b"optional_repetition_penalty", "optional_seed", b"optional_seed", "optional_temperature", b"optional_temperature", "optional_top_k", b"optional_top_k", "optional_top_p", b"optional_top_p", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "optional_frequency_penalty", b"optional_frequency_penalty", "optional_logprobs", b"optional_logprobs", "optional_max_tokens", b"optional_max_tokens", "optional_min_p", b"optional_min_p", "optional_presence_penalty", b"optional_presence_penalty", "optional_prompt_logprobs", b"optional_prompt_logprobs", "optional_repetition_penalty", b"optional_repetition_penalty", "optional_seed", b"optional_seed", "optional_temperature", b"optional_temperature", "optional_top_k", b"optional_top_k", "optional_top_p", b"optional_top_p", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "optional_logprobs", b"optional_logprobs", "optional_max_tokens", b"optional_max_tokens", "optional_min_p", b"optional_min_p", "optional_prompt_logprobs", b"optional_prompt_logprobs", "optional_repetition_penalty", b"optional_repetition_penalty", "optional_seed", b"optional_seed", "optional_temperature", b"optional_temperature", "optional_top_k", b"optional_top_k", "optional_top_p", b"optional_top_p", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "optional_frequency_penalty", b"optional_frequency_penalty", "optional_logprobs", b"optional_logprobs", "optional_max_tokens", b"optional_max_tokens", "optional_min_p", b"optional_min_p", "optional_presence_penalty", b"optional_presence_penalty", "optional_prompt_logprobs", b"optional_prompt_logprobs", "optional_repetition_penalty", b"optional_repetition_penalty", "optional_seed", b"optional_seed", "optional_temperature", b"optional_temperature", "optional_top_k", b"optional_top_k", "optional_top_p", b"optional_top_p", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_optional_frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
+    _WhichOneofArgType_optional_frequency_penalty: _TypeAlias = _typing.Literal["optional_frequency_penalty", b"optional_frequency_penalty"]  # noqa: Y015
     _WhichOneofReturnType_optional_logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType_optional_logprobs: _TypeAlias = _typing.Literal["optional_logprobs", b"optional_logprobs"]  # noqa: Y015
     _WhichOneofReturnType_optional_max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType_optional_max_tokens: _TypeAlias = _typing.Literal["optional_max_tokens", b"optional_max_tokens"]  # noqa: Y015
     _WhichOneofReturnType_optional_min_p: _TypeAlias = _typing.Literal["min_p"]  # noqa: Y015
     _WhichOneofArgType_optional_min_p: _TypeAlias = _typing.Literal["optional_min_p", b"optional_min_p"]  # noqa: Y015
+    _WhichOneofReturnType_optional_presence_penalty: _TypeAlias = _typing.Literal["presence_penalty"]  # noqa: Y015
+    _WhichOneofArgType_optional_presence_penalty: _TypeAlias = _typing.Literal["optional_presence_penalty", b"optional_presence_penalty"]  # noqa: Y015
     _WhichOneofReturnType_optional_prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType_optional_prompt_logprobs: _TypeAlias = _typing.Literal["optional_prompt_logprobs", b"optional_prompt_logprobs"]  # noqa: Y015
     _WhichOneofReturnType_optional_repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
@@ -383,11 +389,15 @@ class SamplingParams(_message.Message):
     _WhichOneofReturnType_optional_top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
     _WhichOneofArgType_optional_top_p: _TypeAlias = _typing.Literal["optional_top_p", b"optional_top_p"]  # noqa: Y015
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_optional_frequency_penalty) -> _WhichOneofReturnType_optional_frequency_penalty | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_optional_logprobs) -> _WhichOneofReturnType_optional_logprobs | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_optional_max_tokens) -> _WhichOneofReturnType_optional_max_tokens | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_optional_min_p) -> _WhichOneofReturnType_optional_min_p | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_optional_presence_penalty) -> _WhichOneofReturnType_optional_presence_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_optional_prompt_logprobs) -> _WhichOneofReturnType_optional_prompt_logprobs | None: ...
     @_typing.overload

@@ -285,6 +285,19 @@ def test_generate_refuses(user, name):
         next(user.generate(bad))
 
 
+def test_a_penalty_of_zero_turns_off_the_model_s(start, user):
+    def tokens(client, **fields):
+        favoured = {"temperature": 0, "max_tokens": 24, "logit_bias": {5: 100, 6: 90}}
+        replies = client.generate(request(prompt(20), **favoured, **fields))
+        return [token for reply in replies for token in reply.token_ids]
+
+    penalties = {"frequency_penalty": 2, "presence_penalty": 2}
+    flags = ["--override-generation-config", json.dumps(penalties)]
+    with start(*flags) as server, server.client() as client:
+        assert tokens(client) == tokens(user, **penalties) != tokens(user)
+        assert tokens(client, frequency_penalty=0, presence_penalty=0) == tokens(user)
+
+
 def is_idle(client):
     load = client.load()
     return load.used_pages == load.running_sequences == load.waiting_sequences == 0

@@ -167,6 +167,7 @@ def test_sequences_lists_all_that_a_new_scheduler_needs(session, client, expecte
     assert listed[3].prompt_token_ids == prompt(20)
     assert listed[3].token_ids == expected[0]["token_ids"][:1]
     defaults = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+    defaults |= {"frequency_penalty": 0, "presence_penalty": 0}
     assert listed[2].sampling == pb.SamplingParams(max_tokens=6, seed=seeds[3], **defaults)
     assert listed[2].choice_index == 4
     brief = list(client.sequences(omit_token_ids=True))[3]
