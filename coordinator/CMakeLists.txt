@@ -16,7 +16,8 @@ add_library(lks_coordinator STATIC
   request/acceptance.c request/answer.c request/fingerprint.c request/json_text.c
   request/messages.c request/messages_render.c request/output.c request/prompt.c request/request.c
   request/seeds.c request/service.c request/truncate.c request/unknown_fields.c runtime/draft.c
-  runtime/limits.c runtime/model_files.c runtime/recover.c runtime/runtime.c runtime/start.c)
+  runtime/faults.c runtime/limits.c runtime/model_files.c runtime/recover.c runtime/runtime.c
+  runtime/start.c runtime/steps.c runtime/waiting.c)
 target_link_libraries(lks_coordinator
                       PUBLIC lks_engine lks_model lks_text PkgConfig::JANSSON
                       PRIVATE lks_hub lks_version PkgConfig::UTF8PROC PkgConfig::XXHASH)

@@ -1,11 +1,15 @@
-/* Describes faults, and decides what to do about each. */
+#include "coordinator/runtime/recover.h"
+
 #include <inttypes.h>
+#include <poll.h>
 #include <string.h>
 
 #include "base/clock.h"
-#include "base/host.h"
 #include "base/log.h"
-#include "coordinator/runtime/state.h"
+#include "coordinator/runtime/faults.h"
+#include "coordinator/runtime/start.h"
+#include "coordinator/runtime/steps.h"
+#include "coordinator/runtime/waiting.h"
 
 enum {
     RESTART_WINDOW = 600, /* seconds for which a restart counts against --max-restarts */
@@ -13,82 +17,6 @@ enum {
     RETRY_BUDGET = 4,
     LONGEST_BACKOFF = 16, /* seconds */
 };
-
-static const char *const activities[] = {
-    [LKS_STAGE_JOINING] = "starting",
-    [LKS_STAGE_CONNECTING] = "connecting the ranks",
-    [LKS_STAGE_LOADING] = "loading the model",
-    [LKS_STAGE_ALLOCATING] = "making the KV cache",
-};
-
-static void name_rank(const lks_runtime *rt, int rank, lks_buf *list)
-{
-    lks_buf_printf(list, "%s" LKS_RANK_NAME, list->size ? ", " : "", rank, (int)rt->ranks[rank].pid,
-                   rt->state->attempt.ranks[rank].host);
-}
-
-lks_status lks_runtime_check_deadline(const lks_runtime *rt, lks_error *err)
-{
-    const lks_attempt *a = &rt->state->attempt;
-    const char *flag = a->stage == LKS_STAGE_READY ? "--step-timeout" : "--startup-timeout";
-    lks_buf late = {0};
-
-    if (a->deadline == 0 || lks_now() < a->deadline)
-        return LKS_OK;
-    if (!rt->launcher->find_frozen(rt->state->group, err)) {
-        for (int r = 0; r < rt->n_ranks; r++)
-            if (a->ranks[r].stage == a->stage && a->ranks[r].steps == a->confirmed)
-                name_rank(rt, r, &late);
-        lks_error_set(err, LKS_EWORKER, "%s did not report", late.data);
-        lks_buf_free(&late);
-    }
-    err->status = LKS_EWORKER;
-    return lks_error_wrap(err, "no progress in %d s (%s)", lks_runtime_time_limit(rt), flag);
-}
-
-/* How many ranks, itself among them, share this one's checksum. */
-static int count_votes(const lks_runtime *rt, int rank, uint64_t step)
-{
-    const lks_rank_progress *ranks = rt->state->attempt.ranks;
-    const size_t at = step % LKS_MAX_IN_FLIGHT;
-    int votes = 0;
-
-    for (int r = 0; r < rt->n_ranks; r++)
-        votes += ranks[r].checksums[at] == ranks[rank].checksums[at];
-    return votes;
-}
-
-lks_status lks_runtime_check_agreement(const lks_runtime *rt, uint64_t step, lks_error *err)
-{
-    lks_buf outvoted = {0};
-
-    if (count_votes(rt, 0, step) == rt->n_ranks)
-        return LKS_OK;
-    for (int r = 0; r < rt->n_ranks; r++)
-        if (2 * count_votes(rt, r, step) <= rt->n_ranks)
-            name_rank(rt, r, &outvoted);
-    lks_error_set(err, LKS_EWORKER, "the ranks' checksums differ: %s diverged", outvoted.data);
-    lks_buf_free(&outvoted);
-    return LKS_EWORKER;
-}
-
-static void say_when(const lks_runtime *rt, lks_error *err)
-{
-    const struct lks_runtime_state *s = rt->state;
-    const lks_error cause = *err;
-    char *when;
-
-    if (s->attempt.stage != LKS_STAGE_READY)
-        when = lks_format("while %s", activities[s->attempt.stage]);
-    else if (s->attempt.replaying)
-        when = lks_format("in the replay up to step %" PRIu64, s->n_made);
-    else if (s->n_given < s->n_made)
-        when = lks_format("in step %" PRIu64, s->n_given + 1);
-    else
-        when = lks_format("after step %" PRIu64, s->n_given);
-    lks_error_set(err, cause.status, "%s (%s)", cause.message, when);
-    free(when);
-}
 
 /* Whether new workers could do better. A first start also fails for what the user must put right.
  */
@@ -132,6 +60,32 @@ lks_status lks_runtime_restart(lks_runtime *rt, lks_error *err)
     return lks_runtime_send_setup(rt, err);
 }
 
+/* Leaves the failed workers alone for a while. */
+static void back_off(lks_runtime *rt, int seconds)
+{
+    struct lks_runtime_state *s = rt->state;
+
+    /* A failed group's descriptor stays readable. */
+    lks_runtime_ignore_group(rt);
+    lks_runtime_forget_workers(rt);
+    s->attempt.backing_off = true;
+    s->attempt.deadline = lks_now() + seconds;
+}
+
+lks_status lks_runtime_go_on_backing_off(lks_runtime *rt, int wake_fd, int timeout_ms,
+                                         lks_error *err)
+{
+    struct lks_runtime_state *s = rt->state;
+    struct pollfd wake = {wake_fd, POLLIN, 0};
+    const bool signalled = poll(&wake, 1, lks_runtime_cut_to_deadline(&s->attempt, timeout_ms)) < 0;
+
+    /* A signal ends the back-off, so that the launcher can say whether to stop. */
+    if (!signalled && lks_now() < s->attempt.deadline)
+        return LKS_OK;
+    lks_runtime_watch_group(rt);
+    return lks_runtime_restart(rt, err);
+}
+
 /* Those of the present pause stay however old they are, or tries that each fail slowly would go on
  * for ever. */
 static void forget_old_restarts(lks_history *h)
@@ -155,7 +109,7 @@ lks_status lks_runtime_recover(lks_runtime *rt, lks_error *err)
     do {
         if (!may_pass(rt, err->status))
             return err->status;
-        say_when(rt, err);
+        lks_runtime_say_when(rt, err);
         forget_old_restarts(h);
         if (most == 0)
             return err->status;
@@ -171,28 +125,9 @@ lks_status lks_runtime_recover(lks_runtime *rt, lks_error *err)
             err->status != LKS_EWORKER) {
             /* A host is down, or memory not yet free. Tries in quick succession would all fail. */
             h->backoff = h->backoff ? LKS_MIN(2 * h->backoff, LONGEST_BACKOFF) : 1;
-            lks_runtime_back_off(rt, h->backoff);
+            back_off(rt, h->backoff);
             break;
         }
     } while (lks_runtime_restart(rt, err) != LKS_OK);
     return LKS_OK;
-}
-
-void lks_runtime_end_recovery(lks_runtime *rt)
-{
-    lks_history *h = &rt->state->history;
-
-    if (rt->state->attempt.replay) {
-        const double seconds = lks_now() - h->paused_at;
-
-        rt->paused_seconds += seconds;
-        lks_info("the new workers have caught up, after a pause of %.2f s", seconds);
-    }
-    *h =
-        (lks_history){.counted = h->counted, .failed_without_progress = h->failed_without_progress};
-}
-
-bool lks_runtime_is_ready(const lks_runtime *rt)
-{
-    return rt->state->attempt.stage == LKS_STAGE_READY && !rt->state->attempt.replaying;
 }

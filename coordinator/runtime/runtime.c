@@ -1,123 +1,78 @@
-/* Moves steps out, and their reports back. */
+/* The owner's calls. It hands each report to start.c or steps.c, and each fault to recover.c. */
 #include <assert.h>
-#include <errno.h>
-#include <poll.h>
 #include <string.h>
-#include <sys/epoll.h>
-#include <sys/timerfd.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "coordinator/runtime/state.h"
+#include "coordinator/runtime/faults.h"
+#include "coordinator/runtime/limits.h"
+#include "coordinator/runtime/recover.h"
+#include "coordinator/runtime/start.h"
+#include "coordinator/runtime/steps.h"
+#include "coordinator/runtime/waiting.h"
 
-/* Waiting. */
+/* Starting and stopping. */
 
-static bool add_to_epoll(int epoll, int fd)
+static lks_status start(lks_runtime *rt, const lks_options *options, lks_model_files *model,
+                        lks_error *err)
 {
-    return epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN}) == 0;
+    const lks_launcher *launcher = rt->launcher;
+    const Lks__Wire__StepDone *none;
+
+    LKS_TRY(lks_limits_choose(options, model, launcher->cuda, &rt->capacity, err));
+    LKS_TRY(launcher->start(launcher->context, rt->n_ranks, &rt->state->group, err));
+    LKS_TRY(lks_runtime_open_events(rt, err));
+    LKS_TRY(lks_model_files_load_tokenizer(model, err));
+    rt->capacity.vocab = model->vocab;
+    rt->capacity.n_eos = model->n_eos;
+    memcpy(rt->capacity.eos, model->eos, sizeof model->eos);
+    LKS_TRY(lks_runtime_send_setup(rt, err));
+    while (!lks_runtime_is_ready(rt))
+        LKS_TRY(lks_runtime_receive(rt, -1, LKS_WAIT_FOREVER, &none, err));
+    lks_runtime_set_fingerprint(rt);
+    return lks_engine_create(&rt->capacity, &rt->engine, err);
 }
 
-lks_status lks_runtime_open_events(lks_runtime *rt, lks_error *err)
+lks_status lks_runtime_start(const lks_options *options, lks_model_files *model,
+                             const lks_launcher *launcher, lks_runtime **out, lks_error *err)
 {
-    struct lks_runtime_state *s = rt->state;
+    lks_runtime *rt = lks_alloc(1, sizeof *rt);
 
-    s->events = epoll_create1(EPOLL_CLOEXEC);
-    s->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
-    if (!add_to_epoll(s->events, rt->launcher->fd(s->group)) || !add_to_epoll(s->events, s->timer))
-        return lks_fail(err, LKS_EIO, "cannot watch the workers: %s", strerror(errno));
-    return LKS_OK;
+    rt->state = lks_alloc(1, sizeof *rt->state);
+    rt->state->options = *options;
+    rt->state->events = rt->state->timer = -1;
+    rt->model = model;
+    rt->launcher = launcher;
+    rt->n_ranks = options->tensor_parallel_size;
+
+    const lks_status rc = start(rt, options, model, err);
+
+    *out = rc == LKS_OK ? rt : NULL;
+    if (rc != LKS_OK)
+        lks_runtime_stop(rt);
+    return rc;
 }
 
-int lks_runtime_fd(const lks_runtime *rt)
+void lks_runtime_stop(lks_runtime *rt)
 {
-    return rt->state->events;
-}
-
-void lks_runtime_reset_deadline(lks_runtime *rt)
-{
-    lks_attempt *a = &rt->state->attempt;
-    const bool idle = a->stage == LKS_STAGE_READY && a->confirmed == a->sent;
-    const int limit = idle ? 0 : lks_runtime_time_limit(rt);
-
-    a->deadline = limit ? lks_now() + limit : 0;
-}
-
-/* The timer may go off early, which spares a system call for each step. */
-static void arm_timer(struct lks_runtime_state *s)
-{
-    const time_t due = s->attempt.deadline > 0 ? (time_t)s->attempt.deadline + 1 : 0;
-    const bool spent = s->armed > 0 && (double)s->armed <= lks_now();
-    const bool too_late = due > 0 && (s->armed == 0 || s->armed > due);
-
-    if (!spent && !too_late)
+    if (!rt)
         return;
-    timerfd_settime(s->timer, TFD_TIMER_ABSTIME, &(struct itimerspec){.it_value.tv_sec = due},
-                    NULL);
-    s->armed = due;
-}
-
-static int cut_to_deadline(const lks_attempt *a, int timeout_ms)
-{
-    if (a->deadline == 0 || timeout_ms == 0)
-        return timeout_ms;
-
-    const double left = LKS_MAX(1e3 * (a->deadline - lks_now()) + 1, 0);
-
-    return (int)LKS_MIN(left, timeout_ms < 0 ? INT32_MAX : timeout_ms);
-}
-
-void lks_runtime_back_off(lks_runtime *rt, int seconds)
-{
-    struct lks_runtime_state *s = rt->state;
-
-    /* A failed group's descriptor stays readable. */
-    epoll_ctl(s->events, EPOLL_CTL_DEL, rt->launcher->fd(s->group), NULL);
+    rt->launcher->stop(rt->state->group);
     lks_runtime_forget_workers(rt);
-    s->attempt.backing_off = true;
-    s->attempt.deadline = lks_now() + seconds;
+    lks_engine_destroy(rt->engine);
+    if (rt->state->events >= 0)
+        close(rt->state->events);
+    if (rt->state->timer >= 0)
+        close(rt->state->timer);
+    free(rt->state->history.counted.items);
+    free(rt->state);
+    free(rt);
 }
 
-static lks_status go_on_resting(lks_runtime *rt, int wake_fd, int timeout_ms, lks_error *err)
+/* Steps. */
+
+bool lks_runtime_is_ready(const lks_runtime *rt)
 {
-    struct lks_runtime_state *s = rt->state;
-    struct pollfd wake = {wake_fd, POLLIN, 0};
-    const bool signalled = poll(&wake, 1, cut_to_deadline(&s->attempt, timeout_ms)) < 0;
-
-    /* A signal ends the back-off, so that the launcher can say whether to stop. */
-    if (!signalled && lks_now() < s->attempt.deadline)
-        return LKS_OK;
-    add_to_epoll(s->events, rt->launcher->fd(s->group));
-    return lks_runtime_restart(rt, err);
-}
-
-/* Sending. */
-
-static lks_status send_step(lks_runtime *rt, Lks__Wire__Step step, lks_error *err)
-{
-    Lks__Wire__Command command = LKS__WIRE__COMMAND__INIT;
-    lks_attempt *a = &rt->state->attempt;
-
-    /* Each engine counts from 1, and so does each group. */
-    step.number = ++a->sent;
-    if (a->deadline == 0)
-        lks_runtime_reset_deadline(rt);
-    command.kind_case = LKS__WIRE__COMMAND__KIND_STEP;
-    command.step = &step;
-    return lks_runtime_command(rt, &command, err);
-}
-
-lks_status lks_runtime_replay(lks_runtime *rt, lks_error *err)
-{
-    lks_attempt *a = &rt->state->attempt;
-    const Lks__Wire__Step *step;
-
-    while ((step = lks_replay_next(a->replay)))
-        LKS_TRY(send_step(rt, *step, err));
-    if (lks_replay_finished(a->replay)) {
-        a->replaying = false;
-        lks_runtime_end_recovery(rt);
-    }
-    return LKS_OK;
+    return rt->state->attempt.stage == LKS_STAGE_READY && !rt->state->attempt.replaying;
 }
 
 lks_status lks_runtime_send(lks_runtime *rt, const Lks__Wire__Step *step, lks_error *err)
@@ -136,70 +91,9 @@ lks_status lks_runtime_send(lks_runtime *rt, const Lks__Wire__Step *step, lks_er
     /* Until the workers are ready it goes nowhere: their replay will find it in the engine. */
     if (a->replaying)
         lks_replay_defer(a->replay, &copy);
-    else if (a->stage == LKS_STAGE_READY && send_step(rt, copy, err) != LKS_OK)
+    else if (a->stage == LKS_STAGE_READY && lks_runtime_send_step(rt, copy, err) != LKS_OK)
         return lks_runtime_recover(rt, err);
     return LKS_OK;
-}
-
-/* Receiving. */
-
-static void drop_report(Lks__Wire__Report **report)
-{
-    if (*report)
-        lks__wire__report__free_unpacked(*report, NULL);
-    *report = NULL;
-}
-
-static bool all_have_reported(const lks_runtime *rt, uint64_t step)
-{
-    for (int r = 0; r < rt->n_ranks; r++)
-        if (rt->state->attempt.ranks[r].steps < step)
-            return false;
-    return true;
-}
-
-/* A step counts once every rank has reported it, and all agree. */
-static lks_status confirm_step(lks_runtime *rt, Lks__Wire__StepDone **done, lks_error *err)
-{
-    lks_attempt *a = &rt->state->attempt;
-
-    LKS_TRY(lks_runtime_check_agreement(rt, a->confirmed + 1, err));
-
-    Lks__Wire__StepDone *step = a->reports[++a->confirmed % LKS_MAX_IN_FLIGHT]->step_done;
-
-    lks_runtime_reset_deadline(rt);
-    if (step->n_tokens > 0)
-        rt->state->history.failed_without_progress = 0;
-    if (a->replaying) {
-        LKS_TRY(lks_replay_take(a->replay, step, &step, err));
-        LKS_TRY(lks_runtime_replay(rt, err));
-    }
-    *done = step;
-    return LKS_OK;
-}
-
-/* May keep *report, and then leaves it NULL. */
-static lks_status take_report(lks_runtime *rt, Lks__Wire__Report **report,
-                              Lks__Wire__StepDone **done, lks_error *err)
-{
-    lks_attempt *a = &rt->state->attempt;
-    const uint32_t r = (*report)->rank;
-
-    if (a->stage != LKS_STAGE_READY)
-        return lks_runtime_take_start_report(rt, *report, err);
-    if ((*report)->kind_case != LKS__WIRE__REPORT__KIND_STEP_DONE || a->ranks[r].steps == a->sent)
-        return lks_runtime_refuse_report(*report, err);
-
-    const size_t at = ++a->ranks[r].steps % LKS_MAX_IN_FLIGHT;
-
-    rt->ranks[r].steps++;
-    a->ranks[r].checksums[at] = (*report)->step_done->checksum;
-    if (r == 0) {
-        drop_report(&a->reports[at]);
-        a->reports[at] = *report;
-        *report = NULL;
-    }
-    return all_have_reported(rt, a->confirmed + 1) ? confirm_step(rt, done, err) : LKS_OK;
 }
 
 /* Takes reports until one completes a step of the engine's or makes the workers ready, or none
@@ -212,20 +106,22 @@ static lks_status take_reports(lks_runtime *rt, int wake_fd, int timeout_ms,
     const bool was_ready = lks_runtime_is_ready(rt);
 
     if (s->attempt.backing_off)
-        LKS_TRY(go_on_resting(rt, wake_fd, timeout_ms, err));
+        LKS_TRY(lks_runtime_go_on_backing_off(rt, wake_fd, timeout_ms, err));
     while (!*done && !s->attempt.backing_off) {
         Lks__Wire__Report *report;
 
         if (!was_ready && lks_runtime_is_ready(rt))
             timeout_ms = 0;
-        LKS_TRY(rt->launcher->receive(s->group, wake_fd, cut_to_deadline(&s->attempt, timeout_ms),
-                                      &report, err));
+        LKS_TRY(rt->launcher->receive(
+            s->group, wake_fd, lks_runtime_cut_to_deadline(&s->attempt, timeout_ms), &report, err));
         if (!report)
             return lks_runtime_check_deadline(rt, err);
 
-        const lks_status rc = take_report(rt, &report, done, err);
+        const lks_status rc = s->attempt.stage == LKS_STAGE_READY
+                                  ? lks_runtime_take_step_report(rt, &report, done, err)
+                                  : lks_runtime_take_start_report(rt, report, err);
 
-        drop_report(&report);
+        lks_drop_report(&report);
         LKS_TRY(rc);
     }
     return LKS_OK;
@@ -239,7 +135,7 @@ lks_status lks_runtime_receive(lks_runtime *rt, int wake_fd, int timeout_ms,
     *done = NULL;
     while (take_reports(rt, wake_fd, timeout_ms, &step, err) != LKS_OK)
         LKS_TRY(lks_runtime_recover(rt, err));
-    arm_timer(rt->state);
+    lks_runtime_arm_timer(rt->state);
     if (!step)
         return LKS_OK;
     step->number = ++rt->state->n_given;
@@ -250,6 +146,11 @@ lks_status lks_runtime_receive(lks_runtime *rt, int wake_fd, int timeout_ms,
         rt->observer(rt->observer_context, step);
     *done = step;
     return LKS_OK;
+}
+
+int lks_runtime_fd(const lks_runtime *rt)
+{
+    return rt->state->events;
 }
 
 int lks_runtime_take_signals(lks_runtime *rt)
@@ -310,36 +211,8 @@ lks_status lks_runtime_measure(lks_runtime *rt, double *bytes_per_second, lks_er
             *bytes_per_second += report->measured->bytes_per_second;
         else
             rc = lks_runtime_refuse_report(report, err);
-        drop_report(&report);
+        lks_drop_report(&report);
         measured++;
     }
     return rc;
-}
-
-/* Ending. */
-
-void lks_runtime_forget_workers(lks_runtime *rt)
-{
-    lks_attempt *a = &rt->state->attempt;
-
-    for (size_t i = 0; i < LKS_COUNT(a->reports); i++)
-        drop_report(&a->reports[i]);
-    lks_replay_destroy(a->replay);
-    *a = (lks_attempt){0};
-}
-
-void lks_runtime_stop(lks_runtime *rt)
-{
-    if (!rt)
-        return;
-    rt->launcher->stop(rt->state->group);
-    lks_runtime_forget_workers(rt);
-    lks_engine_destroy(rt->engine);
-    if (rt->state->events >= 0)
-        close(rt->state->events);
-    if (rt->state->timer >= 0)
-        close(rt->state->timer);
-    free(rt->state->history.counted.items);
-    free(rt->state);
-    free(rt);
 }

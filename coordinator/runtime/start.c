@@ -1,4 +1,5 @@
-/* Takes a group of workers from Hello to Ready, the first one and each that replaces it. */
+#include "coordinator/runtime/start.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -6,25 +7,11 @@
 
 #include "base/log.h"
 #include "base/version.h"
+#include "coordinator/runtime/faults.h"
 #include "coordinator/runtime/limits.h"
-#include "coordinator/runtime/state.h"
+#include "coordinator/runtime/steps.h"
+#include "coordinator/runtime/waiting.h"
 #include "model/generation.h"
-
-int lks_runtime_time_limit(const lks_runtime *rt)
-{
-    const lks_timeouts timeouts = lks_limits_timeouts(&rt->state->options, rt->launcher->cuda);
-
-    switch (rt->state->attempt.stage) {
-    case LKS_STAGE_JOINING:
-        return 0; /* The launcher knows how long to wait for its processes. */
-    case LKS_STAGE_CONNECTING:
-        return timeouts.connect;
-    case LKS_STAGE_READY:
-        return timeouts.step;
-    default:
-        return timeouts.load;
-    }
-}
 
 /* The caller frees config.data. */
 static Lks__Wire__Model describe_model(char *dir, const lks_config *config,
@@ -183,21 +170,11 @@ static lks_status send_allocate(lks_runtime *rt, lks_error *err)
 
 static lks_status enter_stage(lks_runtime *rt, lks_stage stage, lks_error *err)
 {
-    lks_attempt *a = &rt->state->attempt;
-
-    a->stage = stage;
+    rt->state->attempt.stage = stage;
     lks_runtime_reset_deadline(rt);
     if (stage == LKS_STAGE_ALLOCATING)
         return send_allocate(rt, err);
-    if (stage != LKS_STAGE_READY)
-        return LKS_OK;
-    if (!rt->engine) {
-        lks_runtime_end_recovery(rt);
-        return LKS_OK;
-    }
-    a->replay = lks_replay_create(rt->engine, rt->state->history.isolate);
-    a->replaying = true;
-    return lks_runtime_replay(rt, err);
+    return stage == LKS_STAGE_READY ? lks_runtime_catch_up(rt, err) : LKS_OK;
 }
 
 lks_status lks_runtime_take_start_report(lks_runtime *rt, const Lks__Wire__Report *report,
@@ -227,7 +204,7 @@ lks_status lks_runtime_take_start_report(lks_runtime *rt, const Lks__Wire__Repor
     return slowest == a->stage ? LKS_OK : enter_stage(rt, slowest, err);
 }
 
-static void set_fingerprint(lks_runtime *rt)
+void lks_runtime_set_fingerprint(lks_runtime *rt)
 {
     lks_buf facts = {0};
 
@@ -236,46 +213,6 @@ static void set_fingerprint(lks_runtime *rt)
     snprintf(rt->fingerprint, sizeof rt->fingerprint, "fp_%016" PRIx64,
              (uint64_t)XXH3_64bits(facts.data, facts.size));
     lks_buf_free(&facts);
-}
-
-static lks_status start(lks_runtime *rt, const lks_options *options, lks_model_files *model,
-                        lks_error *err)
-{
-    const lks_launcher *launcher = rt->launcher;
-    const Lks__Wire__StepDone *none;
-
-    LKS_TRY(lks_limits_choose(options, model, launcher->cuda, &rt->capacity, err));
-    LKS_TRY(launcher->start(launcher->context, rt->n_ranks, &rt->state->group, err));
-    LKS_TRY(lks_runtime_open_events(rt, err));
-    LKS_TRY(lks_model_files_load_tokenizer(model, err));
-    rt->capacity.vocab = model->vocab;
-    rt->capacity.n_eos = model->n_eos;
-    memcpy(rt->capacity.eos, model->eos, sizeof model->eos);
-    LKS_TRY(lks_runtime_send_setup(rt, err));
-    while (!lks_runtime_is_ready(rt))
-        LKS_TRY(lks_runtime_receive(rt, -1, LKS_WAIT_FOREVER, &none, err));
-    set_fingerprint(rt);
-    return lks_engine_create(&rt->capacity, &rt->engine, err);
-}
-
-lks_status lks_runtime_start(const lks_options *options, lks_model_files *model,
-                             const lks_launcher *launcher, lks_runtime **out, lks_error *err)
-{
-    lks_runtime *rt = lks_alloc(1, sizeof *rt);
-
-    rt->state = lks_alloc(1, sizeof *rt->state);
-    rt->state->options = *options;
-    rt->state->events = rt->state->timer = -1;
-    rt->model = model;
-    rt->launcher = launcher;
-    rt->n_ranks = options->tensor_parallel_size;
-
-    const lks_status rc = start(rt, options, model, err);
-
-    *out = rc == LKS_OK ? rt : NULL;
-    if (rc != LKS_OK)
-        lks_runtime_stop(rt);
-    return rc;
 }
 
 void lks_runtime_log(const lks_runtime *rt)

@@ -1,5 +1,5 @@
-/* The runtime's insides. start.c takes a group of workers as far as Ready, runtime.c runs
- * its steps, and recover.c answers a fault.
+/* The runtime's state, for its parts. Each calls only those after it:
+ * runtime.c, recover.c, start.c, steps.c, faults.c, waiting.c. A group goes through these stages:
  *
  *     JOINING → CONNECTING → LOADING → ALLOCATING → READY: a replay, and then the engine's steps
  *        ↑                                            │
@@ -72,47 +72,3 @@ static inline lks_status lks_runtime_command(lks_runtime *rt, const Lks__Wire__C
 {
     return rt->launcher->send(rt->state->group, command, err);
 }
-
-static inline lks_status lks_runtime_refuse_report(const Lks__Wire__Report *report, lks_error *err)
-{
-    return lks_fail(err, LKS_EWORKER, "rank %u sent a report of kind %d out of turn", report->rank,
-                    report->kind_case);
-}
-
-/* start.c */
-
-lks_status lks_runtime_send_setup(lks_runtime *rt, lks_error *err);
-
-/* Takes a report of a group that is not ready. LKS_EUNSUPPORTED: new workers would be no better. */
-lks_status lks_runtime_take_start_report(lks_runtime *rt, const Lks__Wire__Report *report,
-                                         lks_error *err);
-
-/* The seconds that the group's present stage, or a step, may take; 0 for no limit. */
-int lks_runtime_time_limit(const lks_runtime *rt);
-
-/* runtime.c */
-
-lks_status lks_runtime_open_events(lks_runtime *rt, lks_error *err);
-
-/* Gives the workers lks_runtime_time_limit from now, if anything is due from them. */
-void lks_runtime_reset_deadline(lks_runtime *rt);
-
-/* Sends the steps that the replay has ready, and ends the recovery once it has finished. */
-lks_status lks_runtime_replay(lks_runtime *rt, lks_error *err);
-
-/* Leaves the failed workers alone for a while, and then restarts them. */
-void lks_runtime_back_off(lks_runtime *rt, int seconds);
-
-/* Drops what the runtime has of its present workers. */
-void lks_runtime_forget_workers(lks_runtime *rt);
-
-/* recover.c */
-
-/* These describe a fault, and return LKS_EWORKER or LKS_OK. */
-lks_status lks_runtime_check_deadline(const lks_runtime *rt, lks_error *err);
-lks_status lks_runtime_check_agreement(const lks_runtime *rt, uint64_t step, lks_error *err);
-
-/* Answers the fault in *err with new workers, or gives it back as the runtime's failure. */
-lks_status lks_runtime_recover(lks_runtime *rt, lks_error *err);
-
-void lks_runtime_end_recovery(lks_runtime *rt);

@@ -1,0 +1,128 @@
+#include "coordinator/runtime/steps.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "coordinator/runtime/faults.h"
+#include "coordinator/runtime/waiting.h"
+
+lks_status lks_runtime_send_step(lks_runtime *rt, Lks__Wire__Step step, lks_error *err)
+{
+    Lks__Wire__Command command = LKS__WIRE__COMMAND__INIT;
+    lks_attempt *a = &rt->state->attempt;
+
+    /* Each engine counts from 1, and so does each group. */
+    step.number = ++a->sent;
+    if (a->deadline == 0)
+        lks_runtime_reset_deadline(rt);
+    command.kind_case = LKS__WIRE__COMMAND__KIND_STEP;
+    command.step = &step;
+    return lks_runtime_command(rt, &command, err);
+}
+
+static void end_pause(lks_runtime *rt)
+{
+    lks_history *h = &rt->state->history;
+
+    if (rt->state->attempt.replay) {
+        const double seconds = lks_now() - h->paused_at;
+
+        rt->paused_seconds += seconds;
+        lks_info("the new workers have caught up, after a pause of %.2f s", seconds);
+    }
+    *h =
+        (lks_history){.counted = h->counted, .failed_without_progress = h->failed_without_progress};
+}
+
+/* Sends the steps that the replay has ready. */
+static lks_status continue_replay(lks_runtime *rt, lks_error *err)
+{
+    lks_attempt *a = &rt->state->attempt;
+    const Lks__Wire__Step *step;
+
+    while ((step = lks_replay_next(a->replay)))
+        LKS_TRY(lks_runtime_send_step(rt, *step, err));
+    if (lks_replay_finished(a->replay)) {
+        a->replaying = false;
+        end_pause(rt);
+    }
+    return LKS_OK;
+}
+
+lks_status lks_runtime_catch_up(lks_runtime *rt, lks_error *err)
+{
+    lks_attempt *a = &rt->state->attempt;
+
+    if (!rt->engine) {
+        end_pause(rt);
+        return LKS_OK;
+    }
+    a->replay = lks_replay_create(rt->engine, rt->state->history.isolate);
+    a->replaying = true;
+    return continue_replay(rt, err);
+}
+
+void lks_drop_report(Lks__Wire__Report **report)
+{
+    if (*report)
+        lks__wire__report__free_unpacked(*report, NULL);
+    *report = NULL;
+}
+
+static bool all_have_reported(const lks_runtime *rt, uint64_t step)
+{
+    for (int r = 0; r < rt->n_ranks; r++)
+        if (rt->state->attempt.ranks[r].steps < step)
+            return false;
+    return true;
+}
+
+/* A step counts once every rank has reported it, and all agree. */
+static lks_status confirm_step(lks_runtime *rt, Lks__Wire__StepDone **done, lks_error *err)
+{
+    lks_attempt *a = &rt->state->attempt;
+
+    LKS_TRY(lks_runtime_check_agreement(rt, a->confirmed + 1, err));
+
+    Lks__Wire__StepDone *step = a->reports[++a->confirmed % LKS_MAX_IN_FLIGHT]->step_done;
+
+    lks_runtime_reset_deadline(rt);
+    if (step->n_tokens > 0)
+        rt->state->history.failed_without_progress = 0;
+    if (a->replaying) {
+        LKS_TRY(lks_replay_take(a->replay, step, &step, err));
+        LKS_TRY(continue_replay(rt, err));
+    }
+    *done = step;
+    return LKS_OK;
+}
+
+lks_status lks_runtime_take_step_report(lks_runtime *rt, Lks__Wire__Report **report,
+                                        Lks__Wire__StepDone **done, lks_error *err)
+{
+    lks_attempt *a = &rt->state->attempt;
+    const uint32_t r = (*report)->rank;
+
+    if ((*report)->kind_case != LKS__WIRE__REPORT__KIND_STEP_DONE || a->ranks[r].steps == a->sent)
+        return lks_runtime_refuse_report(*report, err);
+
+    const size_t at = ++a->ranks[r].steps % LKS_MAX_IN_FLIGHT;
+
+    rt->ranks[r].steps++;
+    a->ranks[r].checksums[at] = (*report)->step_done->checksum;
+    if (r == 0) {
+        lks_drop_report(&a->reports[at]);
+        a->reports[at] = *report;
+        *report = NULL;
+    }
+    return all_have_reported(rt, a->confirmed + 1) ? confirm_step(rt, done, err) : LKS_OK;
+}
+
+void lks_runtime_forget_workers(lks_runtime *rt)
+{
+    lks_attempt *a = &rt->state->attempt;
+
+    for (size_t i = 0; i < LKS_COUNT(a->reports); i++)
+        lks_drop_report(&a->reports[i]);
+    lks_replay_destroy(a->replay);
+    *a = (lks_attempt){0};
+}

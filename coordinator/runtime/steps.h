@@ -1,0 +1,21 @@
+/* The steps of one group that is ready: first a replay's, and then the engine's. A failure is a
+ * fault, for the caller to recover from. */
+#pragma once
+
+#include "coordinator/runtime/state.h"
+
+/* For a group that has just become ready: starts the replay of what the engine holds, if any. */
+lks_status lks_runtime_catch_up(lks_runtime *rt, lks_error *err);
+
+lks_status lks_runtime_send_step(lks_runtime *rt, Lks__Wire__Step step, lks_error *err);
+
+/* Sets *done if this completes a step of the engine's. May keep *report, and then leaves it NULL.
+ */
+lks_status lks_runtime_take_step_report(lks_runtime *rt, Lks__Wire__Report **report,
+                                        Lks__Wire__StepDone **done, lks_error *err);
+
+/* Frees *report, unless it is NULL, and leaves it so. */
+void lks_drop_report(Lks__Wire__Report **report);
+
+/* Drops what the runtime has of its present workers. */
+void lks_runtime_forget_workers(lks_runtime *rt);
