@@ -25,6 +25,19 @@ static void name_rank(const lks_runtime *rt, int rank, lks_buf *list)
                    rt->state->attempt.ranks[rank].host);
 }
 
+/* The collectives wait for each other without a word, so the cause can only be guessed. */
+static void name_likely_causes(const lks_runtime *rt)
+{
+    lks_warn(
+        "ranks hang while connecting if %sa firewall or the wrong network interface keeps hosts "
+        "apart, or /dev/shm is full; 'lockstep doctor --tp %d' tries this host's ranks",
+        rt->launcher->cuda
+            ? "PCIe ACS or an IOMMU blocks transfers between GPUs (NCCL_P2P_DISABLE=1 "
+              "then helps, and NCCL_DEBUG=INFO shows more), "
+            : "",
+        rt->n_ranks);
+}
+
 lks_status lks_runtime_check_deadline(const lks_runtime *rt, lks_error *err)
 {
     const lks_attempt *a = &rt->state->attempt;
@@ -39,6 +52,8 @@ lks_status lks_runtime_check_deadline(const lks_runtime *rt, lks_error *err)
                 name_rank(rt, r, &late);
         lks_error_set(err, LKS_EWORKER, "%s did not report", late.data);
         lks_buf_free(&late);
+        if (a->stage == LKS_STAGE_CONNECTING && rt->n_ranks > 1)
+            name_likely_causes(rt);
     }
     err->status = LKS_EWORKER;
     return lks_error_wrap(err, "no progress in %d s (%s)", lks_runtime_time_limit(rt), flag);

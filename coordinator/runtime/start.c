@@ -78,8 +78,11 @@ static lks_status take_hello(lks_runtime *rt, uint32_t r, const Lks__Wire__Hello
                         "rank %u on %s is build %s, but the coordinator is %s: run one build", r,
                         hello->host, hello->build, lks_build_id);
     if (hello->ranks != (uint32_t)rt->n_ranks)
-        return lks_fail(err, LKS_EUNSUPPORTED, "rank %u is one of %u, but %d were started", r,
-                        hello->ranks, rt->n_ranks);
+        return lks_fail(err, LKS_EUNSUPPORTED, "rank %u is one of %u, but %d were started%s", r,
+                        hello->ranks, rt->n_ranks,
+                        hello->ranks == 1 ? ": ranks find no others if their mpirun belongs to "
+                                            "another MPI than the library that Lockstep loads"
+                                          : "");
     rt->ranks[r].pid = hello->pid;
     snprintf(rank->host, sizeof rank->host, "%s", hello->host);
     return LKS_OK;

@@ -277,7 +277,10 @@ PLANTED = {
     ),
     "device-error.1": ([], r"rank 1.*: an uncorrectable ECC error \(in step [45]\);"),
     "diverge.0": (["--tp", 3], r"differ: rank 0 \(pid \d+\) on \S+ diverged \(in step 5\);"),
-    "hang-in-test.1": (["--startup-timeout", 2], r"no progress in 2 s .*while connecting"),
+    "hang-in-test.1": (
+        ["--startup-timeout", 2],
+        r"if .*firewall.*lockstep doctor --tp 2.*\n.*no progress in 2 s .*while connecting",
+    ),
     "wrong-collective.1": ([], r"rank 0.*all-to-all got wrong values from rank 1"),
 }
 
