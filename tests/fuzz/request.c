@@ -8,7 +8,7 @@
 
 #include "cli/generate/batch.h"
 #include "coordinator/api/http/body.h"
-#include "coordinator/api/http/completion.h"
+#include "coordinator/api/http/generation.h"
 #include "coordinator/api/http/routes.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -83,7 +83,7 @@ static void check_body(char selector, lks_text body)
     lks_buf_add(&x.body, body.data, body.size);
     lks_body_read(&x);
 
-    const lks_completion *completion = x.state;
+    const lks_completion *completion = x.state ? lks_exchange_completion(&x) : NULL;
 
     if (x.error.status)
         assert((x.error.status == 400 || x.error.status == 404) && x.error.cause.message[0]);
@@ -170,9 +170,9 @@ static void check_batch(lks_text input)
 
 static void describe(const lks_http_message *m, lks_buf *out)
 {
-    const char *const strings[] = {m->method,     m->path,      m->authorization,
-                                   m->request_id, m->origin,    m->requested_headers,
-                                   m->host,       m->user_agent};
+    const char *const strings[] = {m->method,     m->path,       m->authorization,
+                                   m->request_id, m->origin,     m->requested_headers,
+                                   m->host,       m->user_agent, m->x_api_key};
 
     for (size_t i = 0; i < LKS_COUNT(strings); i++) {
         assert(!strings[i] || !strpbrk(strings[i], "\r\n")); /* Replies repeat some of these. */
