@@ -104,17 +104,6 @@ static lks_server server_of(const lks_batch_item *item, const lks_serve_options 
                         .runtime = (lks_runtime *)item->setup->runtime};
 }
 
-/* A limit's message ends with the flag that raises it, which only `serve` has. */
-static lks_status drop_flag(lks_error *err)
-{
-    char *flag = strrchr(err->message, '(');
-
-    if (flag && flag > err->message && strncmp(flag, "(--max-", strlen("(--max-")) == 0 &&
-        strstr(err->message, "more than the limit"))
-        flag[-1] = '\0';
-    return err->status;
-}
-
 static lks_status read_line(lks_batch_item *item, json_t *line, lks_error *err)
 {
     lks_serve_options limits = lks_command_defaults(LKS_SERVE).serve;
@@ -124,11 +113,11 @@ static lks_status read_line(lks_batch_item *item, json_t *line, lks_error *err)
     bool chat;
 
     limits.max_n = LKS_MAX_CHOICES;
+    limits.limits_are_fixed = true;
     LKS_TRY(read_envelope(item, line, &chat, err));
     add_flags(body, item->setup->defaults, chat);
     lks_conversation_lead(json_object_get(body, "messages"), item->setup->options->system_prompt);
-    if (lks_completion_create(&server, chat, 0, body, &c->completion, err) != LKS_OK)
-        return drop_flag(err);
+    LKS_TRY(lks_completion_create(&server, chat, 0, body, &c->completion, err));
     make_whole_numbers_integers(body);
     set_id(c, item, body);
     item->requests = c->completion->requests.items;

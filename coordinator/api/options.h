@@ -32,6 +32,7 @@ typedef struct {
     int max_body_bytes, max_total_body_bytes, max_json_depth, max_n, max_prompts, max_stop_strings;
     int max_waiting, max_connections, max_unsent_bytes, max_total_unsent_bytes;
     int idle_timeout, read_timeout, write_timeout, shutdown_timeout; /* seconds */
+    bool limits_are_fixed; /* as a batch file's are, so that no message names their flags */
 } lks_serve_options;
 
 /* Serves until a signal asks it to stop, which is LKS_OK, or until a worker fails. */

@@ -23,11 +23,8 @@ lks_status count(int *devices, lks_error *err)
         return LKS_OK;
     *devices = 0;
     if (result == cudaErrorNoDevice)
-        return lks_fail(err, LKS_ENOTFOUND,
-                        "no GPU is visible; check CUDA_VISIBLE_DEVICES, or pass --device cpu");
-    return lks_fail(err, LKS_EDEVICE,
-                    "cannot use CUDA: %s; install an NVIDIA driver for CUDA %d, or pass "
-                    "--device cpu",
+        return lks_fail(err, LKS_ENOTFOUND, "no GPU is visible; check CUDA_VISIBLE_DEVICES");
+    return lks_fail(err, LKS_EDEVICE, "cannot use CUDA: %s; install an NVIDIA driver for CUDA %d",
                     cudaGetErrorString(result), CUDART_VERSION / 1000);
 }
 

@@ -48,14 +48,8 @@ static lks_status open_device(const lockstep_open_args *a, lks_device **dev, lks
     int devices;
 
     if (a->device == LOCKSTEP_CUDA &&
-        (lks_cuda_kernels(&k, err) != LKS_OK || k->count(&devices, err) != LKS_OK)) {
-        /* The server's flag is no remedy here. */
-        char *flag = strstr(err->message, ", or pass --device");
-
-        if (flag)
-            *flag = '\0';
+        (lks_cuda_kernels(&k, err) != LKS_OK || k->count(&devices, err) != LKS_OK))
         return err->status = LKS_EUNSUPPORTED;
-    }
     return k->open(&options, dev, err);
 }
 

@@ -88,8 +88,12 @@ static lks_status open_gpu(lks_device_context *context, const Lks__Wire__Setup *
     const lks_kernels *k;
     int gpus;
 
-    LKS_TRY(lks_cuda_kernels(&k, err));
-    LKS_TRY(k->count(&gpus, err));
+    if (lks_cuda_kernels(&k, err) != LKS_OK || k->count(&gpus, err) != LKS_OK) {
+        const lks_error cause = *err;
+
+        lks_error_set(err, cause.status, "%s, or pass --device cpu", cause.message);
+        return cause.status;
+    }
     if (!wire->share_gpu && near->ranks > gpus)
         return lks_fail(err, LKS_EINVAL,
                         "%d ranks need a GPU each, and this host shows %d; lower --tp, check "

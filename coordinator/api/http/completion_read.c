@@ -125,6 +125,12 @@ static lks_status read_logprobs(lks_completion *c, const json_t *body, lks_error
     return LKS_OK;
 }
 
+/* What a message says of how to raise a limit. */
+static const char *raised_by(const lks_serve_options *limits, const char *flag)
+{
+    return limits->limits_are_fixed ? "fixed" : flag;
+}
+
 static lks_status check_limit(const char *what, size_t count, int most, const char *flag,
                               lks_error *err)
 {
@@ -150,17 +156,20 @@ static lks_status check_copies(const lks_request *request, size_t n_prompts,
                               LKS_MAX_LOGIT_BIAS, "fixed", err));
     LKS_TRY_FIELD(err, "stop",
                   check_limit("the bytes of stop times the number of choices", stop_bytes * choices,
-                              limits->max_body_bytes, "--max-body-bytes", err));
+                              limits->max_body_bytes, raised_by(limits, "--max-body-bytes"), err));
     return LKS_OK;
 }
 
 /* Before the other fields, so that a refusal has this server's range. */
-static lks_status read_n(lks_request *request, const json_t *body, int most, lks_error *err)
+static lks_status read_n(lks_request *request, const json_t *body, const lks_serve_options *limits,
+                         lks_error *err)
 {
+    const int most = limits->max_n;
     int64_t n;
 
     if (lks_as_integer(json_object_get(body, "n"), 1, INT64_MAX, &n))
-        LKS_TRY_FIELD(err, "n", check_limit("n", (size_t)n, most, "--max-n", err));
+        LKS_TRY_FIELD(err, "n",
+                      check_limit("n", (size_t)n, most, raised_by(limits, "--max-n"), err));
     return read_count(body, "n", 1, most, &request->n, err);
 }
 
@@ -184,12 +193,12 @@ static lks_status read_parameters(lks_completion *c, lks_request *request, json_
 {
     lks_sampling *sampling = &request->sampling;
 
-    LKS_TRY(read_n(request, body, limits->max_n, err));
+    LKS_TRY(read_n(request, body, limits, err));
     LKS_TRY(lks_request_read(request, body, own_fields, err));
     LKS_TRY(read_max_completion_tokens(request, body, err));
     LKS_TRY_FIELD(err, "stop",
                   check_limit("stop strings", request->stops.count, limits->max_stop_strings,
-                              "--max-stop-strings", err));
+                              raised_by(limits, "--max-stop-strings"), err));
     LKS_TRY(check_copies(request, n_prompts, limits, err));
     c->n = request->n;
     c->echo = request->echo;
@@ -301,7 +310,8 @@ lks_status lks_completion_read(lks_completion *c, const lks_server *server, json
     LKS_TRY(check_route(c, body, err));
     LKS_TRY(read_switches(c, limits, body, err));
     LKS_TRY(read_logprobs(c, body, err));
-    LKS_TRY(check_limit("prompt list", count, limits->max_prompts, "--max-prompts", err));
+    LKS_TRY(check_limit("prompt list", count, limits->max_prompts,
+                        raised_by(limits, "--max-prompts"), err));
     for (size_t i = 0; i < count; i++) {
         LKS_PUSH(&c->requests, (lks_request){0});
 
@@ -321,7 +331,8 @@ lks_status lks_completion_read(lks_completion *c, const lks_server *server, json
         LKS_TRY_FIELD(
             err, dearest_field(c),
             check_limit("the reply's bytes for echo, prompt_logprobs and return_token_ids",
-                        c->prompt_bytes, limits->max_unsent_bytes, "--max-unsent-bytes", err));
+                        c->prompt_bytes, limits->max_unsent_bytes,
+                        raised_by(limits, "--max-unsent-bytes"), err));
     }
     return LKS_OK;
 }
