@@ -179,11 +179,6 @@ uint64_t lks_tokenizer_identity(const lks_tokenizer *tokenizer)
     return tokenizer->identity;
 }
 
-uint64_t lks_tokenizer_vocab_hash(const lks_tokenizer *tokenizer)
-{
-    return lks_vocab_hash(&tokenizer->pieces);
-}
-
 lks_status lks_tokenizer_check_decode(const lks_tokenizer *tokenizer, const char *field,
                                       const int32_t *ids, size_t count, lks_error *err)
 {

@@ -43,9 +43,6 @@ const json_t *lks_tokenizer_settings(const lks_tokenizer *tokenizer);
 /* For a fingerprint: a hash of the files that it was loaded from. */
 uint64_t lks_tokenizer_identity(const lks_tokenizer *tokenizer);
 
-/* Equal for two tokenizers that map tokens to ids alike. */
-uint64_t lks_tokenizer_vocab_hash(const lks_tokenizer *tokenizer);
-
 /* Appends the ids of `text` to *ids, which a failure leaves as it was. `add_special_tokens` adds
  * what the post-processor does, such as BOS: true for a prompt, false for a rendered chat.
  * Invalid UTF-8 and too long a text are LKS_EINVAL. The time is close to linear in `size`. */

@@ -48,18 +48,6 @@ int32_t lks_vocab_find(const lks_vocab *vocab, lks_text piece)
     return *find_slot(vocab, piece) - 1;
 }
 
-uint64_t lks_vocab_hash(const lks_vocab *vocab)
-{
-    uint64_t hash = 0;
-
-    for (int32_t id = 0; (size_t)id < vocab->pieces.count; id++) {
-        const lks_text piece = lks_vocab_piece(vocab, id);
-
-        hash = XXH3_64bits_withSeed(piece.data, piece.size, hash);
-    }
-    return hash;
-}
-
 void lks_vocab_free(lks_vocab *vocab)
 {
     lks_buf_free(&vocab->text);

@@ -28,5 +28,4 @@ void lks_vocab_index(lks_vocab *vocab);
 /* -1 if there is no such piece. */
 int32_t lks_vocab_find(const lks_vocab *vocab, lks_text piece);
 
-uint64_t lks_vocab_hash(const lks_vocab *vocab);
 void lks_vocab_free(lks_vocab *vocab);
