@@ -2,11 +2,13 @@
 
 #include <errno.h>
 #include <event2/buffer.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 enum {
     READ_BYTES = 64 << 10,
+    HANGUP_SECONDS = 1,     /* between two looks at a client that is not being read */
     SPARE_CONNECTIONS = 64, /* past --max-connections; any more are closed unread */
 };
 
@@ -30,13 +32,14 @@ struct lks_http_connection {
     struct evbuffer *output;
     size_t taken_bytes; /* of its large pieces, each of which is freed once all of it is written */
     size_t unsent;      /* its share of the server's budget for replies */
-    lks_buf ahead;      /* the start of the next request, if it came early */
+    lks_buf ahead;      /* the next requests, as far as they came early */
 
     lks_http_message message;
     void *exchange; /* or NULL */
     size_t body_bytes;
     bool closing;  /* after this reply */
     bool flushing; /* `writable` is active or pending */
+    bool paused;   /* `ahead` is full, and the rest waits in the socket */
     bool overflowed, surplus;
 };
 
@@ -45,10 +48,12 @@ static void enter(lks_http_connection *c, connection_state state)
     const int seconds = state == IDLE ? c->options->idle_timeout : c->options->read_timeout;
 
     c->state = state;
-    if (state == WORKING || state == SENDING)
-        evtimer_del(c->deadline);
-    else
+    if (state != WORKING && state != SENDING)
         evtimer_add(c->deadline, &(struct timeval){.tv_sec = seconds});
+    else if (c->paused)
+        evtimer_add(c->deadline, &(struct timeval){.tv_sec = HANGUP_SECONDS});
+    else
+        evtimer_del(c->deadline);
 }
 
 static void open_exchange(lks_http_connection *c)
@@ -269,6 +274,22 @@ static void take_body(lks_http_connection *c)
     c->owner->handler->body(c->exchange, body);
 }
 
+/* Reading goes on during a request, so that a disconnect shows at once. It pauses only for a client
+ * that has pipelined far ahead. */
+static void pace_reading(lks_http_connection *c)
+{
+    const bool full = c->ahead.size > LKS_MAX_HEAD_BYTES;
+
+    if (full == c->paused)
+        return;
+    c->paused = full;
+    if (full)
+        event_del(c->readable);
+    else
+        event_add(c->readable, NULL);
+    enter(c, c->state);
+}
+
 static void take_input(lks_http_connection *c, lks_text input)
 {
     if (c->state == IDLE && input.size > 0)
@@ -286,11 +307,9 @@ static void take_input(lks_http_connection *c, lks_text input)
         else
             take_body(c);
     }
-    /* Reading never pauses, so that a disconnect shows at once. A client that is too far ahead
-     * must send its other requests again, as it must whenever a connection closes. */
-    c->closing |= c->ahead.size + input.size > LKS_MAX_HEAD_BYTES;
     if (!c->closing && input.size > 0)
         lks_buf_add(&c->ahead, input.data, input.size);
+    pace_reading(c);
 }
 
 static void on_readable(evutil_socket_t fd, short what, void *argument)
@@ -338,6 +357,11 @@ static void on_writable(evutil_socket_t fd, short what, void *argument)
     }
 }
 
+static bool has_hung_up(int fd)
+{
+    return poll(&(struct pollfd){.fd = fd, .events = POLLRDHUP}, 1, 0) > 0;
+}
+
 static void on_deadline(evutil_socket_t fd, short what, void *argument)
 {
     lks_http_connection *c = argument;
@@ -346,8 +370,12 @@ static void on_deadline(evutil_socket_t fd, short what, void *argument)
     if (c->state == READING)
         refuse_past(c, 408, "the request took longer to arrive than", c->options->read_timeout,
                     "s (--read-timeout)");
-    else
+    else if (!c->paused)
         destroy(c, NULL);
+    else if (has_hung_up(c->fd))
+        destroy(c, "disconnected");
+    else
+        enter(c, c->state);
 }
 
 void lks_connections_accept(void *connections, int fd)

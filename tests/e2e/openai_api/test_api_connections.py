@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import threading
 
 import openai
 import psutil
@@ -43,6 +44,28 @@ def test_pipelined_requests_are_answered_in_order(server):
         b"third",
     ]
     assert b"owned_by" not in replies and b'"id":"cmpl-third"' in replies
+
+
+def numbered(count):
+    return b"".join(b"GET /health HTTP/1.1\r\nX-Request-Id: %d\r\n\r\n" % i for i in range(count))
+
+
+def test_a_client_may_pipeline_far_ahead(server):
+    requests = numbered(4000) + encode(
+        COMPLETIONS, REQUEST, "X-Request-Id: 4000", "Connection: close"
+    )
+    with server.send(b"") as connection:
+        sender = threading.Thread(target=connection.sendall, args=[requests])
+        sender.start()
+        replies = read_to_end(connection)
+        sender.join()
+    assert list(map(int, re.findall(rb"Id: (\d+)", replies))) == list(range(4001))
+
+
+def test_a_client_that_leaves_while_far_ahead_is_noticed(server):
+    with server.send(encode(COMPLETIONS, ENDLESS, "X-Request-Id: left") + numbered(1600)):
+        wait_until(lambda: server.get("/load").json()["server_load"], "the request runs")
+    server.await_log("disconnected id=(cmpl-)?left")
 
 
 def test_a_stream_to_a_proxy_that_speaks_http_1_0(server):
