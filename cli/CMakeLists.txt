@@ -4,7 +4,8 @@ pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(YAML REQUIRED IMPORTED_TARGET yaml-0.1)
 
 add_library(lks_commands STATIC
-  lines.c sink.c synthetic.c usage.c bench/bench.c bench/client.c bench/dataset.c bench/lengths.c
+  lines.c sink.c synthetic.c usage.c bench/api_key.c bench/bench.c bench/client.c
+  bench/dataset.c bench/lengths.c
   bench/remote.c bench/reply.c bench/report.c bench/rows.c bench/workload.c doctor/devices.c
   doctor/doctor.c doctor/driver.c doctor/findings.c doctor/host.c doctor/isolate.c doctor/trial.c
   generate/batch.c generate/chat.c generate/conversation.c generate/defaults.c

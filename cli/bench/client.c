@@ -12,6 +12,7 @@
 
 #include "base/clock.h"
 #include "base/progress.h"
+#include "cli/bench/api_key.h"
 
 enum {
     MODELS_TIMEOUT = 30,   /* seconds */
@@ -100,9 +101,11 @@ static struct curl_slist *make_headers(const char *key)
 
 lks_status lks_client_create(const lks_bench_options *bench, lks_client **out, lks_error *err)
 {
-    const char *url = bench->url, *key = bench->api_key ? bench->api_key : getenv("OPENAI_API_KEY");
+    const char *url = bench->url, *key = bench->api_key;
 
     *out = NULL;
+    if (!key && lks_may_have_openai_key(url))
+        key = getenv("OPENAI_API_KEY");
     if (strncmp(url, "http://", 7) != 0 && strncmp(url, "https://", 8) != 0)
         return lks_fail(err, LKS_EINVAL, "--url must start with http:// or https://");
     if (key && strpbrk(key, "\r\n"))

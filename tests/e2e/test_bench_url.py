@@ -108,12 +108,13 @@ def mock():
 
 @pytest.fixture
 def bench(lockstep, checkpoint, mock):
-    def run(*flags, lengths=LENGTHS, url=mock.url, key=None, **options):
+    def run(*flags, lengths=LENGTHS, url=mock.url, key=None, base_url=None, **options):
         flags = ["--url", url, "--output", "-", *flags]
         if "--dataset-path" not in flags:
             flags += ["--workload", "-"]
         table = "".join(f"{a}\t{b}\n" for a, b in lengths)
-        options |= {"input": table, "env": {"OPENAI_API_KEY": key}, "errors": "replace"}
+        env = {"OPENAI_API_KEY": key, "OPENAI_BASE_URL": base_url}
+        options |= {"input": table, "env": env, "errors": "replace"}
         done = lockstep.run("bench", checkpoint("llama"), *flags, **options)
         return json.loads(done.stdout or "null"), done.stderr
 
@@ -206,6 +207,23 @@ def test_the_key_comes_from_the_flag_or_the_environment(bench, mock):
     assert mock.requests == []
     assert bench(key=KEY)[0]["completed"] == 4
     assert bench("--api-key", KEY, key="wrong")[0]["completed"] == 4
+
+
+def test_the_environments_key_goes_only_where_it_is_meant(bench, mock):
+    """The mock refuses a request without the key. 0.0.0.0 leads to it, but is not loopback."""
+    mock.key = KEY
+    elsewhere = mock.url.replace("127.0.0.1", "0.0.0.0")
+    for url, base_url in [
+        (elsewhere, None),
+        (elsewhere.replace("//", "//localhost@"), None),
+        (elsewhere, mock.url),
+        (elsewhere, elsewhere.replace("http", "https")),
+        (elsewhere, "http://0.0.0.0/v1"),
+    ]:
+        assert "needs a valid --api-key" in bench(url=url, key=KEY, base_url=base_url, status=1)[1]
+    bench(url=elsewhere, key=KEY, base_url=f"{elsewhere}/v1")
+    bench("--api-key", KEY, url=elsewhere)
+    bench(url=mock.url.replace("127.0.0.1", "localhost"), key=KEY)
 
 
 @pytest.mark.parametrize("ending", ["/", "/v1", "/v1/", "/v1/completions"])
