@@ -17,11 +17,11 @@ RUN if command -v nvcc; then export LOCKSTEP_CMAKE_ARGS=-DLKS_CUDA=ON; fi && dep
 FROM ${RUN_IMAGE}
 COPY --from=build /src/build/lockstep_*.deb /tmp/
 # mpirun reaches other pods through sshd (kubernetes/several-hosts.yaml). No image should hold keys.
-# The base image decides the versions.
+# NCCL needs ibverbs-providers for RDMA. The base image decides the versions.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        /tmp/lockstep_*.deb ca-certificates openssh-server tini \
+        /tmp/lockstep_*.deb ca-certificates ibverbs-providers openssh-server tini \
     && rm -rf /tmp/lockstep_*.deb /var/lib/apt/lists/* /etc/ssh/ssh_host_* \
     && useradd --no-log-init --create-home --uid 10001 lockstep \
     && install -d -o lockstep -g lockstep /home/lockstep/.cache

@@ -8,6 +8,12 @@
 #       --from-file=ssh-key.pub --from-file=known-hosts
 #   kubectl create secret generic lockstep --from-literal=api-key="$(openssl rand -hex 32)"
 #   kubectl apply -f deploy/kubernetes/several-hosts.yaml
+#
+# Between the hosts NCCL needs RDMA, or it falls back on TCP, which is far slower:
+# - Change rdma/hca below to the resource that your RDMA device plugin offers. Without RDMA, remove it.
+# - Let the nodes' container runtime lock memory without limit: LimitMEMLOCK=infinity in its systemd
+#   unit. A pod cannot ask for that, and IPC_LOCK has no effect for a user other than root.
+# - `kubectl exec lockstep-host-0 -- lockstep doctor` shows the limit that the pod got.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -130,7 +136,7 @@ spec:
             - {name: ssh, containerPort: 2222}
           resources:
             requests: {cpu: 8, memory: 32Gi}
-            limits: {nvidia.com/gpu: 4}
+            limits: {nvidia.com/gpu: 4, rdma/hca: 1}
           readinessProbe: # The pod's name resolves once this passes.
             tcpSocket: {port: ssh}
           securityContext:
@@ -193,7 +199,7 @@ spec:
   ports:
     - {name: http, port: 8000, targetPort: http}
 ---
-# MPI and NCCL check no credentials, so other pods may reach the API alone.
+# MPI and NCCL check no credentials, so other pods may reach the API alone. This does not filter RDMA.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
