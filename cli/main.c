@@ -11,6 +11,7 @@
 #include "coordinator/request/seeds.h"
 #include "launch/gpus.h"
 #include "launch/group.h"
+#include "launch/mpirun_output.h"
 #include "launch/program.h"
 #include "launch/rank.h"
 #include "launch/signals.h"
@@ -119,8 +120,10 @@ static lks_status check_job(lks_arguments *arguments, const lks_mpi_job *job, lk
     if (arguments->command == LKS_KEYGEN)
         return LKS_OK;
     LKS_TRY(lks_launch_check_coordinator(&arguments->launch, job != NULL, err));
-    if (!job)
+    if (!job && (arguments->command == LKS_DOCTOR || arguments->bench.url))
         return LKS_OK;
+    if (!job)
+        return lks_job_refuse_copies(err);
     if (arguments->command == LKS_DOCTOR)
         return lks_fail(err, LKS_EINVAL, "doctor starts its own ranks: run it without mpirun");
     if (job->ranks > LKS_MAX_RANKS)
@@ -137,6 +140,20 @@ static lks_status check_job(lks_arguments *arguments, const lks_mpi_job *job, lk
                         *size, job->ranks);
     *size = job->ranks;
     return LKS_OK;
+}
+
+/* Every rank does this, as NCCL may print there too. Only rank 0's output holds results. */
+static lks_status take_standard_output(const lks_generate_options *generate, const lks_mpi_job *job,
+                                       lks_error *err)
+{
+    const bool has_results =
+        generate->output ? strcmp(generate->output, "-") == 0 : generate->input != NULL;
+
+    if (lks_bypass_mpirun() || !has_results || job->rank != 0)
+        return LKS_OK;
+    return lks_fail(err, LKS_EINVAL,
+                    "the results would pass through mpirun, which hides a failure to write them: "
+                    "give --output FILE");
 }
 
 static int make_key(const char *path)
@@ -204,6 +221,8 @@ static int run(int argc, char **argv, lks_arguments *arguments)
         return lks_rank_work(&job, &arguments->launch, argv);
     if (in_job)
         lks_rank_prepare(argv);
+    if (in_job && take_standard_output(&arguments->generate, &job, &err) != LKS_OK)
+        return print_usage_error(argc, arguments, &err);
     lks_arguments_hide_secrets(arguments);
     if (in_job)
         return lks_rank_host(&job, &arguments->launch, coordinate, arguments);

@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "launch/hostfile.h"
+#include "launch/mpirun_path.h"
 #include "launch/program.h"
 #include "launch/secrets.h"
 
@@ -157,7 +158,7 @@ static void add_worker_flags(const lks_job_plan *plan, lks_words *argv)
 lks_status lks_job_command(const lks_job_plan *plan, lks_words *argv, lks_error *err)
 {
     *argv = (lks_words){0};
-    add_word(argv, "mpirun");
+    LKS_PUSH(argv, lks_mpirun_choose());
     add_word(argv, "--allow-run-as-root");
     LKS_TRY(add_placement(plan, argv, err));
     LKS_PUSH(argv,

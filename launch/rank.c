@@ -56,6 +56,26 @@ bool lks_job_find(lks_mpi_job *job)
            read_variable("OMPI_COMM_WORLD_LOCAL_SIZE", &job->local_ranks);
 }
 
+lks_status lks_job_refuse_copies(lks_error *err)
+{
+    static const struct {
+        const char *variable, *launcher;
+    } counts[] = {{"SLURM_STEP_NUM_TASKS", "srun"}, {"PMI_SIZE", "the mpiexec of another MPI"}};
+
+    /* `srun --pty` starts one shell, however many tasks it counts. */
+    for (size_t i = 0; i < LKS_COUNT(counts) && !getenv("SLURM_PTY_PORT"); i++) {
+        int copies;
+
+        if (read_variable(counts[i].variable, &copies) && copies > 1)
+            return lks_fail(
+                err, LKS_EINVAL,
+                "%s started %d separate copies of lockstep: start one, with --tp %d, or "
+                "use Open MPI's mpirun. If separate copies are meant, unset %s for them",
+                counts[i].launcher, copies, copies, counts[i].variable);
+    }
+    return LKS_OK;
+}
+
 static int report(const lks_error *err)
 {
     lks_log(LKS_LOG_ERROR, "%s", err->message);

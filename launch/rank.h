@@ -14,6 +14,10 @@ typedef struct {
 /* Whether Open MPI started this process, and as which rank. Does not initialise MPI. */
 bool lks_job_find(lks_mpi_job *job);
 
+/* Fails if another launcher, such as MPICH's or srun, has started several copies of this process.
+ * Each would do the whole work alone. */
+lks_status lks_job_refuse_copies(lks_error *err);
+
 /* Undoes what in mpirun's way of starting a rank would slow it down. It may run the program afresh
  * with `argv`. Call this and each of the next two before any thread is started. */
 void lks_rank_prepare(char **argv);

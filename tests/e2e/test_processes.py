@@ -1,12 +1,15 @@
 """Starting, watching and ending the processes, with `--tp N` and with `mpirun -np N`."""
 
 import contextlib
+import ctypes
+import errno
 import json
 import os
 import re
 import shutil
 import signal
 import stat
+import struct
 import subprocess
 import tempfile
 import time
@@ -332,6 +335,71 @@ def test_mpirun_returns_the_coordinators_status(lockstep, model, case):
     assert text is None or (done.stdout + done.stderr).count(text) == 1, done.stderr
 
 
+def forbid_pidfd_getfd():
+    """Installs a seccomp filter that refuses this one call, as Docker's does."""
+    load_number, jump_if_equal, give, pidfd_getfd = 0x20, 0x15, 0x06, 438
+    refuse, allow = 0x50000 | errno.EPERM, 0x7FFF0000
+    steps = [(load_number, 0, 0, 0), (jump_if_equal, 0, 1, pidfd_getfd)]
+    steps += [(give, 0, 0, refuse), (give, 0, 0, allow)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    no_new_privileges, set_seccomp, prctl = 38, 22, ctypes.CDLL(None).prctl
+    assert prctl(no_new_privileges, 1, 0, 0, 0) == 0
+    assert prctl(set_seccomp, 2, struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
+
+
+REFUSED = "would pass through mpirun"
+REDIRECTIONS = {
+    # a script that runs mpirun as "$@", its status, and what it prints
+    "full": ('"$@" >/dev/full', 1, "cannot write standard output: No space left"),
+    "full behind a wrapper": ('"${@:1:5}" timeout 99 "${@:6}" >/dev/full', 1, "No space left"),
+    "file": ('"$@" >out && cat out', 0, '{"id": "greedy"'),
+    "shared file": ('{ "$@" && echo end; } >out && cat out', 2, REFUSED),
+    "file with the log": ('"$@" >out 2>&1; grep -c "through mpirun" out', 0, "1"),
+    "appended": ('{ "$@" && echo end; } >>out && cat out', 0, "}\nend\n"),
+    "the rank's own pipe": (
+        '"${@:1:5}" sh -c \'"$@" | cat >out\' sh "${@:6}" >/dev/full && cat out',
+        0,
+        '{"id": "greedy"',
+    ),
+    "tagged": ('"$1" --tag-output "${@:2}"', 2, REFUSED),
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("case", REDIRECTIONS)
+def test_mpirun_loses_no_result_unseen(lockstep, model, tmp_path, case):
+    script, status, text = REDIRECTIONS[case]
+    options = {"prefix": ["bash", "-c", script, "bash", *mpirun(1)], "cwd": tmp_path}
+    options |= {"input": json.dumps(REQUESTS[0]), "preexec_fn": forbid_pidfd_getfd}
+    done = lockstep.run("generate", model, "--input", "-", status=status, **options)
+    assert text in done.stdout + done.stderr
+
+
+@pytest.mark.cpu
+def test_results_under_mpirun_keep_their_place_in_a_shared_file(lockstep, model, tmp_path):
+    """Where the kernel does not let a rank share mpirun's descriptor, this is refused instead."""
+    shell = ["bash", "-c", '{ echo start; "$@" && echo end; } >out', "bash", *mpirun(2)]
+    options = {"prefix": shell, "cwd": tmp_path, "input": json.dumps(REQUESTS[0]), "status": None}
+    done = lockstep.run("generate", model, "--input", "-", **options)
+    expected = "start\n" if REFUSED in done.stderr else r'start\n\{"id": "greedy".*\}\nend\n'
+    assert re.fullmatch(expected, (tmp_path / "out").read_text())
+
+
+@pytest.mark.parametrize("variable", ["PMI_SIZE", "SLURM_STEP_NUM_TASKS"])
+def test_another_launchers_copies_are_refused(lockstep, model, variable):
+    done = lockstep.run("generate", model, "a", env={variable: 2}, status=2)
+    assert "2 separate copies" in done.stderr and "--tp 2" in done.stderr
+
+
+def test_the_mpirun_of_another_mpi_is_passed_over(lockstep, model, tmp_path):
+    for name in ("mpirun", "mpiexec"):
+        (tmp_path / name).write_text("#!/bin/sh\nexit 255\n")
+        (tmp_path / name).chmod(0o755)
+    path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    done = lockstep.run("generate", model, "a", "--max-tokens", 1, "--tp", 2, env=path)
+    assert f"{tmp_path}/mpirun belongs to another MPI" in done.stderr
+
+
 def test_a_prompt_run_leaves_standard_input_alone(lockstep, model):
     shell = ["bash", "-c", '"$@" >/dev/null && cat', "bash"]
     done = lockstep.run("generate", model, "a", "--max-tokens", 1, prefix=shell, input="next line")
@@ -347,6 +415,7 @@ ODD_SURROUNDINGS = {
     "SIGCHLD ignored": "trap '' CHLD",
     "few open files": "ulimit -Sn 24",
     "no ssh": 'ln -s "$(command -v mpirun)" "$T"; PATH=$T',
+    "in the shell of srun --pty": "export SLURM_STEP_NUM_TASKS=8 SLURM_PTY_PORT=1",
     "inside a Slurm allocation": "export SLURM_JOBID=1 SLURM_JOB_ID=1 SLURM_NODELIST=localhost",
 }
 
