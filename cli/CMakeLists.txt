@@ -10,7 +10,8 @@ add_library(lks_commands STATIC
   doctor/doctor.c doctor/driver.c doctor/findings.c doctor/host.c doctor/isolate.c doctor/trial.c
   generate/batch.c generate/chat.c generate/conversation.c generate/defaults.c
   generate/format_native.c generate/format_openai.c generate/generate.c generate/match.c
-  generate/repeats.c generate/result.c generate/resume.c generate/settings.c verify/probes.c
+  generate/repeats.c generate/result.c generate/resume.c generate/settings.c generate/transcript.c
+  verify/probes.c
   verify/speculation.c verify/traffic.c verify/verify.c)
 target_link_libraries(lks_commands
                       PUBLIC lks_coordinator lks_launch

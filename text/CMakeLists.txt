@@ -3,7 +3,7 @@ pkg_check_modules(TEXT_LIBS REQUIRED IMPORTED_TARGET libpcre2-8 libutf8proc libx
 
 add_library(lks_text STATIC
   added.c bpe.c chat.c decoder.c files.c normalizer.c pattern.c splitter.c stand_in.c detokenizer.c
-  tiktoken.c tokenizer.c tokenizer_load.c utf8.c vocab.c
+  reply_format.c tiktoken.c tokenizer.c tokenizer_load.c utf8.c vocab.c
   jinja/access.c jinja/builtins.c jinja/case.c jinja/expressions.c jinja/filters.c jinja/format.c
   jinja/jinja.c jinja/lexer.c jinja/methods.c jinja/operators.c jinja/parse_expressions.c
   jinja/parser.c jinja/print.c jinja/run.c jinja/statements.c jinja/tests.c jinja/value.c)

@@ -29,19 +29,21 @@ static lks_status read_override(const char *override, lks_buf *source, lks_error
     return lks_error_wrap(err, "--chat-template");
 }
 
-static lks_status read_source(const char *folder, const json_t *settings, lks_buf *source,
-                              lks_error *err)
+static lks_status read_source(const char *folder, const char *name, const json_t *settings,
+                              lks_buf *source, lks_error *err)
 {
-    char *path = lks_format("%s/chat_template.jinja", folder);
+    const bool usual = strcmp(name, "default") == 0;
+    char *path = usual ? lks_format("%s/chat_template.jinja", folder)
+                       : lks_format("%s/additional_chat_templates/%s.jinja", folder, name);
     const lks_status rc = lks_text_read_file(path, source, err);
     const json_t *entry = json_object_get(settings, "chat_template");
-    lks_text text = lks_field_text(entry);
+    lks_text text = lks_field_text(usual ? entry : NULL);
 
     free(path);
     if (rc != LKS_ENOTFOUND)
         return rc;
     for (size_t i = 0; i < json_array_size(entry); i++)
-        if (lks_field_is(json_array_get(entry, i), "name", "default"))
+        if (lks_field_is(json_array_get(entry, i), "name", name))
             text = lks_field_text(json_object_get(json_array_get(entry, i), "template"));
     if (!text.data)
         return lks_fail(err, LKS_ENOTFOUND,
@@ -84,7 +86,8 @@ static lks_status compile(lks_chat *chat, lks_error *err)
     return lks_template_compile(source, &chat->template, err);
 }
 
-lks_status lks_chat_load(const char *folder, const char *override, lks_chat **out, lks_error *err)
+static lks_status load(const char *folder, const char *name, const char *override, lks_chat **out,
+                       lks_error *err)
 {
     json_t *settings;
 
@@ -93,7 +96,7 @@ lks_status lks_chat_load(const char *folder, const char *override, lks_chat **ou
 
     lks_chat *chat = lks_alloc(1, sizeof *chat);
     lks_status rc = override ? read_override(override, &chat->source, err)
-                             : read_source(folder, settings, &chat->source, err);
+                             : read_source(folder, name, settings, &chat->source, err);
 
     chat->variables = default_variables(settings);
     json_decref(settings);
@@ -104,6 +107,16 @@ lks_status lks_chat_load(const char *folder, const char *override, lks_chat **ou
     else
         lks_chat_destroy(chat);
     return rc;
+}
+
+lks_status lks_chat_load(const char *folder, const char *override, lks_chat **out, lks_error *err)
+{
+    return load(folder, "default", override, out, err);
+}
+
+lks_status lks_chat_load_for_tools(const char *folder, lks_chat **out, lks_error *err)
+{
+    return load(folder, "tool_use", NULL, out, err);
 }
 
 void lks_chat_destroy(lks_chat *chat)

@@ -26,6 +26,9 @@ typedef struct {
  * that there is none. The caller owns *out, which is NULL on failure. */
 lks_status lks_chat_load(const char *folder, const char *override, lks_chat **out, lks_error *err);
 
+/* The same for the template named "tool_use", which some checkpoints keep for chats with tools. */
+lks_status lks_chat_load_for_tools(const char *folder, lks_chat **out, lks_error *err);
+
 /* Accepts NULL. */
 void lks_chat_destroy(lks_chat *chat);
 

@@ -16,7 +16,9 @@ struct lks_detokenizer {
     watcher *watchers;
     size_t n_watchers;
     uint32_t unstoppable; /* tokens still to come before a match counts */
-    bool include_stop, stopped;
+    bool include_stop, skip_special, stopped;
+    bool (*keeps)(const void *context, lks_text token);
+    const void *context;
 };
 
 lks_status lks_stops_check(const lks_stop_string *stops, size_t count, lks_error *err)
@@ -90,7 +92,9 @@ lks_detokenizer *lks_detokenizer_create(const lks_tokenizer *tokenizer,
     lks_detokenizer *detokenizer = lks_alloc(1, sizeof *detokenizer);
 
     detokenizer->decoding.decoder = lks_tokenizer_decoder(tokenizer);
-    detokenizer->decoding.skip_special = options->skip_special_tokens;
+    detokenizer->decoding.skip_special = detokenizer->skip_special = options->skip_special_tokens;
+    detokenizer->keeps = options->keeps;
+    detokenizer->context = options->context;
     detokenizer->unstoppable = options->min_tokens;
     detokenizer->include_stop = options->include_stop_str_in_output;
     detokenizer->n_watchers = options->stop_count;
@@ -107,6 +111,15 @@ static void release(lks_detokenizer *detokenizer, size_t size, lks_buf *delta)
     lks_buf_drop(&detokenizer->held, size);
 }
 
+static bool is_kept(const lks_detokenizer *detokenizer, int32_t id)
+{
+    const lks_decoder *decoder = detokenizer->decoding.decoder;
+    const lks_text token = lks_vocab_piece(&decoder->bytes, id);
+
+    return detokenizer->keeps && token.size > 0 && decoder->special[id] &&
+           detokenizer->keeps(detokenizer->context, token);
+}
+
 int lks_detokenizer_push(lks_detokenizer *detokenizer, int32_t id, lks_buf *delta)
 {
     const size_t seen = detokenizer->held.size;
@@ -114,6 +127,7 @@ int lks_detokenizer_push(lks_detokenizer *detokenizer, int32_t id, lks_buf *delt
 
     if (detokenizer->stopped)
         return LKS_NO_STOP;
+    detokenizer->decoding.skip_special = detokenizer->skip_special && !is_kept(detokenizer, id);
     lks_decoding_push(&detokenizer->decoding, id, &detokenizer->held);
     for (size_t i = 0; i < detokenizer->n_watchers; i++) {
         watcher *w = &detokenizer->watchers[i];

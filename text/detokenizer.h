@@ -7,6 +7,7 @@
 #pragma once
 
 #include "text/tokenizer.h"
+#include "text/utf8.h"
 
 enum {
     LKS_MAX_STOP_STRINGS = 64, /* in one request */
@@ -27,6 +28,9 @@ typedef struct {
     uint32_t min_tokens; /* a match that ends within the first min_tokens tokens does not stop */
     bool include_stop_str_in_output;
     bool skip_special_tokens;
+    /* Unless NULL, picks special tokens that stay in the text all the same. */
+    bool (*keeps)(const void *context, lks_text token);
+    const void *context; /* must outlive the detokenizer */
 } lks_detokenizer_options;
 
 typedef struct lks_detokenizer lks_detokenizer;

@@ -332,6 +332,17 @@ static const lks_flag table[] = {
     {"default-chat-template-kwargs", NULL, "JSON", lks_set_text, AT(options.chat_template_kwargs),
      0, NONE, GENERATE | CHAT | SERVE, "Model",
      "variables for the chat template, which a request's chat_template_kwargs override"},
+    {"tool-call-parser", NULL, "NAME", lks_set_text, AT(options.tool_call_parser), 0,
+     RULE("by the chat template"), GENERATE | SERVE, "Model",
+     "the format of the model's tool calls: hermes, qwen3_xml, llama3_json, mistral, gemma4, "
+     "openai or none"},
+    {"reasoning-parser", NULL, "NAME", lks_set_text, AT(options.reasoning_parser), 0,
+     RULE("by the chat template"), GENERATE | CHAT | SERVE, "Model",
+     "the format of its reasoning: qwen3, deepseek_r1, mistral, gemma4, openai_gptoss, or none to "
+     "leave it in the content"},
+    {"exclude-tools-when-tool-choice-none", NULL, NULL, lks_set_switch,
+     AT(options.hide_unusable_tools), 0, NONE, GENERATE | SERVE, "Model",
+     "keep a request's tools out of its prompt if it may call none"},
     {"logprobs-mode", NULL, "raw_logprobs|processed_logprobs", set_processed,
      AT(options.processed_logprobs), 0, DEFAULT("raw_logprobs"), GENERATE | SERVE, "Model",
      "report the model's distribution, or the one that was sampled from, after penalties, "
@@ -439,7 +450,10 @@ static bool suits_chat(const char *field)
                                            "priority",
                                            "cache_salt",
                                            "add_generation_prompt",
-                                           "continue_final_message"};
+                                           "continue_final_message",
+                                           "tools",
+                                           "tool_choice",
+                                           "parallel_tool_calls"};
 
     for (size_t i = 0; i < LKS_COUNT(unsuited); i++) {
         if (strcmp(field, unsuited[i]) == 0)

@@ -5,6 +5,7 @@
 #include <sys/queue.h>
 
 #include "cli/generate/repeats.h"
+#include "cli/generate/transcript.h"
 #include "coordinator/request/fingerprint.h"
 
 enum {
@@ -27,6 +28,7 @@ struct entry {
     size_t bytes;       /* roughly what it holds */
     int32_t next_index; /* the result to write next */
     size_t shown;       /* of that choice's text, in plain mode */
+    lks_transcript transcript;
 };
 
 struct lks_batch {
@@ -116,7 +118,8 @@ static void on_delta(void *context, const lks_delta *delta)
     lks_error failure;
 
     e->format->gather(&e->item, delta);
-    hold(e, delta->text_size + scores_bytes(delta->n_tokens, sampling->logprobs) +
+    hold(e, delta->text_size + lks_parts_bytes(delta->parts) +
+                scores_bytes(delta->n_tokens, sampling->logprobs) +
                 scores_bytes(delta->n_scores, sampling->prompt_logprobs));
     totals->output_tokens += (uint64_t)delta->n_tokens;
     lks_acceptance_add(&totals->acceptance, delta->n_drafts, delta->n_accepted, delta->n_tokens);
@@ -299,14 +302,17 @@ lks_status lks_batch_add_line(lks_batch *batch, const lks_line *line, lks_error 
 /* Choices come one after another, with a blank line between them. */
 static bool take_text(entry *e, lks_buf *out)
 {
-    const lks_choice *choice = &e->item.answers->choices[e->next_index];
-    const size_t fresh = choice->text.size - e->shown;
+    const lks_request *request = e->item.requests;
+    lks_choice *choice = &e->item.answers->choices[e->next_index];
+    /* All of a chat but the echo is in its parts. */
+    const size_t size = request->is_chat ? request->echoed.size : choice->text.size;
 
-    if (fresh > 0)
-        lks_buf_add(out, choice->text.data + e->shown, fresh);
-    e->shown = choice->text.size;
+    lks_buf_add(out, lks_buf_text(&choice->text).data + e->shown, size - e->shown);
+    e->shown = size;
+    lks_transcript_add(&e->transcript, &choice->parts, choice->finish != LKS_REASON_NONE, out);
+    lks_parts_clear(&choice->parts);
     if (choice->finish == LKS_REASON_NONE)
-        return fresh > 0;
+        return out->size > 0;
     e->shown = 0;
     lks_buf_puts(out, ++e->next_index < e->item.n_results ? "\n\n" : "\n");
     return true;

@@ -11,6 +11,7 @@
 #include "cli/commands.h"
 #include "cli/generate/conversation.h"
 #include "cli/generate/defaults.h"
+#include "cli/generate/transcript.h"
 #include "coordinator/request/service.h"
 #include "text/utf8.h"
 
@@ -28,7 +29,8 @@ typedef struct {
     int interrupts; /* an eventfd that counts Ctrl-C, or -1 if that ends the program */
     lks_buf input;
     bool input_ended;
-    lks_buf answer;
+    lks_parts answer;
+    lks_transcript transcript;
     lks_finish_reason finish; /* of the answer */
     bool answering;
 } chat;
@@ -103,19 +105,28 @@ static lks_status await_message(chat *c, size_t *size, lks_error *err)
     return LKS_OK;
 }
 
-static void on_delta(void *context, const lks_delta *delta)
+static void show(chat *c, const lks_parts *parts, bool ended)
 {
-    chat *c = context;
+    lks_buf text = {0};
 
-    for (size_t i = 0; i < delta->text_size; i++) {
-        const unsigned char byte = (unsigned char)delta->text[i];
+    lks_transcript_add(&c->transcript, parts, ended, &text);
+    for (size_t i = 0; i < text.size; i++) {
+        const unsigned char byte = (unsigned char)text.data[i];
 
         /* The model does not get to drive the terminal. */
         if (!c->to_terminal || byte >= ' ' || byte == '\n' || byte == '\t')
             putchar(byte);
     }
     fflush(stdout);
-    lks_buf_add(&c->answer, delta->text, delta->text_size);
+    lks_buf_free(&text);
+}
+
+static void on_delta(void *context, const lks_delta *delta)
+{
+    chat *c = context;
+
+    show(c, delta->parts, false);
+    lks_parts_extend(&c->answer, delta->parts);
     c->finish = delta->finish;
     c->answering = !delta->last;
 }
@@ -157,24 +168,40 @@ static void explain_ending(const chat *c, const lks_request *request)
                  context, clear_command);
 }
 
+/* The template decides whether the model sees its earlier reasoning again. */
+static void keep_answer(chat *c)
+{
+    lks_buf content = {0}, reasoning = {0};
+
+    lks_parts_join(&c->answer, LKS_PART_CONTENT, &content);
+    lks_parts_join(&c->answer, LKS_PART_REASONING, &reasoning);
+    lks_conversation_add(c->messages, "assistant", content.data, content.size);
+    if (reasoning.size > 0)
+        json_object_set_new(json_array_get(c->messages, json_array_size(c->messages) - 1),
+                            "reasoning", json_stringn(reasoning.data, reasoning.size));
+    lks_buf_free(&content);
+    lks_buf_free(&reasoning);
+}
+
 /* What was shown of an interrupted answer stays in the conversation. */
 static lks_status stream_answer(chat *c, const lks_request *request, lks_open_request *open,
                                 lks_error *err)
 {
     bool readable, interrupted = false;
 
-    lks_buf_truncate(&c->answer, 0);
+    lks_parts_clear(&c->answer);
     for (c->answering = true; c->answering && !interrupted && !ferror(stdout);)
         LKS_TRY(take_turn(c, -1, &readable, &interrupted, err));
     if (c->answering)
         lks_service_cancel(c->service, open);
+    show(c, &(lks_parts){0}, true);
     if (putchar('\n') == EOF || fflush(stdout) != 0 || ferror(stdout))
         return lks_fail(err, LKS_EIO, "cannot write to standard output");
     if (!c->interactive && lks_finish_error(c->finish))
         return lks_fail(err, LKS_EWORKER, "the answer broke off: %s", lks_finish_error(c->finish));
     if (!c->answering)
         explain_ending(c, request);
-    lks_conversation_add(c->messages, "assistant", c->answer.data, c->answer.size);
+    keep_answer(c);
     return LKS_OK;
 }
 
@@ -272,7 +299,7 @@ lks_status lks_converse(const lks_options *options, const lks_generate_options *
     lks_runtime_stop(c.runtime);
     lks_model_files_close(&c.model);
     lks_buf_free(&c.input);
-    lks_buf_free(&c.answer);
+    lks_parts_clear(&c.answer);
     json_decref(c.messages);
     json_decref(c.defaults);
     return rc;

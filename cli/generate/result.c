@@ -6,6 +6,7 @@
 #include "cli/generate/settings.h"
 #include "coordinator/request/fingerprint.h"
 #include "coordinator/request/json_text.h"
+#include "coordinator/request/reply/message.h"
 
 static void put_ids(lks_buf *out, const lks_request *request, const lks_score_list *output)
 {
@@ -66,8 +67,7 @@ static void put_scores(lks_buf *out, const lks_score_list *list, bool of_prompt,
 
 static void put_finish(lks_buf *out, const lks_request *request, const lks_choice *choice)
 {
-    lks_buf_printf(out, ", \"finish_reason\": \"%s\"",
-                   choice->finish == LKS_REASON_STOP ? "stop" : "length");
+    lks_buf_printf(out, ", \"finish_reason\": \"%s\"", lks_choice_finish_name(choice, request));
     if (choice->stop_string != LKS_NO_STOP) {
         const lks_stop_string *stop = &request->stops.items[choice->stop_string];
 
@@ -90,6 +90,7 @@ void lks_result_line(lks_buf *out, const char *id, const lks_request *request,
         lks_buf_printf(out, ", \"index\": %d", index);
     lks_buf_puts(out, ", \"text\": ");
     lks_json_string(out, choice->text.data, choice->text.size);
+    lks_message_put_parts(out, &choice->parts, false);
     put_ids(out, request, &choice->output);
     put_scores(out, &choice->output, false, sampling->logprobs > 0, tokenizer);
     if (sampling->prompt_logprobs >= 0)

@@ -54,6 +54,14 @@ static uint64_t word_of(const lks_sampler_params *params, const lks_sampler_fiel
     return field->is_integer ? (uint64_t)value : lks_float_bits((float)value);
 }
 
+/* How the text is split. 0 for a request without tools that shows its reasoning. */
+static uint64_t reading_of(const lks_reply_options *reply)
+{
+    const uint64_t calls = reply->calls ? 1 + reply->one_call : 0;
+
+    return 2 * calls + reply->hide_reasoning;
+}
+
 lks_settings_hash lks_hash_settings(const lks_request *request)
 {
     const lks_sampling *s = &request->sampling;
@@ -69,7 +77,8 @@ lks_settings_hash lks_hash_settings(const lks_request *request)
         (uint64_t)s->prompt_logprobs,
         s->processed_logprobs,
     };
-    uint64_t words[1 + LKS_COUNT(others) + 2 * (size_t)LKS_N_SAMPLER_FIELDS];
+    const uint64_t reading = reading_of(&request->reply);
+    uint64_t words[2 + LKS_COUNT(others) + 2 * (size_t)LKS_N_SAMPLER_FIELDS];
     size_t n = 0;
     lks_settings_hash hash;
 
@@ -85,6 +94,8 @@ lks_settings_hash lks_hash_settings(const lks_request *request)
     }
     for (size_t i = 0; i < LKS_COUNT(others); i++)
         words[n++] = others[i];
+    if (reading != 0)
+        words[n++] = reading;
     snprintf(hash.hex, sizeof hash.hex, "%016" PRIx64, XXH3_64bits(words, n * sizeof *words));
     return hash;
 }

@@ -29,6 +29,10 @@ void lks_answer_add(void *context, const lks_delta *delta)
     add_scores(&answer->prompt, delta->scores, delta->n_scores);
     add_scores(&choice->output, delta->tokens, delta->n_tokens);
     lks_buf_add(&choice->text, delta->text, delta->text_size);
+    lks_parts_extend(&choice->parts, delta->parts);
+    for (size_t i = 0; i < delta->parts->count; i++)
+        choice->n_calls += delta->parts->items[i].name != NULL;
+    choice->reasoning_tokens += delta->reasoning_tokens;
     choice->finish = delta->finish;
     choice->stop_string = delta->stop_string;
     choice->stop_token = delta->stop_token;
@@ -36,11 +40,19 @@ void lks_answer_add(void *context, const lks_delta *delta)
         answer->cached_tokens = delta->cached_tokens;
 }
 
+const char *lks_choice_finish_name(const lks_choice *choice, const lks_request *request)
+{
+    if (choice->finish != LKS_REASON_STOP)
+        return "length";
+    return choice->n_calls > 0 && request->tools.choice != LKS_CHOICE_NAMED ? "tool_calls" : "stop";
+}
+
 void lks_answer_free(lks_answer *answer)
 {
     for (int32_t i = 0; i < answer->n; i++) {
         free_scores(&answer->choices[i].output);
         lks_buf_free(&answer->choices[i].text);
+        lks_parts_clear(&answer->choices[i].parts);
     }
     free(answer->choices);
     free_scores(&answer->prompt);

@@ -24,6 +24,8 @@ typedef struct {
 typedef struct {
     lks_score_list output;
     lks_buf text;
+    lks_parts parts;                   /* as in lks_delta */
+    int32_t n_calls, reasoning_tokens; /* in all, even once a stream has taken the parts */
     lks_finish_reason finish;
     int stop_string; /* as in lks_delta */
     int32_t stop_token;
@@ -41,5 +43,9 @@ void lks_answer_init(lks_answer *answer, int32_t n);
 
 /* A lks_delta_handler whose context is an array of lks_answer, one for each prompt. */
 void lks_answer_add(void *answers, const lks_delta *delta);
+
+/* The finish_reason of a choice that has ended well. As at OpenAI, a call that the request named
+ * ends with "stop". */
+const char *lks_choice_finish_name(const lks_choice *choice, const lks_request *request);
 
 void lks_answer_free(lks_answer *answer);

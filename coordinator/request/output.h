@@ -19,6 +19,8 @@ typedef struct {
     int32_t n_drafts, n_accepted; /* as in lks_result, and cut with the tokens */
     const char *text;             /* valid UTF-8 and final; it may lag behind the tokens */
     size_t text_size;
+    const lks_parts *parts;         /* of a chat, whose text is only the content; else empty */
+    int32_t reasoning_tokens;       /* how many of the tokens were reasoning, markers included */
     const lks_scored_token *scores; /* of the prompt, in order from position 1; choice 0 only */
     int32_t n_scores;
     int32_t prompt_tokens, cached_tokens;
@@ -32,6 +34,12 @@ typedef struct {
     bool last;          /* every choice of every prompt has finished */
 } lks_delta;
 
+/* Of its text, or of a chat's content, reasoning and calls. */
+static inline size_t lks_delta_bytes(const lks_delta *delta)
+{
+    return LKS_MAX(delta->text_size, lks_parts_bytes(delta->parts));
+}
+
 /* Called from lks_service_pump. May submit and cancel, but not pump or destroy. */
 typedef void lks_delta_handler(void *context, const lks_delta *delta);
 
@@ -40,20 +48,27 @@ typedef struct {
     void *context;
     const lks_model_files *model;
     lks_detokenizer *detokenizer; /* NULL without a tokenizer */
+    lks_reply_parser *parser;     /* NULL but for a chat */
     bool show_stop;
     double started; /* 0 until its first result */
     lks_output_progress progress;
 } lks_output;
 
+/* What a delta points to, which must outlive its output. Zero is empty. */
+typedef struct {
+    lks_buf text;
+    lks_parts parts;
+} lks_delta_storage;
+
 /* The request is borrowed for the call, and the model for the output's life. */
 lks_output *lks_output_create(const lks_model_files *model, const lks_request *request,
-                              lks_delta_handler *handler, void *context);
+                              int32_t choice, lks_delta_handler *handler, void *context);
 
 /* Accepts NULL. */
 void lks_output_destroy(lks_output *output);
 
 /* Takes the result of a step that was sent and reported at these times. False if it holds nothing
- * to tell. Otherwise it fills what one choice can know of *delta, whose text is kept in `text`.
+ * to tell. Otherwise it fills what one choice can know of *delta, whose text is kept in `storage`.
  * The delta may finish a choice that the result does not, as at a stop string. */
 bool lks_output_advance(lks_output *output, const lks_result *result, double sent, double now,
-                        lks_buf *text, lks_delta *delta);
+                        lks_delta_storage *storage, lks_delta *delta);

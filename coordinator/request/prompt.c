@@ -1,12 +1,29 @@
 /* The part of request.h that makes a request's prompt, from text, token ids or messages. */
 #include "coordinator/request/messages.h"
 #include "coordinator/request/request.h"
+#include "text/files.h"
 
 static void clear_prompt(lks_request *request)
 {
     request->prompt.count = request->added_before = request->added_after = 0;
     request->chat_date[0] = '\0';
     lks_buf_free(&request->echoed);
+    json_decref(request->reply.functions);
+    request->reply = (lks_reply_options){0};
+    request->is_chat = false;
+}
+
+static lks_status refuse_chat_fields(const lks_request *request, lks_error *err)
+{
+    const char *field = request->tools.list                     ? "tools"
+                        : lks_tools_force_call(&request->tools) ? "tool_choice"
+                        : request->reasoning_effort             ? "reasoning_effort"
+                        : !request->include_reasoning           ? "include_reasoning"
+                                                                : NULL;
+
+    return field ? lks_fail_field(err, field, LKS_EUNSUPPORTED,
+                                  "%s is for a chat: send messages in place of the prompt", field)
+                 : LKS_OK;
 }
 
 static lks_status set_text(lks_request *request, const lks_model_files *model, const char *text,
@@ -41,6 +58,7 @@ lks_status lks_request_set_prompt(lks_request *request, const lks_model_files *m
     clear_prompt(request);
     if (!lks_is_given(prompt))
         return lks_fail(err, LKS_EINVAL, "prompt is missing");
+    LKS_TRY(refuse_chat_fields(request, err));
     if (json_is_array(prompt))
         return set_ids(request, model, prompt, err);
     if (!json_is_string(prompt))
@@ -54,9 +72,34 @@ lks_status lks_request_set_prompt(lks_request *request, const lks_model_files *m
     return LKS_OK;
 }
 
+static lks_status prepare_reply(lks_request *request, const lks_model_files *model, lks_error *err)
+{
+    request->is_chat = true;
+    request->reply = (lks_reply_options){.reasoning = model->reply_format.reasoning,
+                                         .one_call = !request->parallel_tool_calls,
+                                         .hide_reasoning = !request->include_reasoning};
+    LKS_TRY(lks_tools_prepare_reply(&request->tools, model, &request->reply, err));
+    if (request->reply.calls_constrained)
+        return lks_fail_field(err, "tools", LKS_EUNSUPPORTED,
+                              "forced and strict calls are not supported");
+    return LKS_OK;
+}
+
+static lks_reply_place reply_start(const lks_model_files *model, const lks_chat_request *chat,
+                                   lks_text prompt)
+{
+    const json_t *last = json_array_get(chat->messages, json_array_size(chat->messages) - 1);
+    const lks_text begun = lks_field_text(json_object_get(last, "content"));
+
+    return lks_reply_format_start(&model->reply_format, prompt,
+                                  chat->continue_final_message ? &begun : NULL);
+}
+
 lks_status lks_request_set_messages(lks_request *request, const lks_model_files *model,
                                     const json_t *messages, lks_error *err)
 {
+    const lks_chat *template =
+        lks_model_files_chat(model, lks_tools_are_shown(&request->tools, model));
     json_t *prepared;
     lks_buf text = {0};
     bool used_date = false;
@@ -66,25 +109,31 @@ lks_status lks_request_set_messages(lks_request *request, const lks_model_files 
         return lks_fail(err, LKS_EINVAL, "messages is missing");
     if (!model->chat || !model->tokenizer)
         return lks_fail(err, LKS_EINVAL, "messages cannot be used: %s", model->chat_error.message);
-    LKS_TRY(lks_messages_check_fields(model->chat, messages, err));
+    LKS_TRY(lks_messages_check_fields(template, messages, err));
+    LKS_TRY(prepare_reply(request, model, err));
     LKS_TRY(lks_messages_prepare(messages, &prepared, err));
 
+    json_t *variables = lks_template_variables(model, request->chat_template_kwargs,
+                                               &request->tools, request->reasoning_effort);
     const lks_chat_request chat = {.messages = prepared,
-                                   .kwargs = request->chat_template_kwargs,
+                                   .kwargs = variables,
                                    .add_generation_prompt = request->add_generation_prompt,
                                    .continue_final_message = request->continue_final_message,
                                    .now = lks_model_files_date(model),
                                    .used_date = &used_date};
-    lks_status rc = lks_messages_render(model->chat, &chat, &text, err);
+    lks_status rc = lks_messages_render(template, &chat, &text, err);
 
     if (used_date)
         strftime(request->chat_date, sizeof request->chat_date, "%Y-%m-%d", &chat.now);
+    if (rc == LKS_OK)
+        request->reply.start = reply_start(model, &chat, lks_buf_text(&text));
     /* The template writes the special tokens. */
     if (rc == LKS_OK &&
         set_text(request, model, text.data ? text.data : "", text.size, false, err) != LKS_OK)
         rc = lks_error_wrap(err, "messages");
     lks_buf_free(&text);
     json_decref(prepared);
+    json_decref(variables);
     if (rc == LKS_EFULL) /* A limit of the template, which no second try would get past. */
         rc = err->status = LKS_EINVAL;
     return rc;

@@ -29,6 +29,9 @@ typedef enum {
     BIASES,
     SALT,
     OBJECT,
+    TOOLS,
+    TOOL_CHOICE,
+    EFFORT,
 } kind;
 
 typedef struct {
@@ -71,6 +74,13 @@ static const field fields[] = {
     OWN(add_generation_prompt, BOOLEAN, NULL, "end a chat with the start of a reply (default)"),
     OWN(continue_final_message, BOOLEAN, NULL, "go on with a chat's last message"),
     OWN(chat_template_kwargs, OBJECT, "JSON", "more variables for the chat template"),
+    OWN(tools, TOOLS, "JSON", "a list of the functions that a chat's reply may call"),
+    {{"tool_choice", "CHOICE", "auto (default), none, required, or JSON that names a function"},
+     TOOL_CHOICE,
+     offsetof(lks_request, tools)},
+    OWN(parallel_tool_calls, BOOLEAN, NULL, "allow several calls in a reply (default)"),
+    OWN(reasoning_effort, EFFORT, "LEVEL", "for the chat template: none, low, medium, high..."),
+    OWN(include_reasoning, BOOLEAN, NULL, "show the model's reasoning (default)"),
     SAMPLING(logprobs, ALTERNATIVES, "N", "report the N best tokens at each step"),
     SAMPLING(prompt_logprobs, ALTERNATIVES, "N", "score the prompt, with the N best tokens"),
     OWN(priority, INTEGER, "N", "lower runs first"),
@@ -292,6 +302,12 @@ static lks_status read_field(lks_request *request, const field *f, json_t *value
         json_decref(*(json_t **)at);
         *(json_t **)at = json_incref(value);
         break;
+    case TOOLS:
+        return lks_read_tools(at, value, err);
+    case TOOL_CHOICE:
+        return lks_read_tool_choice(at, value, err);
+    case EFFORT:
+        return lks_read_reasoning_effort(at, value, err);
     case STOPS:
         return read_stops(request, value, err);
     case STOP_IDS:
@@ -315,6 +331,8 @@ void lks_request_init(lks_request *request, const lks_model_files *model)
                              .max_tokens_is_limit = given->max_tokens_is_limit,
                              .add_special_tokens = -1,
                              .add_generation_prompt = true,
+                             .parallel_tool_calls = true,
+                             .include_reasoning = true,
                              .tokenizer = model->tokenizer};
     request->sampling.max_tokens = -1;
     request->sampling.params = given->params;
@@ -380,6 +398,8 @@ void lks_request_free(lks_request *request)
     free(request->prompt.items);
     lks_buf_free(&request->echoed);
     json_decref(request->chat_template_kwargs);
+    lks_tools_free(&request->tools);
+    json_decref(request->reply.functions);
     free((void *)request->sampling.stop_token_ids);
     free((void *)request->sampling.logit_bias);
     free((void *)request->sampling.cache_salt.data);

@@ -13,6 +13,7 @@
 #include <jansson.h>
 
 #include "coordinator/engine/sampling.h"
+#include "coordinator/request/tools.h"
 #include "coordinator/runtime/model_files.h"
 #include "text/detokenizer.h"
 
@@ -51,7 +52,14 @@ typedef struct {
     /* For messages. */
     bool add_generation_prompt, continue_final_message;
     json_t *chat_template_kwargs;
+    lks_tools tools;
+    bool parallel_tool_calls, include_reasoning;
+    const char *reasoning_effort; /* static; or NULL */
+
+    /* Set with the messages. */
+    bool is_chat;
     char chat_date[LKS_DATE_SIZE]; /* the one that the template used, or "" */
+    lks_reply_options reply;
 } lks_request;
 
 void lks_request_init(lks_request *request, const lks_model_files *model);

@@ -6,8 +6,8 @@
 
 struct lks_service {
     lks_runtime *runtime;
-    lks_scheduler *scheduler; /* the `user` of each of its jobs is a lks_output */
-    lks_buf text;             /* of the delta being handled */
+    lks_scheduler *scheduler;  /* the `user` of each of its jobs is a lks_output */
+    lks_delta_storage storage; /* of the delta being handled */
     uint64_t n_sent, n_done;
     double sent_at[LKS_MAX_IN_FLIGHT]; /* a ring, for the steps in flight */
 };
@@ -37,7 +37,8 @@ void lks_service_destroy(lks_service *service)
     for (lks_open_request *request; (request = lks_scheduler_any_open(service->scheduler));)
         lks_service_cancel(service, request);
     lks_scheduler_destroy(service->scheduler);
-    lks_buf_free(&service->text);
+    lks_buf_free(&service->storage.text);
+    lks_parts_clear(&service->storage.parts);
     free(service);
 }
 
@@ -57,7 +58,7 @@ static lks_status add_prompt(lks_service *service, lks_open_request *open,
     lks_job_prompt *prompt = open->prompts.items[open->prompts.count - 1];
 
     for (int32_t choice = 0; choice < prompt->n; choice++)
-        prompt->jobs[choice].user = lks_output_create(model, request, handler, context);
+        prompt->jobs[choice].user = lks_output_create(model, request, choice, handler, context);
     return LKS_OK;
 }
 
@@ -113,7 +114,7 @@ static void deliver(lks_service *service, lks_job *job, const lks_result *result
     void *context = output->context;
     lks_delta delta;
 
-    if (!lks_output_advance(output, result, sent, now, &service->text, &delta))
+    if (!lks_output_advance(output, result, sent, now, &service->storage, &delta))
         return;
     if (delta.finish != LKS_REASON_NONE)
         lks_scheduler_cancel(service->scheduler, job);

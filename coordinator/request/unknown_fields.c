@@ -63,17 +63,11 @@ static const struct {
     {"structural_tag", "null"},
     {"structured_outputs", "null"},
 
-    /* Tools and reasoning. */
+    /* Older and built-in tools. */
     {"function_call", "\"auto\""},
     {"function_call", "\"none\""},
     {"functions", "[]"},
-    {"include_reasoning", "true"},
-    {"parallel_tool_calls", NULL},
-    {"reasoning_effort", "null"},
     {"thinking_token_budget", "-1"},
-    {"tool_choice", "\"auto\""},
-    {"tool_choice", "\"none\""},
-    {"tools", "[]"},
     {"web_search_options", "null"},
 
     /* Other inputs. */

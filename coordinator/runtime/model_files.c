@@ -81,6 +81,8 @@ lks_status lks_model_files_check(const lks_options *options, lks_error *err)
 
     LKS_TRY(check_object("--hf-overrides", options->hf_overrides, err));
     LKS_TRY(check_object("--override-generation-config", options->generation_overrides, err));
+    LKS_TRY(lks_reply_format_choose(lks_text_of(""), options->reasoning_parser,
+                                    options->tool_call_parser, &(lks_reply_format){0}, err));
     LKS_TRY(parse_kwargs(options, &kwargs, err));
     json_decref(kwargs);
     return date ? parse_date(date, &(struct tm){0}, err) : LKS_OK;
@@ -96,6 +98,34 @@ static lks_status set_chat_defaults(const lks_options *options, lks_chat *chat, 
 
     json_decref(kwargs);
     return rc;
+}
+
+static lks_status load_tool_chat(const lks_options *options, lks_model_files *model, lks_error *err)
+{
+    lks_error why;
+
+    if (options->chat_template)
+        return LKS_OK;
+    if (lks_chat_load_for_tools(model->tokenizer_dir, &model->tool_chat, &why) == LKS_OK)
+        return set_chat_defaults(options, model->tool_chat, err);
+    if (why.status != LKS_ENOTFOUND)
+        lks_warn("the template named tool_use cannot be used: %s", why.message);
+    return LKS_OK;
+}
+
+static lks_status choose_reply_format(const lks_options *options, lks_model_files *model,
+                                      lks_error *err)
+{
+    const char *level = options->tool_strict_level ? options->tool_strict_level : "auto";
+    lks_text template;
+
+    template.data = lks_chat_source(lks_model_files_chat(model, true), &template.size);
+    model->tool_strict_level = strcmp(level, "function") == 0    ? LKS_STRICT_FUNCTION
+                               : strcmp(level, "parameter") == 0 ? LKS_STRICT_PARAMETER
+                                                                 : LKS_STRICT_AUTO;
+    model->hide_unusable_tools = options->hide_unusable_tools;
+    return lks_reply_format_choose(template, options->reasoning_parser, options->tool_call_parser,
+                                   &model->reply_format, err);
 }
 
 /* A model's own template may be missing or broken, as only a chat needs it. */
@@ -115,8 +145,11 @@ static lks_status load_chat(const lks_options *options, lks_model_files *model, 
                       "the chat template never reads the variable messages, so no chat would reach "
                       "the model; it must be Jinja, such as {%% for message in messages %%}...");
     }
-    if (model->chat)
+    if (model->chat) {
+        LKS_TRY(load_tool_chat(options, model, err));
+        LKS_TRY(choose_reply_format(options, model, err));
         return set_chat_defaults(options, model->chat, err);
+    }
     if (!options->chat_template)
         return LKS_OK;
     *err = model->chat_error;
@@ -249,6 +282,15 @@ void lks_model_files_describe(const lks_model_files *model, lks_buf *facts)
         lks_buf_printf(facts, "tokenizer %" PRIx64 "\n", lks_tokenizer_identity(model->tokenizer));
     if (model->chat)
         lks_buf_printf(facts, "chat %" PRIx64 "\n", lks_chat_identity(model->chat));
+    if (model->tool_chat)
+        lks_buf_printf(facts, "tool chat %" PRIx64 "\n", lks_chat_identity(model->tool_chat));
+    if (model->reply_format.reasoning)
+        lks_buf_printf(facts, "reasoning after %s\n", model->reply_format.reasoning->open);
+    if (model->reply_format.calls)
+        lks_buf_printf(facts, "calls after %s%s, strict %d\n", model->reply_format.calls->marker,
+                       model->reply_format.calls->before_name, model->tool_strict_level);
+    if (model->hide_unusable_tools)
+        lks_buf_puts(facts, "unusable tools hidden\n");
     if (model->speculation.rejection)
         lks_buf_printf(facts, "rejection of %d drafts by %" PRIx64 "\n", model->speculation.tokens,
                        model->draft.dir ? lks_identity_get(model->draft.identity) : 0);
@@ -308,6 +350,7 @@ void lks_model_files_close(lks_model_files *model)
     lks_draft_close(&model->draft);
     lks_identity_destroy(model->identity);
     lks_chat_destroy(model->chat);
+    lks_chat_destroy(model->tool_chat);
     lks_tokenizer_destroy(model->tokenizer);
     free(model->tokenizer_dir);
     free(model->dir);

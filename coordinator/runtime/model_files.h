@@ -7,9 +7,13 @@
 #include "coordinator/runtime/options.h"
 #include "model/identity.h"
 #include "text/chat.h"
+#include "text/reply_format.h"
 #include "text/tokenizer.h"
 
 enum { LKS_DATE_SIZE = sizeof "2025-01-31" };
+
+/* What a grammar holds of calls that a request neither forces nor marks as strict. */
+typedef enum { LKS_STRICT_AUTO, LKS_STRICT_FUNCTION, LKS_STRICT_PARAMETER } lks_strict_level;
 
 typedef struct {
     char *dir;
@@ -27,7 +31,12 @@ typedef struct {
 
     lks_chat *chat;       /* NULL if there is no template that can be used */
     lks_error chat_error; /* then, why */
+    lks_chat *tool_chat;  /* a second template, for chats with tools; or NULL */
     struct tm chat_date;  /* what the template sees, if tm_mday is set */
+
+    lks_reply_format reply_format;
+    lks_strict_level tool_strict_level;
+    bool hide_unusable_tools; /* from the template, under a tool_choice of "none" */
 
     lks_speculation speculation; /* for the fingerprint */
     lks_draft draft;
@@ -61,6 +70,12 @@ lks_status lks_model_files_set_date(lks_model_files *model, const char *date, lk
 
 /* Unless a date is set, sets today's as --chat-template-date would. For the only thread. */
 void lks_model_files_pin_date(lks_model_files *model);
+
+/* The template for a chat with or without tools. */
+static inline const lks_chat *lks_model_files_chat(const lks_model_files *model, bool tools)
+{
+    return tools && model->tool_chat ? model->tool_chat : model->chat;
+}
 
 /* The context without --max-model-len, before any lack of memory lowers it. */
 int32_t lks_model_files_context(const lks_model_files *model);

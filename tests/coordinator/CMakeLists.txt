@@ -8,5 +8,6 @@ foreach(name cache_groups draft_length engine engine_random pool replay sampling
 endforeach()
 target_compile_definitions(test_shares PRIVATE
                            CHAT_WORKLOAD="${PROJECT_SOURCE_DIR}/bench/workloads/chat-1000.tsv")
+lks_test(reply_parser SOURCES test_reply_parser.c LIBS lks_coordinator)
 
 add_subdirectory(api)

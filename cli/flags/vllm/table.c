@@ -10,6 +10,8 @@ const lks_idle_flag lks_vllm_idle_flags[] = {
     {"trust-remote-code", SWITCH},
     {"code-revision", VALUE},
     {"language-model-only", SWITCH},
+    {"enable-auto-tool-choice", SWITCH},
+    {"enable-reasoning", SWITCH},
     {"enable-prompt-tokens-details", SWITCH},
     {"enable-request-id-headers", SWITCH},
     {"enable-server-load-tracking", SWITCH},
@@ -230,7 +232,6 @@ const lks_idle_flag lks_vllm_idle_flags[] = {
     {"kv-cache-metrics-sample", VALUE},
     {"fingerprint-value", VALUE},
     {"tool-strict-level", VALUE},
-    {"exclude-tools-when-tool-choice-none", SWITCH},
     {"anthropic-disabled-thinking-effort", VALUE},
     {0},
 };
@@ -248,8 +249,7 @@ static const char no_offload[] =
     "leave it out, and use more GPUs (--tp) or a lower --max-model-len";
 static const char no_transfer[] = "leave it out: each server does its own prefill";
 static const char no_lora[] = "merge the adapter into the weights, and serve those";
-static const char no_tools[] = "leave it out: Lockstep does not parse tool calls";
-static const char no_reasoning[] = "leave it out: the reasoning then stays in the reply's content";
+static const char use_reasoning_parser[] = "name a built-in format with --reasoning-parser";
 static const char no_grammars[] = "leave it out: Lockstep has no structured outputs";
 static const char no_sleep[] = "leave it out, and stop the server to free its GPUs";
 static const char not_in_replies[] = "leave it out: replies cannot carry that";
@@ -343,14 +343,10 @@ const lks_limited_flag lks_vllm_limited_flags[] = {
     {"max-num-queued-tokens", VALUE, "", "limit the queue with --max-waiting"},
 
     /* Requests and replies. */
-    {"enable-auto-tool-choice", SWITCH, "false", no_tools},
-    {"tool-call-parser", VALUE, "", no_tools},
-    {"tool-parser-plugin", VALUE, "", no_tools},
-    {"tool-server", VALUE, "", no_tools},
-    {"enable-reasoning", SWITCH, "false", no_reasoning},
-    {"reasoning-parser", VALUE, "", no_reasoning},
-    {"reasoning-parser-plugin", VALUE, "", no_reasoning},
-    {"reasoning-config", JSON, "", no_reasoning},
+    {"tool-parser-plugin", VALUE, "", "name a built-in format with --tool-call-parser"},
+    {"tool-server", VALUE, "", "leave it out: the client runs the tools"},
+    {"reasoning-parser-plugin", VALUE, "", use_reasoning_parser},
+    {"reasoning-config", JSON, "", use_reasoning_parser},
     {"reasoning-effort-map", JSON, "",
      "set the template's variables with --default-chat-template-kwargs"},
     {"chat-template-content-format", VALUE, "auto|string",

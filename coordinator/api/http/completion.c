@@ -31,7 +31,9 @@ void lks_completion_gather(void *completion, const lks_delta *delta)
     lks_answer_add(c->answers, delta);
     c->n_scores += (size_t)delta->n_scores;
     c->output_tokens += (size_t)delta->n_tokens;
-    c->output_bytes += delta->text_size + (size_t)delta->n_tokens * (c->logprobs + 1) * TOKEN_BYTES;
+    c->reasoning_tokens += (size_t)delta->reasoning_tokens;
+    c->output_bytes +=
+        lks_delta_bytes(delta) + (size_t)delta->n_tokens * (c->logprobs + 1) * TOKEN_BYTES;
     c->output_bytes +=
         c->return_token_ids || !c->tokenizer ? (size_t)delta->n_tokens * LKS_ID_BYTES : 0;
     c->complete = delta->last;

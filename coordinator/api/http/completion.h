@@ -32,7 +32,7 @@ typedef struct {
 
     lks_answer *answers; /* one for each request */
     lks_cursor *cursors; /* one for each choice */
-    size_t n_scores, output_tokens, output_bytes;
+    size_t n_scores, output_tokens, reasoning_tokens, output_bytes;
     enum { LKS_UNOPENED, LKS_OPENING, LKS_OPENED } opening; /* of a stream */
     bool complete;
 } lks_completion;

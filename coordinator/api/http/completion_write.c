@@ -6,6 +6,7 @@
 #include "coordinator/api/http/logprobs.h"
 #include "coordinator/request/fingerprint.h"
 #include "coordinator/request/json_text.h"
+#include "coordinator/request/reply/message.h"
 #include "text/utf8.h"
 
 /* One choice, and which parts of it to write. */
@@ -77,9 +78,14 @@ static void put_usage(lks_buf *out, const lks_completion *c)
         cached += (size_t)c->answers[i].cached_tokens;
     put_counts(out, c->prompt_tokens, c->output_tokens);
     lks_buf_printf(out, ",\"prompt_tokens_details\":{\"cached_tokens\":%zu", cached);
-    lks_buf_puts(out, c->stream ? "}}"
-                                : ",\"created_cache_tokens\":null,\"multimodal_tokens\":null},"
-                                  "\"completion_tokens_details\":null}");
+    lks_buf_puts(out,
+                 c->stream ? "}" : ",\"created_cache_tokens\":null,\"multimodal_tokens\":null}");
+    if (c->requests.items[0].reply.reasoning)
+        lks_buf_printf(out, ",\"completion_tokens_details\":{\"reasoning_tokens\":%zu}",
+                       c->reasoning_tokens);
+    else if (!c->stream)
+        lks_buf_puts(out, ",\"completion_tokens_details\":null");
+    lks_buf_putc(out, '}');
 }
 
 /* As in vLLM, a completion has these in each choice, and a chat beside its choices. They are all
@@ -107,28 +113,38 @@ static void put_prompt_fields(lks_buf *out, const lks_completion *c, const view 
     }
 }
 
-static void put_text(lks_buf *out, const lks_completion *c, const view *v)
+static void put_text(lks_buf *out, const view *v)
 {
     const lks_text none = {"", 0};
     const lks_text echoed = v->prompt ? lks_buf_text(&v->request->echoed) : none;
     const lks_text output = v->output ? lks_buf_text(&v->output->text) : none;
 
-    if (c->chat)
-        lks_buf_puts(out, c->stream ? ",\"delta\":{" : ",\"message\":{");
-    if (c->chat && v->prompt) {
+    if (echoed.size + output.size == 0 && v->output && v->output->parts.count > 0) {
+        lks_buf_puts(out, "null"); /* There is only reasoning, or calls. */
+        return;
+    }
+    lks_buf_putc(out, '"');
+    lks_json_characters(out, echoed.data, echoed.size);
+    lks_json_characters(out, output.data, output.size);
+    lks_buf_putc(out, '"');
+}
+
+static void put_message(lks_buf *out, const lks_completion *c, const view *v)
+{
+    lks_buf_puts(out, c->stream ? ",\"delta\":{" : ",\"message\":{");
+    if (v->prompt) {
         lks_buf_puts(out, "\"role\":");
         lks_json_string(out, c->role, strlen(c->role));
         lks_buf_putc(out, ',');
     }
-    lks_buf_puts(out, c->chat ? "\"content\":\"" : ",\"text\":\"");
-    lks_json_characters(out, echoed.data, echoed.size);
-    lks_json_characters(out, output.data, output.size);
-    lks_buf_putc(out, '"');
-    if (c->chat && !c->stream)
-        lks_buf_puts(out,
-                     ",\"refusal\":null,\"audio\":null,\"function_call\":null,\"reasoning\":null");
-    if (c->chat)
-        lks_buf_putc(out, '}');
+    lks_buf_puts(out, "\"content\":");
+    put_text(out, v);
+    if (!c->stream)
+        lks_buf_puts(out, ",\"refusal\":null,\"audio\":null,\"function_call\":null");
+
+    const bool reasoned = v->output && lks_message_put_parts(out, &v->output->parts, c->stream);
+
+    lks_buf_puts(out, reasoned || c->stream ? "}" : ",\"reasoning\":null}");
 }
 
 static void put_logprobs(lks_buf *out, lks_completion *c, const view *v)
@@ -155,7 +171,7 @@ static void put_finish(lks_buf *out, const lks_completion *c, const view *v)
         return;
     }
     lks_buf_printf(out, ",\"finish_reason\":\"%s\",\"stop_reason\":",
-                   choice->finish == LKS_REASON_STOP ? "stop" : "length");
+                   lks_choice_finish_name(choice, v->request));
     if (choice->stop_string != LKS_NO_STOP) {
         const lks_stop_string *stop = &v->request->stops.items[choice->stop_string];
 
@@ -183,7 +199,12 @@ static void put_token_ids(lks_buf *out, const lks_completion *c, const view *v)
 static void put_choice(lks_buf *out, lks_completion *c, const view *v)
 {
     lks_buf_printf(out, "{\"index\":%zu", v->index);
-    put_text(out, c, v);
+    if (c->chat) {
+        put_message(out, c, v);
+    } else {
+        lks_buf_puts(out, ",\"text\":");
+        put_text(out, v);
+    }
     put_logprobs(out, c, v);
     put_finish(out, c, v);
     if (!c->chat || v->output)
@@ -262,6 +283,7 @@ void lks_completion_write_news(lks_completion *c, int32_t prompt, int32_t choice
     put_event(out, c, &v);
     tokens->scores.count = tokens->tops.count = 0;
     lks_buf_truncate(&v.output->text, 0);
+    lks_parts_clear(&v.output->parts);
 }
 
 void lks_completion_write_usage_event(const lks_completion *c, lks_buf *out)
