@@ -83,7 +83,7 @@ typedef struct {
 extern const lks_sampler_field lks_sampler_fields[LKS_N_SAMPLER_FIELDS];
 
 #define LKS_EACH_SAMPLER_FIELD(field)                                                              \
-    for (const lks_sampler_field *field = lks_sampler_fields;                                      \
+    for (const lks_sampler_field *(field) = lks_sampler_fields;                                    \
          (field) < lks_sampler_fields + LKS_N_SAMPLER_FIELDS; (field)++)
 
 /* NULL if there is none of that name. */

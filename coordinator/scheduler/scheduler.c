@@ -29,8 +29,11 @@ void lks_scheduler_destroy(lks_scheduler *scheduler)
 {
     if (!scheduler)
         return;
-    for (lks_open_request *request; (request = lks_scheduler_any_open(scheduler));)
+    for (lks_open_request *request = LIST_FIRST(&scheduler->requests), *next; request;
+         request = next) {
+        next = LIST_NEXT(request, all);
         lks_scheduler_close(scheduler, request);
+    }
     lks_policy_free(&scheduler->policy);
     free(scheduler->releases.items);
     free(scheduler);
