@@ -25,3 +25,10 @@ size_t lks_edit_distance(const char *a, const char *b)
     }
     return d[a_length][b_length];
 }
+
+bool lks_is_near_miss(const char *typed, const char *name)
+{
+    const size_t length = strlen(name), slips = lks_edit_distance(typed, name);
+
+    return slips > 0 && slips <= (length >= 10 ? 2 : length >= 4);
+}

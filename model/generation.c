@@ -262,17 +262,35 @@ static lks_status read_source(const char *dir, const char *source, lks_buf *path
     return LKS_OK;
 }
 
+static lks_status check_spelling(json_t *overrides, lks_error *err)
+{
+    json_t *known = json_object();
+
+    for (size_t i = 0; i < LKS_COUNT(fields); i++)
+        json_object_set(known, fields[i].key, json_null());
+    for (size_t i = 0; i < LKS_COUNT(harmless); i++)
+        json_object_set(known, harmless[i], json_null());
+
+    const lks_status rc = lks_refuse_near_misses(flag, overrides, known, err);
+
+    json_decref(known);
+    return rc;
+}
+
 static lks_status apply_overrides(json_t *root, const char *text, lks_config *c, lks_error *err)
 {
     json_t *overrides;
 
     LKS_TRY(lks_parse_json(flag, text, strlen(text), &overrides, err));
+
+    const lks_status rc = check_spelling(overrides, err);
+
     if (lks_setting(overrides, "temperature")) /* To name a temperature is to ask for it. */
         json_object_del(root, "do_sample");
     c->sampling.max_tokens_is_limit |= lks_setting(overrides, "max_new_tokens") != NULL;
     json_object_update(root, overrides);
     json_decref(overrides);
-    return LKS_OK;
+    return rc;
 }
 
 lks_status lks_generation_load(const char *dir, const char *source, const char *overrides,

@@ -32,6 +32,9 @@ extern const char *const lks_rope_shared_keys[];
 /* Changes config.json's object as the JSON text of --hf-overrides says. */
 lks_status lks_overrides_apply(json_t *root, const char *text, lks_error *err);
 
+/* Fails if a key of `object`, which may be NULL, is no key of `known` but a slip for one. */
+lks_status lks_refuse_near_misses(const char *flag, json_t *object, json_t *known, lks_error *err);
+
 /* Adds the ids of eos_token_id, which either config file may have. */
 lks_status lks_eos_read(const json_t *root, lks_config *config, lks_error *err);
 bool lks_config_has_eos(const lks_config *config, double token);

@@ -100,6 +100,24 @@ def test_overrides_must_be_an_object(lockstep, flag, text):
     assert f"{flag} must be a JSON object" in log
 
 
+@pytest.mark.parametrize(
+    ("flag", "fields", "meant"),
+    [
+        ("--hf-overrides", {"max_position_embedding": 64}, "max_position_embeddings"),
+        ("--hf-overrides", {"rope_scalling": YARN}, "rope_scaling"),
+        ("--hf-overrides", {"rope_scaling": YARN | {"beta_fats": 8}}, "beta_fast"),
+        ("--override-generation-config", {"temprature": 0}, "temperature"),
+    ],
+)
+def test_a_misspelt_override_is_refused(run, flag, fields, meant):
+    assert f"did you mean '{meant}'?" in run([PLAIN], flag, json.dumps(fields), status=1).log
+
+
+def test_an_override_that_is_no_slip_passes(run, usual):
+    found = run([PLAIN], "--hf-overrides", '{"sep_token_id": 1, "notes": "mine"}')
+    assert found.fingerprint == usual.fingerprint
+
+
 @pytest.mark.parametrize(("text", "context"), [("-1", 2048), ("auto", 2048), ("1.5k", 1500)])
 def test_max_model_len_as_vllm_spells_it(run, text, context):
     assert f"context {context}\n" in run([PLAIN], "--max-model-len", text).log
