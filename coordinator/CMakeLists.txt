@@ -16,8 +16,8 @@ add_library(lks_coordinator STATIC
   request/acceptance.c request/answer.c request/fingerprint.c request/json_text.c
   request/messages.c request/messages_render.c request/output.c request/prompt.c request/request.c
   request/seeds.c request/service.c request/tools.c request/truncate.c request/unknown_fields.c
-  request/reply/arguments.c request/reply/match.c request/reply/message.c request/reply/parameter.c
-  request/reply/parser.c request/reply/parts.c runtime/draft.c
+  request/values.c request/reply/arguments.c request/reply/match.c request/reply/message.c
+  request/reply/parameter.c request/reply/parser.c request/reply/parts.c runtime/draft.c
   runtime/faults.c runtime/limits.c runtime/model_files.c runtime/recover.c runtime/runtime.c
   runtime/start.c runtime/steps.c runtime/waiting.c)
 target_link_libraries(lks_coordinator

@@ -6,7 +6,8 @@ add_library(lks_text STATIC
   reply_format.c tiktoken.c tokenizer.c tokenizer_load.c utf8.c vocab.c
   jinja/access.c jinja/builtins.c jinja/case.c jinja/expressions.c jinja/filters.c jinja/format.c
   jinja/jinja.c jinja/lexer.c jinja/methods.c jinja/operators.c jinja/parse_expressions.c
-  jinja/parser.c jinja/print.c jinja/run.c jinja/statements.c jinja/tests.c jinja/value.c)
+  jinja/parse_statements.c jinja/parser.c jinja/print.c jinja/run.c jinja/slice.c
+  jinja/statements.c jinja/tests.c jinja/value.c)
 target_link_libraries(lks_text PUBLIC lks_base PkgConfig::JANSSON PRIVATE PkgConfig::TEXT_LIBS)
 if(LKS_FUZZ)
   set_source_files_properties(jinja/run.c PROPERTIES COMPILE_DEFINITIONS LKS_FUZZ)

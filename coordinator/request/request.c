@@ -9,9 +9,6 @@
 #include "coordinator/scheduler/scheduler.h"
 #include "text/utf8.h"
 
-/* Readers that hold JSON numbers as doubles keep every integer below this. */
-#define EXACT_IN_DOUBLE (INT64_C(1) << 53)
-
 typedef enum {
     COUNT,
     SAMPLER_COUNT,
@@ -103,34 +100,14 @@ static const field *find_field(const char *name)
     return NULL;
 }
 
-bool lks_request_has_field(const char *name)
+static lks_status check_unread(const json_t *object, const char *name, const char *const *others,
+                               int *n_ignored, lks_error *err)
 {
-    return find_field(name) != NULL;
-}
+    const char *names[LKS_COUNT(fields) + 1] = {0};
 
-lks_status lks_wrong_value(const char *name, const char *wanted, const json_t *value,
-                           lks_error *err)
-{
-    enum { SHOWN = 40 };
-    char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(15));
-
-    lks_error_set(err, LKS_EINVAL, "%s must be %s, not %.*s%s", name, wanted, SHOWN,
-                  text ? text : "that", text && strlen(text) > SHOWN ? "..." : "");
-    free(text);
-    return LKS_EINVAL;
-}
-
-bool lks_as_integer(const json_t *value, int64_t low, int64_t high, int64_t *out)
-{
-    const double real = json_real_value(value);
-
-    if (json_is_integer(value))
-        *out = json_integer_value(value);
-    else if (json_is_real(value) && real == floor(real) && fabs(real) < (double)EXACT_IN_DOUBLE)
-        *out = (int64_t)real;
-    else
-        return false;
-    return *out >= low && *out <= high;
+    for (size_t i = 0; i < LKS_COUNT(fields); i++)
+        names[i] = fields[i].flag.name;
+    return lks_request_check_unread(object, name, names, others, n_ignored, err);
 }
 
 static float as_float(const json_t *value)
@@ -138,20 +115,6 @@ static float as_float(const json_t *value)
     const double number = json_number_value(value);
 
     return (float)(fabs(number) > FLT_MAX ? copysign(INFINITY, number) : number);
-}
-
-lks_status lks_read_ids(const char *name, const json_t *list, lks_token_list *ids, lks_error *err)
-{
-    int64_t id;
-
-    for (size_t i = 0; i < json_array_size(list); i++) {
-        if (!lks_as_integer(json_array_get(list, i), INT32_MIN, INT32_MAX, &id)) {
-            lks_wrong_value("each item", "a token id", json_array_get(list, i), err);
-            return lks_error_wrap(err, "%s", name);
-        }
-        LKS_PUSH(ids, (int32_t)id);
-    }
-    return LKS_OK;
 }
 
 static lks_status read_stop_ids(lks_sampling *sampling, const json_t *value, lks_error *err)
@@ -357,7 +320,7 @@ lks_status lks_request_read(lks_request *request, json_t *object, const char *co
 
         LKS_TRY_FIELD(err, name,
                       f ? read_field(request, f, value, err)
-                        : lks_request_check_unread(object, name, others, &n_ignored, err));
+                        : check_unread(object, name, others, &n_ignored, err));
     }
     return LKS_OK;
 }

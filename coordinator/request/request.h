@@ -118,7 +118,7 @@ lks_status lks_request_add_flag(json_t *object, const char *name, const char *te
 
 /* Between the files that implement this one. */
 bool lks_is_listed(const char *name, const char *const *names);
-bool lks_request_has_field(const char *name);
 lks_status lks_request_check_unread(const json_t *object, const char *name,
-                                    const char *const *others, int *n_ignored, lks_error *err);
+                                    const char *const *fields, const char *const *others,
+                                    int *n_ignored, lks_error *err);
 void lks_request_truncate(lks_request *request, int32_t context, int32_t default_tokens);

@@ -211,7 +211,8 @@ lks_status lks_check_members(json_t *object, const char *const *known, lks_error
 
 /* A hint counts where its field can be used and is missing. Beside a prompt, "text" is only data.
  */
-static const char *find_hint(const json_t *object, const char *name, const char *const *others)
+static const char *find_hint(const json_t *object, const char *name, const char *const *fields,
+                             const char *const *others)
 {
     for (size_t i = 0; i < LKS_COUNT(hints); i++) {
         const char *ours = hints[i].ours;
@@ -220,7 +221,7 @@ static const char *find_hint(const json_t *object, const char *name, const char 
             (strcmp(ours, "prompt") == 0 && lks_is_given(json_object_get(object, "messages")));
 
         if (strcmp(hints[i].theirs, name) == 0 && !has_it &&
-            (lks_request_has_field(ours) || lks_is_listed(ours, others)))
+            (lks_is_listed(ours, fields) || lks_is_listed(ours, others)))
             return ours;
     }
     return NULL;
@@ -238,11 +239,11 @@ static bool is_harmless(const json_t *value, const char *harmless)
 }
 
 lks_status lks_request_check_unread(const json_t *object, const char *name,
-                                    const char *const *others, int *n_ignored, lks_error *err)
+                                    const char *const *fields, const char *const *others,
+                                    int *n_ignored, lks_error *err)
 {
-    const char *hint = find_hint(object, name, others);
+    const char *hint = find_hint(object, name, fields, others);
     bool defined = false;
-    lks_request_flag field;
 
     if (hint)
         return lks_fail(err, LKS_EINVAL, "unknown field '%s': use %s", name, hint);
@@ -258,8 +259,8 @@ lks_status lks_request_check_unread(const json_t *object, const char *name,
 
     near_miss miss = nearest_of(name, others);
 
-    for (size_t i = 0; lks_request_flag_at(i, &field); i++)
-        consider(&miss, field.name);
+    for (size_t i = 0; fields[i]; i++)
+        consider(&miss, fields[i]);
     for (size_t i = 0; i < LKS_COUNT(foreign); i++)
         consider(&miss, foreign[i].name);
     return refuse_or_ignore(name, miss.meant, n_ignored, err);

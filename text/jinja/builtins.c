@@ -11,16 +11,6 @@ const lks_builtin *lks_find_builtin(const lks_builtin *table, lks_text name)
     return NULL;
 }
 
-const lks_builtin *lks_need_builtin(lks_render *run, const lks_builtin *table, lks_text name)
-{
-    const lks_builtin *builtin = lks_find_builtin(table, name);
-
-    if (!builtin)
-        lks_render_fail(run, LKS_EUNSUPPORTED, "the %s '%.*s' is not supported",
-                        table == lks_filters ? "filter" : "test", LKS_QUOTE(name));
-    return builtin;
-}
-
 static void bind_arguments(lks_render *run, const lks_builtin *builtin, lks_jinja_call *call)
 {
     const lks_values *positional = &call->given->positional, *named = &call->given->named;
@@ -56,15 +46,6 @@ lks_value lks_call_builtin(lks_render *run, const lks_builtin *builtin, lks_valu
     const lks_value result = builtin->function(run, &call);
     lks_render_leave(run);
     return result;
-}
-
-uint64_t lks_range_length(lks_render *run, int64_t start, int64_t stop, int64_t step)
-{
-    if (step == 0)
-        lks_render_fail(run, LKS_EINVAL, "a step cannot be zero");
-    if (step > 0)
-        return start < stop ? ((uint64_t)stop - (uint64_t)start - 1) / (uint64_t)step + 1 : 0;
-    return start > stop ? ((uint64_t)start - (uint64_t)stop - 1) / -(uint64_t)step + 1 : 0;
 }
 
 static lks_value global_range(lks_render *run, const lks_jinja_call *call)

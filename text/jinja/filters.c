@@ -376,3 +376,13 @@ const lks_builtin lks_filters[] = {
     {"upper", lks_string_case, {0}, 0, LKS_CASE_UPPER},
     {0},
 };
+
+const lks_builtin *lks_need_builtin(lks_render *run, const lks_builtin *table, lks_text name)
+{
+    const lks_builtin *builtin = lks_find_builtin(table, name);
+
+    if (!builtin)
+        lks_render_fail(run, LKS_EUNSUPPORTED, "the %s '%.*s' is not supported",
+                        table == lks_filters ? "filter" : "test", LKS_QUOTE(name));
+    return builtin;
+}

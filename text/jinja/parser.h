@@ -15,7 +15,7 @@ typedef struct {
 /* Returns the list of statements, in the run's memory. `source` must be valid UTF-8. */
 const lks_node *lks_parse_template(lks_render *run, lks_text source);
 
-/* ---- For the parser's two files ---- */
+/* ---- For the parser's own files ---- */
 
 lks_node *lks_parser_node(lks_parser *p, lks_node_kind kind, lks_node *a);
 void lks_parser_advance(lks_parser *p);

@@ -207,6 +207,39 @@ int lks_value_order(lks_render *run, lks_value a, lks_value b)
     return order;
 }
 
+/* A merge sort of our own, since a comparison that fails could not jump out of qsort. */
+lks_value lks_values_sort(lks_render *run, const lks_values *items, const lks_value *keys,
+                          bool reverse)
+{
+    const size_t count = items->count;
+    const lks_value sorted = lks_value_container(run, LKS_V_LIST);
+    size_t *order = lks_render_alloc(run, count, sizeof *order);
+    size_t *merged = lks_render_alloc(run, count, sizeof *merged);
+
+    for (size_t i = 0; i < count; i++)
+        order[i] = i;
+    for (size_t width = 1; width < count; width *= 2) {
+        lks_render_spend(run, count);
+        for (size_t start = 0; start < count; start += 2 * width) {
+            const size_t middle = LKS_MIN(start + width, count),
+                         end = LKS_MIN(middle + width, count);
+
+            for (size_t i = start, left = start, right = middle; i < end; i++) {
+                const bool take_right =
+                    left == middle ||
+                    (right < end && lks_value_order(run, keys[order[reverse ? left : right]],
+                                                    keys[order[reverse ? right : left]]) < 0);
+
+                merged[i] = order[take_right ? right++ : left++];
+            }
+        }
+        memcpy(order, merged, count * sizeof *order);
+    }
+    for (size_t i = 0; i < count; i++)
+        lks_values_push(run, sorted.values, items->items[order[i]]);
+    return sorted;
+}
+
 size_t lks_value_length(lks_render *run, lks_value value)
 {
     size_t length = 0;

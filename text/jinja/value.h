@@ -104,6 +104,10 @@ bool lks_value_equal(lks_render *run, lks_value a, lks_value b);
 int lks_value_order(lks_render *run, lks_value a, lks_value b); /* negative, 0 or positive */
 size_t lks_value_length(lks_render *run, lks_value value);
 
+/* A stable sort of `items` by keys[items->count], into a new list. */
+lks_value lks_values_sort(lks_render *run, const lks_values *items, const lks_value *keys,
+                          bool reverse);
+
 /* What a loop would visit. Do not change the result. */
 lks_values *lks_value_items(lks_render *run, lks_value value);
 
@@ -159,15 +163,17 @@ lks_value lks_value_operate(lks_render *run, lks_operator op, lks_value a, lks_v
  */
 lks_value lks_string_as_markup(lks_render *run, lks_value string);
 
-/* A stable sort of `items` by keys[items->count], into a new list. */
-lks_value lks_values_sort(lks_render *run, const lks_values *items, const lks_value *keys,
-                          bool reverse);
-
 /* ---- access.c ---- */
 
 /* value.name looks for a method first, and value[key] for an item. */
 lks_value lks_value_attribute(lks_render *run, lks_value value, lks_text name);
 lks_value lks_value_item(lks_render *run, lks_value value, lks_value key);
 
+/* ---- slice.c ---- */
+
 /* `bounds` holds start, stop and step, each of which may be none. */
 lks_value lks_value_slice(lks_render *run, lks_value value, const lks_value bounds[3]);
+
+/* The `count` items at start, start + step and so on, which must be there. */
+lks_value lks_value_take(lks_render *run, lks_value value, int64_t start, int64_t step,
+                         int64_t count);

@@ -1,7 +1,15 @@
 #include "worker/model/workspace.h"
 
 #include "worker/model/reduce.h"
-#include "worker/step/upload.h"
+
+enum { CHANGE_WORDS = 1 << 19 }; /* of the inbox, beside the runs */
+
+size_t lks_upload_words(const lks_setup *setup)
+{
+    const size_t lists = 1 + (setup->has_draft_model ? setup->max_drafts : 0);
+
+    return lists * setup->max_seqs * (sizeof(lks_run) / sizeof(int32_t)) + CHANGE_WORDS;
+}
 
 static void *carve(lks_workspace *w, size_t count, size_t size)
 {

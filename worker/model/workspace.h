@@ -46,3 +46,6 @@ lks_workspace lks_workspace_layout(lks_device *dev, const lks_setup *setup, void
 
 /* A draft model's layout leaves out what it has in common with the target. This fills that in. */
 void lks_workspace_share(lks_workspace *draft, const lks_workspace *target);
+
+/* The size of the inbox, and of a staging buffer for it. */
+size_t lks_upload_words(const lks_setup *setup);

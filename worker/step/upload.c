@@ -3,7 +3,6 @@
 #include <string.h>
 
 enum {
-    CHANGE_WORDS = 1 << 19,
     SEGMENT_WORDS = sizeof(lks_segment) / sizeof(int32_t),
     RUN_WORDS = sizeof(lks_run) / sizeof(int32_t),
     LONGEST_SEGMENT = 4096, /* one block of a GPU copies a segment */
@@ -20,13 +19,6 @@ typedef struct {
     lks_status status;
     lks_error *err;
 } packer;
-
-size_t lks_upload_words(const lks_setup *setup)
-{
-    const size_t lists = 1 + (setup->has_draft_model ? setup->max_drafts : 0);
-
-    return lists * setup->max_seqs * RUN_WORDS + CHANGE_WORDS;
-}
 
 static size_t segments_start(const packer *p)
 {

@@ -9,9 +9,6 @@
 
 #include "worker/model/workspace.h"
 
-/* The size of the inbox and of a staging buffer. */
-size_t lks_upload_words(const lks_setup *setup);
-
 static inline const lks_run *lks_inbox_runs(const lks_workspace *space, int list, int n_runs)
 {
     return (const lks_run *)space->inbox + (size_t)list * n_runs;

@@ -139,7 +139,7 @@ MISTAKES = {
     "address without a port": (["--grpc", "127.0.0.1"], {}, None, "HOST:PORT or unix:PATH"),
     "impossible date": (["--chat-template-date", "2025-06-31"], {}, None, "must be a date"),
     "bad number in a variable": ([], {"LOCKSTEP_MAX_N": "many"}, 2, "LOCKSTEP_MAX_N: 'many'"),
-    "bad switch in a variable": ([], {"LOCKSTEP_ENFORCE_EAGER": "2"}, 2, "neither 1 nor 0"),
+    "bad switch in a variable": ([], {"LOCKSTEP_ENFORCE_EAGER": "2"}, 2, "is neither true nor"),
     "key that went missing": (
         [],
         {"LOCKSTEP_API_KEY": ""},

@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "base/log.h"
 #include "coordinator/api/grpc/rpc/state.h"
 
 #define CONTENT_TYPE "application/grpc"
@@ -48,6 +49,20 @@ static bool has_received_too_much(const lks_rpc_connection *connection)
 {
     return is_over_limit(connection) ||
            lks_budget_is_over(connection->rpc->options.requests, connection->received);
+}
+
+void *lks_rpc_need(void *object)
+{
+    if (!object) {
+        lks_log(LKS_LOG_ERROR, "out of memory in the gRPC server");
+        abort();
+    }
+    return object;
+}
+
+const lks_rpc_service *lks_rpc_service_at(const lks_rpc *rpc, size_t index)
+{
+    return index < rpc->services.count ? &rpc->services.items[index] : NULL;
 }
 
 lks_rpc_call *lks_rpc_call_create(lks_rpc_connection *connection, int32_t stream)

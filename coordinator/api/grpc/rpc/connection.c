@@ -270,11 +270,6 @@ void lks_connection_open(lks_rpc *rpc, int fd)
     lks_connection_wake(c);
 }
 
-void lks_connection_wake(lks_rpc_connection *connection)
-{
-    event_active(connection->wake, 0, 0);
-}
-
 static void say_goodbye(lks_rpc_connection *connection, const char *why)
 {
     nghttp2_session *session = connection->session;

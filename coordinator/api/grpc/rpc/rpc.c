@@ -3,15 +3,6 @@
 #include "base/log.h"
 #include "coordinator/api/grpc/rpc/state.h"
 
-void *lks_rpc_need(void *object)
-{
-    if (!object) {
-        lks_log(LKS_LOG_ERROR, "out of memory in the gRPC server");
-        abort();
-    }
-    return object;
-}
-
 lks_rpc *lks_rpc_create(const lks_rpc_options *options)
 {
     lks_rpc *rpc = lks_alloc(1, sizeof *rpc);
@@ -24,11 +15,6 @@ lks_rpc *lks_rpc_create(const lks_rpc_options *options)
 void lks_rpc_add(lks_rpc *rpc, const lks_rpc_service *service)
 {
     LKS_PUSH(&rpc->services, *service);
-}
-
-const lks_rpc_service *lks_rpc_service_at(const lks_rpc *rpc, size_t index)
-{
-    return index < rpc->services.count ? &rpc->services.items[index] : NULL;
 }
 
 void lks_rpc_accept(lks_rpc *rpc, int fd)

@@ -1,5 +1,5 @@
 /* The server's insides. rpc.c accepts connections, connection.c moves their bytes through nghttp2,
- * and call.c turns one stream into a call.
+ * and call.c turns one stream into a call. Each calls only those after it.
  *
  * nghttp2's callbacks only buffer, and mark a call as ready. A connection's turn then reads the
  * socket, advances its ready calls, and writes. Only that turn frees a call or the connection. */
@@ -77,7 +77,10 @@ struct lks_rpc {
 void lks_connection_open(lks_rpc *rpc, int fd);
 
 /* Asks for a turn. */
-void lks_connection_wake(lks_rpc_connection *connection);
+static inline void lks_connection_wake(lks_rpc_connection *connection)
+{
+    event_active(connection->wake, 0, 0);
+}
 
 /* With `why`, first tells the client that its calls and the connection end. */
 void lks_connection_close(lks_rpc_connection *connection, const char *why);
