@@ -2,8 +2,8 @@
  *
  * Activations are row-major and dense, and every array starts at a multiple
  * of 16 bytes. `dtype` is the type of activations, and round() rounds to it. On CUDA it is
- * bfloat16 or float16 and weights have the same type; the CPU also takes float32 activations
- * with weights of any type. Norm weights, biases and tables are always FP32.
+ * bfloat16 or float16 and dense weights have the same type; the CPU also takes float32 activations
+ * with dense weights of any type. Norm weights, biases and tables are always FP32.
  *
  * A row's result depends on that row's inputs alone, and an output column's on its own weights:
  * never on how many rows or columns the call has. A call with no rows or columns does nothing. */
@@ -32,7 +32,7 @@ typedef struct {
     lks_dtype dtype;
     int rows, first_token;
     const int32_t *tokens; /* [rows] */
-    lks_matrix table;      /* n tokens of k elements */
+    lks_matrix table;      /* n tokens of k elements; dense */
     void *out;             /* [rows][k] */
 } lks_embed_args;
 

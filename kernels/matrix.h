@@ -1,4 +1,18 @@
-/* A weight matrix on the device. */
+/* A weight matrix on the device: n outputs by k inputs.
+ *
+ * A dense one is row-major. A quantised one has a code for each weight, and a scale for each row
+ * and group of columns; an integer format has a zero point too. Its weight is
+ *
+ *     (value(code) - zero) * scale        in FP32, and then rounded to the activations' type
+ *
+ * and kernels sum such weights exactly as they would a dense matrix of them.
+ *
+ * Codes and scales lie in strips of 16 rows, the last of which is padded:
+ *
+ *     data     [strip][k / 16][32 lanes][8 codes]     a lane's A operand for mma.m16n8k16
+ *     scales   [strip][group]{16 scales, and then any 16 zero points as bytes}
+ *
+ * Within a group, the rows are in the order 0, 8, 1, 9, ..., as a lane needs rows r and r + 8. */
 #pragma once
 
 #include <stdint.h>
@@ -6,20 +20,74 @@
 
 #include "base/dtype.h"
 
-/* How its elements are stored. This is apart from lks_dtype, the type that kernels compute in,
- * because a format need not be one. Switch over it without a default, so that the compiler lists
- * the places that a new format must reach. */
-typedef enum { LKS_MATRIX_F32, LKS_MATRIX_BF16, LKS_MATRIX_F16 } lks_matrix_format;
+LKS_BEGIN_C
+
+/* Switch over it without a default, so that the compiler lists what a new format must reach. */
+typedef enum {
+    LKS_MATRIX_F32,
+    LKS_MATRIX_BF16,
+    LKS_MATRIX_F16,
+    LKS_MATRIX_UINT4,
+    LKS_MATRIX_UINT8,
+    LKS_MATRIX_E2M1,
+    LKS_MATRIX_E4M3, /* without its two NaNs */
+} lks_matrix_format;
+
+enum {
+    LKS_STRIP_ROWS = 16,
+    LKS_WHOLE_ROW = 1 << 30, /* as a group */
+};
 
 typedef struct {
     lks_matrix_format format;
-    int n, k;         /* a row for each of n outputs, of k inputs */
-    const void *data; /* [n][k] */
+    int n, k;
+    const void *data;
+
+    /* If quantised, k is a multiple of 16, and column c is in group (phase + c) / group. */
+    const void *scales;
+    int group;          /* a power of two, from 16 up */
+    int phase;          /* a multiple of 16 below `group`, for a shard that starts inside one */
+    bool narrow_scales; /* the activations' type holds every scale exactly, which is quicker */
 } lks_matrix;
+
+typedef struct {
+    int bits;
+    bool quantised, has_zeros;
+    lks_dtype dtype; /* of a dense matrix's elements */
+} lks_format_traits;
+
+LKS_ANY_DEVICE lks_format_traits lks_traits_of(lks_matrix_format format)
+{
+    lks_format_traits traits = {0, true, false, LKS_F32};
+
+    switch (format) {
+    case LKS_MATRIX_F32:
+    case LKS_MATRIX_BF16:
+    case LKS_MATRIX_F16:
+        traits.quantised = false;
+        traits.bits = format == LKS_MATRIX_F32 ? 32 : 16;
+        traits.dtype = format == LKS_MATRIX_F32    ? LKS_F32
+                       : format == LKS_MATRIX_BF16 ? LKS_BF16
+                                                   : LKS_F16;
+        break;
+    case LKS_MATRIX_UINT4:
+    case LKS_MATRIX_UINT8:
+        traits.has_zeros = true;
+        traits.bits = format == LKS_MATRIX_UINT4 ? 4 : 8;
+        break;
+    case LKS_MATRIX_E2M1:
+        traits.bits = 4;
+        break;
+    case LKS_MATRIX_E4M3:
+        traits.bits = 8;
+        break;
+    }
+    return traits;
+}
 
 static inline lks_matrix lks_dense_matrix(lks_dtype dtype, int n, int k, const void *data)
 {
-    lks_matrix matrix = {LKS_MATRIX_F32, n, k, data};
+    lks_matrix matrix = {LKS_MATRIX_F32, n, k, data, NULL, 0, 0, false};
 
     switch (dtype) {
     case LKS_F32:
@@ -34,21 +102,67 @@ static inline lks_matrix lks_dense_matrix(lks_dtype dtype, int n, int k, const v
     return matrix;
 }
 
-/* The type of its elements, for a kernel that reads them as they lie. */
-static inline lks_dtype lks_matrix_dtype(const lks_matrix *matrix)
+/* Sizes of a quantised matrix. */
+
+LKS_ANY_DEVICE int lks_matrix_groups(const lks_matrix *m)
 {
-    switch (matrix->format) {
-    case LKS_MATRIX_F32:
-        return LKS_F32;
-    case LKS_MATRIX_BF16:
-        return LKS_BF16;
-    case LKS_MATRIX_F16:
-        return LKS_F16;
-    }
-    abort();
+    return m->k ? (m->phase + m->k - 1) / m->group + 1 : 0;
 }
 
-static inline uint64_t lks_matrix_row_bytes(const lks_matrix *matrix)
+LKS_ANY_DEVICE int lks_group_bytes(lks_matrix_format format)
 {
-    return matrix->k * lks_dtype_size(lks_matrix_dtype(matrix));
+    return LKS_STRIP_ROWS * (4 + lks_traits_of(format).has_zeros);
 }
+
+LKS_ANY_DEVICE size_t lks_strip_code_bytes(const lks_matrix *m)
+{
+    return (size_t)m->k * LKS_STRIP_ROWS * lks_traits_of(m->format).bits / 8;
+}
+
+LKS_ANY_DEVICE size_t lks_strip_scale_bytes(const lks_matrix *m)
+{
+    return (size_t)lks_matrix_groups(m) * lks_group_bytes(m->format);
+}
+
+/* Of any matrix, with its scales. */
+static inline uint64_t lks_matrix_bytes(const lks_matrix *m)
+{
+    const lks_format_traits traits = lks_traits_of(m->format);
+
+    if (!traits.quantised)
+        return (uint64_t)m->n * m->k * traits.bits / 8;
+    return LKS_CEIL_DIV(m->n, LKS_STRIP_ROWS) *
+           (lks_strip_code_bytes(m) + lks_strip_scale_bytes(m));
+}
+
+/* Places within a strip. */
+
+/* Counted in codes; of two 4-bit codes, the first is the low half of its byte. Those are in the
+ * order 0, 2, 4, 6, 1, 3, 5, 7 of the operand, so that one mask takes out the two of a register. */
+LKS_ANY_DEVICE int lks_code_index(int bits, int row, int column)
+{
+    const int lane = row % 8 * 4 + column % 8 / 2, reg = row / 8 + column / 8 % 2 * 2;
+
+    return (column / 16 * 32 + lane) * 8 +
+           (bits == 4 ? reg + column % 2 * 4 : 2 * reg + column % 2);
+}
+
+LKS_ANY_DEVICE int lks_scale_index(int row)
+{
+    return row % 8 * 2 + row / 8;
+}
+
+/* One strip as plain arrays in host memory. */
+typedef struct {
+    const uint8_t *codes; /* [16][k], one in each byte */
+    const float *scales;  /* [16][groups] */
+    const uint8_t *zeros; /* [16][groups]; unused by a format that has none */
+} lks_strip;
+
+/* Writes it to `data` and `scales` in host memory, laid out for `m`, whose pointers are unused. */
+void lks_matrix_pack_strip(const lks_matrix *m, lks_strip strip, void *data, void *scales);
+
+/* Sets out[16][k] to a strip's weights, not yet rounded. `m` is in host memory. */
+void lks_matrix_decode_strip(const lks_matrix *m, int strip, float *out);
+
+LKS_END_C

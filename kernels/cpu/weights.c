@@ -39,6 +39,7 @@ void lks_cpu_fill(lks_device *dev, const lks_fill_args *a)
 void lks_cpu_embed(lks_device *dev, const lks_embed_args *a)
 {
     const lks_matrix *table = &a->table;
+    const lks_dtype stored = lks_traits_of(table->format).dtype;
     const size_t row_bytes = table->k * lks_dtype_size(a->dtype);
 
     (void)dev;
@@ -48,8 +49,9 @@ void lks_cpu_embed(lks_device *dev, const lks_embed_args *a)
 
         if (token >= 0 && token < table->n)
             lks_convert(out, a->dtype,
-                        (const char *)table->data + token * lks_matrix_row_bytes(table),
-                        lks_matrix_dtype(table), (size_t)table->k);
+                        (const char *)table->data +
+                            (size_t)token * table->k * lks_dtype_size(stored),
+                        stored, (size_t)table->k);
         else
             memset(out, 0, row_bytes);
     }

@@ -37,7 +37,7 @@ lks_status Device::status(lks_error *err)
 
 bool Device::reads_as_is(const lks_matrix &matrix, lks_dtype dtype)
 {
-    const lks_dtype stored = lks_matrix_dtype(&matrix);
+    const lks_dtype stored = lks_traits_of(matrix.format).dtype;
 
     if (stored != dtype || lks_dtype_size(dtype) != 2)
         fail(LKS_EUNSUPPORTED, "CUDA has no kernel for %s weights with %s activations",

@@ -149,7 +149,8 @@ void test_fill(void **state)
 static void check_embed(lks_embed_args a)
 {
     lks_device *dev = rig.subject;
-    const matrix table = random_matrix(lks_matrix_dtype(&a.table), a.table.n, a.table.k, 1);
+    const matrix table =
+        random_matrix(lks_traits_of(a.table.format).dtype, a.table.n, a.table.k, 1);
     const matrix want = poisoned(a.dtype, a.rows, a.table.k);
     int32_t *tokens = host_alloc((size_t)a.rows, sizeof *tokens);
 
@@ -173,12 +174,12 @@ void test_embed(void **state)
         const char *name;
         lks_embed_args args;
     } cases[] = {
-        {"narrow", {LKS_BF16, 9, 1, .table = {LKS_MATRIX_BF16, 5, 16, NULL}}},
-        {"wide", {LKS_F16, 70, 2048, .table = {LKS_MATRIX_F16, 33, 4112, NULL}}},
-        {"an empty shard", {LKS_BF16, 3, 4096, .table = {LKS_MATRIX_BF16, 0, 64, NULL}}},
-        {"no rows", {LKS_BF16, 0, 1, .table = {LKS_MATRIX_BF16, 2, 64, NULL}}},
-        {"float32", {LKS_F32, 9, 1, .table = {LKS_MATRIX_F32, 5, 48, NULL}}},
-        {"widened", {LKS_F32, 9, 1, .table = {LKS_MATRIX_BF16, 5, 48, NULL}}},
+        {"narrow", {LKS_BF16, 9, 1, .table = {LKS_MATRIX_BF16, 5, 16, .data = NULL}}},
+        {"wide", {LKS_F16, 70, 2048, .table = {LKS_MATRIX_F16, 33, 4112, .data = NULL}}},
+        {"an empty shard", {LKS_BF16, 3, 4096, .table = {LKS_MATRIX_BF16, 0, 64, .data = NULL}}},
+        {"no rows", {LKS_BF16, 0, 1, .table = {LKS_MATRIX_BF16, 2, 64, .data = NULL}}},
+        {"float32", {LKS_F32, 9, 1, .table = {LKS_MATRIX_F32, 5, 48, .data = NULL}}},
+        {"widened", {LKS_F32, 9, 1, .table = {LKS_MATRIX_BF16, 5, 48, .data = NULL}}},
     };
 
     (void)state;

@@ -1,4 +1,4 @@
-/* linear and leaves.
+/* Column- and row-parallel GEMMs of dense weights.
  *
  * Each shape runs on two sets of inputs. Coarse ones have sums that are exact in any order, which
  * pins down every rounding. Fine ones show any change of order. */
@@ -17,9 +17,9 @@ static const struct {
 
 typedef struct {
     matrix x, w, bias;
-    lks_epilogue epilogue; /* linear */
-    float limit;           /* linear */
-    int unit;              /* leaves: columns that stay together */
+    lks_epilogue epilogue; /* column-parallel */
+    float limit;           /* column-parallel */
+    int unit;              /* row-parallel: columns that stay together */
 } operands;
 
 typedef matrix gemm_fn(lks_device *dev, operands in, bool tune);
@@ -93,14 +93,9 @@ static void check_rows_and_twin(gemm_fn *run, operands in, matrix whole)
         check_batches(run, in, whole, "tuned");
 }
 
-static bool is_gated(lks_epilogue epilogue)
-{
-    return epilogue == LKS_EPILOGUE_SWIGLU || epilogue == LKS_EPILOGUE_GEGELU;
-}
-
 static int64_t output_columns(lks_epilogue epilogue, int64_t n)
 {
-    return is_gated(epilogue) ? n / 2 : n;
+    return lks_is_gated(epilogue) ? n / 2 : n;
 }
 
 static lks_matrix upload_weights(lks_device *dev, matrix w)
@@ -124,7 +119,7 @@ static matrix run_gemm(lks_device *dev, operands in, bool tune)
         .limit = in.limit,
     };
 
-    if (in.epilogue == LKS_EPILOGUE_GELU || is_gated(in.epilogue))
+    if (in.epilogue == LKS_EPILOGUE_GELU || lks_is_gated(in.epilogue))
         a.scratch = upload(dev, poisoned(a.dtype, rows, a.w.n));
     for (int pass = !tune; pass < 2; pass++) {
         a.x = upload(dev, in.x);
@@ -165,7 +160,7 @@ static matrix expected_gemm(operands in)
 
     for (int64_t r = 0; r < out.rows; r++) {
         for (int64_t c = 0; c < out.columns; c++) {
-            const int64_t at = is_gated(in.epilogue) ? 2 * c - c % LKS_GATE_RUN : c;
+            const int64_t at = lks_is_gated(in.epilogue) ? 2 * c - c % LKS_GATE_RUN : c;
             double u = biased(in, sums, r, at);
 
             if (in.epilogue == LKS_EPILOGUE_GELU)
@@ -199,7 +194,7 @@ static void check_column_shards(operands in, matrix whole)
 
 static void check_gemm(operands in, bool coarse)
 {
-    const bool activated = in.epilogue == LKS_EPILOGUE_GELU || is_gated(in.epilogue);
+    const bool activated = in.epilogue == LKS_EPILOGUE_GELU || lks_is_gated(in.epilogue);
     const matrix got = run_gemm(rig.subject, in, false), want = expected_gemm(in);
     const double e = epsilon(got.dtype);
 
@@ -272,7 +267,7 @@ void test_gemm(void **state)
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
         for (size_t t = 0; t < LKS_COUNT(types); t++) {
             if (!supported(types[t].dtype) ||
-                !begin_case(cases[i].size, "linear: %s, %d x %d x %d, %s by %s", cases[i].name,
+                !begin_case(cases[i].size, "gemm: %s, %d x %d x %d, %s by %s", cases[i].name,
                             cases[i].rows, cases[i].n, cases[i].k, lks_dtype_name(types[t].dtype),
                             lks_dtype_name(types[t].weight_dtype)))
                 continue;
@@ -287,7 +282,7 @@ void test_gemm(void **state)
             }
         }
     }
-    if (begin_case(SMALL, "linear: gegelu of infinities"))
+    if (begin_case(SMALL, "gemm: gegelu of infinities"))
         check_infinities();
     end_cases();
 }
@@ -431,9 +426,9 @@ void test_row_parallel_gemm(void **state)
 
         for (size_t t = 0; t < LKS_COUNT(types); t++) {
             if (!supported(types[t].dtype) ||
-                !begin_case(cases[i].size, "leaves: %s, %d x %d x %d, %s by %s", cases[i].name,
-                            cases[i].rows, cases[i].n, k, lks_dtype_name(types[t].dtype),
-                            lks_dtype_name(types[t].weight_dtype)))
+                !begin_case(cases[i].size, "row-parallel gemm: %s, %d x %d x %d, %s by %s",
+                            cases[i].name, cases[i].rows, cases[i].n, k,
+                            lks_dtype_name(types[t].dtype), lks_dtype_name(types[t].weight_dtype)))
                 continue;
             for (int coarse = 1; coarse >= 0; coarse--) {
                 operands in = make_operands(t, cases[i].rows, cases[i].n, k, coarse);

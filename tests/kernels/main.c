@@ -100,6 +100,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_rejection_distribution),
         cmocka_unit_test(test_gemm),
         cmocka_unit_test(test_row_parallel_gemm),
+        cmocka_unit_test(test_quantised),
         cmocka_unit_test(test_attention),
         cmocka_unit_test(test_attention_variants),
         cmocka_unit_test(test_attention_sparse_sweep),

@@ -8,6 +8,7 @@ void test_fill(void **state);
 void test_embed(void **state);
 void test_gemm(void **state);
 void test_row_parallel_gemm(void **state);
+void test_quantised(void **state);
 void test_combine(void **state);
 void test_add_norm(void **state);
 void test_rope(void **state);

@@ -38,8 +38,7 @@ static lks_branch embed(const lks_pass *pass)
         if (mask >> (shard->first_leaf + i) & 1)
             model->dev->k->zero(model->dev, (char *)args.out + i * plane, plane);
     }
-    lks_op_end(pass, "embed",
-               (lks_cost){.bytes = plane + args.rows * lks_matrix_row_bytes(&args.table)});
+    lks_op_end(pass, "embed", (lks_cost){.bytes = 2 * plane});
     return (lks_branch){.parts = lks_run_reduce(pass, mask)};
 }
 

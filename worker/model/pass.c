@@ -22,8 +22,7 @@ void lks_op_end(const lks_pass *pass, const char *name, lks_cost cost)
 static lks_cost gemm_cost(const lks_pass *pass, int rows, const lks_matrix *w, uint64_t out_bytes)
 {
     return (lks_cost){
-        .bytes =
-            w->n * lks_matrix_row_bytes(w) + lks_activation_bytes(pass, rows, w->k) + out_bytes,
+        .bytes = lks_matrix_bytes(w) + lks_activation_bytes(pass, rows, w->k) + out_bytes,
         .flops = 2 * (uint64_t)rows * w->n * w->k,
     };
 }

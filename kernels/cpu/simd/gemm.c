@@ -2,12 +2,15 @@
  *
  * Order: that of dots.h, with lanes counted from the start of k or of the leaf.
  * Work:  an item is a block of rows by a panel of 16 columns. The panel's weights stay in the
- *        first-level cache while the rows go by, and the next panel's are prefetched meanwhile. */
+ *        first-level cache while the rows go by, and the next panel's are prefetched meanwhile. A
+ *        quantised panel is decoded first, and then multiplied as a dense one. */
 #include "kernels/cpu/simd/dots.h"
 
 enum { PANEL = 2 * LKS_LANES, BLOCK_ROWS = 24 * LKS_DOT_ROWS, PREFETCHING_TILES = 4 };
 
 _Static_assert((int)LKS_GATE_RUN == (int)LKS_LANES, "a panel is one run of gates and one of ups");
+
+_Static_assert((int)LKS_STRIP_ROWS == PANEL, "a panel is a strip of a quantised matrix");
 
 typedef float panel_sums[BLOCK_ROWS][PANEL];
 
@@ -15,6 +18,9 @@ typedef struct problem problem;
 
 typedef struct {
     int row, rows, column, columns;
+    const void *w;   /* the panel's weights, [columns][k] */
+    lks_dtype dtype; /* of those */
+    bool prefetches; /* a whole panel follows them in memory */
 } block;
 
 struct problem {
@@ -22,6 +28,7 @@ struct problem {
     void (*run)(const problem *p, block b, panel_sums *sums); /* with room for every leaf */
     int rows;
     lks_matrix w;
+    lks_dtype dtype; /* of the activations */
     const float *x;
 };
 
@@ -30,23 +37,22 @@ LKS_INLINE void sum_strip(const problem *p, lks_dtype dtype, block b, int first,
                           int begin, int end, panel_sums sums)
 {
     const int64_t size = (int64_t)lks_dtype_size(dtype), k = p->w.k;
-    const char *w = p->w.data;
+    const char *w = b.w;
     lks_dots d = {.x_stride = k, .length = end - begin, .out_stride = PANEL};
 
     /* Columns past the last repeat it, and their sums are never stored. */
     LKS_UNROLL
     for (int c = 0; c < width; c++)
-        d.w[c] = w + ((b.column + LKS_MIN(first + c, b.columns - 1)) * k + begin) * size;
+        d.w[c] = w + (LKS_MIN(first + c, b.columns - 1) * k + begin) * size;
 
     /* Whatever the leaves, the strips of this panel prefetch the next one from start to end. The
      * first few tiles of rows share that out, so that memory is busy while they compute. */
     const int tiles = LKS_MIN(LKS_CEIL_DIV(b.rows, LKS_DOT_ROWS), PREFETCHING_TILES);
-    const int64_t next =
-        (b.column + PANEL) * k + (int64_t)begin * PANEL + (int64_t)first * d.length;
+    const int64_t next = PANEL * k + (int64_t)begin * PANEL + (int64_t)first * d.length;
 
     d.ahead_step = LKS_CEIL_DIV(width * LKS_LANES * (int)size, tiles);
     for (int r = 0, tile = 0; r < b.rows; r += LKS_DOT_ROWS, tile++) {
-        d.ahead = tile < tiles && b.column + 2 * PANEL <= p->w.n
+        d.ahead = tile < tiles && b.prefetches
                       ? w + next * size + (int64_t)tile * d.ahead_step * (d.length / LKS_LANES)
                       : NULL;
         d.x = p->x + (b.row + r) * k + begin;
@@ -79,40 +85,64 @@ static void sum_block(const problem *p, block b, int begin, int end, panel_sums 
         memset(sums, 0, (size_t)b.rows * sizeof sums[0]);
         return;
     }
-    switch (p->w.format) {
-    case LKS_MATRIX_F32:
+    switch (b.dtype) {
+    case LKS_F32:
         sum_block_of(p, LKS_F32, b, begin, end, sums);
         break;
-    case LKS_MATRIX_BF16:
+    case LKS_BF16:
         sum_block_of(p, LKS_BF16, b, begin, end, sums);
         break;
-    case LKS_MATRIX_F16:
+    case LKS_F16:
         sum_block_of(p, LKS_F16, b, begin, end, sums);
         break;
     }
+}
+
+/* `decoded` has room for a panel if the weights are quantised. */
+static void find_panel(const problem *p, block *b, float *decoded)
+{
+    const lks_format_traits traits = lks_traits_of(p->w.format);
+
+    if (!traits.quantised) {
+        b->dtype = traits.dtype;
+        b->w = (const char *)p->w.data + (size_t)b->column * p->w.k * lks_dtype_size(b->dtype);
+        b->prefetches = b->column + 2 * PANEL <= p->w.n;
+        return;
+    }
+    lks_matrix_decode_strip(&p->w, b->column / PANEL, decoded);
+    for (int64_t i = 0; i < (int64_t)PANEL * p->w.k; i += LKS_LANES)
+        vec_store(decoded, LKS_F32, i, vec_round(vec_load(decoded, LKS_F32, i), p->dtype));
+    b->dtype = LKS_F32;
+    b->w = decoded;
 }
 
 static void run_blocks(const void *context, int64_t first, int64_t end, void *scratch)
 {
     const problem *p = context;
     const int panels = LKS_CEIL_DIV(p->w.n, PANEL);
+    panel_sums *sums = scratch;
 
     for (int64_t i = first; i < end; i++) {
         const int row = (int)(i / panels) * BLOCK_ROWS, column = (int)(i % panels) * PANEL;
-        const block b = {row, LKS_MIN(BLOCK_ROWS, p->rows - row), column,
-                         LKS_MIN(PANEL, p->w.n - column)};
+        block b = {.row = row,
+                   .rows = LKS_MIN(BLOCK_ROWS, p->rows - row),
+                   .column = column,
+                   .columns = LKS_MIN(PANEL, p->w.n - column)};
 
-        p->run(p, b, scratch);
+        find_panel(p, &b, (float *)(sums + LKS_LEAVES));
+        p->run(p, b, sums);
     }
 }
 
 static void multiply(lks_cpu *cpu, problem p, const void *x, lks_dtype dtype)
 {
     const int64_t count = (int64_t)p.rows * p.w.k;
+    const size_t decoded = lks_traits_of(p.w.format).quantised ? (size_t)PANEL * p.w.k : 0;
 
     if (p.rows == 0 || p.w.n == 0)
         return;
     p.x = x;
+    p.dtype = dtype;
     if (dtype != LKS_F32) {
         float *wide = lks_scratch_reserve(&cpu->activations, (size_t)count * sizeof *wide);
 
@@ -120,12 +150,13 @@ static void multiply(lks_cpu *cpu, problem p, const void *x, lks_dtype dtype)
             vec_store(wide, LKS_F32, i, vec_load(x, dtype, i));
         p.x = wide;
     }
-    lks_cpu_run(cpu, &(lks_cpu_job){.run = run_blocks,
-                                    .context = &p,
-                                    .items = (int64_t)LKS_CEIL_DIV(p.rows, BLOCK_ROWS) *
-                                             LKS_CEIL_DIV(p.w.n, PANEL),
-                                    .work = count * p.w.n,
-                                    .scratch_bytes = LKS_LEAVES * sizeof(panel_sums)});
+    lks_cpu_run(cpu,
+                &(lks_cpu_job){
+                    .run = run_blocks,
+                    .context = &p,
+                    .items = (int64_t)LKS_CEIL_DIV(p.rows, BLOCK_ROWS) * LKS_CEIL_DIV(p.w.n, PANEL),
+                    .work = count * p.w.n,
+                    .scratch_bytes = LKS_LEAVES * sizeof(panel_sums) + decoded * sizeof(float)});
 }
 
 /* u * sigmoid(t) */

@@ -1,0 +1,196 @@
+/* GEMMs of quantised weights. Each must give the bits of the same weights decoded beforehand, which
+ * this file does for itself, from each format's definition. */
+#include "tests/kernels/tests.h"
+
+typedef struct {
+    const char *name;
+    case_size size;
+    lks_epilogue epilogue;
+    int rows, n, k;
+    int group, phase;
+    int unit; /* of the leaves of a row-parallel GEMM; 0 for a column-parallel one */
+} quantised_case;
+
+typedef struct {
+    const char *name;
+    lks_matrix_format format;
+    bool narrow_scales;
+} format_case;
+
+/* The OCP's Microscaling Formats, version 1.0, section 5.3. */
+static float value_of(lks_matrix_format format, int code)
+{
+    static const float e2m1[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
+    const int exponent = code >> 3 & 15;
+    const float fraction = (float)(code & 7) / 8;
+
+    if (format == LKS_MATRIX_E2M1)
+        return code & 8 ? -e2m1[code & 7] : e2m1[code & 7];
+    if (format == LKS_MATRIX_E4M3)
+        return (code & 128 ? -1.0f : 1.0f) *
+               (exponent ? ldexpf(1 + fraction, exponent - 7) : ldexpf(fraction, -6));
+    return (float)code;
+}
+
+static uint8_t random_code(lks_matrix_format format)
+{
+    const int code = random_below(1 << lks_traits_of(format).bits);
+
+    return (uint8_t)(format == LKS_MATRIX_E4M3 && (code & 127) == 127 ? code - 1 : code);
+}
+
+/* Some are negative, and some so small that float16 has only subnormals for their weights. */
+static float random_scale(const lks_matrix *m, lks_dtype dtype)
+{
+    const float largest =
+        m->format == LKS_MATRIX_E4M3 ? 448 : (float)(1 << lks_traits_of(m->format).bits);
+    const float scale =
+        random_float() * (random_below(50) ? 8 : 1e-3f) / largest / sqrtf((float)m->k);
+
+    return m->narrow_scales ? (float)round_to(dtype, scale) : scale;
+}
+
+static void make_strip(const lks_matrix *m, int strip, matrix decoded)
+{
+    const size_t groups = lks_matrix_groups(m), mark = memory_mark();
+    uint8_t *codes = host_alloc(LKS_STRIP_ROWS, m->k), *zeros = host_alloc(LKS_STRIP_ROWS, groups);
+    float *scales = host_alloc(LKS_STRIP_ROWS * groups, sizeof *scales);
+
+    for (size_t i = 0; i < LKS_STRIP_ROWS * groups; i++) {
+        scales[i] = random_scale(m, decoded.dtype);
+        zeros[i] = lks_traits_of(m->format).has_zeros ? random_code(m->format) : 0;
+    }
+    for (int r = 0; r < LKS_STRIP_ROWS && strip * LKS_STRIP_ROWS + r < m->n; r++) {
+        for (int c = 0; c < m->k; c++) {
+            const size_t at = r * groups + (m->phase + c) / m->group;
+            const uint8_t code = codes[r * m->k + c] = random_code(m->format);
+
+            set(decoded, strip * LKS_STRIP_ROWS + r, c,
+                (value_of(m->format, code) - (float)zeros[at]) * scales[at]);
+        }
+    }
+    lks_matrix_pack_strip(m, (lks_strip){codes, scales, zeros},
+                          (char *)m->data + strip * lks_strip_code_bytes(m),
+                          (char *)m->scales + strip * lks_strip_scale_bytes(m));
+    release_since(mark);
+}
+
+/* Puts a random matrix of the shape of `m` on the device, and its weights in `decoded`. */
+static lks_matrix make_weights(lks_device *dev, lks_matrix m, matrix decoded)
+{
+    const int strips = LKS_CEIL_DIV(m.n, LKS_STRIP_ROWS);
+
+    m.data = host_alloc(strips, lks_strip_code_bytes(&m));
+    m.scales = host_alloc(strips, lks_strip_scale_bytes(&m));
+    for (int strip = 0; strip < strips; strip++)
+        make_strip(&m, strip, decoded);
+    m.data = upload_bytes(dev, m.data, strips * lks_strip_code_bytes(&m));
+    m.scales = upload_bytes(dev, m.scales, strips * lks_strip_scale_bytes(&m));
+    return m;
+}
+
+static matrix run_column_parallel(const quantised_case *c, matrix x, lks_matrix w, bool tune)
+{
+    lks_device *dev = rig.subject;
+    const int stride = LKS_ROUND_UP(c->n, 8);
+    const matrix blank =
+        poisoned(c->epilogue == LKS_EPILOGUE_F32 ? LKS_F32 : x.dtype, x.rows, stride);
+    lks_gemm_args a = {.dtype = x.dtype,
+                       .epilogue = c->epilogue,
+                       .rows = (int)x.rows,
+                       .w = w,
+                       .out_stride = stride,
+                       .scratch = upload(dev, poisoned(x.dtype, x.rows, stride))};
+
+    if (tune) {
+        a.x = upload(dev, x);
+        a.out = upload(dev, blank);
+        dev->k->tune_gemm(dev, &a);
+    }
+    a.x = upload(dev, x);
+    a.out = upload(dev, blank);
+    dev->k->gemm(dev, &a);
+    return download(dev, a.out, blank);
+}
+
+static matrix run_row_parallel(const quantised_case *c, matrix x, lks_matrix w, bool tune)
+{
+    lks_device *dev = rig.subject;
+    const matrix root = poisoned(x.dtype, x.rows, c->n);
+    lks_row_parallel_gemm_args a = {.dtype = x.dtype,
+                                    .rows = (int)x.rows,
+                                    .n_leaves = LKS_LEAVES,
+                                    .x = upload(dev, x),
+                                    .w = w,
+                                    .out =
+                                        upload(dev, poisoned(x.dtype, LKS_LEAVES * x.rows, c->n))};
+    lks_combine_args combine = {.dtype = x.dtype, .count = x.rows * c->n, .out = upload(dev, root)};
+
+    for (int i = 0; i <= LKS_LEAVES; i++)
+        a.bounds[i] = lks_leaf_start(i, c->k / c->unit) * c->unit;
+    if (tune) {
+        dev->k->tune_row_parallel_gemm(dev, &a);
+        a.x = upload(dev, x);
+    }
+
+    const unsigned mask = dev->k->row_parallel_gemm(dev, &a);
+    for (int i = 0; i < LKS_LEAVES; i++)
+        combine.parts.at[i] = mask >> i & 1 ? (char *)a.out + i * bytes_of(root) : NULL;
+    dev->k->combine(dev, &combine);
+    return download(dev, combine.out, root);
+}
+
+static void check_quantised(const quantised_case *c, const format_case *f, lks_dtype dtype)
+{
+    static const int batches[] = {1, 9, 17, 33, 64, 130};
+    matrix (*const run)(const quantised_case *, matrix, lks_matrix, bool) =
+        c->unit ? run_row_parallel : run_column_parallel;
+    const matrix x = random_matrix(dtype, c->rows, c->k, 1), decoded = poisoned(dtype, c->n, c->k);
+    const lks_matrix w = make_weights(
+        rig.subject,
+        (lks_matrix){f->format, c->n, c->k, NULL, NULL, c->group, c->phase, f->narrow_scales},
+        decoded);
+    const matrix want =
+        run(c, x, lks_dense_matrix(dtype, c->n, c->k, upload(rig.subject, decoded)), false);
+
+    for (size_t i = 0; i < LKS_COUNT(batches) && batches[i] < c->rows; i++)
+        expect_same(label("%d rows", batches[i]),
+                    run(c, slice(x, 0, batches[i], 0, c->k), w, false),
+                    slice(want, 0, batches[i], 0, want.columns));
+    expect_same("all rows", run(c, x, w, false), want);
+    expect_same("all rows, tuned", run(c, x, w, true), want);
+}
+
+void test_quantised(void **state)
+{
+    static const format_case formats[] = {
+        {"4-bit integers", LKS_MATRIX_UINT4, false},
+        {"4-bit integers with narrow scales", LKS_MATRIX_UINT4, true},
+        {"8-bit integers", LKS_MATRIX_UINT8, false},
+        {"E2M1", LKS_MATRIX_E2M1, false},
+        {"E4M3", LKS_MATRIX_E4M3, true},
+    };
+    static const quantised_case cases[] = {
+        {"the least", SMALL, LKS_EPILOGUE_PLAIN, 1, 16, 16, 16, 0, 0},
+        {"small groups", SMALL, LKS_EPILOGUE_PLAIN, 70, 80, 592, 16, 0, 0},
+        {"logits, a scale a row", SMALL, LKS_EPILOGUE_F32, 20, 77, 80, LKS_WHOLE_ROW, 0, 0},
+        {"swiglu", MEDIUM, LKS_EPILOGUE_SWIGLU, 400, 144, 384, 128, 0, 0},
+        {"leaves that cut groups", SMALL, LKS_EPILOGUE_PLAIN, 40, 48, 1216, 128, 64, 64},
+        {"heads of 80, and empty leaves", MEDIUM, LKS_EPILOGUE_PLAIN, 400, 32, 400, 32, 16, 80},
+        {"a wide FFN", LARGE, LKS_EPILOGUE_SWIGLU, 400, 17024, 512, 128, 0, 0},
+        {"a deep FFN", LARGE, LKS_EPILOGUE_PLAIN, 400, 2048, 4736, 64, 0, 64},
+    };
+
+    (void)state;
+    for (size_t i = 0; i < LKS_COUNT(cases) * LKS_COUNT(formats); i++) {
+        const quantised_case *c = &cases[i / LKS_COUNT(formats)];
+        const format_case *f = &formats[i % LKS_COUNT(formats)];
+
+        for (lks_dtype dtype = LKS_F32; dtype <= LKS_F16; dtype++) {
+            if (supported(dtype) && begin_case(c->size, "quantised: %s, %s, %s", f->name, c->name,
+                                               lks_dtype_name(dtype)))
+                check_quantised(c, f, dtype);
+        }
+    }
+    end_cases();
+}
