@@ -94,6 +94,7 @@ struct lks_kernels {
 
     /* The one kernel with a result, and then all the others. */
     unsigned (*row_parallel_gemm)(lks_device *dev, const lks_row_parallel_gemm_args *args);
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): both are parts of a declaration. */
 #define LKS_KERNEL(name, arguments) void (*name)(lks_device * dev, const arguments *args);
 #include "kernels/kernels.def"
 };
