@@ -159,7 +159,7 @@ static void record_hash(void *context, const lks_cache_event *event)
     *(uint64_t *)context = event->hash;
 }
 
-/* The expected values are from Python's xxhash package, as docs/architecture.md uses it. */
+/* The expected values are from Python's xxhash package, as docs/step-api.md uses it. */
 static void hashes_are_those_that_a_router_computes(void **state)
 {
     static const struct {
