@@ -71,7 +71,7 @@ static void destroy(lks_group *group)
     free(group);
 }
 
-static lks_status attach_crew(lks_group *group, lks_error *err)
+static lks_status attach_workers(lks_group *group, lks_error *err)
 {
     lks_worker_set *workers = group->workers;
 
@@ -83,7 +83,7 @@ static lks_status attach_crew(lks_group *group, lks_error *err)
     return lks_fail(err, LKS_EIO, "cannot watch the step channel: %s", strerror(errno));
 }
 
-static void detach_crew(lks_group *group)
+static void detach_workers(lks_group *group)
 {
     lks_worker_set *workers = group->workers;
 
@@ -94,14 +94,14 @@ static void detach_crew(lks_group *group)
     group->workers = NULL;
 }
 
-static lks_status check_crew(const lks_group *group, lks_error *err)
+static lks_status check_workers(const lks_group *group, lks_error *err)
 {
     return group->workers ? LKS_OK : lks_fail(err, LKS_EWORKER, "no workers are running");
 }
 
 static lks_status group_send(lks_group *group, const Lks__Wire__Command *command, lks_error *err)
 {
-    LKS_TRY(check_crew(group, err));
+    LKS_TRY(check_workers(group, err));
     return lks_worker_set_send(group->workers, command, err);
 }
 
@@ -111,7 +111,7 @@ static lks_status group_receive(lks_group *group, int wake_fd, int timeout_ms,
     lks_worker_set *workers = group->workers;
 
     *out = NULL;
-    LKS_TRY(check_crew(group, err));
+    LKS_TRY(check_workers(group, err));
     if (wake_fd < 0 || timeout_ms == 0)
         return lks_worker_set_receive(workers, lks_watch_fd(workers->watch), timeout_ms, out, err);
     /* epoll refuses a regular file, which is always readable. */
@@ -176,12 +176,12 @@ static lks_status group_restart(lks_group *group, lks_error *err)
     if (!group->signals_taken) /* Without a worker set there is no watch to notice one. */
         LKS_TRY(lks_signals_check(err));
     if (old)
-        detach_crew(group);
+        detach_workers(group);
 
     const lks_status rc = lks_worker_set_start(group->options, group->ranks, group->signals_taken,
                                                &group->workers, err);
     retire(group, old);
-    return rc == LKS_OK ? attach_crew(group, err) : rc;
+    return rc == LKS_OK ? attach_workers(group, err) : rc;
 }
 
 static lks_status start_spawned(void *context, int ranks, lks_group **out, lks_error *err)
@@ -190,7 +190,7 @@ static lks_status start_spawned(void *context, int ranks, lks_group **out, lks_e
     lks_status rc = lks_worker_set_start(group->options, ranks, false, &group->workers, err);
 
     if (rc == LKS_OK)
-        rc = attach_crew(group, err);
+        rc = attach_workers(group, err);
     *out = rc == LKS_OK ? group : NULL;
     if (rc == LKS_OK)
         lks_watch_release(group->workers->watch);
@@ -209,7 +209,7 @@ static lks_status start_adopted(void *context, int ranks, lks_group **out, lks_e
                         "this needs a new group of %d workers, but mpirun has started the only "
                         "one, of %d; run lockstep without mpirun",
                         ranks, group->ranks);
-    LKS_TRY(attach_crew(group, err));
+    LKS_TRY(attach_workers(group, err));
     group->begun = true;
     lks_watch_release(group->workers->watch);
     *out = group;
