@@ -76,36 +76,8 @@ static bool set_up(int argc, char **argv)
 
 int main(int argc, char **argv)
 {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(test_memory),
-        cmocka_unit_test(test_events_and_graphs),
-        cmocka_unit_test(test_fill),
-        cmocka_unit_test(test_embed),
-        cmocka_unit_test(test_combine),
-        cmocka_unit_test(test_add_norm),
-        cmocka_unit_test(test_rope),
-        cmocka_unit_test(test_scatter),
-        cmocka_unit_test(test_prepare_and_commit),
-        cmocka_unit_test(test_commit_rounds),
-        cmocka_unit_test(test_metadata),
-        cmocka_unit_test(test_kv_lengths),
-        cmocka_unit_test(test_noise),
-        cmocka_unit_test(test_sample),
-        cmocka_unit_test(test_sample_distribution),
-        cmocka_unit_test(test_sample_for_rejection),
-        cmocka_unit_test(test_propose),
-        cmocka_unit_test(test_ngram),
-        cmocka_unit_test(test_rejection),
-        cmocka_unit_test(test_rounds),
-        cmocka_unit_test(test_rejection_distribution),
-        cmocka_unit_test(test_gemm),
-        cmocka_unit_test(test_row_parallel_gemm),
-        cmocka_unit_test(test_quantised),
-        cmocka_unit_test(test_attention),
-        cmocka_unit_test(test_attention_variants),
-        cmocka_unit_test(test_attention_sparse_sweep),
-        cmocka_unit_test(test_overflow),
-    };
+#define ENTRY(name) cmocka_unit_test(name),
+    const struct CMUnitTest tests[] = {KERNEL_TESTS(ENTRY)};
 
     /* Reusing large blocks saves half the run, which would go to page faults. */
     mallopt(M_MMAP_THRESHOLD, 32 << 20);
