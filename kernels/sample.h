@@ -1,7 +1,8 @@
 /* Turns rows of logits into tokens and log-probabilities.
  *
  * With z the raw logits of the tokens below `vocab`, a sampled row goes through these in order:
- *   1. the suppressed tokens become -inf, and below min_length so do the masked stop tokens
+ *   1. the suppressed tokens and those outside its sequence's mask become -inf, and below
+ *      min_length so do the masked stop tokens
  *   2. z += logit_bias
  *   3. for a token in the prompt or output: z = z > 0 ? z / repetition : z * repetition
  *   4. with c its count in the output, if c > 0: z -= frequency * c, then z -= presence
@@ -34,6 +35,20 @@
 
 #include "kernels/batch.h"
 
+/* For each sequence, the set of tokens that it may sample, or none. Zero is no masks at all. */
+typedef struct {
+    const int32_t *of_seq; /* [max_seqs]: the index of its set, or -1 */
+    const uint32_t *sets;  /* like those of lks_sample_args, `stride` words apart */
+    int64_t stride;
+} lks_token_masks;
+
+LKS_ANY_DEVICE const uint32_t *lks_mask_of(const lks_token_masks *masks, int seq)
+{
+    const int32_t index = masks->of_seq ? masks->of_seq[seq] : -1;
+
+    return index >= 0 ? masks->sets + index * masks->stride : NULL;
+}
+
 /* Token v of row r is at logits[v / shard_tokens * shard_stride + r * shard_tokens
  *                               + v % shard_tokens].
  * Entries at and past `vocab` may hold anything. */
@@ -52,6 +67,7 @@ typedef struct {
     const uint32_t *unused;           /* their raw logits are taken as -inf */
     const uint32_t *suppressed;       /* never sampled, though they have raw log-probabilities */
     const uint32_t *suppressed_first; /* the same, but only as the first token after the prompt */
+    lks_token_masks masks;
 
     /* For rejection sampling; all may be zero. */
     uint32_t purpose; /* of the noise */

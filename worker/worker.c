@@ -106,6 +106,8 @@ static lks_status obey(worker *w, const Lks__Wire__Command *command, lks_error *
 
     if (kind == LKS__WIRE__COMMAND__KIND_STEP && w->pipeline)
         return lks_pipeline_submit(w->pipeline, command->step, err);
+    if (kind == LKS__WIRE__COMMAND__KIND_MASKS && w->pipeline)
+        return lks_pipeline_give_masks(w->pipeline, command->masks, err);
     if (kind == LKS__WIRE__COMMAND__KIND_SETUP && !loaded)
         return set_up(w, command->setup, err);
     if (kind == LKS__WIRE__COMMAND__KIND_ALLOCATE && loaded && !w->pipeline)

@@ -149,6 +149,7 @@ static lks_status submit(chat *c, lks_request *request, lks_open_request **open,
                         capacity->max_model_len, request->prompt.count, clear_command);
     sampling->max_tokens = LKS_MIN(sampling->max_tokens, room);
     LKS_TRY(lks_request_complete(request, capacity, room, err));
+    LKS_TRY(lks_requests_compile(request, 1, c->runtime->model, capacity, err));
     return lks_service_submit(c->service, request, 1, on_delta, c, open, err);
 }
 

@@ -27,6 +27,8 @@ lks_status lks_batch_check_defaults(json_t *defaults, const lks_model_files *mod
 
     if (rc == LKS_OK)
         rc = lks_request_complete(&request, &roomy, LKS_BATCH_MAX_TOKENS, err);
+    if (rc == LKS_OK)
+        rc = lks_requests_compile(&request, 1, model, &roomy, err);
     lks_request_free(&request);
     return rc;
 }

@@ -40,6 +40,8 @@ static lks_status read_line(lks_batch_item *item, json_t *fields, lks_error *err
     LKS_TRY(lks_request_set_input(request, setup->runtime->model, fields, err));
     item->drawn_seed = !request->has_seed;
     LKS_TRY(lks_request_complete(request, &setup->runtime->capacity, LKS_BATCH_MAX_TOKENS, err));
+    LKS_TRY(
+        lks_requests_compile(request, 1, setup->runtime->model, &setup->runtime->capacity, err));
     item->n_results = request->n;
     lks_answer_init(answer, request->n);
     for (int32_t i = 0; i < request->n && request->echoed.size > 0; i++)

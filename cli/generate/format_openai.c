@@ -118,6 +118,8 @@ static lks_status read_line(lks_batch_item *item, json_t *line, lks_error *err)
     add_flags(body, item->setup->defaults, chat);
     lks_conversation_lead(json_object_get(body, "messages"), item->setup->options->system_prompt);
     LKS_TRY(lks_completion_create(&server, chat, 0, body, &c->completion, err));
+    LKS_TRY(lks_requests_compile(c->completion->requests.items, c->completion->requests.count,
+                                 server.runtime->model, &server.runtime->capacity, err));
     make_whole_numbers_integers(body);
     set_id(c, item, body);
     item->requests = c->completion->requests.items;

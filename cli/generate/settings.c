@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 #include <xxhash.h>
 
 #include "base/half.h"
@@ -62,6 +63,22 @@ static uint64_t reading_of(const lks_reply_options *reply)
     return 2 * calls + reply->hide_reasoning;
 }
 
+static uint64_t hash_constraint(const lks_constraint_spec *spec)
+{
+    const uint64_t facts[] = {
+        spec->source ? XXH3_64bits_withSeed(spec->source, strlen(spec->source), spec->kind) : 0,
+        XXH3_64bits(spec->allowed.items, spec->allowed.count * sizeof *spec->allowed.items),
+        (uint64_t)(spec->reasoning.exists ? spec->reasoning.budget : -1)};
+    uint64_t hash = XXH3_64bits(facts, sizeof facts);
+
+    for (size_t i = 0; i < json_array_size(spec->bad_words); i++) {
+        const json_t *word = json_array_get(spec->bad_words, i);
+
+        hash = XXH3_64bits_withSeed(json_string_value(word), json_string_length(word), hash);
+    }
+    return hash;
+}
+
 lks_settings_hash lks_hash_settings(const lks_request *request)
 {
     const lks_sampling *s = &request->sampling;
@@ -78,7 +95,7 @@ lks_settings_hash lks_hash_settings(const lks_request *request)
         s->processed_logprobs,
     };
     const uint64_t reading = reading_of(&request->reply);
-    uint64_t words[2 + LKS_COUNT(others) + 2 * (size_t)LKS_N_SAMPLER_FIELDS];
+    uint64_t words[3 + LKS_COUNT(others) + 2 * (size_t)LKS_N_SAMPLER_FIELDS];
     size_t n = 0;
     lks_settings_hash hash;
 
@@ -96,6 +113,8 @@ lks_settings_hash lks_hash_settings(const lks_request *request)
         words[n++] = others[i];
     if (reading != 0)
         words[n++] = reading;
+    if (lks_constraint_is_asked(&request->constraint))
+        words[n++] = hash_constraint(&request->constraint);
     snprintf(hash.hex, sizeof hash.hex, "%016" PRIx64, XXH3_64bits(words, n * sizeof *words));
     return hash;
 }

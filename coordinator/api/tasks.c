@@ -10,7 +10,7 @@
 #include "base/mem.h"
 #include "base/thread.h"
 
-enum { THREADS = 4, LARGE_THREADS = 2, LARGE_BYTES = 64 << 10 };
+enum { THREADS = 4, LARGE_THREADS = 2 };
 
 typedef struct task {
     STAILQ_ENTRY(task) link;
@@ -126,7 +126,7 @@ void lks_tasks_run(lks_tasks *tasks, size_t bytes, lks_task_function *work, lks_
                    void *argument)
 {
     task *t = lks_memdup(&(task){.work = work, .done = done, .argument = argument}, sizeof *t);
-    task_queue *queue = bytes < LARGE_BYTES ? &tasks->small : &tasks->large;
+    task_queue *queue = bytes < LKS_LARGE_TASK ? &tasks->small : &tasks->large;
 
     pthread_mutex_lock(&tasks->lock);
     STAILQ_INSERT_TAIL(queue, t, link);

@@ -8,6 +8,9 @@
 
 #include "base/error.h"
 
+/* In bytes of input. A grammar counts as this many, since a short one can be slow to compile. */
+enum { LKS_LARGE_TASK = 64 << 10 };
+
 typedef struct lks_tasks lks_tasks;
 typedef void lks_task_function(void *argument);
 

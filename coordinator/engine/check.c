@@ -200,6 +200,8 @@ static lks_status check_run(checker *c, const lks_plan_run *asked, lks_flight_ru
     }
     run->n_tokens = LKS_MIN(asked->n_tokens, lks_sequence_goal(seq) - run->start);
     choose_logits(run);
+    run->masked = run->samples && (seq->sampling->constraint ||
+                                   lks_plan_mask(c->plan, (size_t)(asked - c->plan->runs)));
 
     if (seq->slot == LKS_NO_SLOT) {
         spend(&c->slots, seq, 1);

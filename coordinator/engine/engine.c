@@ -77,6 +77,7 @@ void lks_engine_destroy(lks_engine *engine)
         for (size_t j = 0; j < engine->flights[i].count; j++)
             lks_flight_run_end(&engine->flights[i].items[j]);
         free(engine->flights[i].items);
+        free(engine->masked[i].items);
     }
     for (size_t cursor = 0; (seq = lks_id_map_next(&engine->sequences, &cursor));)
         lks_sequence_destroy(seq);

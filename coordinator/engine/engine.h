@@ -62,7 +62,8 @@ typedef struct {
 
 /* Computes n_tokens more of a sequence, or as many as it has left, counting a token that the step
  * in flight will sample. A run that reaches the sequence's end samples the next token, or with
- * speculation perhaps several. Drafts do not count among a step's tokens. */
+ * speculation perhaps several. Drafts do not count among a step's tokens. A run with a mask or a
+ * constraint has none. */
 typedef struct {
     uint64_t id;
     int32_t n_tokens;
@@ -76,6 +77,7 @@ typedef struct {
     const lks_plan_admit *admits;
     const lks_plan_fork *forks;
     const lks_plan_run *runs;
+    const uint32_t *const *masks; /* NULL, or for each run NULL or the tokens that it may sample */
     size_t n_releases, n_preempts, n_admits, n_forks, n_runs;
     bool profile; /* see Step.profile */
     bool bounded; /* hold it to LKS_MAX_LIVE_SEQUENCES and LKS_MAX_LIVE_TOKENS */
@@ -105,13 +107,26 @@ typedef struct {
 lks_status lks_engine_step(lks_engine *engine, const lks_plan *plan, Lks__Wire__Step **step,
                            lks_error *err);
 
-/* The values are those of StepDone.finishes. */
+/* Masks. A step with masked runs waits for a Masks message, which depends on the tokens of the step
+ * before it. So these are about the oldest step in flight. */
+
+/* The number of that step, or of the next if there is none. */
+uint64_t lks_engine_oldest_step(const lks_engine *engine);
+
+size_t lks_engine_count_masks(const lks_engine *engine);
+
+/* Writes mask[lks_mask_words] for entry `index` of Masks.choices. Calls for different entries may
+ * run on several threads at once. */
+void lks_engine_fill_mask(lks_engine *engine, size_t index, uint32_t *mask);
+
+/* The first four values are those of StepDone.finishes. */
 typedef enum {
     LKS_REASON_NONE,      /* not finished */
     LKS_REASON_STOP,      /* its last token is a stop or EOS token */
     LKS_REASON_LENGTH,    /* it has max_tokens */
     LKS_REASON_NONFINITE, /* its logits held a NaN or +inf, or nothing could be sampled */
-    LKS_REASON_FAULT,     /* it kept killing the workers (replay/replay.h); never in a StepDone */
+    LKS_REASON_FAULT,     /* it kept killing the workers (replay/replay.h) */
+    LKS_REASON_NO_TOKEN,  /* its mask allowed none */
 } lks_finish_reason;
 
 /* A sampled token, or a scored one of the prompt. */

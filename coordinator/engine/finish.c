@@ -119,7 +119,8 @@ static void settle_pages(lks_engine *engine, lks_sequence *seq, int32_t end)
         seq->draft_lag = lag;
     }
     lks_sequence_mark(seq, engine->pool, end - lag);
-    if (config->prefix_caching && seq->finish != LKS_REASON_NONFINITE)
+    if (config->prefix_caching && seq->finish != LKS_REASON_NONFINITE &&
+        seq->finish != LKS_REASON_NO_TOKEN)
         lks_sequence_publish(seq, engine->pool,
                              needs_drafted ? seq->marked * config->page_size : end);
     lks_sequence_slide(seq, engine->pool, end - 1);
@@ -149,7 +150,7 @@ static void confirm(lks_engine *engine, const lks_flight_run *run, const Lks__Wi
         seq->tokens[seq->length++] = result->tokens[i].token;
     engine->load.sampled_tokens += (uint64_t)o.tokens;
     if (o.nonfinite)
-        seq->finish = LKS_REASON_NONFINITE;
+        seq->finish = run->allows_nothing ? LKS_REASON_NO_TOKEN : LKS_REASON_NONFINITE;
     else if (o.tokens)
         seq->finish = (lks_finish_reason)done->finishes[run->first_row + o.scores + gained];
     else if (seq->max_length == seq->prompt_length && end == lks_sequence_goal(seq))
@@ -172,6 +173,7 @@ void lks_flight_run_end(const lks_flight_run *run)
 {
     lks_sequence *seq = run->seq;
 
+    free(run->given_mask);
     seq->pending -= run->samples;
     seq->drafts -= run->n_drafts;
     if (--seq->in_flight == 0 && seq->released)
@@ -181,7 +183,7 @@ void lks_flight_run_end(const lks_flight_run *run)
 lks_status lks_engine_finish(lks_engine *engine, const Lks__Wire__StepDone *done,
                              const lks_result **results, size_t *n_results, lks_error *err)
 {
-    const uint64_t oldest = engine->load.steps + 1 - (uint64_t)engine->load.in_flight;
+    const uint64_t oldest = lks_engine_oldest_step(engine);
     lks_flight *flight = lks_engine_flight(engine, oldest);
     lks_draft_stats *stats = lks_engine_draft_stats(engine, oldest);
 

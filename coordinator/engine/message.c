@@ -19,7 +19,7 @@ void lks_message_start(lks_message *m)
     m->page_slots.count = m->page_groups.count = 0;
     m->page_firsts.count = m->page_counts.count = m->pages.count = 0;
     m->copy_from.count = m->copy_to.count = 0;
-    m->run_slots.count = m->run_tokens.count = m->run_logits.count = 0;
+    m->run_slots.count = m->run_tokens.count = m->run_logits.count = m->run_masks.count = 0;
     m->draft_lags.count = m->draft_tokens.count = 0;
     m->rows = 0;
 }
@@ -36,7 +36,7 @@ void lks_message_admit(lks_message *m, const lks_sequence *seq)
     admit.n_tokens = (size_t)seq->length;
     admit.computed = (uint32_t)seq->computed;
     admit.prompt_length = (uint32_t)seq->prompt_length;
-    admit.min_length = (uint32_t)(seq->prompt_length + s->min_tokens);
+    admit.min_length = (uint32_t)(seq->prompt_length + (s->constraint ? 0 : s->min_tokens));
     admit.max_length = (uint32_t)seq->max_length;
     admit.seed = s->seed;
     admit.choice = s->choice;
@@ -86,6 +86,20 @@ void lks_message_run(lks_message *m, int32_t slot, int32_t n_tokens, int32_t n_l
     m->rows += n_logits;
 }
 
+static void pad_masks(lks_message *m)
+{
+    while (m->run_masks.count < m->run_slots.count)
+        push(&m->run_masks, 0);
+}
+
+void lks_message_mask(lks_message *m, int32_t number)
+{
+    if (number == 0)
+        return;
+    pad_masks(m);
+    m->run_masks.items[m->run_masks.count - 1] = (uint32_t)number;
+}
+
 void lks_message_round(lks_message *m, int32_t n_drafts, const lks_speculation *speculation)
 {
     m->step.rounds++;
@@ -129,6 +143,8 @@ Lks__Wire__Step *lks_message_end(lks_message *m, uint64_t number, bool profile)
     m->step.number = number;
     m->step.profile = profile;
     link_admits(m);
+    if (m->run_masks.count > 0)
+        pad_masks(m);
     LINK(m, page_slots);
     LINK(m, page_groups);
     LINK(m, page_firsts);
@@ -139,6 +155,7 @@ Lks__Wire__Step *lks_message_end(lks_message *m, uint64_t number, bool profile)
     LINK(m, run_slots);
     LINK(m, run_tokens);
     LINK(m, run_logits);
+    LINK(m, run_masks);
     LINK(m, draft_lags);
     LINK(m, draft_tokens);
     return &m->step;
@@ -146,12 +163,12 @@ Lks__Wire__Step *lks_message_end(lks_message *m, uint64_t number, bool profile)
 
 void lks_message_free(lks_message *m)
 {
-    void *buffers[] = {m->admits.items,      m->admit_list.items,  m->stop_ids.items,
-                       m->bias_tokens.items, m->bias_values.items, m->page_slots.items,
-                       m->page_groups.items, m->page_firsts.items, m->page_counts.items,
-                       m->pages.items,       m->copy_from.items,   m->copy_to.items,
-                       m->run_slots.items,   m->run_tokens.items,  m->run_logits.items,
-                       m->draft_lags.items,  m->draft_tokens.items};
+    void *buffers[] = {m->admits.items,      m->admit_list.items,   m->stop_ids.items,
+                       m->bias_tokens.items, m->bias_values.items,  m->page_slots.items,
+                       m->page_groups.items, m->page_firsts.items,  m->page_counts.items,
+                       m->pages.items,       m->copy_from.items,    m->copy_to.items,
+                       m->run_slots.items,   m->run_tokens.items,   m->run_logits.items,
+                       m->draft_lags.items,  m->draft_tokens.items, m->run_masks.items};
 
     for (size_t i = 0; i < LKS_COUNT(buffers); i++)
         free(buffers[i]);

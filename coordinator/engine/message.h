@@ -15,7 +15,7 @@ typedef struct {
     LKS_VEC(float) bias_values;
     lks_u32_list page_slots, page_groups, page_firsts, page_counts, pages;
     lks_u32_list copy_from, copy_to;
-    lks_u32_list run_slots, run_tokens, run_logits;
+    lks_u32_list run_slots, run_tokens, run_logits, run_masks;
     lks_u32_list draft_lags, draft_tokens;
     int32_t rows; /* of logits, so far */
 } lks_message;
@@ -31,6 +31,9 @@ void lks_message_pages(lks_message *message, const lks_sequence *seq);
 
 void lks_message_copy(lks_message *message, int32_t from, int32_t to);
 void lks_message_run(lks_message *message, int32_t slot, int32_t n_tokens, int32_t n_logits);
+
+/* Gives the last run its entry of Step.run_masks. */
+void lks_message_mask(lks_message *message, int32_t number);
 
 /* Makes the last run a round. Rounds come first, so every run before it must be one. */
 void lks_message_round(lks_message *message, int32_t n_drafts, const lks_speculation *speculation);

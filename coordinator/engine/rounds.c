@@ -10,24 +10,30 @@
  * the lag to be 1, which at worst computes one token's KV twice, with the same bits. */
 #include "coordinator/engine/state.h"
 
-/* A request's first token is not held up for drafts. */
+/* A request's first token is not held up for drafts. Nor has a masked run any: their masks would
+ * depend on tokens that only the device knows. */
 static bool can_be_round(const lks_flight_run *run)
 {
-    return run->samples && run->start + run->n_tokens > run->seq->prompt_length;
+    return run->samples && !run->masked && run->start + run->n_tokens > run->seq->prompt_length;
 }
 
 lks_draft_stats lks_rounds_choose(const lks_engine *engine, lks_flight_run *runs, size_t n_runs)
 {
     const lks_speculation *speculation = &engine->config.speculation;
     lks_draft_stats step = {.drafts = speculation->tokens};
+    bool masks = false, all_masked = true;
 
     if (speculation->tokens == 0)
         return step;
     for (const lks_flight_run *run = runs; run < runs + n_runs; run++) {
         step.decodes += can_be_round(run);
         step.prefills |= run->n_tokens > can_be_round(run);
+        masks |= run->masked;
+        all_masked &= run->masked || run->n_tokens == 0;
     }
-    if (!speculation->rejection && !speculation->fixed)
+    if (!speculation->rejection && masks && all_masked)
+        step.drafts = 0; /* The draft model need not keep up. */
+    else if (!speculation->rejection && !speculation->fixed)
         step.drafts = lks_draft_length_choose(&engine->draft_length, &step);
     for (lks_flight_run *run = runs; run < runs + n_runs; run++)
         run->n_drafts = can_be_round(run) ? step.drafts : 0;

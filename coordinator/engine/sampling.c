@@ -150,7 +150,14 @@ lks_sampling *lks_sampling_copy(const lks_sampling *sampling)
     copy->stop_token_ids = append(&end, sampling->stop_token_ids, stops);
     copy->logit_bias = append(&end, sampling->logit_bias, biases);
     copy->cache_salt.data = append(&end, sampling->cache_salt.data, salt);
+    lks_constraint_hold(copy->constraint);
     return copy;
+}
+
+void lks_sampling_destroy(lks_sampling *copy)
+{
+    lks_constraint_release(copy->constraint);
+    free(copy);
 }
 
 /* Adds those of `more` that ids[n] lacks. Returns the new count; -1, once out of room, stays. */

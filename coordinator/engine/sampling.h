@@ -10,6 +10,7 @@
 #include "base/sampler_params.h"
 #include "coordinator/engine/cache/salt.h"
 #include "coordinator/engine/config.h"
+#include "coordinator/engine/constraint.h"
 
 /* How each LKS_ECONTEXT begins. Clients such as LiteLLM know the error by these words of OpenAI's.
  */
@@ -36,7 +37,8 @@ typedef struct {
     const lks_token_bias *logit_bias;
     size_t n_logit_bias;
     lks_salt cache_salt;
-    uint64_t request_id; /* set by the built-in scheduler, else 0: see lks_engine_poison */
+    lks_constraint *constraint; /* or NULL; it sees to min_tokens itself */
+    uint64_t request_id;        /* set by the built-in scheduler, else 0: see lks_engine_poison */
 } lks_sampling;
 
 /* 16 tokens at temperature 1 with seed 0, and everything else off. */
@@ -51,8 +53,9 @@ lks_status lks_sampling_check(const lks_sampling *sampling, const int32_t *promp
 lks_status lks_check_token_ids(const char *field, const int32_t *ids, size_t n, int32_t vocab,
                                lks_error *err);
 
-/* A deep copy in one allocation. Release it with free(). */
+/* A deep copy, which holds the constraint too. */
 lks_sampling *lks_sampling_copy(const lks_sampling *sampling);
+void lks_sampling_destroy(lks_sampling *copy);
 
 /* Fills ids[LKS_MAX_STOP_IDS] with the distinct tokens that min_tokens masks, and returns their
  * number, or -1 if they do not fit. The first *n_stop of them end the sequence. */

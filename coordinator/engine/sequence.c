@@ -31,7 +31,9 @@ void lks_sequence_destroy(lks_sequence *seq)
     for (int32_t g = 0; g < seq->config->n_groups; g++)
         free(seq->tables[g]);
     free(seq->tokens);
-    free(seq->sampling);
+    if (seq->constraint_state)
+        seq->sampling->constraint->free_state(seq->constraint_state);
+    lks_sampling_destroy(seq->sampling);
     free(seq);
 }
 

@@ -44,6 +44,7 @@ typedef struct {
     bool released;     /* it lives on only for the steps in flight */
     int32_t in_flight; /* its runs in those steps */
     lks_sampling *sampling;
+    void *constraint_state; /* see lks_constraint.narrow */
 } lks_sequence;
 
 /* Copies the tokens and the parameters, which lks_sampling_check has passed. Borrows `config`. */

@@ -1,5 +1,5 @@
 /* The engine's private state. check.c checks a plan, step.c applies it, finish.c takes its report,
- * and engine.c answers questions. rounds.c adds speculation to a plan. */
+ * and engine.c answers questions. rounds.c adds speculation to a plan, and masks.c its masks. */
 #pragma once
 
 #include "coordinator/engine/draft_length.h"
@@ -17,10 +17,16 @@ typedef struct {
     int32_t n_drafts; /* more tokens and rows of logits, if it is a round */
     int32_t draft_lag, draft_tokens; /* see Step */
     int32_t index, first_row;        /* among the runs and the rows of the message */
+
+    bool masked;          /* it samples, under its sequence's constraint or the plan's mask */
+    int32_t mask_number;  /* see Step.run_masks */
+    uint32_t *given_mask; /* a copy of the plan's, or NULL */
+    bool allows_nothing;
 } lks_flight_run;
 
 /* The runs of one step in flight. */
 typedef LKS_VEC(lks_flight_run) lks_flight;
+typedef LKS_VEC(lks_flight_run *) lks_masked_runs;
 
 struct lks_engine {
     lks_engine_config config;
@@ -37,6 +43,7 @@ struct lks_engine {
     lks_engine_load load; /* the totals, and in_flight */
     lks_flight flights[LKS_MAX_IN_FLIGHT];
     lks_draft_stats draft_stats[LKS_MAX_IN_FLIGHT]; /* one for each flight */
+    lks_masked_runs masked[LKS_MAX_IN_FLIGHT];      /* likewise */
     lks_draft_length draft_length;
     lks_message message;
     LKS_VEC(lks_result) results;
@@ -74,6 +81,15 @@ static inline void lks_engine_forget(lks_engine *engine, const lks_sequence *seq
  * `flight` may be NULL if it has none. */
 lks_status lks_engine_check(lks_engine *engine, const lks_plan *plan, lks_flight *flight,
                             lks_error *err);
+
+static inline const uint32_t *lks_plan_mask(const lks_plan *plan, size_t run)
+{
+    return plan->masks ? plan->masks[run] : NULL;
+}
+
+/* Numbers the masked runs of a plan that is being applied, and copies the masks that it gives. */
+void lks_flight_list_masked(lks_flight *flight, const lks_plan *plan, int32_t vocab,
+                            lks_masked_runs *masked);
 
 /* Gives drafts to the runs that can be rounds, and describes the step. */
 lks_draft_stats lks_rounds_choose(const lks_engine *engine, lks_flight_run *runs, size_t n_runs);

@@ -92,6 +92,7 @@ static void start_run(lks_engine *engine, lks_flight_run *run, bool draft_model)
     run->index = (int32_t)engine->message.run_slots.count;
     run->first_row = engine->message.rows;
     lks_message_run(&engine->message, seq->slot, run->n_tokens, run->n_logits);
+    lks_message_mask(&engine->message, run->mask_number);
     if (run->n_drafts)
         lks_message_round(&engine->message, run->n_drafts, &engine->config.speculation);
     if (draft_model)
@@ -104,6 +105,8 @@ static void start_step(lks_engine *engine, const lks_plan *plan, lks_flight *fli
     const bool draft_model = lks_has_draft_model(&engine->config) && stats->drafts > 0;
     bool decodes = false, prefills = false;
 
+    lks_flight_list_masked(flight, plan, engine->config.vocab,
+                           &engine->masked[(engine->load.steps + 1) % LKS_MAX_IN_FLIGHT]);
     share_pages(engine, plan, flight);
     for (size_t i = 0; i < plan->n_forks; i++)
         copy_partial_pages(engine, &plan->forks[i]);

@@ -39,6 +39,7 @@ lks_output *lks_output_create(const lks_model_files *model, const lks_request *r
                            .context = context,
                            .model = model,
                            .parser = parser,
+                           .needs_end = lks_constraint_needs_end(&request->constraint),
                            .show_stop = request->include_stop_str_in_output};
     if (model->tokenizer)
         output->detokenizer = lks_detokenizer_create(model->tokenizer, &options);
@@ -110,6 +111,16 @@ static int32_t stop_token_of(const lks_output *output, const lks_delta *delta)
     return lks_model_files_is_eos(output->model, token) ? -1 : token;
 }
 
+/* Whether one of the request's own stops has ended a text that its grammar had not. A marker comes
+ * only where the grammar names it. */
+static bool is_cut_short(const lks_output *output, const lks_delta *delta)
+{
+    return output->needs_end &&
+           (delta->stop_string != LKS_NO_STOP ||
+            (delta->stop_token >= 0 &&
+             !lks_tokenizer_is_marker(output->model->tokenizer, delta->stop_token)));
+}
+
 static void note_progress(lks_output_progress *progress, const lks_delta *delta)
 {
     progress->n_deltas++;
@@ -148,6 +159,8 @@ bool lks_output_advance(lks_output *output, const lks_result *result, double sen
     delta->text_size = storage->text.size;
     delta->parts = &storage->parts;
     delta->stop_token = stop_token_of(output, delta);
+    if (is_cut_short(output, delta))
+        delta->finish = LKS_REASON_LENGTH;
     note_progress(&output->progress, delta);
     return true;
 }

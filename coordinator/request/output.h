@@ -50,6 +50,7 @@ typedef struct {
     lks_detokenizer *detokenizer; /* NULL without a tokenizer */
     lks_reply_parser *parser;     /* NULL but for a chat */
     bool show_stop;
+    bool needs_end; /* see lks_constraint_needs_end */
     double started; /* 0 until its first result */
     lks_output_progress progress;
 } lks_output;

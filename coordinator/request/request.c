@@ -26,6 +26,10 @@ typedef enum {
     BIASES,
     SALT,
     OBJECT,
+    RESPONSE_FORMAT,
+    STRUCTURED_OUTPUTS,
+    ALLOWED_IDS,
+    BAD_WORDS,
     TOOLS,
     TOOL_CHOICE,
     EFFORT,
@@ -59,6 +63,14 @@ static const field fields[] = {
     {{"stop", "TEXT", "stop at this text; may be repeated"}, STOPS, 0},
     SAMPLING(stop_token_ids, STOP_IDS, "ID,...", "stop at any of these tokens"),
     SAMPLING(ignore_eos, BOOLEAN, NULL, "go on past the model's end-of-text tokens"),
+    {{"response_format", "JSON", "hold the output to JSON, as in '{\"type\": \"json_object\"}'"},
+     RESPONSE_FORMAT,
+     0},
+    {{"structured_outputs", "JSON", "hold it to a schema, regex, choice or grammar"},
+     STRUCTURED_OUTPUTS,
+     0},
+    {{"allowed_token_ids", "ID,...", "sample only these tokens"}, ALLOWED_IDS, 0},
+    {{"bad_words", "TEXT", "never sample this word; may be repeated"}, BAD_WORDS, 0},
     OWN(include_stop_str_in_output, BOOLEAN, NULL, "keep the stop text in the output"),
     OWN(skip_special_tokens, BOOLEAN, NULL, "hide special tokens in the text (default)"),
     OWN(add_special_tokens, OPTIONAL_BOOLEAN, NULL,
@@ -265,6 +277,14 @@ static lks_status read_field(lks_request *request, const field *f, json_t *value
         json_decref(*(json_t **)at);
         *(json_t **)at = json_incref(value);
         break;
+    case RESPONSE_FORMAT:
+        return lks_read_response_format(&request->constraint, value, err);
+    case STRUCTURED_OUTPUTS:
+        return lks_read_structured_outputs(&request->constraint, value, err);
+    case ALLOWED_IDS:
+        return lks_read_allowed_token_ids(&request->constraint, value, err);
+    case BAD_WORDS:
+        return lks_read_bad_words(&request->constraint, value, err);
     case TOOLS:
         return lks_read_tools(at, value, err);
     case TOOL_CHOICE:
@@ -297,6 +317,7 @@ void lks_request_init(lks_request *request, const lks_model_files *model)
                              .parallel_tool_calls = true,
                              .include_reasoning = true,
                              .tokenizer = model->tokenizer};
+    request->constraint.schema_defaults = model->schema_defaults;
     request->sampling.max_tokens = -1;
     request->sampling.params = given->params;
     request->sampling.processed_logprobs = model->processed_logprobs;
@@ -312,6 +333,7 @@ lks_status lks_request_read(lks_request *request, json_t *object, const char *co
     if (!json_is_object(object))
         return lks_wrong_value("a request", "a JSON object such as {\"prompt\": \"Hi\"}", object,
                                err);
+    LKS_TRY(lks_check_one_grammar(object, err));
     json_object_foreach (object, name, value) {
         if (json_is_null(value) || lks_is_listed(name, others))
             continue;
@@ -354,8 +376,18 @@ lks_status lks_request_complete(lks_request *request, const lks_engine_config *c
     return lks_sampling_check(sampling, request->prompt.items, request->prompt.count, config, err);
 }
 
+lks_status lks_requests_compile(lks_request *requests, size_t count, const lks_model_files *model,
+                                const lks_engine_config *config, lks_error *err)
+{
+    for (lks_request *r = requests; r < requests + count; r++)
+        LKS_TRY(lks_constraint_build(&r->constraint, model->grammars, config, &r->sampling, err));
+    return LKS_OK;
+}
+
 void lks_request_free(lks_request *request)
 {
+    lks_constraint_spec_free(&request->constraint);
+    lks_constraint_release(request->sampling.constraint);
     clear_stops(request);
     free(request->stops.items);
     free(request->prompt.items);
@@ -375,13 +407,13 @@ static json_t *flag_value(kind k, const char *text)
     json_t *value = NULL;
     char *end;
 
-    if (k == STOPS)
+    if (k == STOPS || k == BAD_WORDS)
         return json_pack("[s]", text);
     if (k == NUMBER) { /* JSON has no ".5". */
         const double number = strtod(text, &end);
 
         value = end > text && !*end ? json_real(number) : NULL;
-    } else if (k == STOP_IDS && text[0] != '[') {
+    } else if ((k == STOP_IDS || k == ALLOWED_IDS) && text[0] != '[') {
         char *list = lks_format("[%s]", text);
 
         value = json_loads(list, 0, NULL);

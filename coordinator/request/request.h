@@ -4,7 +4,8 @@
  *     lks_request_init        the model's defaults
  *     lks_request_read        once for each layer of fields: flags, say, and then a batch line
  *     lks_request_set_prompt  or lks_request_set_messages
- *     lks_request_complete    then submit it
+ *     lks_request_complete
+ *     lks_requests_compile    then submit it
  *
  * A failure is LKS_EINVAL, LKS_EUNSUPPORTED or LKS_ECONTEXT, with a message that names the field.
  * The error's `field` has it too, but may be empty if it is the prompt or the messages. */
@@ -13,6 +14,7 @@
 #include <jansson.h>
 
 #include "coordinator/engine/sampling.h"
+#include "coordinator/request/constraint.h"
 #include "coordinator/request/tools.h"
 #include "coordinator/runtime/model_files.h"
 #include "text/detokenizer.h"
@@ -42,6 +44,7 @@ typedef struct {
     bool include_stop_str_in_output, skip_special_tokens;
     int8_t add_special_tokens; /* -1 until it is given: yes for a prompt, and no for a chat */
     bool echo;
+    lks_constraint_spec constraint;
     lks_buf echoed; /* the prompt's text, under `echo` */
 
     int32_t truncate_prompt_tokens;   /* to keep; -1: as many as fit; 0: all */
@@ -88,6 +91,10 @@ lks_status lks_request_set_input(lks_request *request, const lks_model_files *mo
  * of the request. */
 lks_status lks_request_complete(lks_request *request, const lks_engine_config *config,
                                 int32_t max_tokens, lks_error *err);
+
+/* Makes sampling.constraint of each completed request that needs one. That may take seconds. */
+lks_status lks_requests_compile(lks_request *requests, size_t count, const lks_model_files *model,
+                                const lks_engine_config *config, lks_error *err);
 
 void lks_request_free(lks_request *request);
 

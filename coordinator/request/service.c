@@ -16,6 +16,9 @@ const char *lks_finish_error(lks_finish_reason reason)
 {
     if (reason == LKS_REASON_NONFINITE)
         return LKS_NONFINITE_MESSAGE;
+    if (reason == LKS_REASON_NO_TOKEN)
+        return "no token could be sampled: the constraints on the output exclude each other, or "
+               "its grammar has grown too complex to follow";
     if (reason == LKS_REASON_FAULT)
         return LKS_FAULT_MESSAGE;
     return NULL;
@@ -48,6 +51,7 @@ static lks_status add_prompt(lks_service *service, lks_open_request *open,
 {
     const lks_model_files *model = service->runtime->model;
 
+    assert(request->sampling.constraint || !lks_constraint_is_asked(&request->constraint));
     if (request->stops.count > 0 && !model->tokenizer)
         return lks_fail_field(
             err, "stop", LKS_EINVAL,

@@ -50,18 +50,14 @@ static const struct {
     {"vllm_xargs", "{}"},
     {"watermarking", "false"},
 
-    /* Structured output. */
-    {"allowed_token_ids", "null"},
-    {"bad_words", "[]"},
+    /* Older ways to ask for structured output. */
     {"guided_choice", "null"},
     {"guided_decoding_backend", "null"},
     {"guided_grammar", "null"},
     {"guided_json", "null"},
     {"guided_regex", "null"},
     {"guided_whitespace_pattern", "null"},
-    {"response_format", "{\"type\":\"text\"}"},
     {"structural_tag", "null"},
-    {"structured_outputs", "null"},
 
     /* Older and built-in tools. */
     {"function_call", "\"auto\""},

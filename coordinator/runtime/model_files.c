@@ -258,6 +258,8 @@ static lks_status load_tokenizer(lks_model_files *model, lks_error *err)
     model->vocab = LKS_MIN(model->vocab, lks_tokenizer_size(model->tokenizer));
     if (eos >= 0 && !lks_model_files_is_eos(model, eos))
         model->eos[model->n_eos++] = eos;
+    model->grammars =
+        lks_grammar_compiler_create(model->tokenizer, model->vocab, model->eos, model->n_eos);
     return LKS_OK;
 }
 
@@ -275,6 +277,8 @@ void lks_model_files_describe(const lks_model_files *model, lks_buf *facts)
     lks_buf_printf(facts, "weights %" PRIx64 " in %s\n", lks_identity_get(model->identity),
                    lks_dtype_name(model->dtype));
     lks_generation_describe(&model->config, facts);
+    lks_buf_printf(facts, "grammars by %s, compact %d, closed %d\n", lks_grammar_engine_id,
+                   model->schema_defaults.compact, model->schema_defaults.closed);
     lks_buf_printf(facts, "processed %d\n", model->processed_logprobs);
     for (int32_t i = 0; i < model->n_eos; i++)
         lks_buf_printf(facts, "eos %d\n", model->eos[i]);
@@ -351,6 +355,7 @@ void lks_model_files_close(lks_model_files *model)
     lks_identity_destroy(model->identity);
     lks_chat_destroy(model->chat);
     lks_chat_destroy(model->tool_chat);
+    lks_grammar_compiler_destroy(model->grammars);
     lks_tokenizer_destroy(model->tokenizer);
     free(model->tokenizer_dir);
     free(model->dir);

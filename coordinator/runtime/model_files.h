@@ -7,6 +7,8 @@
 #include "coordinator/runtime/options.h"
 #include "model/identity.h"
 #include "text/chat.h"
+#include "text/grammar/grammar.h"
+#include "text/grammar/schema.h"
 #include "text/reply_format.h"
 #include "text/tokenizer.h"
 
@@ -28,6 +30,8 @@ typedef struct {
     bool processed_logprobs;  /* every request's default */
     int32_t n_eos;
     int32_t eos[LKS_MAX_EOS_IDS + 1]; /* of the configs and the tokenizer */
+    lks_grammar_compiler *grammars;   /* NULL without the tokenizer */
+    lks_schema_options schema_defaults;
 
     lks_chat *chat;       /* NULL if there is no template that can be used */
     lks_error chat_error; /* then, why */

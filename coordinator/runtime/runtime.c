@@ -58,6 +58,7 @@ void lks_runtime_stop(lks_runtime *rt)
         return;
     rt->launcher->stop(rt->state->group);
     lks_runtime_forget_workers(rt);
+    lks_masker_destroy(rt->state->masker);
     lks_engine_destroy(rt->engine);
     if (rt->state->events >= 0)
         close(rt->state->events);
@@ -107,6 +108,7 @@ static lks_status take_reports(lks_runtime *rt, int wake_fd, int timeout_ms,
 
     if (s->attempt.backing_off)
         LKS_TRY(lks_runtime_go_on_backing_off(rt, wake_fd, timeout_ms, err));
+    LKS_TRY(lks_runtime_send_masks(rt, err));
     while (!*done && !s->attempt.backing_off) {
         Lks__Wire__Report *report;
 
@@ -184,6 +186,8 @@ lks_status lks_runtime_reset(lks_runtime *rt, const lks_engine_config *config, l
     assert(config->max_seqs <= most->max_seqs && config->max_step_tokens <= most->max_step_tokens);
     assert(config->max_model_len <= most->max_model_len);
     LKS_TRY(lks_runtime_settle(rt, err));
+    lks_masker_destroy(rt->state->masker);
+    rt->state->masker = NULL;
     lks_engine_destroy(rt->engine);
     rt->state->n_made = rt->state->n_given = 0;
     rt->totals = (lks_step_totals){0};

@@ -11,6 +11,7 @@
 #include "base/host.h"
 #include "base/mem.h"
 #include "coordinator/engine/replay/replay.h"
+#include "coordinator/runtime/masker.h"
 #include "coordinator/runtime/runtime.h"
 
 /* Each but the last ends with a report. The group is at the stage of its slowest rank. */
@@ -34,6 +35,7 @@ typedef struct {
     lks_stage stage;
     lks_rank_progress ranks[LKS_MAX_RANKS];
     uint64_t sent, confirmed; /* steps; a confirmed one has every rank's report */
+    uint64_t masks_due;       /* the engine's step whose masks the workers wait for, or 0 */
     double deadline;          /* for the next stage or step; 0 if none is due */
     Lks__Wire__Report *reports[LKS_MAX_IN_FLIGHT]; /* rank 0's, by step, in a ring */
     lks_replay *replay;                            /* kept, as the last report may be its own */
@@ -60,6 +62,7 @@ struct lks_runtime_state {
     lks_group *group;
     lks_attempt attempt;
     lks_history history;
+    lks_masker *masker;       /* from the engine's first mask on */
     uint64_t first_budget;    /* see Setup.earlier_budget_bytes */
     uint64_t n_made, n_given; /* the engine's steps, and the reports that it has had */
 

@@ -1,22 +1,46 @@
 #include "coordinator/runtime/steps.h"
 
+#include <assert.h>
+
 #include "base/clock.h"
 #include "base/log.h"
 #include "coordinator/runtime/faults.h"
 #include "coordinator/runtime/waiting.h"
+
+lks_status lks_runtime_send_masks(lks_runtime *rt, lks_error *err)
+{
+    struct lks_runtime_state *s = rt->state;
+    const uint64_t due = s->attempt.masks_due;
+    Lks__Wire__Masks none = LKS__WIRE__MASKS__INIT;
+    Lks__Wire__Command command = LKS__WIRE__COMMAND__INIT;
+
+    if (due == 0 || due > s->n_given + 1)
+        return LKS_OK;
+    if (!s->masker)
+        s->masker = lks_masker_create(rt->engine);
+    s->attempt.masks_due = 0;
+    command.kind_case = LKS__WIRE__COMMAND__KIND_MASKS;
+    /* The engine stays behind only while the runtime settles, and then no result counts. */
+    command.masks = due == lks_engine_oldest_step(rt->engine) ? lks_masker_make(s->masker) : &none;
+    return lks_runtime_command(rt, &command, err);
+}
 
 lks_status lks_runtime_send_step(lks_runtime *rt, Lks__Wire__Step step, lks_error *err)
 {
     Lks__Wire__Command command = LKS__WIRE__COMMAND__INIT;
     lks_attempt *a = &rt->state->attempt;
 
+    LKS_TRY(lks_runtime_send_masks(rt, err));
+    assert(a->masks_due == 0);
+    a->masks_due = step.n_run_masks > 0 ? step.number : 0;
     /* Each engine counts from 1, and so does each group. */
     step.number = ++a->sent;
     if (a->deadline == 0)
         lks_runtime_reset_deadline(rt);
     command.kind_case = LKS__WIRE__COMMAND__KIND_STEP;
     command.step = &step;
-    return lks_runtime_command(rt, &command, err);
+    LKS_TRY(lks_runtime_command(rt, &command, err));
+    return lks_runtime_send_masks(rt, err);
 }
 
 static void end_pause(lks_runtime *rt)

@@ -19,3 +19,6 @@ void lks_drop_report(Lks__Wire__Report **report);
 
 /* Drops what the runtime has of its present workers. */
 void lks_runtime_forget_workers(lks_runtime *rt);
+
+/* Sends the masks that the workers wait for, once the step before theirs has been reported. */
+lks_status lks_runtime_send_masks(lks_runtime *rt, lks_error *err);

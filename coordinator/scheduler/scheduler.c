@@ -86,7 +86,7 @@ void lks_scheduler_close(lks_scheduler *scheduler, lks_open_request *request)
         for (int32_t choice = 0; choice < prompt->n; choice++)
             lks_scheduler_cancel(scheduler, &prompt->jobs[choice]);
         free(prompt->tokens);
-        free(prompt->sampling);
+        lks_sampling_destroy(prompt->sampling);
         free(prompt);
     }
     LIST_REMOVE(request, all);

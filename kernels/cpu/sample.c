@@ -27,7 +27,7 @@ typedef struct {
     const lks_seq *seq;
     const int32_t *history;
     const lks_logit_bias *bias;
-    const uint32_t *suppressed, *suppressed_first;
+    const uint32_t *suppressed, *suppressed_first, *mask;
     int position;
     uint32_t purpose;
     int32_t given;     /* or -1 */
@@ -81,11 +81,18 @@ static void drop_set(const row *r, const uint32_t *set)
     }
 }
 
+static void keep_set(const row *r, const uint32_t *set)
+{
+    for (int v = 0; set && v < r->vocab; v++)
+        r->z[v] = set[v / 32] >> v % 32 & 1 ? r->z[v] : -INFINITY;
+}
+
 /* Steps 1 to 4. */
 static void adjust(const row *r)
 {
     const lks_seq *seq = r->seq;
 
+    keep_set(r, r->mask);
     drop_set(r, r->suppressed);
     if (r->position == seq->prompt_length)
         drop_set(r, r->suppressed_first);
@@ -426,6 +433,7 @@ static void sample_rows(const void *context, int64_t first, int64_t end, void *s
             .bias = a->state.logit_bias + seq * LKS_MAX_LOGIT_BIAS,
             .suppressed = a->suppressed,
             .suppressed_first = a->suppressed_first,
+            .mask = lks_mask_of(&a->masks, (int)seq),
             .position = a->logit_rows[i].position,
             .purpose = a->purpose,
             .given = i < a->n_given ? a->given[i] : -1,

@@ -109,11 +109,14 @@ static const sample_case sample_cases[] = {
     {"nothing but -inf", ALL_MINUS_INFINITY, 1, .cut_p = 0.1f},
 };
 
+enum { N_MASKS = 3 };
+
 typedef struct {
     lks_batch_state state;
     matrix logits; /* [rows][vocab] */
     lks_logit_row *rows;
     uint32_t *unused, *suppressed, *suppressed_first;
+    lks_token_masks masks; /* N_MASKS of them */
 
     uint32_t purpose;
     matrix probs; /* that the rows must give, with a gap after each */
@@ -301,6 +304,8 @@ static lks_sampled_token *run_sample(lks_device *dev, const sample_inputs *in, i
         .unused = UPLOAD(dev, in->unused, set_words(vocab)),
         .suppressed = UPLOAD(dev, in->suppressed, set_words(vocab)),
         .suppressed_first = UPLOAD(dev, in->suppressed_first, set_words(vocab)),
+        .masks = {UPLOAD(dev, in->masks.of_seq, in->state.max_seqs),
+                  UPLOAD(dev, in->masks.sets, N_MASKS * in->masks.stride), in->masks.stride},
         .purpose = in->purpose,
         .probs = in->probs.data ? upload(dev, poisoned(LKS_F32, rows, in->probs.columns)) : NULL,
         .probs_stride = in->probs.columns,
@@ -408,12 +413,42 @@ static sample_inputs suppress(sample_inputs *in)
     return dropped;
 }
 
-/* The draw must be the one without those tokens, and raw scores those with them. */
-static void check_suppressed(sample_inputs plain)
+/* Gives each sequence no mask, or one that allows most tokens, few or a single one. Returns the
+ * inputs with -inf in the others' place. */
+static sample_inputs mask(sample_inputs *in)
+{
+    const int rows = (int)in->logits.rows, vocab = (int)in->logits.columns;
+    const int64_t stride = (int64_t)set_words(vocab);
+    int32_t *of_seq = host_alloc((size_t)in->state.max_seqs, sizeof *of_seq);
+    uint32_t *sets = host_alloc((size_t)(N_MASKS * stride), sizeof *sets);
+    sample_inputs dropped = *in;
+
+    for (int v = 0; v < vocab; v++) {
+        sets[v / 32] |= (uint32_t)(random_below(8) != 0) << v % 32;
+        sets[stride + v / 32] |= (uint32_t)(random_below(50) == 0) << v % 32;
+        sets[2 * stride + v / 32] |= (uint32_t)(v == vocab - 1) << v % 32;
+    }
+    for (int seq = 0; seq < in->state.max_seqs; seq++)
+        of_seq[seq] = random_below(N_MASKS + 1) - 1;
+    in->masks = (lks_token_masks){of_seq, sets, stride};
+    dropped.logits = converted(in->logits, LKS_F32);
+    for (int r = 0; r < rows; r++) {
+        const int which = in->rows[r].seq < 0 ? -1 : of_seq[in->rows[r].seq];
+
+        for (int v = 0; which >= 0 && v < vocab; v++)
+            if (isfinite(get(in->logits, r, v)) && !(sets[which * stride + v / 32] >> v % 32 & 1))
+                set(dropped.logits, r, v, -INFINITY);
+    }
+    return dropped;
+}
+
+/* The draw must be the one without the tokens that `bar` bars, and raw scores those with them. */
+static void check_barred(const char *what, sample_inputs plain,
+                         sample_inputs (*bar)(sample_inputs *))
 {
     const int rows = (int)plain.logits.rows;
     sample_inputs in = plain;
-    const sample_inputs dropped = suppress(&in);
+    const sample_inputs dropped = bar(&in);
     const lks_sampled_token *got = run_sample(rig.subject, &in, 0, rows, LKS_VOCAB_BLOCK);
     const lks_sampled_token *raw = run_sample(rig.subject, &plain, 0, rows, LKS_VOCAB_BLOCK);
     lks_sampled_token *want = run_sample(rig.subject, &dropped, 0, rows, LKS_VOCAB_BLOCK);
@@ -429,7 +464,7 @@ static void check_suppressed(sample_inputs plain)
             want[r].rank = want[r].token == raw[r].token ? raw[r].rank : got[r].rank;
         }
     }
-    expect_sampled("suppressed tokens", got, want, 0, rows, true);
+    expect_sampled(what, got, want, 0, rows, true);
 }
 
 /* Makes the rows, and returns the sampled tokens that they must give. */
@@ -463,7 +498,8 @@ static void check_sample(int vocab, int seeds)
     for (int r = 0; r < 2 * (int)LKS_COUNT(sample_cases); r += rig.size == SMALL ? 9 : 3)
         expect_sampled("alone", run_sample(rig.subject, &in, r, 1, whole), got, r, 1, true);
     run_sample(rig.subject, &in, 0, 0, whole);
-    check_suppressed(in);
+    check_barred("suppressed tokens", in, suppress);
+    check_barred("masks", in, mask);
     check_unused(in);
 }
 

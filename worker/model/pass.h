@@ -12,6 +12,7 @@ typedef struct {
     const lks_run *runs;  /* on the device */
     lks_shape shape;      /* of those; there is at least one */
     bool shared_prefixes; /* many of the runs may begin with the same pages */
+    bool masked;          /* the workspace's masks apply, and come only after the forward pass */
     lks_drafting drafting;
     int draft;             /* which of a round's drafts a draft model's pass draws */
     lks_collective *group; /* NULL skips the collectives, for one rank or for timing alone */

@@ -28,6 +28,7 @@ static lks_sample_args sample_args(const lks_pass *pass, lks_logit_block block)
         .unused = model->weights.tables.unused,
         .suppressed = model->weights.tables.suppressed,
         .suppressed_first = model->weights.tables.suppressed_first,
+        .masks = pass->masked ? lks_workspace_masks(&model->setup, space) : (lks_token_masks){0},
     };
 }
 

@@ -11,6 +11,23 @@ size_t lks_upload_words(const lks_setup *setup)
     return lists * setup->max_seqs * (sizeof(lks_run) / sizeof(int32_t)) + CHANGE_WORDS;
 }
 
+static int64_t mask_stride(const lks_setup *setup)
+{
+    return LKS_ROUND_UP(setup->scored_vocab, LKS_VOCAB_BLOCK) / 32;
+}
+
+size_t lks_masks_words(const lks_setup *setup)
+{
+    return (size_t)setup->max_seqs + lks_most_masks(setup) * (size_t)mask_stride(setup);
+}
+
+lks_token_masks lks_workspace_masks(const lks_setup *setup, const lks_workspace *space)
+{
+    return (lks_token_masks){.of_seq = space->masks,
+                             .sets = (const uint32_t *)space->masks + setup->max_seqs,
+                             .stride = mask_stride(setup)};
+}
+
 static void *carve(lks_workspace *w, size_t count, size_t size)
 {
     void *start = w->memory ? w->memory + w->bytes : NULL;
@@ -35,6 +52,7 @@ static void carve_common(lks_workspace *w, const lks_setup *s)
     state->page_tables = carve(w, seqs * s->page_tables * s->max_pages, sizeof(int32_t));
     state->logit_bias = carve(w, seqs * LKS_MAX_LOGIT_BIAS, sizeof(lks_logit_bias));
     w->inbox = carve(w, lks_upload_words(s), sizeof(int32_t));
+    w->masks = carve(w, lks_masks_words(s), sizeof(int32_t));
 
     const size_t drafts = (size_t)s->max_rounds * s->max_drafts;
 

@@ -17,6 +17,7 @@ typedef struct {
     /* The state starts the block, so that one scatter over `memory` reaches all of it. */
     lks_prepare_args step;      /* but for n_runs and runs */
     int32_t *inbox;             /* lks_upload_words */
+    int32_t *masks;             /* lks_masks_words; the target's only */
     lks_sampled_token *sampled; /* with room for a last block that is padded to whole shares */
 
     void *attention_plans[LKS_MAX_LAYER_TYPES];
@@ -49,3 +50,15 @@ void lks_workspace_share(lks_workspace *draft, const lks_workspace *target);
 
 /* The size of the inbox, and of a staging buffer for it. */
 size_t lks_upload_words(const lks_setup *setup);
+
+/* In one step. */
+static inline size_t lks_most_masks(const lks_setup *setup)
+{
+    return (size_t)LKS_MIN(setup->max_seqs, lks_max_step_tokens(setup));
+}
+
+/* The size of `masks`, and of a staging buffer for them. */
+size_t lks_masks_words(const lks_setup *setup);
+
+/* Those, as the sampler takes them. */
+lks_token_masks lks_workspace_masks(const lks_setup *setup, const lks_workspace *space);

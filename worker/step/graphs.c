@@ -28,9 +28,14 @@ int lks_graph_size(int runs, int largest)
     return LKS_MIN(LKS_ROUND_UP(runs, tiers[tier].step), largest);
 }
 
-static bool has_sharing_graph(const lks_graphs *graphs, int size)
+/* A masked run is no round, so a step with both has no steady shape. */
+static bool has_variant(const lks_graphs *graphs, int drafts, int size, int variant)
 {
-    return graphs->shares_prefixes && size >= LKS_FEWEST_SHARERS;
+    const bool may_share = graphs->shares_prefixes && size >= LKS_FEWEST_SHARERS;
+
+    return lks_graph_size(size, graphs->largest[drafts]) == size &&
+           (may_share || !(variant & LKS_GRAPH_SHARING)) &&
+           (drafts == 0 || !(variant & LKS_GRAPH_MASKED));
 }
 
 int lks_graphs_count(const lks_graphs *graphs, int drafts)
@@ -38,8 +43,8 @@ int lks_graphs_count(const lks_graphs *graphs, int drafts)
     int count = 0;
 
     for (int size = 1; size <= graphs->largest[drafts]; size++) {
-        if (lks_graph_size(size, graphs->largest[drafts]) == size)
-            count += 1 + has_sharing_graph(graphs, size);
+        for (int variant = 0; variant < LKS_GRAPH_VARIANTS; variant++)
+            count += has_variant(graphs, drafts, size, variant);
     }
     return count;
 }
@@ -80,17 +85,18 @@ lks_status lks_graphs_record(lks_graphs *graphs, const lks_model *target, const 
                              lks_collective *group, lks_error *err)
 {
     for (int k = 0; k <= LKS_MAX_DRAFTS; k++) {
-        graphs->by_size[k] = lks_alloc(graphs->largest[k] + 1, sizeof(lks_graph_pair));
+        graphs->by_size[k] = lks_alloc(graphs->largest[k] + 1, sizeof(lks_graph_variants));
         for (int size = 1; size <= graphs->largest[k]; size++) {
             lks_pass pass = steady_pass(graphs, size, k);
 
-            if (lks_graph_size(size, graphs->largest[k]) != size)
-                continue;
             pass.group = group;
-            LKS_TRY(record(target, draft, pass, &graphs->by_size[k][size].plain, err));
-            pass.shared_prefixes = true;
-            if (has_sharing_graph(graphs, size))
-                LKS_TRY(record(target, draft, pass, &graphs->by_size[k][size].sharing, err));
+            for (int variant = 0; variant < LKS_GRAPH_VARIANTS; variant++) {
+                pass.shared_prefixes = variant & LKS_GRAPH_SHARING;
+                pass.masked = variant & LKS_GRAPH_MASKED;
+                if (has_variant(graphs, k, size, variant))
+                    LKS_TRY(
+                        record(target, draft, pass, &graphs->by_size[k][size].of[variant], err));
+            }
         }
     }
     return LKS_OK;
@@ -110,28 +116,32 @@ int lks_graphs_find(const lks_graphs *graphs, const lks_pass *pass)
     const bool fits = same_shape(pass->shape, steady.shape) &&
                       same_shape(d->first_pass, steady.drafting.first_pass) &&
                       d->rounds == steady.drafting.rounds &&
-                      d->rejection == steady.drafting.rejection && !d->spoil;
+                      d->rejection == steady.drafting.rejection && !d->spoil &&
+                      !(pass->masked && d->drafts);
 
     return fits && runs <= largest ? lks_graph_size(runs, largest) : 0;
 }
 
+lks_shape lks_graphs_shape(const lks_graphs *graphs, const lks_pass *pass, int size)
+{
+    return steady_pass(graphs, size, pass->drafting.drafts).shape;
+}
+
 lks_graph *lks_graphs_get(const lks_graphs *graphs, const lks_pass *pass, int size)
 {
-    const lks_graph_pair *pair = &graphs->by_size[pass->drafting.drafts][size];
+    lks_graph *const *of = graphs->by_size[pass->drafting.drafts][size].of;
+    const int plain = pass->masked ? LKS_GRAPH_MASKED : 0, sharing = plain | LKS_GRAPH_SHARING;
 
-    return pass->shared_prefixes && pair->sharing ? pair->sharing : pair->plain;
+    return pass->shared_prefixes && of[sharing] ? of[sharing] : of[plain];
 }
 
 void lks_graphs_free(lks_graphs *graphs, lks_device *dev)
 {
     for (int k = 0; k <= LKS_MAX_DRAFTS; k++) {
         for (int size = 1; graphs->by_size[k] && size <= graphs->largest[k]; size++) {
-            const lks_graph_pair *pair = &graphs->by_size[k][size];
-
-            if (pair->plain)
-                dev->k->graph_destroy(dev, pair->plain);
-            if (pair->sharing)
-                dev->k->graph_destroy(dev, pair->sharing);
+            for (int variant = 0; variant < LKS_GRAPH_VARIANTS; variant++)
+                if (graphs->by_size[k][size].of[variant])
+                    dev->k->graph_destroy(dev, graphs->by_size[k][size].of[variant]);
         }
         free(graphs->by_size[k]);
     }

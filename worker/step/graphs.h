@@ -4,16 +4,18 @@
 
 #include "worker/step/step.h"
 
-/* Looking for shared prefixes costs every layer a launch, so steps with none have their own graph.
- */
+/* The graphs of one size, by these bits. Looking for shared prefixes costs every layer a launch, so
+ * steps with none have their own. A masked step's ends before the sampling. */
+enum { LKS_GRAPH_SHARING = 1, LKS_GRAPH_MASKED = 2, LKS_GRAPH_VARIANTS = 4 };
+
 typedef struct {
-    lks_graph *plain, *sharing; /* the latter may be NULL */
-} lks_graph_pair;
+    lks_graph *of[LKS_GRAPH_VARIANTS]; /* all but the first may be NULL */
+} lks_graph_variants;
 
 typedef struct {
     /* Both by the number of drafts. */
-    int largest[LKS_MAX_DRAFTS + 1];             /* the most runs that a graph has; may be 0 */
-    lks_graph_pair *by_size[LKS_MAX_DRAFTS + 1]; /* [largest + 1]; NULL between the sizes */
+    int largest[LKS_MAX_DRAFTS + 1];                 /* the most runs that a graph has; may be 0 */
+    lks_graph_variants *by_size[LKS_MAX_DRAFTS + 1]; /* [largest + 1]; NULL between the sizes */
     bool draft_model, rejection, shares_prefixes;
 } lks_graphs;
 
@@ -32,6 +34,9 @@ lks_status lks_graphs_record(lks_graphs *graphs, const lks_model *target, const 
 
 /* The size of the graph that serves this pass, or 0 if there is none. */
 int lks_graphs_find(const lks_graphs *graphs, const lks_pass *pass);
+
+/* The shape that a graph of that size computes in its place. */
+lks_shape lks_graphs_shape(const lks_graphs *graphs, const lks_pass *pass, int size);
 
 lks_graph *lks_graphs_get(const lks_graphs *graphs, const lks_pass *pass, int size);
 

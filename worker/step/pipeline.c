@@ -3,12 +3,14 @@
 #include <assert.h>
 #include <inttypes.h>
 
+#include "worker/step/masks.h"
 #include "worker/step/results.h"
 #include "worker/step/upload.h"
 #include "worker/step/validator.h"
 
 typedef struct {
-    int32_t *staging; /* pinned, as are the next two */
+    int32_t *staging; /* pinned, as are the next three */
+    int32_t *masks;
     lks_sampled_token *sampled;
     int32_t *inputs; /* the step's tokens and each group's KV slots, for the checksum */
     uint32_t *round_slots;
@@ -28,6 +30,10 @@ struct lks_pipeline {
     flight flights[LKS_MAX_IN_FLIGHT];
     uint64_t submitted, collected;
     Lks__Wire__StepDone done;
+
+    /* The step after the submitted ones, if held.masked: its sampling waits for Masks. */
+    lks_pass held;
+    lks_masked_slots held_slots;
 };
 
 static size_t count_inputs(const lks_setup *setup, int rows)
@@ -49,13 +55,14 @@ lks_status lks_pipeline_create(const lks_rank *rank, lks_pipeline **out, lks_err
     lks_status rc = lks_waiter_create(dev, &p->waiter, err);
     for (flight *f = p->flights; f < p->flights + LKS_MAX_IN_FLIGHT; f++) {
         f->staging = dev->k->alloc_host(dev, lks_upload_words(setup) * sizeof *f->staging);
+        f->masks = dev->k->alloc_host(dev, lks_masks_words(setup) * sizeof *f->masks);
         f->sampled = dev->k->alloc_host(dev, setup->max_rows * sizeof *f->sampled);
         f->inputs =
             dev->k->alloc_host(dev, count_inputs(setup, setup->max_rows) * sizeof *f->inputs);
         f->round_slots = lks_alloc(setup->max_rounds + 1, sizeof *f->round_slots);
         f->start = dev->k->event_create(dev);
         f->end = dev->k->event_create(dev);
-        if (!f->staging || !f->sampled || !f->inputs)
+        if (!f->staging || !f->masks || !f->sampled || !f->inputs)
             rc = lks_fail(err, LKS_EFULL, "cannot pin host memory for the steps");
     }
     if (rc == LKS_OK)
@@ -78,10 +85,12 @@ void lks_pipeline_destroy(lks_pipeline *pipeline)
         dev->k->event_destroy(dev, f->start);
         dev->k->event_destroy(dev, f->end);
         dev->k->free_host(dev, f->staging);
+        dev->k->free_host(dev, f->masks);
         dev->k->free_host(dev, f->sampled);
         dev->k->free_host(dev, f->inputs);
         free(f->round_slots);
     }
+    free(pipeline->held_slots.items);
     lks_results_free(&pipeline->done);
     lks_validator_destroy(pipeline->validator);
     free(pipeline);
@@ -112,8 +121,9 @@ static void queue_results(const lks_rank *rank, const flight *f)
     }
 }
 
+/* Leaves *pass with the shape that is computed. */
 static lks_status queue(const lks_rank *rank, flight *f, const Lks__Wire__Step *step,
-                        const lks_pass *pass, lks_error *err)
+                        lks_pass *pass, lks_error *err)
 {
     const int graph = step->profile ? 0 : lks_graphs_find(&rank->graphs, pass);
     const lks_model *target = &rank->target;
@@ -137,13 +147,25 @@ static lks_status queue(const lks_rank *rank, flight *f, const Lks__Wire__Step *
     if (pass->profile)
         lks_profile_mark(pass->profile, dev, "upload", (lks_cost){0});
 
-    if (graph)
+    if (graph) {
         dev->k->graph_launch(dev, lks_graphs_get(&rank->graphs, pass, graph));
-    else if (pass->shape.runs)
+        pass->shape = lks_graphs_shape(&rank->graphs, pass, graph);
+    } else if (pass->shape.runs) {
         lks_step_run(target, &rank->draft, *pass);
-    queue_results(rank, f);
-    dev->k->event_record(dev, f->end);
-    return lks_rank_check(rank, err);
+    }
+    return LKS_OK;
+}
+
+/* Ends a step whose sampling is queued. */
+static lks_status send_off(lks_pipeline *pipeline, const flight *f, lks_error *err)
+{
+    queue_results(pipeline->rank, f);
+    pipeline->dev->k->event_record(pipeline->dev, f->end);
+    if (lks_rank_check(pipeline->rank, err) != LKS_OK)
+        return lks_error_wrap(err, "step %" PRIu64, f->number);
+    lks_waiter_add(pipeline->waiter, f->end);
+    pipeline->submitted++;
+    return LKS_OK;
 }
 
 lks_status lks_pipeline_submit(lks_pipeline *pipeline, const Lks__Wire__Step *step, lks_error *err)
@@ -153,9 +175,12 @@ lks_status lks_pipeline_submit(lks_pipeline *pipeline, const Lks__Wire__Step *st
     lks_pass pass = {.group = rank->context->group, .profile = step->profile ? &f->profile : NULL};
 
     assert(lks_pipeline_in_flight(pipeline) < LKS_MAX_IN_FLIGHT);
+    if (pipeline->held.masked)
+        return lks_fail(err, LKS_ESTATE, "step %" PRIu64 " came in place of masks", step->number);
     if (lks_validator_enter(pipeline->validator, step, &pass.shape, pass.attention, err) != LKS_OK)
         return lks_error_wrap(err, "step %" PRIu64 " is inconsistent", step->number);
     pass.drafting = lks_drafting_of(step);
+    pass.masked = step->n_run_masks > 0;
     pass.shared_prefixes = lks_validator_shares_prefixes(pipeline->validator);
 
     pipeline->dev->k->range_push(pipeline->dev, "step");
@@ -163,9 +188,28 @@ lks_status lks_pipeline_submit(lks_pipeline *pipeline, const Lks__Wire__Step *st
     pipeline->dev->k->range_pop(pipeline->dev);
     if (rc != LKS_OK)
         return lks_error_wrap(err, "step %" PRIu64, step->number);
-    lks_waiter_add(pipeline->waiter, f->end);
-    pipeline->submitted++;
+    if (!pass.masked)
+        return send_off(pipeline, f, err);
+    pipeline->held = pass;
+    lks_masks_list(step, &pipeline->held_slots);
     return LKS_OK;
+}
+
+lks_status lks_pipeline_give_masks(lks_pipeline *pipeline, const Lks__Wire__Masks *masks,
+                                   lks_error *err)
+{
+    const lks_model *target = &pipeline->rank->target;
+    const flight *f = &pipeline->flights[pipeline->submitted % LKS_MAX_IN_FLIGHT];
+
+    if (!pipeline->held.masked)
+        return lks_fail(err, LKS_ESTATE, "masks came, but no step waits for them");
+    LKS_TRY(lks_masks_upload(pipeline->dev, &target->setup, &target->space, &pipeline->held_slots,
+                             masks, f->masks, err));
+    if (pipeline->held.profile)
+        lks_profile_mark(pipeline->held.profile, pipeline->dev, "masks", (lks_cost){0});
+    lks_step_sample(target, pipeline->held);
+    pipeline->held.masked = false;
+    return send_off(pipeline, f, err);
 }
 
 static void count_rounds(lks_pipeline *pipeline, const flight *f)

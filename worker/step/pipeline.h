@@ -24,6 +24,10 @@ int lks_pipeline_in_flight(const lks_pipeline *pipeline);
 /* Checks a step and queues it. Fewer than LKS_MAX_IN_FLIGHT are in flight. */
 lks_status lks_pipeline_submit(lks_pipeline *pipeline, const Lks__Wire__Step *step, lks_error *err);
 
+/* Queues the rest of a step with masked runs, which is not in flight until then. */
+lks_status lks_pipeline_give_masks(lks_pipeline *pipeline, const Lks__Wire__Masks *masks,
+                                   lks_error *err);
+
 /* Readable while a step is done and not collected. Never read it. */
 int lks_pipeline_fd(const lks_pipeline *pipeline);
 

@@ -29,12 +29,17 @@ static void look_up_ngrams(const lks_pass *pass)
                                                          .drafts = target->space.drafts});
 }
 
+static void aim_at_target(const lks_model *target, lks_pass *pass)
+{
+    pass->model = target;
+    pass->runs = lks_inbox_runs(&target->space, 0, pass->shape.runs);
+}
+
 void lks_step_run(const lks_model *target, const lks_model *draft, lks_pass pass)
 {
     const bool has_model = lks_draft_passes(&pass.drafting) > 0;
 
-    pass.model = target;
-    pass.runs = lks_inbox_runs(&target->space, 0, pass.shape.runs);
+    aim_at_target(target, &pass);
     if (has_model || pass.drafting.rounds) {
         lks_op_begin(&pass, "draft");
         if (has_model)
@@ -44,5 +49,12 @@ void lks_step_run(const lks_model *target, const lks_model *draft, lks_pass pass
         lks_op_end(&pass, "draft", (lks_cost){0});
     }
     lks_forward(&pass);
+    if (!pass.masked)
+        lks_sample(&pass);
+}
+
+void lks_step_sample(const lks_model *target, lks_pass pass)
+{
+    aim_at_target(target, &pass);
     lks_sample(&pass);
 }

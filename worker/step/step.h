@@ -11,5 +11,8 @@
 #include "worker/model/forward.h"
 
 /* Queues it. `pass` is the target's, but for `model` and `runs`. What is queued depends on `pass`
- * alone, so a graph can record it. */
+ * alone, so a graph can record it. A masked pass stops short of the target's sampling. */
 void lks_step_run(const lks_model *target, const lks_model *draft, lks_pass pass);
+
+/* Queues the rest of a masked pass. */
+void lks_step_sample(const lks_model *target, lks_pass pass);

@@ -262,6 +262,7 @@ lks_status lks_validator_enter(lks_validator *validator, const Lks__Wire__Step *
     if (step->n_page_firsts != step->n_page_slots || step->n_page_counts != step->n_page_slots ||
         step->n_copy_to != step->n_copy_from || step->n_run_tokens != step->n_run_slots ||
         step->n_run_logits != step->n_run_slots || step->n_draft_lags != step->n_draft_tokens ||
+        (step->n_run_masks && step->n_run_masks != step->n_run_slots) ||
         (step->n_page_groups && step->n_page_groups != step->n_page_slots) ||
         (step->n_draft_lags && step->n_draft_lags != step->n_run_slots))
         return lks_fail(err, LKS_EFORMAT, "lists that belong together differ in length");

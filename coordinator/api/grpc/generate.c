@@ -8,8 +8,9 @@ typedef struct {
     lks_request request;
 
     /* Until it is submitted. */
-    const lks_tokenizer *tokenizer;
+    const lks_runtime *runtime;
     lks_buf text;
+    json_t *constraints; /* or NULL */
     lks_error err;
 
     /* From then on. */
@@ -23,6 +24,7 @@ static void destroy(generation *g)
 {
     lks_request_free(&g->request);
     lks_buf_free(&g->text);
+    json_decref(g->constraints);
     free(g);
 }
 
@@ -95,18 +97,6 @@ static void on_delta(void *context, const lks_delta *delta)
     }
 }
 
-static lks_status submit(generation *g, lks_error *err)
-{
-    const lks_server *server = g->grpc->server;
-
-    if (g->request.n > server->options->max_n)
-        return lks_fail(err, LKS_EINVAL, "n is %d, but the limit is %d (--max-n)", g->request.n,
-                        server->options->max_n);
-    LKS_TRY(
-        lks_request_complete(&g->request, &server->runtime->capacity, LKS_GRPC_MAX_TOKENS, err));
-    return lks_call_submit(g->served, &g->request, 1, on_delta, g, err);
-}
-
 /* A lks_async_task_done, for a request that has its tokens or has failed. */
 static void start(void *argument, lks_rpc_call *call)
 {
@@ -123,20 +113,35 @@ static void start(void *argument, lks_rpc_call *call)
     g->outcome = "cancelled";
     g->grpc->n_generating++;
     lks_rpc_call_keep(call, g, close_generation);
-    if (err.status != LKS_OK || submit(g, &err) != LKS_OK) {
+    if (err.status != LKS_OK ||
+        lks_call_submit(g->served, &g->request, 1, on_delta, g, &err) != LKS_OK) {
         g->outcome = "refused";
         lks_call_note(g->served, "reason", err.message);
         lks_grpc_fail(call, &err);
     }
 }
 
-static void tokenize(void *argument)
+static lks_status complete(generation *g, lks_error *err)
+{
+    const lks_model_files *model = g->runtime->model;
+    lks_request *request = &g->request;
+
+    if (g->text.size > 0 &&
+        lks_tokenizer_encode(model->tokenizer, g->text.data, g->text.size,
+                             request->add_special_tokens, &request->prompt, err) != LKS_OK)
+        return lks_error_wrap(err, "prompt");
+    if (g->constraints)
+        LKS_TRY(lks_request_read(request, g->constraints, (const char *const[]){NULL}, err));
+    LKS_TRY(lks_request_complete(request, &g->runtime->capacity, LKS_GRPC_MAX_TOKENS, err));
+    return lks_requests_compile(request, 1, model, &g->runtime->capacity, err);
+}
+
+/* Off the loop, if there is text to tokenize or to compile. */
+static void prepare(void *argument)
 {
     generation *g = argument;
 
-    if (lks_tokenizer_encode(g->tokenizer, g->text.data, g->text.size,
-                             g->request.add_special_tokens, &g->request.prompt, &g->err) != LKS_OK)
-        lks_error_wrap(&g->err, "prompt");
+    g->err.status = complete(g, &g->err);
 }
 
 static lks_status read_stops(lks_request *request, const Lockstep__V1__GenerateRequest *message,
@@ -162,11 +167,14 @@ static lks_status read_request(generation *g, const Lockstep__V1__GenerateReques
     LKS_TRY(lks_grpc_check_known(&message->base, err));
     if (message->prompt.len > 0 && message->n_prompt_token_ids > 0)
         return lks_fail(err, LKS_EINVAL, "give prompt or prompt_token_ids, not both");
-    if (message->prompt.len > 0 && !g->tokenizer)
+    if (message->prompt.len > 0 && !g->runtime->model->tokenizer)
         return lks_fail(err, LKS_EINVAL,
                         "prompt needs the tokenizer: use prompt_token_ids under "
                         "--skip-tokenizer-init");
     request->n = LKS_MAX(lks_grpc_count(message->n), 1);
+    if (request->n > g->grpc->server->options->max_n)
+        return lks_fail(err, LKS_EINVAL, "n is %d, but the limit is %d (--max-n)", request->n,
+                        g->grpc->server->options->max_n);
     request->priority = message->priority;
     request->include_stop_str_in_output = message->include_stop_str_in_output;
     if (message->optional_skip_special_tokens_case)
@@ -174,6 +182,7 @@ static lks_status read_request(generation *g, const Lockstep__V1__GenerateReques
     if (message->optional_add_special_tokens_case)
         request->add_special_tokens = message->add_special_tokens ? 1 : 0;
     LKS_TRY(read_stops(request, message, g->grpc->server->options->max_stop_strings, err));
+    LKS_TRY(lks_grpc_read_constraint(request, message, &g->constraints, err));
     return lks_grpc_read_request(request, message->sampling, message->prompt_token_ids,
                                  message->n_prompt_token_ids, err);
 }
@@ -186,14 +195,23 @@ void lks_grpc_generate(void *context, lks_rpc_call *call, const void *message)
     generation *g = lks_alloc(1, sizeof *g);
 
     g->grpc = grpc;
-    g->tokenizer = model->tokenizer;
+    g->runtime = grpc->server->runtime;
     lks_request_init(&g->request, model);
     g->request.api_key = lks_rpc_call_key(call);
-    if (read_request(g, request, &g->err) != LKS_OK || request->prompt.len == 0) {
+    if (read_request(g, request, &g->err) != LKS_OK) {
         start(g, call);
         return;
     }
-    lks_buf_add(&g->text, request->prompt.data, request->prompt.len);
-    lks_grpc_run_errand(grpc, call, lockstep__v1__generate_request__get_packed_size(request),
-                        tokenize, start, g);
+    if (request->prompt.len == 0 && !g->constraints) {
+        prepare(g);
+        start(g, call);
+        return;
+    }
+
+    const size_t bytes = lockstep__v1__generate_request__get_packed_size(request);
+
+    if (request->prompt.len > 0)
+        lks_buf_add(&g->text, request->prompt.data, request->prompt.len);
+    lks_grpc_run_errand(grpc, call, g->constraints ? LKS_MAX(bytes, LKS_LARGE_TASK) : bytes,
+                        prepare, start, g);
 }

@@ -65,3 +65,9 @@ Lockstep__V1__PromptLogprobs *lks_grpc_write_scores(lks_arena *arena,
 #define LKS_GRPC_NEW(arena, pointer, TYPE)                                                         \
     ((pointer) = lks_arena_alloc(arena, 1, sizeof *(pointer)),                                     \
      *(pointer) = (__typeof__(*(pointer)))LOCKSTEP__V1__##TYPE##__INIT)
+
+/* Takes allowed_token_ids. Any other constraints are slow to read, so it sets *fields to them, for
+ * lks_request_read off the loop. */
+lks_status lks_grpc_read_constraint(lks_request *request,
+                                    const Lockstep__V1__GenerateRequest *message, json_t **fields,
+                                    lks_error *err);

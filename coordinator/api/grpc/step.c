@@ -50,8 +50,12 @@ uint64_t lks_grpc_step_digest(const Lockstep__V1__StepRequest *r)
         digest = mix(digest, r->fork[i]->choice_index, r->fork[i]->output_tokens);
         digest = mix(digest, r->fork[i]->optional_seed_case, (uint64_t)r->fork[i]->seed);
     }
-    for (size_t i = 0; i < r->n_run; i++)
+    for (size_t i = 0; i < r->n_run; i++) {
         digest = mix(digest, r->run[i]->sequence_id, r->run[i]->tokens);
+        if (r->run[i]->token_mask.len > 0)
+            digest =
+                XXH3_64bits_withSeed(r->run[i]->token_mask.data, r->run[i]->token_mask.len, digest);
+    }
     return digest;
 }
 
@@ -123,6 +127,27 @@ static lks_status read_runs(const Lockstep__V1__StepRequest *r, lks_arena *arena
     return LKS_OK;
 }
 
+static lks_status read_masks(const Lockstep__V1__StepRequest *r, int32_t vocab, lks_arena *arena,
+                             lks_plan *plan, lks_error *err)
+{
+    const size_t words = lks_mask_words(vocab);
+    const uint32_t **masks = lks_arena_alloc(arena, r->n_run, sizeof *masks);
+
+    for (size_t i = 0; i < r->n_run; i++) {
+        const ProtobufCBinaryData given = r->run[i]->token_mask;
+
+        if (given.len != 0 && given.len != words * sizeof(uint32_t))
+            return lks_fail(err, LKS_EINVAL,
+                            "sequence %" PRIu64 ": token_mask must have %zu bytes, not %zu",
+                            r->run[i]->sequence_id, words * sizeof(uint32_t), given.len);
+        masks[i] = given.len ? memcpy(lks_arena_alloc(arena, words, sizeof(uint32_t)), given.data,
+                                      given.len)
+                             : NULL;
+    }
+    plan->masks = masks;
+    return LKS_OK;
+}
+
 static void pack_acceptance(lks_buf *reply, lks_arena *arena, uint64_t number, const lks_plan *plan,
                             const lks_engine *engine)
 {
@@ -153,6 +178,7 @@ static lks_status apply(const lks_runtime *runtime, const Lockstep__V1__StepRequ
     LKS_TRY(read_admits(runtime, r, requests, arena, &plan, err));
     LKS_TRY(read_forks(r, arena, &plan, err));
     LKS_TRY(read_runs(r, arena, &plan, err));
+    LKS_TRY(read_masks(r, runtime->capacity.vocab, arena, &plan, err));
     LKS_TRY(lks_engine_step(runtime->engine, &plan, step, err));
     pack_acceptance(reply, arena, r->number, &plan, runtime->engine);
     return LKS_OK;

@@ -136,7 +136,7 @@ static void on_delta(void *exchange, const lks_delta *delta)
         advance_held(x, delta);
 }
 
-void lks_route_generate(lks_exchange *x)
+static void submit(lks_exchange *x)
 {
     lks_completion *c = lks_exchange_completion(x);
     const char *prefix = x->route->dialect ? x->route->id_prefix : c->chat ? "chatcmpl-" : "cmpl-";
@@ -160,4 +160,33 @@ void lks_route_generate(lks_exchange *x)
         if (c->stream)
             lks_exchange_start(x);
     }
+}
+
+static void compile(lks_exchange *x)
+{
+    const lks_runtime *runtime = x->server->runtime;
+    lks_generation *g = x->state;
+
+    g->refusal.status =
+        lks_requests_compile(g->completion->requests.items, g->completion->requests.count,
+                             runtime->model, &runtime->capacity, &g->refusal);
+}
+
+static void submit_if_compiled(lks_exchange *x)
+{
+    const lks_error *refusal = &((lks_generation *)x->state)->refusal;
+
+    if (refusal->status == LKS_OK)
+        submit(x);
+    else
+        lks_exchange_refuse(x, &(lks_api_error){.status = refusal->status == LKS_EFULL ? 503 : 400,
+                                                .cause = *refusal});
+}
+
+void lks_route_generate(lks_exchange *x)
+{
+    if (lks_constraint_is_asked(&lks_exchange_completion(x)->requests.items[0].constraint))
+        lks_exchange_work(x, LKS_LARGE_TASK, compile, submit_if_compiled);
+    else
+        submit(x);
 }

@@ -7,6 +7,7 @@
 /* Owns all that it points to. */
 typedef struct {
     lks_completion *completion;
+    lks_error refusal; /* of its constraints, if they do not compile */
 
     /* For a reply in blocks (blocks.h): how far its stream has got. */
     size_t n_opened, n_closed; /* blocks */

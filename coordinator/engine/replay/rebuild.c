@@ -37,9 +37,7 @@ typedef struct {
 
 static const lks_flight *flight_at(const rebuild *r, int32_t age)
 {
-    const lks_engine_load *load = &r->engine->load;
-
-    return lks_engine_flight(r->engine, load->steps + 1 - (uint64_t)(load->in_flight - age));
+    return lks_engine_flight(r->engine, lks_engine_oldest_step(r->engine) + (uint64_t)age);
 }
 
 /* Finds up to `most` spare pages. It looks from the end, where the pages are that the engine hands
@@ -307,12 +305,13 @@ void lks_rebuild_script(lks_engine *engine, int32_t device_pages, bool isolate, 
                  .n_pages = device_pages};
 
     r.pages = lks_alloc((size_t)r.n_pages, sizeof *r.pages);
+    r.writer.redone = lks_engine_oldest_step(engine);
     /* A preemption is a step of its own, so only the oldest step can have runs of
      * sequences that are preempted now. */
     if (engine->load.in_flight > 0)
         redo_preempted(&r, flight_at(&r, 0));
     restore_sequences(&r);
-    for (int32_t age = 0; age < engine->load.in_flight; age++)
+    for (int32_t age = 0; age < engine->load.in_flight; age++, r.writer.redone++)
         redo_step(&r, flight_at(&r, age));
     lks_script_writer_close(&r.writer);
     free(r.pages);

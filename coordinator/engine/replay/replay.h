@@ -25,8 +25,8 @@ void lks_replay_destroy(lks_replay *replay);
 /* Copies a step that the engine has made since, to follow the replay's own. */
 void lks_replay_defer(lks_replay *replay, const Lks__Wire__Step *step);
 
-/* The next step to send, or NULL if there is none for now. It is valid until the next call, and its
- * number is the caller's to set. */
+/* The next step to send, or NULL if there is none for now. It is valid until the next call, and has
+ * the number of the engine's step that it is part of, whose masks it takes. */
 Lks__Wire__Step *lks_replay_next(lks_replay *replay);
 
 /* Takes the report of the oldest step, until the replay has finished. *out is NULL, or the report

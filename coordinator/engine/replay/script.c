@@ -32,7 +32,7 @@ void lks_script_writer_close(lks_script_writer *w)
 
 void lks_script_writer_end(lks_script_writer *w)
 {
-    lks_script_pack(lks_message_end(&w->message, 0, false), &w->step.packed);
+    lks_script_pack(lks_message_end(&w->message, w->redone, false), &w->step.packed);
     LKS_PUSH(w->script, w->step);
     lks_message_start(&w->message);
     w->step = (lks_script_step){0};
@@ -156,6 +156,7 @@ void lks_script_writer_redo(lks_script_writer *w, const lks_flight_run *run, int
     if (w->isolate)
         lks_script_writer_flush(w);
     lks_message_run(&w->message, slot, run->n_tokens, run->n_logits);
+    lks_message_mask(&w->message, run->mask_number);
     if (run->n_drafts > 0)
         lks_message_round(&w->message, run->n_drafts, &w->config->speculation);
     if (run->draft_tokens > 0)

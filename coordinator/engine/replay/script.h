@@ -34,6 +34,7 @@ typedef struct {
     int32_t tokens, sent;   /* that it computes, and that it admits */
     size_t *used, *written; /* for each page, the last step that used or wrote it, from 1 */
     int32_t next_slot;
+    uint64_t redone; /* the engine's step whose runs come next, which numbers the script's */
 } lks_script_writer;
 
 lks_script_writer lks_script_writer_open(const lks_engine_config *config, int32_t device_pages,

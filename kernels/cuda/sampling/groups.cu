@@ -126,14 +126,16 @@ __global__ void __launch_bounds__(THREADS) summarize(const __grid_constant__ Sam
         samples && (penalises(seq) || seq.n_bias > 0 || row.position < seq.min_length);
     const uint32_t *suppressed_first =
         row.position == seq.prompt_length ? s.args.suppressed_first : nullptr;
+    const uint32_t *mask = lks_mask_of(&s.args.masks, row.seq);
     if (adjusts)
         collect(s.args.state, row, first, adjustments);
 
 #pragma unroll
     for (int g = 0; g < GROUPS_EACH; g++) {
         const int at = 4 * (g * THREADS + threadIdx.x);
-        const uint32_t suppressed =
-            bits_from(s.args.suppressed, first + at) | bits_from(suppressed_first, first + at);
+        const uint32_t suppressed = bits_from(s.args.suppressed, first + at) |
+                                    bits_from(suppressed_first, first + at) |
+                                    (mask ? ~bits_from(mask, first + at) : 0);
         Group group = {warp_max(z[g]), 0, 0, 0};
 
 #pragma unroll

@@ -711,6 +711,7 @@ class Run(_message.Message):
 
     SEQUENCE_ID_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    TOKEN_MASK_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     """A live sequence. Running a finished one is a no-op, which its result reports."""
     tokens: _builtins.int
@@ -719,15 +720,22 @@ class Run(_message.Message):
     A run that reaches the sequence's end samples, and the next step may run the new token at once,
     without waiting to hear what it is.
     """
+    token_mask: _builtins.bytes
+    """The tokens that this run may sample: token v is bit v % 8 of byte v / 8. Empty allows all, and
+    any other has 4 * ceil(vocab_size / 32) bytes. It acts before temperature and truncation, and
+    changes no raw log-probability. A run with a mask tries no drafts. If it allows no token, the
+    sequence ends with FINISH_REASON_ERROR.
+    """
     def __init__(
         self,
         *,
         sequence_id: _builtins.int = ...,
         tokens: _builtins.int = ...,
+        token_mask: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sequence_id", b"sequence_id", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sequence_id", b"sequence_id", "token_mask", b"token_mask", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1541,6 +1549,9 @@ class GenerateRequest(_message.Message):
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    STRUCTURED_OUTPUTS_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """The prompt as text. Give either this or prompt_token_ids."""
     n: _builtins.int
@@ -1565,6 +1576,18 @@ class GenerateRequest(_message.Message):
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Texts that end a choice."""
 
+    @_builtins.property
+    def structured_outputs(self) -> Global___StructuredOutputs:
+        """What the output is held to, as in docs/structured-output.md. Default: nothing."""
+
+    @_builtins.property
+    def allowed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The only tokens that may be sampled. Default: all."""
+
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Words that are never sampled, with or without a space before them."""
+
     def __init__(
         self,
         *,
@@ -1577,10 +1600,13 @@ class GenerateRequest(_message.Message):
         skip_special_tokens: _builtins.bool = ...,
         add_special_tokens: _builtins.bool = ...,
         priority: _builtins.int = ...,
+        structured_outputs: Global___StructuredOutputs | None = ...,
+        allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        bad_words: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["add_special_tokens", b"add_special_tokens", "optional_add_special_tokens", b"optional_add_special_tokens", "optional_skip_special_tokens", b"optional_skip_special_tokens", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["add_special_tokens", b"add_special_tokens", "optional_add_special_tokens", b"optional_add_special_tokens", "optional_skip_special_tokens", b"optional_skip_special_tokens", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "structured_outputs", b"structured_outputs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_special_tokens", b"add_special_tokens", "include_stop_str_in_output", b"include_stop_str_in_output", "n", b"n", "optional_add_special_tokens", b"optional_add_special_tokens", "optional_skip_special_tokens", b"optional_skip_special_tokens", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_special_tokens", b"add_special_tokens", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "include_stop_str_in_output", b"include_stop_str_in_output", "n", b"n", "optional_add_special_tokens", b"optional_add_special_tokens", "optional_skip_special_tokens", b"optional_skip_special_tokens", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "structured_outputs", b"structured_outputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_optional_add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType_optional_add_special_tokens: _TypeAlias = _typing.Literal["optional_add_special_tokens", b"optional_add_special_tokens"]  # noqa: Y015
@@ -1592,6 +1618,82 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_optional_skip_special_tokens) -> _WhichOneofReturnType_optional_skip_special_tokens | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class StructuredOutputs(_message.Message):
+    """A grammar for the whole of each choice. One that ends with FINISH_REASON_STOP matches it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JSON_FIELD_NUMBER: _builtins.int
+    JSON_OBJECT_FIELD_NUMBER: _builtins.int
+    REGEX_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    DISABLE_ANY_WHITESPACE_FIELD_NUMBER: _builtins.int
+    DISABLE_ADDITIONAL_PROPERTIES_FIELD_NUMBER: _builtins.int
+    WHITESPACE_PATTERN_FIELD_NUMBER: _builtins.int
+    json: _builtins.str
+    """A JSON schema, as JSON text."""
+    json_object: _builtins.bool
+    """If true, any JSON object."""
+    regex: _builtins.str
+    """A regular expression, in the syntax of Rust's regex crate."""
+    grammar: _builtins.str
+    """A grammar in Lark."""
+    disable_any_whitespace: _builtins.bool
+    """For JSON: no white space."""
+    disable_additional_properties: _builtins.bool
+    """For JSON: an object with `properties` has no others, unless its schema says so."""
+    whitespace_pattern: _builtins.str
+    """For JSON: a regular expression for each run of white space. Default: up to 32 characters."""
+    @_builtins.property
+    def choice(self) -> Global___Choices:
+        """One of a list of texts."""
+
+    def __init__(
+        self,
+        *,
+        json: _builtins.str = ...,
+        json_object: _builtins.bool = ...,
+        regex: _builtins.str = ...,
+        choice: Global___Choices | None = ...,
+        grammar: _builtins.str = ...,
+        disable_any_whitespace: _builtins.bool = ...,
+        disable_additional_properties: _builtins.bool = ...,
+        whitespace_pattern: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "grammar", b"grammar", "json", b"json", "json_object", b"json_object", "kind", b"kind", "regex", b"regex"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "disable_additional_properties", b"disable_additional_properties", "disable_any_whitespace", b"disable_any_whitespace", "grammar", b"grammar", "json", b"json", "json_object", b"json_object", "kind", b"kind", "regex", b"regex", "whitespace_pattern", b"whitespace_pattern"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["json", "json_object", "regex", "choice", "grammar"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___StructuredOutputs: _TypeAlias = StructuredOutputs  # noqa: Y015
+
+@_typing.final
+class Choices(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """At least one."""
+
+    def __init__(
+        self,
+        *,
+        texts: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["texts", b"texts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Choices: _TypeAlias = Choices  # noqa: Y015
 
 @_typing.final
 class GenerateResponse(_message.Message):

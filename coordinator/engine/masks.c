@@ -1,0 +1,52 @@
+/* The masks of the oldest step in flight: the only one whose sequences' tokens are all known. */
+#include "coordinator/engine/state.h"
+
+void lks_flight_list_masked(lks_flight *flight, const lks_plan *plan, int32_t vocab,
+                            lks_masked_runs *masked)
+{
+    masked->count = 0;
+    for (size_t i = 0; i < flight->count; i++) {
+        lks_flight_run *run = &flight->items[i];
+
+        if (!run->masked)
+            continue;
+        if (lks_plan_mask(plan, i))
+            run->given_mask = lks_memdup(plan->masks[i], lks_mask_words(vocab) * sizeof(uint32_t));
+        LKS_PUSH(masked, run);
+        run->mask_number = (int32_t)masked->count;
+    }
+}
+
+uint64_t lks_engine_oldest_step(const lks_engine *engine)
+{
+    return engine->load.steps + 1 - (uint64_t)engine->load.in_flight;
+}
+
+static const lks_masked_runs *oldest_masked(const lks_engine *engine)
+{
+    return &engine->masked[lks_engine_oldest_step(engine) % LKS_MAX_IN_FLIGHT];
+}
+
+size_t lks_engine_count_masks(const lks_engine *engine)
+{
+    return engine->load.in_flight > 0 ? oldest_masked(engine)->count : 0;
+}
+
+void lks_engine_fill_mask(lks_engine *engine, size_t index, uint32_t *mask)
+{
+    const int32_t vocab = engine->config.vocab;
+    const size_t words = lks_mask_words(vocab);
+    lks_flight_run *run = oldest_masked(engine)->items[index];
+    lks_sequence *seq = run->seq;
+    const lks_constraint *constraint = seq->sampling->constraint;
+
+    if (run->given_mask)
+        memcpy(mask, run->given_mask, words * sizeof *mask);
+    else
+        memset(mask, 0xff, words * sizeof *mask);
+    mask[words - 1] &= UINT32_MAX >> (32 * words - (size_t)vocab);
+    if (constraint && !lks_flight_run_skipped(run))
+        constraint->narrow(constraint, &seq->constraint_state, seq->tokens + seq->prompt_length,
+                           seq->length - seq->prompt_length, mask);
+    run->allows_nothing = lks_mask_is_empty(mask, words);
+}
