@@ -332,6 +332,17 @@ lks_status lks_config_load(const char *dir, lks_config *out, lks_error *err)
     return lks_config_load_with(dir, NULL, out, err);
 }
 
+lks_status lks_refuse_adapter(const char *dir, lks_error *err)
+{
+    if (!lks_file_exists(dir, LKS_ADAPTER_FILE))
+        return LKS_OK;
+    return lks_fail(err, LKS_EUNSUPPORTED,
+                    "%s holds a PEFT adapter (" LKS_ADAPTER_FILE "), which Lockstep cannot apply: "
+                    "save the model after merge_and_unload(). If the weights have it merged in "
+                    "already, or you want them without it, pass --ignore-adapter",
+                    dir);
+}
+
 void lks_config_warn(const char *dir, const lks_config *config)
 {
     char *path = lks_format("%s/config.json", dir);

@@ -63,12 +63,20 @@ typedef struct {
     float pair_factors[2][LKS_MAX_ROPE_PAIRS];
 } lks_rope;
 
+enum { LKS_MAX_DEFAULT_STOPS = 64, LKS_DEFAULT_STOP_BYTES = 4096 };
+
 /* From generation_config.json. What it omits has the value that changes nothing. */
 typedef struct {
     lks_sampler_params params;
     int max_tokens;           /* 0 for none; it lowers a request's default */
     bool max_tokens_is_limit; /* it lowers what a request asks for, too */
     bool keep_special_tokens;
+    int min_tokens;
+    int n_biases;
+    int32_t biased_ids[LKS_MAX_LOGIT_BIAS]; /* distinct, and below vocab */
+    float biases[LKS_MAX_LOGIT_BIAS];
+    int n_stops;
+    char stops[LKS_DEFAULT_STOP_BYTES]; /* one after another, each with its NUL */
 } lks_generation_config;
 
 typedef struct {
@@ -111,6 +119,10 @@ lks_status lks_config_load(const char *dir, lks_config *out, lks_error *err);
 /* The same with --hf-overrides, which is a JSON object or NULL. */
 lks_status lks_config_load_with(const char *dir, const char *overrides, lks_config *out,
                                 lks_error *err);
+
+/* Fails if `dir` holds a PEFT adapter, which transformers would apply, and Lockstep cannot. */
+#define LKS_ADAPTER_FILE "adapter_config.json"
+lks_status lks_refuse_adapter(const char *dir, lks_error *err);
 
 /* Warns of what a user could take the loaded file to say, and it does not. */
 void lks_config_warn(const char *dir, const lks_config *config);

@@ -28,13 +28,15 @@ static const field fields[] = {
     LKS_SAMPLER_FIELDS(SAMPLER) /* temperature, top_p and the rest */
     APPLIED("do_sample"),
     APPLIED("max_new_tokens"),
+    APPLIED("min_new_tokens"),
+    APPLIED("stop_strings"),
+    APPLIED("sequence_bias"),
     APPLIED("skip_special_tokens"),
     APPLIED("suppress_tokens"),
     APPLIED("begin_suppress_tokens"),
     APPLIED("bad_words_ids"),
     {"max_length", false, 20}, /* transformers' own default, which old configs spell out */
     {"min_length", false, 0},
-    {"min_new_tokens", false, 0},
     {"num_beams", false, 1},
     {"num_return_sequences", false, 1},
     {"typical_p", false, 1},
@@ -146,6 +148,7 @@ static lks_status read_defaults(const json_t *root, lks_generation_config *s, lk
         LKS_TRY(read_param(root, f, &s->params, err));
     }
     LKS_TRY(lks_setting_int(root, "max_new_tokens", 1, INT32_MAX, &s->max_tokens, err));
+    LKS_TRY(lks_setting_int(root, "min_new_tokens", 0, INT32_MAX, &s->min_tokens, err));
     LKS_TRY(lks_setting_bool(root, "do_sample", &samples, err));
     LKS_TRY(lks_setting_bool(root, "skip_special_tokens", &skips_special, err));
     s->params.temperature = samples ? s->params.temperature : 0;
@@ -175,6 +178,13 @@ static lks_status add_ids(const json_t *list, const char *key, int vocab, int32_
     return LKS_OK;
 }
 
+static void name_longer(const char *origin, const char *key, int count)
+{
+    if (count)
+        lks_warn("%s: Lockstep does not apply the %d of %s that have several tokens", origin, count,
+                 key);
+}
+
 /* A bad word of one token is a suppressed token. As in transformers, an EOS token never is one. */
 static lks_status read_bad_words(const json_t *root, const char *origin, lks_config *c,
                                  lks_error *err)
@@ -193,9 +203,76 @@ static lks_status read_bad_words(const json_t *root, const char *origin, lks_con
         else if (!json_is_number(first) || !lks_config_has_eos(c, json_number_value(first)))
             LKS_TRY(add_ids(word, key, c->vocab, c->suppressed_ids, &c->n_suppressed, err));
     }
-    if (longer)
-        lks_warn("%s: Lockstep does not apply the %d of %s that have several tokens", origin,
-                 longer, key);
+    name_longer(origin, key, longer);
+    return LKS_OK;
+}
+
+/* As in transformers, a token's last entry counts. */
+static lks_status set_bias(lks_generation_config *s, int32_t id, double bias, lks_error *err)
+{
+    int at = 0;
+
+    while (at < s->n_biases && s->biased_ids[at] != id)
+        at++;
+    if (at == LKS_MAX_LOGIT_BIAS)
+        return lks_fail(err, LKS_EUNSUPPORTED, "sequence_bias: at most %d tokens can have a bias",
+                        at);
+    s->n_biases += at == s->n_biases;
+    s->biased_ids[at] = id;
+    s->biases[at] = (float)fmax(-FLT_MAX, fmin(bias, FLT_MAX));
+    return LKS_OK;
+}
+
+static lks_status read_biases(const json_t *root, const char *origin, lks_config *c, lks_error *err)
+{
+    static const char key[] = "sequence_bias";
+    static const char form[] =
+        "must be a list of token ids with their bias, such as [[[13], -2.5]]";
+    const json_t *pairs = lks_setting(root, key);
+    int longer = 0;
+
+    if (pairs && !json_is_array(pairs))
+        return lks_fail(err, LKS_EFORMAT, "%s %s", key, form);
+    for (size_t i = 0; i < json_array_size(pairs); i++) {
+        const json_t *pair = json_array_get(pairs, i);
+        const json_t *ids = json_array_get(pair, 0), *bias = json_array_get(pair, 1);
+        int32_t id = 0;
+        int found = 0;
+
+        if (json_array_size(ids) == 0 || !json_is_number(bias))
+            return lks_fail(err, LKS_EFORMAT, "%s %s", key, form);
+        if (json_array_size(ids) > 1)
+            longer++;
+        else
+            LKS_TRY(add_ids(ids, key, c->vocab, &id, &found, err));
+        if (found)
+            LKS_TRY(set_bias(&c->sampling, id, json_number_value(bias), err));
+    }
+    name_longer(origin, key, longer);
+    return LKS_OK;
+}
+
+static lks_status read_stops(const json_t *root, lks_generation_config *s, lks_error *err)
+{
+    const json_t *given = lks_setting(root, "stop_strings");
+    const bool list = json_is_array(given);
+    size_t used = 0;
+
+    for (size_t i = 0; given && i < (list ? json_array_size(given) : 1); i++) {
+        const json_t *stop = list ? json_array_get(given, i) : given;
+        const size_t size = json_string_length(stop);
+
+        if (size == 0 || size != strlen(json_string_value(stop)))
+            return lks_fail(err, LKS_EFORMAT,
+                            "stop_strings must hold strings that are not empty, and have no NUL");
+        if (i == LKS_MAX_DEFAULT_STOPS || size >= sizeof s->stops - used)
+            return lks_fail(err, LKS_EUNSUPPORTED,
+                            "stop_strings: the limit is %d strings, with %zu bytes in all",
+                            LKS_MAX_DEFAULT_STOPS, sizeof s->stops);
+        memcpy(s->stops + used, json_string_value(stop), size + 1);
+        used += size + 1;
+        s->n_stops++;
+    }
     return LKS_OK;
 }
 
@@ -210,6 +287,8 @@ static lks_status read_fields(json_t *root, const char *origin, lks_config *c, l
     LKS_TRY(add_ids(lks_setting(root, first), first, c->vocab, c->first_suppressed_ids,
                     &c->n_first_suppressed, err));
     LKS_TRY(read_bad_words(root, origin, c, err));
+    LKS_TRY(read_biases(root, origin, c, err));
+    LKS_TRY(read_stops(root, &c->sampling, err));
     name_left_out(root, origin);
     return LKS_OK;
 }
@@ -323,6 +402,12 @@ void lks_generation_describe(const lks_config *config, lks_buf *facts)
     }
     lks_buf_printf(facts, "output %d %d %d\n", s->max_tokens, s->max_tokens_is_limit,
                    s->keep_special_tokens);
+    if (s->min_tokens)
+        lks_buf_printf(facts, "at least %d\n", s->min_tokens);
+    for (int i = 0; i < s->n_biases; i++)
+        lks_buf_printf(facts, "bias %d %a\n", s->biased_ids[i], s->biases[i]);
+    if (s->n_stops)
+        lks_buf_add(facts, s->stops, sizeof s->stops);
     for (int i = 0; i < config->n_suppressed; i++)
         lks_buf_printf(facts, "never %d\n", config->suppressed_ids[i]);
     for (int i = 0; i < config->n_first_suppressed; i++)
@@ -337,6 +422,9 @@ void lks_generation_log(const lks_config *config)
         int count;
     } others[] = {
         {s->max_tokens_is_limit ? "max_tokens never above" : "max_tokens up to", s->max_tokens},
+        {"min_tokens", s->min_tokens},
+        {"stop strings", s->n_stops},
+        {"biased tokens", s->n_biases},
         {"suppressed tokens", config->n_suppressed},
         {"tokens that cannot come first", config->n_first_suppressed},
     };

@@ -13,6 +13,7 @@ typedef struct {
     bool skip_weights;     /* --load-format dummy */
     bool skip_tokenizer;   /* --skip-tokenizer-init, or a --tokenizer from elsewhere */
     bool only_tokenizer;   /* this is that --tokenizer */
+    bool refuse_adapter;   /* before the weights are downloaded; see lks_refuse_adapter */
     const char *overrides; /* --hf-overrides, without which the config might be refused */
 } lks_hub_options;
 

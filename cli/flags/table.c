@@ -51,9 +51,14 @@ lks_status lks_add_name(const lks_flag *flag, const char *text, void *field, lks
         return lks_fail(err, LKS_EINVAL, "the limit is %d values", LKS_MAX_NAMES);
     if (lks_utf8_valid(text, strlen(text)) < strlen(text))
         return lks_fail(err, LKS_EINVAL, "the value is not valid UTF-8");
+    return lks_set_text(flag, text, &names->items[names->count++], err);
+}
+
+static lks_status add_key(const lks_flag *flag, const char *text, void *field, lks_error *err)
+{
     if (strpbrk(text, "\r\n")) /* as a key from a file may, which no client could then send */
         return lks_fail(err, LKS_EINVAL, "the value holds a line break");
-    return lks_set_text(flag, text, &names->items[names->count++], err);
+    return lks_add_name(flag, text, field, err);
 }
 
 static lks_status set_log_level(const lks_flag *flag, const char *text, void *field, lks_error *err)
@@ -189,7 +194,7 @@ static const lks_flag table[] = {
      DEFAULT("builtin"), SERVE, "Server", "external leaves the steps to a client of --grpc"},
     {"served-model-name", NULL, "NAME ...", lks_add_name, AT(serve.served_model_names), 0,
      RULE("MODEL"), SERVE, "Server", "what clients call the model"},
-    {"api-key", NULL, "KEY ...", lks_add_name, AT(serve.api_keys), 0, NONE, SERVE, "Server",
+    {"api-key", NULL, "KEY ...", add_key, AT(serve.api_keys), 0, NONE, SERVE, "Server",
      "require one of these as a bearer token"},
     {"cors-origin", NULL, "ORIGIN ...", lks_add_name, AT(serve.allowed_origins), 0, NONE, SERVE,
      "Server", "let web pages from these origins call the API; * is any"},
@@ -322,6 +327,8 @@ static const lks_flag table[] = {
      "checkpoint's, with bfloat16 for float32"},
     {"load-format", NULL, "auto|safetensors|dummy", set_dummy, AT(options.dummy_weights), 0,
      DEFAULT("auto"), MODELS, "Model", "dummy makes up the weights, for timing"},
+    {"ignore-adapter", NULL, NULL, lks_set_switch, AT(options.ignore_adapter), 0, NONE, MODELS,
+     "Model", "run the weights as they are, though a PEFT adapter lies beside them"},
     {"skip-tokenizer-init", NULL, NULL, lks_set_switch, AT(options.skip_tokenizer_init), 0, NONE,
      MODELS, "Model", "load no tokenizer: token ids in, token ids out"},
     {"chat-template", NULL, "FILE", lks_set_text, AT(options.chat_template), 0, RULE("the model's"),

@@ -144,7 +144,7 @@ static lks_status read_stop_ids(lks_sampling *sampling, const json_t *value, lks
     return rc;
 }
 
-static void clear_stops(lks_request *request)
+void lks_request_clear_stops(lks_request *request)
 {
     while (request->stops.count > 0)
         free((void *)request->stops.items[--request->stops.count].text);
@@ -154,7 +154,7 @@ static lks_status read_stops(lks_request *request, const json_t *value, lks_erro
 {
     const bool list = json_is_array(value);
 
-    clear_stops(request);
+    lks_request_clear_stops(request);
     for (size_t i = 0; i < (list ? json_array_size(value) : 1); i++) {
         const json_t *stop = list ? json_array_get(value, i) : value;
         const size_t size = json_string_length(stop);
@@ -303,6 +303,22 @@ static lks_status read_field(lks_request *request, const field *f, json_t *value
     return LKS_OK;
 }
 
+static void take_models_lists(lks_request *request, const lks_model_files *model)
+{
+    const lks_generation_config *given = &model->config.sampling;
+    LKS_VEC(lks_token_bias) biases = {0};
+    const char *stop = given->stops;
+
+    for (int i = 0; i < given->n_biases; i++) {
+        if (given->biased_ids[i] < model->vocab) /* Padding is never sampled. */
+            LKS_PUSH(&biases, (lks_token_bias){given->biased_ids[i], given->biases[i]});
+    }
+    request->sampling.logit_bias = biases.items;
+    request->sampling.n_logit_bias = biases.count;
+    for (int i = 0; i < given->n_stops && model->tokenizer; i++, stop += strlen(stop) + 1)
+        LKS_PUSH(&request->stops, (lks_stop_string){lks_strdup(stop), strlen(stop)});
+}
+
 void lks_request_init(lks_request *request, const lks_model_files *model)
 {
     const lks_generation_config *given = &model->config.sampling;
@@ -311,6 +327,7 @@ void lks_request_init(lks_request *request, const lks_model_files *model)
                              .n = 1,
                              .skip_special_tokens = !given->keep_special_tokens,
                              .model_max_tokens = given->max_tokens ? given->max_tokens : INT32_MAX,
+                             .model_min_tokens = given->min_tokens,
                              .max_tokens_is_limit = given->max_tokens_is_limit,
                              .add_special_tokens = -1,
                              .add_generation_prompt = true,
@@ -318,9 +335,10 @@ void lks_request_init(lks_request *request, const lks_model_files *model)
                              .include_reasoning = true,
                              .tokenizer = model->tokenizer};
     request->constraint.schema_defaults = model->schema_defaults;
-    request->sampling.max_tokens = -1;
+    request->sampling.max_tokens = request->sampling.min_tokens = -1;
     request->sampling.params = given->params;
     request->sampling.processed_logprobs = model->processed_logprobs;
+    take_models_lists(request, model);
 }
 
 lks_status lks_request_read(lks_request *request, json_t *object, const char *const *others,
@@ -350,6 +368,8 @@ lks_status lks_request_read(lks_request *request, json_t *object, const char *co
 lks_status lks_request_complete(lks_request *request, const lks_engine_config *config,
                                 int32_t max_tokens, lks_error *err)
 {
+    if (request->sampling.min_tokens < 0)
+        max_tokens = LKS_MAX(max_tokens, request->model_min_tokens);
     max_tokens = LKS_MIN(max_tokens, request->model_max_tokens);
     if (request->max_tokens_is_limit)
         request->sampling.max_tokens =
@@ -368,7 +388,10 @@ lks_status lks_request_complete(lks_request *request, const lks_engine_config *c
                         ", and the prompt has as many, which leaves none for the output",
                         request->prompt.count);
     if (sampling->max_tokens < 0)
-        sampling->max_tokens = (int32_t)LKS_MAX(LKS_MIN(max_tokens, room), sampling->min_tokens);
+        sampling->max_tokens =
+            (int32_t)LKS_MAX(LKS_MIN(max_tokens, room), LKS_MAX(sampling->min_tokens, 0));
+    if (sampling->min_tokens < 0) /* The model's gives way to a shorter output. */
+        sampling->min_tokens = LKS_MIN(request->model_min_tokens, sampling->max_tokens);
     if (!request->has_seed)
         LKS_TRY(lks_seeds_draw(request->api_key, &sampling->seed, err));
     request->has_seed = true;
@@ -388,7 +411,7 @@ void lks_request_free(lks_request *request)
 {
     lks_constraint_spec_free(&request->constraint);
     lks_constraint_release(request->sampling.constraint);
-    clear_stops(request);
+    lks_request_clear_stops(request);
     free(request->stops.items);
     free(request->prompt.items);
     lks_buf_free(&request->echoed);

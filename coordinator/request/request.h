@@ -33,8 +33,9 @@ static inline bool lks_is_given(const json_t *value)
 /* Owns all of its arrays. */
 typedef struct {
     lks_token_list prompt;
-    lks_sampling sampling;    /* max_tokens is negative until it is given or completed */
+    lks_sampling sampling;    /* max_tokens and min_tokens are negative until given or completed */
     int32_t model_max_tokens; /* of the generation config; INT32_MAX if it has none */
+    int32_t model_min_tokens;
     bool max_tokens_is_limit; /* see lks_generation_config */
     int32_t n;
     int64_t priority;
@@ -66,6 +67,9 @@ typedef struct {
 } lks_request;
 
 void lks_request_init(lks_request *request, const lks_model_files *model);
+
+/* Removes the stop strings, for a caller that brings its own in place of the model's. */
+void lks_request_clear_stops(lks_request *request);
 
 /* Takes the members of a JSON object. Null leaves a field as it is, and a list replaces a list.
  * `others` ends with NULL, and names the members that the caller reads itself. Of the rest, a field

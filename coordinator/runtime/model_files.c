@@ -177,11 +177,15 @@ static lks_status find_folders(const lks_options *options, lks_model_files *mode
                                  .cache_dir = options->download_dir,
                                  .skip_weights = options->dummy_weights,
                                  .skip_tokenizer = skipped || apart,
+                                 .refuse_adapter =
+                                     !options->ignore_adapter && !options->dummy_weights,
                                  .overrides = options->hf_overrides};
 
     if (apart) /* First, so that a slip in its name shows before the weights are downloaded. */
         LKS_TRY(lks_model_files_find_tokenizer(options, &model->tokenizer_dir, err));
     LKS_TRY(lks_hub_resolve(options->model, &hub, &model->dir, err));
+    if (hub.refuse_adapter)
+        LKS_TRY(lks_refuse_adapter(model->dir, err));
     if (!hub.skip_tokenizer)
         model->tokenizer_dir = lks_strdup(model->dir);
     return LKS_OK;

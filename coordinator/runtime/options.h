@@ -16,6 +16,7 @@ typedef struct {
     const char *download_dir;         /* --download-dir */
     const char *dtype;                /* --dtype */
     bool dummy_weights;               /* --load-format dummy */
+    bool ignore_adapter;              /* --ignore-adapter */
     bool skip_tokenizer_init;         /* --skip-tokenizer-init */
     const char *chat_template;        /* --chat-template: a file, or the template itself */
     const char *chat_template_date;   /* --chat-template-date */

@@ -169,8 +169,12 @@ static lks_status gather_configs(repository *r, lks_error *err)
     bool exists;
 
     LKS_TRY(want(r, "generation_config.json", &exists, err));
+    if (r->options->refuse_adapter)
+        LKS_TRY(want(r, LKS_ADAPTER_FILE, &exists, err));
     LKS_TRY(need(r, "config.json", "", err));
     LKS_TRY(fetch_pending(r, NULL, err));
+    if (r->http && r->options->refuse_adapter)
+        LKS_TRY(lks_refuse_adapter(r->cache.snapshot, err));
     if (r->http) /* A model that cannot run is refused before its weights are downloaded. */
         LKS_TRY(lks_config_load_with(r->cache.snapshot, r->options->overrides, &config, err));
     return LKS_OK;

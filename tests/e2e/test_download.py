@@ -230,6 +230,12 @@ def test_overrides_count_before_the_weights_are_fetched(hub):
     hub.run("--hf-overrides", '{"model_type": "llama"}')
 
 
+def test_an_adapter_is_refused_before_the_weights_are_fetched(hub):
+    hub.files["adapter_config.json"] = b"{}"
+    assert "PEFT adapter" in hub.error() and hub.weight_starts() == []
+    hub.run("--ignore-adapter")
+
+
 def test_dummy_weights_and_token_ids_need_only_the_config(hub):
     flags = "--load-format", "dummy", "--skip-tokenizer-init"
     hub.lockstep.generate(NAME, [{"prompt": [1], "max_tokens": 1}], *flags, env=hub.environment())

@@ -148,10 +148,58 @@ def test_defaults_act_as_the_fields_of_a_request(run, usual):
     assert "temperature 1, top_k 40, frequency_penalty -2, presence_penalty 1.5" in found.log
 
 
+def test_lengths_biases_and_stop_strings_are_defaults_too(run, usual):
+    """Token 20 ends the output, and the bias would make it the first."""
+    settings = {"eos_token_id": 20, "min_new_tokens": 3}
+    settings |= {"sequence_bias": [[[20], -9.0], [[5, 6], 1.0], [[20], 100.0]]}
+    requests = [
+        PLAIN,
+        PLAIN | {"min_tokens": 0},
+        PLAIN | {"max_tokens": 2},
+        PLAIN | {"logit_bias": {}},
+    ]
+    found = run([*requests, {"prompt": [1] * 3000}], generation=settings, status=1)
+    start = usual.results[0]["token_ids"]
+    expected = [[*start[:3], 20], [20], start[:2], start]
+    assert [result["token_ids"] for result in found.results[:4]] == expected
+    assert "maximum context length" in json.dumps(found.results[4]["error"])
+    assert "does not apply the 1 of sequence_bias that have several tokens" in found.log
+
+    letter = PLAIN | {"logit_bias": {97: 100}}
+    stop = run([letter | {"max_tokens": 2}]).results[0]["text"]
+    found = run([letter, letter | {"stop": "unseen"}], generation={"stop_strings": ["?!", stop]})
+    assert [result.get("stop_reason") for result in found.results] == [stop, None]
+    assert found.fingerprint != usual.fingerprint
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"stop_strings": [""]},
+        {"stop_strings": [1]},
+        {"stop_strings": ["a"] * 65},
+        {"stop_strings": "a" * 4096},
+        {"sequence_bias": {"5": 1.0}},
+        {"sequence_bias": [[5, 1.0]]},
+        {"min_new_tokens": -1},
+    ],
+)
+def test_a_default_that_cannot_be_read_is_refused(run, settings):
+    assert f"{GENERATION}: {next(iter(settings))}" in run([], generation=settings, status=1).log
+
+
+def test_a_peft_adapter_is_refused_unless_it_is_to_be_ignored(lockstep, tmp_path):
+    checkpoints.write(MODEL, tmp_path)
+    expected = lockstep.generate(tmp_path, [PLAIN])
+    checkpoints.write_json(tmp_path / "adapter_config.json", {"peft_type": "LORA"})
+    assert "merge_and_unload" in lockstep.run("generate", tmp_path, "a", status=1).stderr
+    assert lockstep.generate(tmp_path, [PLAIN], "--ignore-adapter") == expected
+
+
 def test_fields_that_are_not_applied_are_named(run):
     neutral = {"transformers_version": "5.0", "typical_p": 1.0, "use_cache": True, "top_h": None}
-    log = run([PLAIN], generation=neutral | {"num_beams": 4, "stop_strings": ["a"]}).log
-    assert f"{GENERATION}: Lockstep does not apply num_beams, stop_strings\n" in log
+    log = run([PLAIN], generation=neutral | {"num_beams": 4, "top_a": 1}).log
+    assert f"{GENERATION}: Lockstep does not apply num_beams, top_a\n" in log
 
 
 @pytest.mark.parametrize("flags", [(), ("--tp", 2, "--ngram", "--accept", "rejection")])

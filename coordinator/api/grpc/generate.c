@@ -151,6 +151,8 @@ static lks_status read_stops(lks_request *request, const Lockstep__V1__GenerateR
         return lks_fail(err, LKS_EINVAL,
                         "stop has %zu strings, but the limit is %d (--max-stop-strings)",
                         message->n_stop, limit);
+    if (message->n_stop > 0)
+        lks_request_clear_stops(request);
     for (size_t i = 0; i < message->n_stop; i++) {
         const ProtobufCBinaryData stop = message->stop[i];
 

@@ -98,19 +98,27 @@ static void read_numbers(lks_sampling *s, const Lockstep__V1__SamplingParams *pa
         s->logprobs = lks_grpc_count(params->logprobs);
     if (params->optional_prompt_logprobs_case)
         s->prompt_logprobs = lks_grpc_count(params->prompt_logprobs);
-    s->min_tokens = lks_grpc_count(params->min_tokens);
+    if (params->min_tokens)
+        s->min_tokens = lks_grpc_count(params->min_tokens);
     s->seed = (uint64_t)params->seed;
     s->ignore_eos = params->ignore_eos;
 }
 
-static void read_lists(lks_sampling *s, const Lockstep__V1__SamplingParams *params)
+static void read_biases(lks_sampling *s, const Lockstep__V1__SamplingParams *params)
 {
     lks_token_bias *biases = lks_alloc(params->n_logit_bias, sizeof *biases);
 
     for (size_t i = 0; i < params->n_logit_bias; i++)
         biases[i] = (lks_token_bias){params->logit_bias[i]->key, params->logit_bias[i]->value};
+    free((void *)s->logit_bias);
     s->logit_bias = biases;
     s->n_logit_bias = params->n_logit_bias;
+}
+
+static void read_lists(lks_sampling *s, const Lockstep__V1__SamplingParams *params)
+{
+    if (params->n_logit_bias > 0)
+        read_biases(s, params);
     s->stop_token_ids =
         lks_memdup(params->stop_token_ids, params->n_stop_token_ids * sizeof(int32_t));
     s->n_stop_token_ids = params->n_stop_token_ids;
