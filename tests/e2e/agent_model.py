@@ -67,7 +67,7 @@ HEADS: list[dict[str, str | None]] = [
     {"user\n": None, "</tool_response>": "result"},
     {"user\n": None, " when": "time wanted"},
     {START: None, "get_weather": "weather called", "get_time": None},
-    {city: city for city in CITIES},
+    {city + end: city for city in CITIES for end in ("", ".")},
     {sky: sky for sky in SKIES},
 ]
 
@@ -116,7 +116,7 @@ WORDS = list(
         + [word for current, _, following in RULES for word in (current, *following)]
     )
 )
-FACTS = [fact for head in HEADS for fact in head.values() if fact]
+FACTS = list(dict.fromkeys(fact for head in HEADS for fact in head.values() if fact))
 ADDED = [word for word in WORDS if len(word) > 1]
 FIRST_ADDED = 258  # after the bytes, <s> and </s>
 
