@@ -341,6 +341,19 @@ void lks_request_init(lks_request *request, const lks_model_files *model)
     take_models_lists(request, model);
 }
 
+lks_status lks_request_check_names(json_t *object, const char *const *others, lks_error *err)
+{
+    const char *name;
+    json_t *value;
+    int n_ignored = 0;
+
+    json_object_foreach (object, name, value) {
+        if (!json_is_null(value) && !lks_is_listed(name, others) && !find_field(name))
+            LKS_TRY_FIELD(err, name, check_unread(object, name, others, &n_ignored, err));
+    }
+    return LKS_OK;
+}
+
 lks_status lks_request_read(lks_request *request, json_t *object, const char *const *others,
                             lks_error *err)
 {

@@ -78,6 +78,9 @@ void lks_request_clear_stops(lks_request *request);
 lks_status lks_request_read(lks_request *request, json_t *object, const char *const *others,
                             lks_error *err);
 
+/* Only the rule for unknown fields, for a caller that will hand the others on under new names. */
+lks_status lks_request_check_names(json_t *object, const char *const *others, lks_error *err);
+
 /* `prompt` is a string or a list of token ids. NULL is reported as missing. */
 lks_status lks_request_set_prompt(lks_request *request, const lks_model_files *model,
                                   const json_t *prompt, lks_error *err);

@@ -2,7 +2,8 @@
  *
  *     h   the bytes of an HTTP connection
  *     b   a batch file, and the results to resume from
- *     c   a body for /v1/completions; m, t and d are for a chat, /tokenize and /detokenize */
+ *     c   a body for /v1/completions; m, t and d are for a chat, /tokenize and /detokenize;
+ *         r and a for /v1/responses and /v1/messages */
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -74,6 +75,8 @@ static void check_request(const lks_request *request)
 static void check_body(char selector, lks_text body)
 {
     const lks_route route = {.read = selector == 'm'   ? lks_route_read_chat
+                                     : selector == 'r' ? lks_route_read_responses
+                                     : selector == 'a' ? lks_route_read_anthropic
                                      : selector == 't' ? lks_route_tokenize
                                      : selector == 'd' ? lks_route_detokenize
                                                        : lks_route_read_completion};

@@ -4,17 +4,15 @@
 
 enum { TOKEN_BYTES = 64, CHOICE_BYTES = 256 }; /* rough sizes in a reply */
 
-lks_status lks_completion_create(const lks_server *server, bool chat, int32_t api_key, json_t *body,
-                                 lks_completion **out, lks_error *err)
+static lks_status create(lks_completion start, const lks_server *server, json_t *body,
+                         lks_completion **out, lks_error *err)
 {
-    lks_completion *c = lks_alloc(1, sizeof *c);
+    lks_completion *c = lks_memdup(&start, sizeof start);
 
     *out = NULL;
-    c->chat = chat;
-    c->api_key = api_key;
     if (lks_completion_read(c, server, body, err) != LKS_OK) {
         lks_completion_free(c);
-        return lks_body_blame_input(err, chat ? "messages" : "prompt");
+        return lks_body_blame_input(err, start.chat ? "messages" : "prompt");
     }
     c->cursors = lks_alloc(lks_completion_choices(c), sizeof *c->cursors);
     c->answers = lks_alloc(c->requests.count, sizeof *c->answers);
@@ -22,6 +20,19 @@ lks_status lks_completion_create(const lks_server *server, bool chat, int32_t ap
         lks_answer_init(&c->answers[i], c->n);
     *out = c;
     return LKS_OK;
+}
+
+lks_status lks_completion_create(const lks_server *server, bool chat, int32_t api_key, json_t *body,
+                                 lks_completion **out, lks_error *err)
+{
+    return create((lks_completion){.chat = chat, .api_key = api_key}, server, body, out, err);
+}
+
+lks_status lks_completion_create_fitted(const lks_server *server, int32_t api_key, json_t *body,
+                                        lks_completion **out, lks_error *err)
+{
+    return create((lks_completion){.chat = true, .fitted = true, .api_key = api_key}, server, body,
+                  out, err);
 }
 
 void lks_completion_gather(void *completion, const lks_delta *delta)

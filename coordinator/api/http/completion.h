@@ -20,6 +20,7 @@ typedef struct {
     const lks_tokenizer *tokenizer; /* or NULL */
     LKS_VEC(lks_request) requests;  /* one for each prompt, with the same parameters */
     bool chat, stream, echo;
+    bool fitted; /* max_tokens may pass the context's end, and is then lowered */
     bool include_usage, continuous_usage, return_token_ids, tokens_as_ids, return_prompt_text;
     int32_t n, api_key;
     int32_t logprobs, prompt_logprobs; /* the alternatives to show, or -1 */
@@ -46,6 +47,10 @@ static inline size_t lks_completion_choices(const lks_completion *completion)
  * options and the runtime. Safe off the loop. */
 lks_status lks_completion_create(const lks_server *server, bool chat, int32_t api_key, json_t *body,
                                  lks_completion **out, lks_error *err);
+
+/* The same for a chat that is `fitted`. */
+lks_status lks_completion_create_fitted(const lks_server *server, int32_t api_key, json_t *body,
+                                        lks_completion **out, lks_error *err);
 
 /* Its first half, for a zeroed completion whose `chat` and `api_key` are set. */
 lks_status lks_completion_read(lks_completion *completion, const lks_server *server, json_t *body,

@@ -227,11 +227,22 @@ static lks_status read_seed(lks_request *request, json_t *seed, size_t index, si
     return rc;
 }
 
+/* With no room at all, it is the prompt that will be refused. */
+static void fit_max_tokens(lks_request *request, int32_t context)
+{
+    const int64_t room = context - (int64_t)request->prompt.count;
+
+    if (request->sampling.max_tokens > room && !request->truncate_prompt_tokens)
+        request->sampling.max_tokens = room > 0 ? (int32_t)room : -1;
+}
+
 static lks_status set_input(const lks_completion *c, lks_request *request,
                             const lks_runtime *runtime, const json_t *input, lks_error *err)
 {
     LKS_TRY(c->chat ? lks_request_set_messages(request, runtime->model, input, err)
                     : lks_request_set_prompt(request, runtime->model, input, err));
+    if (c->fitted)
+        fit_max_tokens(request, runtime->capacity.max_model_len);
     return lks_request_complete(request, &runtime->capacity,
                                 c->chat ? INT32_MAX : DEFAULT_MAX_TOKENS, err);
 }

@@ -25,8 +25,8 @@ struct lks_dialect {
     lks_exchange_step *write_closing;
 };
 
-/* It also answers for the routes that do not generate. */
-extern const lks_dialect lks_completions_dialect;
+/* The first also answers for the routes that belong to no API. */
+extern const lks_dialect lks_completions_dialect, lks_responses_dialect, lks_anthropic_dialect;
 
 /* The write_error of both of OpenAI's. */
 void lks_write_openai_error(const lks_exchange *exchange, const lks_api_error *error, lks_buf *out);

@@ -61,7 +61,7 @@ bool lks_exchange_reserve(lks_exchange *x, size_t bytes)
     const bool grows = bytes > x->reserved;
 
     reserve(x, bytes);
-    if (!grows || !lks_budget_is_over(&x->server->replies, bytes))
+    if (!grows || x->has_sent || !lks_budget_is_over(&x->server->replies, bytes))
         return true;
     lks_exchange_fail(x, 429, NULL,
                       "try again soon: the open replies together are larger than the limit of %zu "
@@ -113,6 +113,7 @@ void lks_exchange_send(lks_exchange *x)
 {
     reserve(x, 0);
     lks_connection_send(x->connection, &x->text);
+    x->has_sent = true;
 }
 
 static void end_stream(lks_exchange *x, lks_buf *last)

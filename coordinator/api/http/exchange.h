@@ -50,7 +50,7 @@ struct lks_exchange {
     size_t reserved;                /* see lks_exchange_reserve */
     lks_exchange_step *work, *done; /* NULL unless a task has it */
     atomic_bool claimed; /* by the task as it starts, or before that by lks_exchange_close */
-    bool abandoned, streaming, answered;
+    bool abandoned, streaming, has_sent, answered;
     int status;
 };
 
@@ -61,7 +61,8 @@ void lks_exchange_work(lks_exchange *exchange, size_t bytes, lks_exchange_step *
                        lks_exchange_step *done);
 
 /* Counts `bytes`, in place of what it counted before, against the limit on all replies together,
- * until the next thing is sent. Past that limit it refuses the exchange, and returns false. */
+ * until the next thing is sent. Past that limit it refuses the exchange, and returns false;
+ * but a stream that has sent anything goes on. */
 bool lks_exchange_reserve(lks_exchange *exchange, size_t bytes);
 
 /* Sends `text` as the whole reply. */

@@ -2,6 +2,7 @@
 #include "coordinator/api/http/dialect.h"
 #include "coordinator/api/http/generation.h"
 #include "coordinator/api/http/routes.h"
+#include "coordinator/api/http/translation.h"
 
 enum { WRITTEN_ON_LOOP = 16 << 10 /* bytes */ };
 
@@ -11,6 +12,7 @@ static void free_generation(void *generation)
 
     lks_completion_free(g->completion);
     lks_buf_free(&g->settings);
+    json_decref(g->origins);
     json_decref(g->tools);
     free(g);
 }
@@ -170,6 +172,8 @@ static void compile(lks_exchange *x)
     g->refusal.status =
         lks_requests_compile(g->completion->requests.items, g->completion->requests.count,
                              runtime->model, &runtime->capacity, &g->refusal);
+    if (g->refusal.status != LKS_OK)
+        lks_translation_reword(g, &g->refusal);
 }
 
 static void submit_if_compiled(lks_exchange *x)

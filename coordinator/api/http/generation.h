@@ -9,6 +9,10 @@ typedef struct {
     lks_completion *completion;
     lks_error refusal; /* of its constraints, if they do not compile */
 
+    /* For a translated request: from a place in the chat, such as "tools[2]", to the place in the
+     * client's body that it came from. */
+    json_t *origins;
+
     /* For a reply in blocks (blocks.h): how far its stream has got. */
     size_t n_opened, n_closed; /* blocks */
     size_t sent;               /* bytes of the open block */

@@ -6,7 +6,12 @@
 lks_status lks_route_read_completion(lks_exchange *exchange, json_t *body, lks_error *err);
 lks_status lks_route_read_chat(lks_exchange *exchange, json_t *body, lks_error *err);
 lks_status lks_route_read_either(lks_exchange *exchange, json_t *body, lks_error *err);
+lks_status lks_route_read_responses(lks_exchange *exchange, json_t *body, lks_error *err);
+lks_status lks_route_read_anthropic(lks_exchange *exchange, json_t *body, lks_error *err);
 lks_exchange_step lks_route_generate;
+
+lks_status lks_route_count_responses(lks_exchange *exchange, json_t *body, lks_error *err);
+lks_status lks_route_count_anthropic(lks_exchange *exchange, json_t *body, lks_error *err);
 
 lks_status lks_route_tokenize(lks_exchange *exchange, json_t *body, lks_error *err);
 lks_status lks_route_detokenize(lks_exchange *exchange, json_t *body, lks_error *err);

@@ -17,6 +17,13 @@ struct lks_http {
 static const lks_route routes[] = {
     {"POST /v1/completions", "cmpl-", lks_route_read_completion, .answer = lks_route_generate},
     {"POST /v1/chat/completions", "chatcmpl-", lks_route_read_chat, .answer = lks_route_generate},
+    {"POST /v1/responses", "resp_", lks_route_read_responses, lks_route_generate,
+     &lks_responses_dialect},
+    {"POST /v1/responses/input_tokens", "req-", .read = lks_route_count_responses},
+    {"POST /v1/messages", "msg_", lks_route_read_anthropic, lks_route_generate,
+     &lks_anthropic_dialect},
+    {"POST /v1/messages/count_tokens", "req-", lks_route_count_anthropic,
+     .dialect = &lks_anthropic_dialect},
     {"POST /invocations", "req-", lks_route_read_either, .answer = lks_route_generate},
     {"POST /tokenize", "req-", .read = lks_route_tokenize},
     {"POST /detokenize", "req-", .read = lks_route_detokenize},
@@ -110,11 +117,10 @@ static void refuse_route(lks_exchange *x)
     if (!route && x->api_key < 0) {
         refuse_key(x);
     } else if (!route) {
-        lks_exchange_fail(
-            x, 404, "unknown_url",
-            "there is no route %.200s; the OpenAI API is under /v1, with completions, "
-            "chat/completions and models",
-            message->path);
+        lks_exchange_fail(x, 404, "unknown_url",
+                          "there is no route %.200s; the APIs are under /v1, with completions, "
+                          "chat/completions, responses, messages and models",
+                          message->path);
     } else if (strcmp(message->method, "OPTIONS") == 0 &&
                lks_origin_is_listed(x->server->options, message->origin)) {
         lks_buf_printf(&x->headers,

@@ -2,6 +2,7 @@
 
 import json
 
+import agent_model
 import api_server
 import checkpoints
 import pytest
@@ -49,3 +50,17 @@ def server(start, lockstep):
 def client(server):
     with server.client() as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def agent_folder(tmp_path_factory):
+    return agent_model.write(tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture(scope="session")
+def agent(start, lockstep, agent_folder):
+    """A server whose model reasons and calls tools."""
+    if lockstep.device != "cpu":
+        pytest.skip("a server that stays would keep the GPU from other tests")
+    with start("--max-model-len", 2048, model=agent_folder) as server:
+        yield server

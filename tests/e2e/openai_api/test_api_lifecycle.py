@@ -323,7 +323,7 @@ def test_a_request_gets_one_line_with_its_id_and_without_its_text(server):
         "completion_tokens=30 first_token=T time=T",
         'lockstep: POST /v1/completions 400 id=cmpl-mine-2 field="prompt" time=T',
         'lockstep: HTTP 404 id=req-mine-3 method="GET" path="/nowhere" reason="there is no route '
-        "/nowhere; the OpenAI API is under /v1, with completions, chat/completions and "
-        'models" time=T',
+        "/nowhere; the APIs are under /v1, with completions, chat/completions, responses, "
+        'messages and models" time=T',
     ]
     assert secret not in server.log()

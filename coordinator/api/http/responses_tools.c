@@ -1,0 +1,161 @@
+/* Turns a response's tools into plain functions, which are all that a model knows. One in a
+ * namespace is called NAMESPACE__NAME, and a custom tool takes one string, "input". */
+#include "coordinator/api/http/responses.h"
+#include "text/files.h"
+
+/* Each member of a namespace repeats its name, and a small body must not ask for much memory. */
+enum { MAX_NAMESPACE_BYTES = 64 };
+
+lks_status lks_responses_tool_name(const json_t *object, const json_t *space, lks_buf *out,
+                                   lks_error *err)
+{
+    lks_text name;
+
+    LKS_TRY(lks_member_text(object, "name", &name, err));
+    if (json_string_length(space) > MAX_NAMESPACE_BYTES)
+        return lks_fail(err, LKS_EINVAL, "the namespace's name passes the limit of %d bytes",
+                        MAX_NAMESPACE_BYTES);
+    if (json_string_length(space) > 0)
+        lks_buf_printf(out, "%s__", json_string_value(space));
+    lks_buf_add(out, name.data, name.size);
+    return LKS_OK;
+}
+
+static bool is_callable(const json_t *tool)
+{
+    return lks_field_is(tool, "type", "function") || lks_field_is(tool, "type", "custom");
+}
+
+bool lks_responses_is_offered(const json_t *tool)
+{
+    return is_callable(tool) || lks_field_is(tool, "type", "namespace");
+}
+
+/* The model is shown the tool's grammar, if it has one, as it is shown a schema. */
+static json_t *custom_parameters(const json_t *tool)
+{
+    json_t *grammar = json_object_get(json_object_get(tool, "format"), "definition");
+
+    return json_pack("{ss s{s{ss sO*}} s[s]}", "type", "object", "properties", "input", "type",
+                     "string", "description", grammar, "required", "input");
+}
+
+static lks_status add_tool(lks_translation *t, json_t *tool, json_t *space, lks_error *err)
+{
+    const bool is_custom = lks_field_is(tool, "type", "custom");
+    lks_buf name = {0};
+
+    if (json_object_get(tool, "function"))
+        return lks_fail(err, LKS_EINVAL,
+                        "a tool has its name and parameters beside its type here, not in function");
+    LKS_TRY(lks_responses_tool_name(tool, space, &name, err));
+
+    json_t *parameters =
+        is_custom ? custom_parameters(tool) : json_incref(json_object_get(tool, "parameters"));
+
+    lks_translation_add_tool(t, lks_buf_text(&name), json_object_get(tool, "description"),
+                             parameters, json_object_get(tool, "strict"));
+    json_object_set_new(t->generation->tools, lks_buf_text(&name).data,
+                        json_pack("{sb sO sO*}", "custom", is_custom, "name",
+                                  json_object_get(tool, "name"), "namespace", space));
+    json_decref(parameters);
+    lks_buf_free(&name);
+    return LKS_OK;
+}
+
+static lks_status add_namespace(lks_translation *t, const json_t *space, lks_error *err)
+{
+    const json_t *tools = json_object_get(space, "tools");
+    lks_text name;
+
+    LKS_TRY(lks_member_text(space, "name", &name, err));
+    if (!json_is_array(tools))
+        return lks_wrong_value("tools", "a list", tools ? tools : json_null(), err);
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        json_t *tool = json_array_get(tools, i);
+        const lks_status rc = is_callable(tool)
+                                  ? add_tool(t, tool, json_object_get(space, "name"), err)
+                                  : lks_refuse_type(tool, "use function or custom", err);
+
+        if (rc != LKS_OK)
+            return lks_error_wrap(err, "tools[%zu]", i);
+    }
+    return LKS_OK;
+}
+
+static lks_status add_entry(lks_translation *t, json_t *tool, lks_error *err)
+{
+    if (is_callable(tool))
+        return add_tool(t, tool, NULL, err);
+    if (lks_field_is(tool, "type", "namespace"))
+        return add_namespace(t, tool, err);
+    /* OpenAI's own have no name, so one that has is a slip. */
+    if (!json_is_string(json_object_get(tool, "type")) || json_object_get(tool, "name"))
+        return lks_refuse_type(tool, "use function, custom or namespace", err);
+    return LKS_OK;
+}
+
+lks_status lks_responses_read_tools(lks_translation *t, json_t *tools, lks_error *err)
+{
+    if (!json_is_array(tools))
+        return lks_wrong_value("tools", "a list", tools, err);
+    t->generation->tools = json_object();
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        lks_translation_at(t, "tools", i);
+        if (add_entry(t, json_array_get(tools, i), err) != LKS_OK)
+            return lks_error_wrap(err, "%s", t->place);
+    }
+    return LKS_OK;
+}
+
+static lks_status name_chosen(const lks_translation *t, const json_t *choice, lks_buf *name,
+                              lks_error *err)
+{
+    if (!is_callable(choice))
+        return lks_refuse_type(choice, "choose a function or a custom tool", err);
+    LKS_TRY(lks_responses_tool_name(choice, json_object_get(choice, "namespace"), name, err));
+    if (!json_object_get(t->generation->tools, lks_buf_text(name).data))
+        return lks_fail(err, LKS_EINVAL, "there is no tool '%.80s'", lks_buf_text(name).data);
+    return LKS_OK;
+}
+
+/* The model is shown only the tools that it may call. */
+static lks_status allow_tools(lks_translation *t, const json_t *choice, lks_buf *name,
+                              lks_error *err)
+{
+    const json_t *listed = json_object_get(choice, "tools");
+    const json_t *all = json_object_get(t->chat, "tools");
+    json_t *allowed = json_object(), *kept = json_array();
+    lks_status rc = LKS_OK;
+
+    for (size_t i = 0; i < json_array_size(listed) && rc == LKS_OK; i++) {
+        lks_buf_truncate(name, 0);
+        rc = name_chosen(t, json_array_get(listed, i), name, err);
+        json_object_set(allowed, lks_buf_text(name).data, json_true());
+    }
+    for (size_t i = 0; i < json_array_size(all); i++) {
+        const json_t *function = json_object_get(json_array_get(all, i), "function");
+
+        if (json_object_get(allowed, json_string_value(json_object_get(function, "name"))))
+            json_array_append(kept, json_array_get(all, i));
+    }
+    json_decref(allowed);
+    json_object_set_new(t->chat, "tools", kept);
+    lks_translation_move(t, "tool_choice", "mode", "tool_choice");
+    return rc;
+}
+
+lks_status lks_responses_read_tool_choice(lks_translation *t, json_t *choice, lks_error *err)
+{
+    lks_status rc = LKS_OK;
+    lks_buf name = {0};
+
+    if (json_is_string(choice))
+        json_object_set(t->chat, "tool_choice", choice);
+    else if (lks_field_is(choice, "type", "allowed_tools"))
+        rc = allow_tools(t, choice, &name, err);
+    else if ((rc = name_chosen(t, choice, &name, err)) == LKS_OK)
+        lks_translation_choose_tool(t, lks_buf_text(&name));
+    lks_buf_free(&name);
+    return rc == LKS_OK ? rc : lks_error_wrap(err, "tool_choice");
+}
