@@ -37,3 +37,16 @@ void lks_api_error_write(lks_buf *out, const lks_api_error *error)
     put_optional(out, "code", error->code);
     lks_buf_puts(out, "}}");
 }
+
+/* A message starts with the place that it is about. */
+void lks_reword_error(const json_t *origins, lks_error *err)
+{
+    const lks_error said = *err;
+    const size_t length = strcspn(said.message, " .:");
+    const char *place = json_string_value(json_object_getn(origins, said.message, length));
+    const char *field = json_string_value(json_object_get(origins, said.field));
+
+    if (place)
+        lks_error_set(err, said.status, "%s%s", place, said.message + length);
+    lks_error_blame(err, field ? field : said.field);
+}

@@ -3,6 +3,8 @@
 
 #include <stdbool.h>
 
+#include <jansson.h>
+
 #include "base/buf.h"
 #include "base/error.h"
 
@@ -18,3 +20,7 @@ void lks_api_error_classify(lks_api_error *error);
 
 /* Appends {"error": {"message", "type", "param", "code"}}. */
 void lks_api_error_write(lks_buf *out, const lks_api_error *error);
+
+/* Names the client's own field in an error about a request that was translated. `origins` maps our
+ * names to the client's, and may be NULL. */
+void lks_reword_error(const json_t *origins, lks_error *err);

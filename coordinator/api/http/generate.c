@@ -173,7 +173,7 @@ static void compile(lks_exchange *x)
         lks_requests_compile(g->completion->requests.items, g->completion->requests.count,
                              runtime->model, &runtime->capacity, &g->refusal);
     if (g->refusal.status != LKS_OK)
-        lks_translation_reword(g, &g->refusal);
+        lks_reword_error(g->origins, &g->refusal);
 }
 
 static void submit_if_compiled(lks_exchange *x)

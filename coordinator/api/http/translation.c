@@ -91,28 +91,10 @@ static lks_status make_chat(const lks_translator *api, lks_translation *t, lks_e
     return LKS_OK;
 }
 
-/* A message starts with the place that it is about. */
-static void reword_from(const json_t *origins, lks_error *err)
-{
-    const lks_error said = *err;
-    const size_t length = strcspn(said.message, " .:");
-    const char *place = json_string_value(json_object_getn(origins, said.message, length));
-    const char *field = json_string_value(json_object_get(origins, said.field));
-
-    if (place)
-        lks_error_set(err, said.status, "%s%s", place, said.message + length);
-    lks_error_blame(err, field ? field : said.field);
-}
-
-void lks_translation_reword(const lks_generation *g, lks_error *err)
-{
-    reword_from(g->origins, err);
-}
-
 static lks_status reword(const lks_translation *t, lks_error *err)
 {
-    reword_from(t->message_origins, err);
-    lks_translation_reword(t->generation, err);
+    lks_reword_error(t->message_origins, err);
+    lks_reword_error(t->generation->origins, err);
     return err->status;
 }
 

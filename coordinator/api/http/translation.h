@@ -41,9 +41,6 @@ lks_status lks_translate(const lks_translator *api, lks_exchange *exchange, json
 lks_status lks_translate_count(const lks_translator *api, lks_exchange *exchange, json_t *body,
                                size_t *n_tokens, lks_error *err);
 
-/* Puts an error about the chat in the terms of the client's body, if that was translated. */
-void lks_translation_reword(const lks_generation *generation, lks_error *err);
-
 /* Each adds to the message being gathered, after starting one if that has another role. Texts are
  * joined by newlines. `role` is static. System text that follows any other message becomes a
  * developer's, which is moved to the front for a template that needs it there. */
