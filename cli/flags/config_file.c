@@ -54,8 +54,13 @@ static lks_status add_values(config_file *file, lks_setting setting, const yaml_
         return add_value(file, setting, node, err);
     if (count > MAX_ENTRIES)
         return lks_fail(err, LKS_EFULL, "the limit is %d items", MAX_ENTRIES);
-    for (ptrdiff_t i = 0; i < count; i++)
-        LKS_TRY(add_value(file, setting, yaml_document_get_node(&file->document, items[i]), err));
+    for (ptrdiff_t i = 0; i < count; i++) {
+        const yaml_node_t *item = yaml_document_get_node(&file->document, items[i]);
+
+        if (lks_yaml_is_null(item)) /* or the word "null" would be an API key */
+            return lks_fail(err, LKS_EINVAL, "item %td is empty", i + 1);
+        LKS_TRY(add_value(file, setting, item, err));
+    }
     return LKS_OK;
 }
 

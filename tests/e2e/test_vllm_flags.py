@@ -212,6 +212,7 @@ BAD_CONFIGS = {
     "a slip": ("api-kye: k", ":1: api-kye: unknown option; did you mean api-key?"),
     "no key": ("api-key:", "api-key: the value is empty"),
     "no keys": ("api-key: []", "api-key: the value is empty"),
+    "a missing key": ("api-key: [k, null]", "api-key: item 2 is empty"),
     "a NUL": ('api-key: "a\\0b"', "it takes one plain value"),
     "a list for a number": ("max-num-seqs: [1, 2]", "it takes one plain value"),
     "a switch": ("enforce-eager: maybe", "neither true nor false"),
