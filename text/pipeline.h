@@ -19,7 +19,7 @@ struct lks_tokenizer {
     lks_token_list before, after; /* what the post-processor puts around a text */
     lks_vocab pieces;             /* BPE's and the added tokens */
     lks_decoder decoder;
-    int32_t bos, eos;
+    int32_t eos;
     json_t *settings;
     uint64_t identity;
 };

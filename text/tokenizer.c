@@ -153,11 +153,6 @@ int32_t lks_tokenizer_size(const lks_tokenizer *tokenizer)
     return (int32_t)tokenizer->pieces.pieces.count;
 }
 
-int32_t lks_tokenizer_bos(const lks_tokenizer *tokenizer)
-{
-    return tokenizer->bos;
-}
-
 int32_t lks_tokenizer_eos(const lks_tokenizer *tokenizer)
 {
     return tokenizer->eos;

@@ -31,7 +31,6 @@ void lks_tokenizer_destroy(lks_tokenizer *tokenizer);
 int32_t lks_tokenizer_size(const lks_tokenizer *tokenizer);
 
 /* -1 where the tokenizer names none. */
-int32_t lks_tokenizer_bos(const lks_tokenizer *tokenizer);
 int32_t lks_tokenizer_eos(const lks_tokenizer *tokenizer);
 
 /* How many tokens `add_special_tokens` puts on each side of a text. */

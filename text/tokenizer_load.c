@@ -109,7 +109,6 @@ static lks_status apply_settings(loading *l, const json_t *settings, lks_error *
         for (void *it = json_object_iter(list); it; it = json_object_iter_next(list, it))
             LKS_TRY(add_named_token(l, json_object_iter_value(it), err));
     }
-    l->tokenizer->bos = named_id(l, settings, "bos_token");
     l->tokenizer->eos = named_id(l, settings, "eos_token");
     return LKS_OK;
 }

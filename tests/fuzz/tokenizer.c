@@ -79,7 +79,7 @@ static void check_text(const lks_tokenizer *tokenizer, lks_text text, lks_text s
     lks_token_list ids = {0};
     lks_error err = {0};
 
-    assert(lks_tokenizer_bos(tokenizer) < size && lks_tokenizer_eos(tokenizer) < size);
+    assert(lks_tokenizer_eos(tokenizer) < size);
     if (fuzz_ok(lks_tokenizer_encode(tokenizer, alone, text.size, true, &ids, &err), &err)) {
         assert(fuzz_is_utf8(text));
         for (size_t i = 0; i < ids.count; i++)

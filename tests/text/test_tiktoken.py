@@ -84,7 +84,7 @@ def test_special_tokens_and_line_ends(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "phi3small"}))
     [reply] = drive("tokenizer", [{"text": "<|user|>a<|end|>", "skip_special": True}], tmp_path)
     assert (reply["ids"], reply["text"]) == ([100262, ord("a"), 100266], "a")
-    assert (reply["bos"], reply["eos"], reply["size"]) == (100257, 100257, 100352)
+    assert (reply["eos"], reply["size"]) == (100257, 100352)
 
 
 DAMAGE = {

@@ -375,22 +375,16 @@ def test_bos_is_not_doubled_for_a_rendered_template(load):
 
 
 SETTINGS = {
-    "none": ({}, None, None),
-    "strings": (
-        {"tokenizer_config": {"bos_token": "<s>", "eos_token": "<|end|>"}},
-        "<s>",
-        "<|end|>",
-    ),
-    "object": ({"tokenizer_config": {"eos_token": {"content": "</s>"}}}, None, "</s>"),
-    "class": ({"tokenizer_config": {"tokenizer_class": "LlamaTokenizerFast"}}, "<s>", "</s>"),
+    "none": ({}, None),
+    "strings": ({"tokenizer_config": {"bos_token": "<s>", "eos_token": "<|end|>"}}, "<|end|>"),
+    "object": ({"tokenizer_config": {"eos_token": {"content": "</s>"}}}, "</s>"),
+    "class": ({"tokenizer_config": {"tokenizer_class": "LlamaTokenizerFast"}}, "</s>"),
     "null beats the class": (
-        {"tokenizer_config": {"tokenizer_class": "LlamaTokenizer", "bos_token": None}},
+        {"tokenizer_config": {"tokenizer_class": "LlamaTokenizer", "eos_token": None}},
         None,
-        "</s>",
     ),
     "old map": (
         {"tokenizer_config": {"eos_token": "<s>"}, "special_tokens_map": {"eos_token": "</s>"}},
-        None,
         "</s>",
     ),
     "outdated map": (
@@ -398,20 +392,18 @@ SETTINGS = {
             "tokenizer_config": {"eos_token": "<s>", "added_tokens_decoder": {}},
             "special_tokens_map": {"eos_token": "</s>"},
         },
-        None,
         "<s>",
     ),
-    "31 digits": ({"tokenizer_config": {"model_max_length": 10**30}}, None, None),
+    "31 digits": ({"tokenizer_config": {"model_max_length": 10**30}}, None),
 }
 
 
-@pytest.mark.parametrize(("files", "bos", "eos"), SETTINGS.values(), ids=SETTINGS)
-def test_bos_and_eos(tmp_path, files, bos, eos):
+@pytest.mark.parametrize(("files", "eos"), SETTINGS.values(), ids=SETTINGS)
+def test_eos(tmp_path, files, eos):
     reference = llama3()
     write(tmp_path, reference, **files)
     [reply] = drive("tokenizer", [{}], tmp_path)
-    want = [reference.token_to_id(token) if token else -1 for token in [bos, eos]]
-    assert [reply["bos"], reply["eos"]] == want
+    assert reply["eos"] == (reference.token_to_id(eos) if eos else -1)
 
 
 def test_config_adds_and_changes_tokens(tmp_path):

@@ -64,7 +64,6 @@ static lks_status answer(void *tokenizer, const json_t *request, json_t *reply, 
                              &decoded);
         json_object_set_new(reply, "ids", list);
         json_object_set_new(reply, "text", driver_take_text(&decoded));
-        json_object_set_new(reply, "bos", json_integer(lks_tokenizer_bos(tokenizer)));
         json_object_set_new(reply, "eos", json_integer(lks_tokenizer_eos(tokenizer)));
         json_object_set_new(reply, "size", json_integer(lks_tokenizer_size(tokenizer)));
         stream_ids(tokenizer, &ids, request, reply);
