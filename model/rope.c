@@ -355,9 +355,11 @@ float lks_rope_frequency(const lks_rope *rope, int pair)
         return yarn_frequency(rope, pair, slowness);
     case LKS_ROPE_LONGROPE:
         return 1 / (rope->pair_factors[rope->is_long][pair] * slowness);
-    default:
+    case LKS_ROPE_DEFAULT:
+    case LKS_ROPE_LINEAR:
         return 1 / slowness / (float)rope->factor;
     }
+    abort();
 }
 
 void lks_rope_table(const lks_rope *rope, int positions, float *table)

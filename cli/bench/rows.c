@@ -134,10 +134,10 @@ bool lks_row_fits_drafts(const lks_runtime *rt, lks_bench_row row)
     return lks_row_fits(rt, row, &ignored);
 }
 
-/* A sample ends with each step that picks tokens. A long prefill's has several steps. */
+/* A sample ends with each step that yields tokens. A long prefill's has several steps. */
 typedef struct {
     lks_row_timing *timing;
-    size_t picks; /* that a sample must have */
+    size_t tokens; /* that a sample must have */
     int skipped, wanted, seen;
     bool uneven;
     double last, gaps[MAX_SAMPLES];
@@ -176,7 +176,7 @@ static void observe(void *context, const Lks__Wire__StepDone *done)
     }
     if (done->n_tokens == 0)
         return;
-    watch->uneven |= timed && done->n_tokens != watch->picks;
+    watch->uneven |= timed && done->n_tokens != watch->tokens;
     if (timed)
         watch->gaps[timing->samples++] = now - watch->last;
     watch->last = now;
@@ -247,7 +247,7 @@ static lks_status time_decode(lks_runtime *rt, lks_bench_row row, bool drafting,
     LKS_TRY(run_prompts(rt, first_text, row.sequences, prompt, 1, NULL, err));
 
     /* Step j attends to prompt + j tokens, and to any drafts that were accepted. */
-    watch->picks = (size_t)row.sequences * (size_t)(1 + drafts);
+    watch->tokens = (size_t)row.sequences * (size_t)(1 + drafts);
     watch->skipped = row.tokens - reach - prompt;
     watch->wanted = 2 * reach + 1;
     start_watch(rt, watch, profile);
@@ -267,7 +267,7 @@ static lks_status time_prefill(lks_runtime *rt, lks_bench_row row, bool profile,
     config.prefix_caching = false;
     config.speculation = (lks_speculation){0};
     LKS_TRY(lks_runtime_reset(rt, &config, err));
-    watch->picks = 1;
+    watch->tokens = 1;
     watch->skipped = 1;
     watch->wanted = LKS_MIN(LKS_MAX(budget / row.tokens, 3), MAX_SAMPLES / 2) | 1;
     start_watch(rt, watch, profile);
