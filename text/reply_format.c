@@ -47,6 +47,7 @@ static const lks_reasoning_format mistral_think = {
 
 static const lks_reasoning_format gemma_thought = {
     RULES(RULE(LKS_AT_OPENING, " <|channel>thought\n", LKS_IN_REASONING),
+          RULE(LKS_AT_OPENING, " <|channel>", LKS_IN_REASONING), /* under a budget of 0 */
           RULE(LKS_IN_REASONING | LKS_AFTER_CALL, " <channel|>", LKS_AT_ANSWER)),
     .open = "<|channel>thought",
     .close = "<channel|>",
@@ -109,6 +110,8 @@ static const lks_call_format llama = {
     .between = "; {\"name\": \"",
     .end = "",
 };
+
+const lks_call_format *const lks_plain_call_format = &llama;
 
 /* Mistral's tokenizers changed the form at version 11. Both are read, and one is written. */
 static const lks_reply_rule mistral_rules[] = {

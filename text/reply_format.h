@@ -63,6 +63,9 @@ typedef struct {
     bool short_ids; /* the template wants nine letters or digits */
 } lks_call_format;
 
+/* Bare JSON, which a grammar can make any model write. */
+extern const lks_call_format *const lks_plain_call_format;
+
 /* A model's formats. The pointers are to static data, or NULL where it has none. */
 typedef struct {
     const lks_reasoning_format *reasoning;

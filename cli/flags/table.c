@@ -340,15 +340,19 @@ static const lks_flag table[] = {
      0, NONE, GENERATE | CHAT | SERVE, "Model",
      "variables for the chat template, which a request's chat_template_kwargs override"},
     {"tool-call-parser", NULL, "NAME", lks_set_text, AT(options.tool_call_parser), 0,
-     RULE("by the chat template"), GENERATE | SERVE, "Model",
+     RULE("by the chat template"), MODELS, "Model",
      "the format of the model's tool calls: hermes, qwen3_xml, llama3_json, mistral, gemma4, "
      "openai or none"},
     {"reasoning-parser", NULL, "NAME", lks_set_text, AT(options.reasoning_parser), 0,
-     RULE("by the chat template"), GENERATE | CHAT | SERVE, "Model",
+     RULE("by the chat template"), MODELS, "Model",
      "the format of its reasoning: qwen3, deepseek_r1, mistral, gemma4, openai_gptoss, or none to "
      "leave it in the content"},
+    {"tool-strict-level", NULL, "auto|function|parameter", lks_set_choice,
+     AT(options.tool_strict_level), 0, DEFAULT("auto"), MODELS, "Model",
+     "what a grammar holds of every tool call: only what its request asks, its name and syntax, "
+     "or its schema too"},
     {"exclude-tools-when-tool-choice-none", NULL, NULL, lks_set_switch,
-     AT(options.hide_unusable_tools), 0, NONE, GENERATE | SERVE, "Model",
+     AT(options.hide_unusable_tools), 0, NONE, MODELS, "Model",
      "keep a request's tools out of its prompt if it may call none"},
     {"logprobs-mode", NULL, "raw_logprobs|processed_logprobs", set_processed,
      AT(options.processed_logprobs), 0, DEFAULT("raw_logprobs"), GENERATE | SERVE, "Model",

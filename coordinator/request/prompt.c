@@ -1,5 +1,6 @@
 /* The part of request.h that makes a request's prompt, from text, token ids or messages. */
 #include "coordinator/request/messages.h"
+#include "coordinator/request/reply/constrain.h"
 #include "coordinator/request/request.h"
 #include "text/files.h"
 
@@ -19,6 +20,7 @@ static lks_status refuse_chat_fields(const lks_request *request, lks_error *err)
                         : lks_tools_force_call(&request->tools) ? "tool_choice"
                         : request->reasoning_effort             ? "reasoning_effort"
                         : !request->include_reasoning           ? "include_reasoning"
+                        : request->thinking_token_budget >= 0   ? "thinking_token_budget"
                                                                 : NULL;
 
     return field ? lks_fail_field(err, field, LKS_EUNSUPPORTED,
@@ -77,12 +79,9 @@ static lks_status prepare_reply(lks_request *request, const lks_model_files *mod
     request->is_chat = true;
     request->reply = (lks_reply_options){.reasoning = model->reply_format.reasoning,
                                          .one_call = !request->parallel_tool_calls,
-                                         .hide_reasoning = !request->include_reasoning};
-    LKS_TRY(lks_tools_prepare_reply(&request->tools, model, &request->reply, err));
-    if (request->reply.calls_constrained)
-        return lks_fail_field(err, "tools", LKS_EUNSUPPORTED,
-                              "forced and strict calls are not supported");
-    return LKS_OK;
+                                         .hide_reasoning = !request->include_reasoning,
+                                         .content_constrained = request->constraint.source != NULL};
+    return lks_tools_prepare_reply(&request->tools, model, &request->reply, err);
 }
 
 static lks_reply_place reply_start(const lks_model_files *model, const lks_chat_request *chat,
@@ -136,7 +135,7 @@ lks_status lks_request_set_messages(lks_request *request, const lks_model_files 
     json_decref(variables);
     if (rc == LKS_EFULL) /* A limit of the template, which no second try would get past. */
         rc = err->status = LKS_EINVAL;
-    return rc;
+    return rc == LKS_OK ? lks_reply_constrain(request, err) : rc;
 }
 
 lks_status lks_request_set_input(lks_request *request, const lks_model_files *model,

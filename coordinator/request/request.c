@@ -15,6 +15,7 @@ typedef enum {
     CHOICES,
     ALTERNATIVES,
     TRUNCATION,
+    BUDGET,
     SIDE,
     NUMBER,
     BOOLEAN,
@@ -89,6 +90,7 @@ static const field fields[] = {
      offsetof(lks_request, tools)},
     OWN(parallel_tool_calls, BOOLEAN, NULL, "allow several calls in a reply (default)"),
     OWN(reasoning_effort, EFFORT, "LEVEL", "for the chat template: none, low, medium, high..."),
+    OWN(thinking_token_budget, BUDGET, "N", "most tokens of reasoning; -1 sets no limit"),
     OWN(include_reasoning, BOOLEAN, NULL, "show the model's reasoning (default)"),
     SAMPLING(logprobs, ALTERNATIVES, "N", "report the N best tokens at each step"),
     SAMPLING(prompt_logprobs, ALTERNATIVES, "N", "score the prompt, with the N best tokens"),
@@ -205,8 +207,8 @@ static lks_status read_salt(lks_salt *salt, const json_t *value, lks_error *err)
 static lks_status read_count(const field *f, const json_t *value, int32_t *out, lks_error *err)
 {
     const int least = f->kind == SAMPLER_COUNT ? (int)lks_sampler_find(f->flag.name)->low
-                      : f->kind == TRUNCATION  ? -1
-                                               : 0;
+                      : f->kind == TRUNCATION || f->kind == BUDGET ? -1
+                                                                   : 0;
     int64_t count;
     char wanted[64];
 
@@ -218,7 +220,7 @@ static lks_status read_count(const field *f, const json_t *value, int32_t *out, 
         snprintf(wanted, sizeof wanted, "an integer from 1 to %d", LKS_MAX_CHOICES);
     else if (f->kind == ALTERNATIVES)
         snprintf(wanted, sizeof wanted, "an integer from 0 to %d", LKS_MAX_TOP_LOGPROBS);
-    else if (f->kind == SAMPLER_COUNT)
+    else if (f->kind == SAMPLER_COUNT || f->kind == BUDGET)
         snprintf(wanted, sizeof wanted, "an integer from %d to 2^31 - 1", least);
     else
         snprintf(wanted, sizeof wanted, "an integer from %s",
@@ -249,6 +251,7 @@ static lks_status read_field(lks_request *request, const field *f, json_t *value
     case CHOICES:
     case ALTERNATIVES:
     case TRUNCATION:
+    case BUDGET:
         return read_count(f, value, at, err);
     case SIDE:
         return read_side(name, value, at, err);
@@ -333,6 +336,7 @@ void lks_request_init(lks_request *request, const lks_model_files *model)
                              .add_generation_prompt = true,
                              .parallel_tool_calls = true,
                              .include_reasoning = true,
+                             .thinking_token_budget = -1,
                              .tokenizer = model->tokenizer};
     request->constraint.schema_defaults = model->schema_defaults;
     request->sampling.max_tokens = request->sampling.min_tokens = -1;

@@ -58,7 +58,8 @@ typedef struct {
     json_t *chat_template_kwargs;
     lks_tools tools;
     bool parallel_tool_calls, include_reasoning;
-    const char *reasoning_effort; /* static; or NULL */
+    const char *reasoning_effort;  /* static; or NULL */
+    int32_t thinking_token_budget; /* -1: none */
 
     /* Set with the messages. */
     bool is_chat;

@@ -112,7 +112,8 @@ static lks_status check_model(const lks_model_files *model, lks_error *err)
     if (!lks_chat_has_field(lks_model_files_chat(model, true), "tools"))
         return lks_fail(err, LKS_EUNSUPPORTED,
                         "tools cannot be used: the chat template would not show them to the model. "
-                        "Use a model that calls tools, or another --chat-template");
+                        "Use a model that calls tools or another --chat-template, or force a "
+                        "call with tool_choice");
     if (!model->reply_format.calls)
         return lks_fail(err, LKS_EUNSUPPORTED,
                         "tools cannot be used: the format of this model's calls is not known. Name "
@@ -143,6 +144,7 @@ static bool add_functions(const lks_tools *tools, bool all_strict, json_t *funct
 lks_status lks_tools_prepare_reply(const lks_tools *tools, const lks_model_files *model,
                                    lks_reply_options *reply, lks_error *err)
 {
+    const lks_reply_format *format = &model->reply_format;
     const bool forced = lks_tools_force_call(tools);
 
     if (forced && !tools->list)
@@ -150,9 +152,10 @@ lks_status lks_tools_prepare_reply(const lks_tools *tools, const lks_model_files
                               "tool_choice asks for a call, but there are no tools");
     if (!tools->list || tools->choice == LKS_CHOICE_NONE)
         return LKS_OK;
-    LKS_TRY_FIELD(err, "tools", check_model(model, err));
-    reply->calls = model->reply_format.calls;
-    reply->one_call |= model->reply_format.one_call || tools->choice == LKS_CHOICE_NAMED;
+    if (!forced)
+        LKS_TRY_FIELD(err, "tools", check_model(model, err));
+    reply->calls = format->calls ? format->calls : lks_plain_call_format;
+    reply->one_call |= format->one_call || !format->calls || tools->choice == LKS_CHOICE_NAMED;
     reply->functions = json_object();
     reply->calls_constrained =
         add_functions(tools, forced || model->tool_strict_level == LKS_STRICT_PARAMETER,

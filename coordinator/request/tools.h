@@ -31,8 +31,8 @@ static inline bool lks_tools_force_call(const lks_tools *tools)
     return tools->choice == LKS_CHOICE_REQUIRED || tools->choice == LKS_CHOICE_NAMED;
 }
 
-/* Fills in the part of *reply that is about calls, whose functions the caller then owns. Fails if
- * the model could not see the tools, or its calls could not be read. */
+/* Fills in the part of *reply that is about calls, whose functions the caller then owns. Unless
+ * a call is forced, fails if the model could not see the tools or its calls could not be read. */
 lks_status lks_tools_prepare_reply(const lks_tools *tools, const lks_model_files *model,
                                    lks_reply_options *reply, lks_error *err);
 

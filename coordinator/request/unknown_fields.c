@@ -63,7 +63,6 @@ static const struct {
     {"function_call", "\"auto\""},
     {"function_call", "\"none\""},
     {"functions", "[]"},
-    {"thinking_token_budget", "-1"},
     {"web_search_options", "null"},
 
     /* Other inputs. */

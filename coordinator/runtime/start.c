@@ -234,6 +234,9 @@ void lks_runtime_log(const lks_runtime *rt)
              1e-9 * (double)weight_bytes, 1e-9 * (double)page_bytes * c->n_pages,
              lks_whole_pages(c, c->n_pages) * c->page_size, c->max_model_len);
     lks_generation_log(&rt->model->config);
+    if (rt->model->reply_format.calls || rt->model->reply_format.reasoning)
+        lks_info("tool call parser %s, reasoning parser %s", rt->model->reply_format.calls_name,
+                 rt->model->reply_format.reasoning_name);
     if (c->speculation.tokens)
         lks_info("%s drafts %s%d token%s a round, accepted by %s",
                  c->speculation.model ? rt->model->draft.config.architecture : "n-gram lookup",

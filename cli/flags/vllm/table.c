@@ -231,7 +231,6 @@ const lks_idle_flag lks_vllm_idle_flags[] = {
     {"collect-detailed-traces", LIST},
     {"kv-cache-metrics-sample", VALUE},
     {"fingerprint-value", VALUE},
-    {"tool-strict-level", VALUE},
     {"anthropic-disabled-thinking-effort", VALUE},
     {0},
 };

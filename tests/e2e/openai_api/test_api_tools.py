@@ -191,3 +191,47 @@ def test_tools_get_the_template_that_is_kept_for_them(lockstep, tmp_path):
     called, plain = lockstep.generate(folder, [ask(), ask("abc", tools=[], max_tokens=1)])
     assert calls_of(called) == [WEATHER]
     assert plain["prompt_token_ids"] == list(b"abc")
+
+
+STRICT = [tool("get_weather", {"city": {"type": "string"}}, strict=True), tool("get_time", {})]
+
+
+def test_a_grammar_leaves_a_good_call_as_it_was_and_streams_it(server):
+    free, _ = reply(server, ask("Oslo, and when?"))
+    for fields in {"tools": STRICT}, {"tool_choice": "required"}:
+        held, finish = reply(server, ask("Oslo, and when?", **fields))
+        assert (calls_of(held), finish) == (calls_of(free), "tool_calls")
+        assert re.fullmatch(THOUGHT, held["reasoning"])
+    events = server.post(CHAT, ask(tools=STRICT, stream=True)).events()
+    first, *rest = [c for e in events for c in e["choices"][0]["delta"].get("tool_calls", [])]
+    assert list(first) == ["index", "id", "type", "function"] and len(rest) > 1
+    assert all(list(piece) == ["index", "function"] for piece in rest)
+    assert "".join(piece["function"]["arguments"] for piece in [first, *rest]) == WEATHER[1]
+
+
+def test_a_named_call_is_made_even_if_the_model_would_not(server):
+    named = {"type": "function", "function": {"name": "get_time"}}
+    message, finish = reply(server, ask(tool_choice=named))
+    assert ([name for name, _ in calls_of(message)], finish) == (["get_time"], "stop")
+
+
+def test_a_forced_call_that_is_cut_says_so(server):
+    for cut in {"max_tokens": 11}, {"stop": "Oslo"}:
+        message, finish = reply(server, ask(tool_choice="required", **cut))
+        assert (calls_of(message), finish) == ([("get_weather", '{"city": "')], "length")
+
+
+def test_a_budget_forces_the_end_of_the_reasoning(server):
+    message, _ = reply(server, ask(thinking_token_budget=1))
+    assert (message["reasoning"], calls_of(message)) == ("Let me", [WEATHER])
+    assert reply(server, ask(thinking_token_budget=3)) == reply(server, ask())
+
+
+def test_a_model_without_tools_can_only_be_forced(lockstep, model):
+    flag = [tool("set", {"on": {"type": "boolean"}})]
+    flag[0]["function"]["parameters"]["additionalProperties"] = False
+    requests = [ask(tools=flag), ask(tools=flag, tool_choice="required", max_tokens=200)]
+    refused, forced = lockstep.generate(model, requests, status=None)
+    assert "the chat template would not show them to the model" in refused["error"]
+    ((name, arguments),) = calls_of(forced)
+    assert name == "set" and json.loads(arguments) in ({"on": True}, {"on": False})
