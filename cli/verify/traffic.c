@@ -175,7 +175,7 @@ static lks_status submit_bystander(lks_trial *t, int i, lks_error *err)
     return submit_other(t, other_request(t, i, 1 + i % LKS_CROWD_PROMPT, max_tokens), err);
 }
 
-static lks_status in_crowd(lks_trial *t, lks_error *err)
+lks_status lks_traffic_in_crowd(lks_trial *t, lks_error *err)
 {
     LKS_TRY(begin(t, uncached(t), err));
     for (int i = 0; i < LKS_CROWD; i++) {
@@ -410,7 +410,7 @@ static lks_status displaced(lks_trial *t, lks_error *err)
 }
 
 /* Once some probes decode, while others are still being prefilled. */
-static lks_status recovered(lks_trial *t, lks_error *err)
+lks_status lks_traffic_recovered(lks_trial *t, lks_error *err)
 {
     lks_engine_config config = t->runtime->capacity;
     bool stepped;
@@ -435,7 +435,7 @@ static lks_status recovered(lks_trial *t, lks_error *err)
 
 const lks_traffic lks_traffics[] = {
     {"batched", lks_traffic_batched, false},
-    {"in a crowd", in_crowd, false},
+    {"in a crowd", lks_traffic_in_crowd, false},
     {"arrival order", in_reverse, false},
     {"chunked prefill", in_large_chunks, false},
     {"small chunks", in_small_chunks, true},
@@ -445,7 +445,7 @@ const lks_traffic lks_traffics[] = {
     {"among rollouts", among_rollouts, true},
     {"preemption", lks_traffic_preempted, false},
     {"fair shares", displaced, true},
-    {"recovery", recovered, true},
+    {"recovery", lks_traffic_recovered, true},
     {NULL, NULL, false},
 };
 

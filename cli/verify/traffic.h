@@ -46,7 +46,8 @@ lks_trial_function lks_traffic_alone;
 /* All probes at once. It takes as many steps as a probe has output tokens. */
 lks_trial_function lks_traffic_batched;
 
-lks_trial_function lks_traffic_chunks_and_hits, lks_traffic_preempted;
+lks_trial_function lks_traffic_in_crowd, lks_traffic_chunks_and_hits, lks_traffic_preempted,
+    lks_traffic_recovered;
 
 /* The conditions of plain decoding. The last has no name. */
 extern const lks_traffic lks_traffics[];

@@ -1,11 +1,12 @@
 /* `lockstep verify`: runs the probes under each condition of the promise, and compares the bits.
- * The first group of workers gives the baseline and takes all of traffic.c and speculation.c. Every
- * other condition is a change to the workers, and needs a new group. */
+ * The first group of workers gives the baseline and takes all of traffic.c, masks.c and
+ * speculation.c. Every other condition is a change to the workers, and needs a new group. */
 #include <inttypes.h>
 #include <stdio.h>
 
 #include "base/log.h"
 #include "cli/commands.h"
+#include "cli/verify/masks.h"
 #include "cli/verify/speculation.h"
 #include "coordinator/runtime/limits.h"
 
@@ -22,7 +23,9 @@ typedef struct {
     lks_probes probes;
     lks_answers answers;  /* the baseline's */
     lks_answers rejected; /* the baseline of --accept rejection */
-    lks_rank_info rank;   /* its rank 0 */
+    lks_probes constrained;
+    lks_answers masked; /* their baseline */
+    lks_rank_info rank; /* its rank 0 */
     uint64_t graph_steps;
     unsigned sizes; /* bit n: n ranks are still to be tried */
 
@@ -55,7 +58,7 @@ static void judge(verifier *v, const char *condition, const lks_trial *trial)
 {
     lks_buf difference = {0};
 
-    if (!lks_answers_equal(&v->probes, trial->baseline, &trial->answers, &difference)) {
+    if (!lks_answers_equal(trial->probes, trial->baseline, &trial->answers, &difference)) {
         print_row(condition, "DIFFERENT", trial->evidence.data);
         print_row("", "", difference.data);
         if (v->n_different++ == 0)
@@ -131,6 +134,8 @@ static lks_status run_condition(verifier *v, lks_runtime *rt, const lks_traffic 
     lks_trial trial = new_trial(v, rt);
 
     trial.baseline = baseline;
+    if (baseline == &v->masked)
+        trial.probes = &v->constrained;
 
     const lks_status rc = traffic->run(&trial, err);
 
@@ -169,6 +174,46 @@ static lks_status run_rejection(verifier *v, lks_runtime *rt, lks_error *err)
     return rc == LKS_OK ? run_conditions(v, rt, conditions, &v->rejected, err) : rc;
 }
 
+static lks_status run_masks(verifier *v, lks_runtime *rt, lks_error *err)
+{
+    static const lks_traffic conditions[] = {
+        {"masks, alone", lks_traffic_alone, true},
+        {"masks, in a crowd", lks_traffic_in_crowd, true},
+        {"masks, resumed", lks_traffic_preempted, false},
+        {"masks, recovered", lks_traffic_recovered, true},
+        {NULL, NULL, false},
+    };
+    static const lks_traffic drafts = {"masks, with drafts", lks_match_briefly, false};
+
+    LKS_TRY(lks_probes_constrain(&v->constrained, &v->model, &rt->capacity, err));
+
+    lks_trial trial = new_trial(v, rt);
+
+    trial.probes = &v->constrained;
+
+    const lks_status rc = lks_masks_baseline(&trial, err);
+
+    if (rc == LKS_OK) {
+        print_row("masks", trial.occurred ? "baseline" : "DID NOT OCCUR", trial.evidence.data);
+        v->n_missed += !trial.occurred;
+        v->masked = trial.answers;
+        trial.answers = (lks_answers){0};
+    }
+    lks_trial_free(&trial);
+    LKS_TRY(rc);
+    LKS_TRY(run_conditions(v, rt, conditions, &v->masked, err));
+    return speculates(v) ? run_condition(v, rt, &drafts, &v->masked, err) : LKS_OK;
+}
+
+/* The constrained probes on workers that differ by `name`. */
+static lks_status mask_again(verifier *v, lks_runtime *rt, const char *name, lks_error *err)
+{
+    char label[48];
+
+    snprintf(label, sizeof label, "masks, %s", name);
+    return run_condition(v, rt, &(lks_traffic){label, lks_traffic_batched, false}, &v->masked, err);
+}
+
 static lks_status run_traffic(verifier *v, lks_runtime *rt, lks_error *err)
 {
     static const lks_traffic draft_model = {"draft model", lks_match_draft_model, false};
@@ -180,6 +225,7 @@ static lks_status run_traffic(verifier *v, lks_runtime *rt, lks_error *err)
     };
 
     LKS_TRY(run_conditions(v, rt, lks_traffics, &v->answers, err));
+    LKS_TRY(run_masks(v, rt, err));
     if (!speculates(v))
         return LKS_OK;
     if (rt->capacity.speculation.model)
@@ -351,6 +397,8 @@ static lks_status run_changes(verifier *v, lks_options options, const change *ch
         judge(v, changes[i].name, &trial);
     }
     lks_trial_free(&trial);
+    if (rc == LKS_OK && rt->n_ranks != v->options.tensor_parallel_size)
+        rc = mask_again(v, rt, changes->name, err);
     if (rc == LKS_OK && changes->speculate && speculates(v))
         rc = changes->speculate(v, rt, changes->name, err);
     stop_group(v, rt);
@@ -454,6 +502,7 @@ static lks_status prepare(verifier *v, const lks_verify_options *verify, lks_err
         return lks_fail(err, LKS_EINVAL, "verify needs a context of %d tokens, not %d",
                         LKS_MAX(LKS_MIN_PROBE_CONTEXT, 2 * limits.page_size), limits.max_model_len);
     lks_probes_init(&v->probes, v->model.vocab, limits.max_model_len, v->quick, speculates(v));
+    lks_probes_init(&v->constrained, v->model.vocab, limits.max_model_len, v->quick, speculates(v));
     options->max_model_len = v->probes.context;
     options->max_num_batched_tokens =
         LKS_MAX(options->max_num_batched_tokens, v->quick ? QUICK_STEP_TOKENS : FULL_STEP_TOKENS);
@@ -487,6 +536,8 @@ lks_status lks_verify(const lks_options *options, const lks_verify_options *veri
     lks_buf_free(&v.first_difference);
     lks_answers_free(&v.answers);
     lks_answers_free(&v.rejected);
+    lks_answers_free(&v.masked);
+    lks_probes_free(&v.constrained);
     lks_probes_free(&v.probes);
     lks_model_files_close(&v.model);
     return rc;

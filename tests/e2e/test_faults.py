@@ -34,6 +34,8 @@ PLAIN = [
     {"prompt": prompt(4 + 9 * i), "max_tokens": 20, "ignore_eos": True, "seed": i, "logprobs": 1}
     for i in range(3)
 ]
+ENDLESS_GRAMMAR = {"regex": "([a-z]{1,5}[0-9] )+"}
+PLAIN[2]["structured_outputs"] = ENDLESS_GRAMMAR
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +111,7 @@ def job():
 
 
 def random_requests(chance):
-    """With shared prefixes, forks and scored prompts, which a replay must each get right."""
+    """With shared prefixes, forks, scored prompts and masks, which a replay must all get right."""
     stems = [[chance.randrange(250) for _ in range(48)] for _ in range(5)]
     return [
         {
@@ -125,6 +127,7 @@ def random_requests(chance):
             "ignore_eos": True,
             "return_token_ids": True,
             "stream": True,
+            "structured_outputs": ENDLESS_GRAMMAR if seed % 5 == 0 else None,
         }
         for seed in range(STREAMS)
     ]

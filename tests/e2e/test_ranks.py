@@ -12,6 +12,7 @@ REQUESTS = [
     {"prompt": list(range(5, 26)), "n": 3, "max_tokens": 9, "top_k": 40, "logprobs": 3},
     {"prompt": [1], "max_tokens": 5, "temperature": 0, "logit_bias": {"17": 4.5}},
     {"prompt": [9, 9, 9], "max_tokens": 7, "top_p": 0.8, "repetition_penalty": 1.3},
+    {"prompt": [4, 2], "n": 2, "max_tokens": 6, "structured_outputs": {"regex": "([a-f]+,)+"}},
 ]
 REQUESTS = [{"seed": i, "ignore_eos": True, **request} for i, request in enumerate(REQUESTS)]
 LIMITS = ["--max-num-seqs", 12, "--max-num-batched-tokens", 320, "--max-model-len", 512]
@@ -42,7 +43,7 @@ def simulated_gpu(lockstep):
 def test_ranks_give_the_bits_of_one(lockstep, checkpoint, variant, tp, flags):
     model = checkpoint(variant)
     one = lockstep.generate(model, REQUESTS, *LIMITS, *flags)
-    assert len({tuple(result["token_ids"]) for result in one}) == 6
+    assert len({tuple(result["token_ids"]) for result in one}) == 8
     assert lockstep.generate(model, REQUESTS, *LIMITS, *flags, "--tp", tp) == one
 
 

@@ -8,6 +8,7 @@ import pytest
 
 CONDITIONS = ["batched", "in a crowd", "arrival order", "chunked prefill", "prefill for decode"]
 CONDITIONS += ["shared prefixes", "preemption", "restart", "page size", "portable kernels"]
+CONDITIONS += ["masks, resumed"]
 
 
 def table(done):
@@ -44,15 +45,15 @@ def variant(lockstep, name):
 def test_every_condition_gives_the_same_bits(lockstep, checkpoint, name, flags, sizes):
     done = lockstep.run("verify", checkpoint(name), "--tp", ",".join(map(str, sizes)), *flags)
     rows = table(done)
-    assert rows.pop("1 rank") == "baseline"
+    assert rows.pop("1 rank") == rows.pop("masks") == "baseline"
     if "--quick" in flags and "--ngram" not in flags:
-        assert int(re.search(r"in (\d+) steps$", done.stdout)[1]) <= 100
+        assert int(re.search(r"in (\d+) steps$", done.stdout)[1]) <= 130
     else:
         assert rows.pop("rejection") == "baseline"
         speculation = by_size(sizes, "n-grams, ", "rejection, ")
         assert rows.keys() >= {"n-grams", "rejection, alone", *speculation}
     assert set(rows.values()) == {"same"}
-    assert rows.keys() >= {*CONDITIONS, *by_size(sizes, "")}
+    assert rows.keys() >= {*CONDITIONS, *by_size(sizes, "", "masks, ")}
     assert ("graphs or eager" if lockstep.device == "cuda" else "threads") in rows
     assert ("on prompts of up to 64" in done.stdout) == (
         lockstep.device == "cpu" and 64 not in flags

@@ -47,7 +47,6 @@ ON_BOTH_ROUTES = {
     "number for a model": ({"model": 4}, "must be a string"),
     "tools": ({"tools": [TOOL]}, "chat"),
     "forced tool": ({"tool_choice": "required"}, "tool_choice"),
-    "JSON mode": ({"response_format": {"type": "json_object"}}, "not supported"),
     "guided decoding": ({"guided_regex": "a+"}, "not supported"),
     "best_of": ({"best_of": 2}, "not supported"),
     "suffix": ({"suffix": "end"}, "not supported"),
