@@ -111,6 +111,7 @@ static bool describe(const lks_engine *engine, const lks_sequence *seq, lks_sequ
                                 .tokens = seq->tokens,
                                 .prompt_length = seq->prompt_length,
                                 .length = seq->length,
+                                .mask_seconds = seq->mask_seconds,
                                 .computed = seq->computed,
                                 .left = left,
                                 .lookahead = lks_sequence_reach(seq, end, drafts) - end,

@@ -175,6 +175,7 @@ typedef struct {
     const lks_sampling *sampling;
     const int32_t *tokens; /* [length], all confirmed */
     int32_t prompt_length, length;
+    double mask_seconds; /* that one of its masks takes to work out: a moving average */
 
     /* These count the steps in flight, and take every draft in them as rejected. */
     int32_t computed;

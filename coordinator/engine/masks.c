@@ -1,4 +1,5 @@
 /* The masks of the oldest step in flight: the only one whose sequences' tokens are all known. */
+#include "base/clock.h"
 #include "coordinator/engine/state.h"
 
 void lks_flight_list_masked(lks_flight *flight, const lks_plan *plan, int32_t vocab,
@@ -32,21 +33,28 @@ size_t lks_engine_count_masks(const lks_engine *engine)
     return engine->load.in_flight > 0 ? oldest_masked(engine)->count : 0;
 }
 
+static void apply_constraint(lks_sequence *seq, uint32_t *mask)
+{
+    const lks_constraint *constraint = seq->sampling->constraint;
+    const double start = lks_now();
+
+    constraint->narrow(constraint, &seq->constraint_state, seq->tokens + seq->prompt_length,
+                       seq->length - seq->prompt_length, mask);
+    seq->mask_seconds += (lks_now() - start - seq->mask_seconds) / 8;
+}
+
 void lks_engine_fill_mask(lks_engine *engine, size_t index, uint32_t *mask)
 {
     const int32_t vocab = engine->config.vocab;
     const size_t words = lks_mask_words(vocab);
     lks_flight_run *run = oldest_masked(engine)->items[index];
-    lks_sequence *seq = run->seq;
-    const lks_constraint *constraint = seq->sampling->constraint;
 
     if (run->given_mask)
         memcpy(mask, run->given_mask, words * sizeof *mask);
     else
         memset(mask, 0xff, words * sizeof *mask);
     mask[words - 1] &= UINT32_MAX >> (32 * words - (size_t)vocab);
-    if (constraint && !lks_flight_run_skipped(run))
-        constraint->narrow(constraint, &seq->constraint_state, seq->tokens + seq->prompt_length,
-                           seq->length - seq->prompt_length, mask);
+    if (run->seq->sampling->constraint && !lks_flight_run_skipped(run))
+        apply_constraint(run->seq, mask);
     run->allows_nothing = lks_mask_is_empty(mask, words);
 }

@@ -45,6 +45,7 @@ typedef struct {
     int32_t in_flight; /* its runs in those steps */
     lks_sampling *sampling;
     void *constraint_state; /* see lks_constraint.narrow */
+    double mask_seconds;    /* see lks_sequence_info */
 } lks_sequence;
 
 /* Copies the tokens and the parameters, which lks_sampling_check has passed. Borrows `config`. */

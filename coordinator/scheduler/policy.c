@@ -23,6 +23,10 @@ enum {
     MAX_LEADERS_TRIED = 64,
 };
 
+/* A whole step waits for its masks. So the jobs whose masks are slow take turns, and together get
+ * about a budget of CPU time in each step. In seconds: */
+static const double slow_mask = 1e-3, slow_mask_budget = 32e-3;
+
 typedef struct {
     lks_policy *policy;
     const lks_engine_config *config;
@@ -32,6 +36,7 @@ typedef struct {
     int32_t most_held;            /* pages, by one job */
     int32_t sendable;             /* what is left of lks_max_sent_tokens */
     int64_t headroom;             /* of `pages`, those kept for growth */
+    double slow_masks;            /* see lks_policy; so far */
 } planner;
 
 /* How far a job may compute now, and what it claims for that and for the rest of its tokens. */
@@ -127,6 +132,18 @@ static bool any_ending(const planner *p)
     return false;
 }
 
+/* The first slow job always runs, so there is a step to wait for. */
+static bool waits_for_its_turn(planner *p, const lks_job *job, const lks_sequence_info *info)
+{
+    const uint64_t turns = 1 + (uint64_t)(p->policy->slow_masks / slow_mask_budget);
+    const bool first = p->slow_masks == 0;
+
+    if (info->mask_seconds < slow_mask || info->left != 1)
+        return false;
+    p->slow_masks += info->mask_seconds;
+    return !first && (p->step + job->id) % turns != 0;
+}
+
 static void claim_pages(planner *p)
 {
     const lks_jobs *ranked = &p->policy->shares.ranked;
@@ -146,7 +163,7 @@ static void claim_pages(planner *p)
             p->pages += preempt(p, ranked->items[ranked->count - 1]);
 
         /* Without its pages it sits this step out, and nobody may start in what it lacks. */
-        const bool runs = need <= p->pages;
+        const bool runs = need <= p->pages && !waits_for_its_turn(p, job, &info);
 
         job->left = runs ? e.length - info.computed : 0;
         job->claimed = runs ? need : 0;
@@ -485,6 +502,7 @@ lks_plan lks_policy_plan(lks_policy *policy)
     policy->passed_over.count = 0;
     lks_shares_rank(&policy->shares, &policy->queue, &policy->running, p.step);
     claim_pages(&p);
+    policy->slow_masks = p.slow_masks;
     start_jobs(&p);
     lks_shares_deal(&policy->shares, &policy->queue, p.tokens);
     list_runs(policy);

@@ -11,6 +11,7 @@ typedef struct {
     lks_jobs running; /* in order of arrival */
     lks_queue queue;  /* of the new and the preempted */
     lks_shares shares;
+    double slow_masks; /* seconds for one mask of each slow job, as of the last plan */
 
     /* The plan being made. */
     LKS_VEC(uint64_t) preempts;

@@ -77,7 +77,8 @@ void fake_answer_init(fake_answer *a, const lks_engine_config *config, const int
 
 void fake_answer_free(fake_answer *a)
 {
-    free(a->sampling);
+    if (a->sampling)
+        lks_sampling_destroy(a->sampling);
     free(a->tokens);
     free(a->history.entries);
     free(a->context);

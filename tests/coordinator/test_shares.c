@@ -1,4 +1,6 @@
 /* Fair shares of the slots, the pages, a step's tokens and the queue. Time is counted in steps. */
+#include <unistd.h>
+
 #include <stdio.h>
 
 #include "coordinator/scheduler/shares.h"
@@ -290,6 +292,47 @@ static void the_queue_is_shared(void **state)
     abandon(&r);
 }
 
+static void narrow_slowly(const lks_constraint *self, void **state, const int32_t *output,
+                          int32_t n, uint32_t *mask)
+{
+    (void)self, (void)state, (void)output, (void)n, (void)mask;
+    usleep(9000);
+}
+
+/* A sleep is never shorter than asked, so a loaded machine only makes for more turns. */
+static void slow_masks_take_turns_and_hold_up_nobody_else(void **state)
+{
+    enum { SLOW = 16, TOKENS = 8 };
+    lks_constraint slow = {.holders = 1, .narrow = narrow_slowly};
+    lks_sampling sampling = lks_sampling_defaults();
+    size_t masks = 0, fewest = SLOW;
+    uint32_t mask[2];
+    rig r;
+
+    (void)state;
+    start_machine(&r, 4096);
+    sampling.max_tokens = TOKENS;
+    sampling.ignore_eos = true;
+    sampling.constraint = &slow;
+    for (int32_t i = 0; i < SLOW; i++)
+        submit(&r, lks_scheduler_open(r.scheduler, 0, 0), &i, 1, &sampling, 1);
+
+    const request *plain = add(&r, (shape){1, TOKENS, .n = 1});
+
+    for (run(&r, 0); r.in_flight > 0; run(&r, 1)) {
+        const size_t count = lks_engine_count_masks(r.engine);
+
+        for (size_t i = 0; i < count; i++)
+            lks_engine_fill_mask(r.engine, i, mask);
+        masks += count;
+        fewest = plain->choices->open ? LKS_MIN(fewest, count) : fewest;
+    }
+    assert_int_equal(masks, SLOW * TOKENS);
+    assert_in_range(fewest, 1, SLOW / 2 + 1);
+    assert_int_equal(plain->choices->longest_gap, 1);
+    abandon(&r);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -303,6 +346,7 @@ int main(void)
         cmocka_unit_test(the_worst_priority_runs_in_the_end),
         cmocka_unit_test(shares_cost_the_chat_workload_under_two_percent),
         cmocka_unit_test(the_queue_is_shared),
+        cmocka_unit_test(slow_masks_take_turns_and_hold_up_nobody_else),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
