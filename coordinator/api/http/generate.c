@@ -184,7 +184,8 @@ static void submit_if_compiled(lks_exchange *x)
         submit(x);
     else
         lks_exchange_refuse(x, &(lks_api_error){.status = refusal->status == LKS_EFULL ? 503 : 400,
-                                                .cause = *refusal});
+                                                .cause = *refusal,
+                                                .quotes_request = refusal->status != LKS_EFULL});
 }
 
 void lks_route_generate(lks_exchange *x)

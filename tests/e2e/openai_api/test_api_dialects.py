@@ -106,6 +106,9 @@ def test_the_log_has_the_call_and_none_of_its_text(server, path):
     server.post(path, hello(path, top_k="private words"), f"X-Request-Id: bad-{name}")
     assert path in server.await_log(f".*_good-{name}.*")[0]
     assert 'field="top_k"' in server.await_log(f".*_bad-{name}.*")[0]
+    pattern = {"structured_outputs": {"regex": "(private words"}}
+    assert server.post(path, hello(path, **pattern), f"X-Request-Id: regex-{name}").status == 400
+    server.await_log(f"regex-{name}")
     assert "private words" not in server.log()
 
 
