@@ -157,9 +157,8 @@ static lks_status add_tool(lks_translation *t, const json_t *tool, lks_error *er
     LKS_TRY(lks_member_text(tool, "name", &name, err));
     if (!json_is_object(schema))
         return lks_wrong_value("input_schema", "an object", schema ? schema : json_null(), err);
-    lks_translation_add_tool(t, name, json_object_get(tool, "description"), schema,
-                             json_object_get(tool, "strict"));
-    return LKS_OK;
+    return lks_translation_add_tool(t, name, json_object_get(tool, "description"), schema,
+                                    json_object_get(tool, "strict"), err);
 }
 
 static lks_status read_tools(lks_translation *t, json_t *tools, lks_error *err)

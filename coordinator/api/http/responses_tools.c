@@ -52,15 +52,16 @@ static lks_status add_tool(lks_translation *t, json_t *tool, json_t *space, lks_
 
     json_t *parameters =
         is_custom ? custom_parameters(tool) : json_incref(json_object_get(tool, "parameters"));
+    const lks_status rc =
+        lks_translation_add_tool(t, lks_buf_text(&name), json_object_get(tool, "description"),
+                                 parameters, json_object_get(tool, "strict"), err);
 
-    lks_translation_add_tool(t, lks_buf_text(&name), json_object_get(tool, "description"),
-                             parameters, json_object_get(tool, "strict"));
     json_object_set_new(t->generation->tools, lks_buf_text(&name).data,
                         json_pack("{sb sO sO*}", "custom", is_custom, "name",
                                   json_object_get(tool, "name"), "namespace", space));
     json_decref(parameters);
     lks_buf_free(&name);
-    return LKS_OK;
+    return rc;
 }
 
 static lks_status add_namespace(lks_translation *t, const json_t *space, lks_error *err)
@@ -124,8 +125,7 @@ static lks_status allow_tools(lks_translation *t, const json_t *choice, lks_buf 
                               lks_error *err)
 {
     const json_t *listed = json_object_get(choice, "tools");
-    const json_t *all = json_object_get(t->chat, "tools");
-    json_t *allowed = json_object(), *kept = json_array();
+    json_t *allowed = json_object();
     lks_status rc = LKS_OK;
 
     for (size_t i = 0; i < json_array_size(listed) && rc == LKS_OK; i++) {
@@ -133,14 +133,8 @@ static lks_status allow_tools(lks_translation *t, const json_t *choice, lks_buf 
         rc = name_chosen(t, json_array_get(listed, i), name, err);
         json_object_set(allowed, lks_buf_text(name).data, json_true());
     }
-    for (size_t i = 0; i < json_array_size(all); i++) {
-        const json_t *function = json_object_get(json_array_get(all, i), "function");
-
-        if (json_object_get(allowed, json_string_value(json_object_get(function, "name"))))
-            json_array_append(kept, json_array_get(all, i));
-    }
+    lks_translation_keep_tools(t, allowed);
     json_decref(allowed);
-    json_object_set_new(t->chat, "tools", kept);
     lks_translation_move(t, "tool_choice", "mode", "tool_choice");
     return rc;
 }

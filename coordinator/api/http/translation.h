@@ -54,8 +54,11 @@ void lks_translation_add_result(lks_translation *t, json_t *call_id, lks_text te
 void lks_translation_end_message(lks_translation *t);
 
 /* Offers a function to the model. `description`, `parameters` and `strict` may be NULL. */
-void lks_translation_add_tool(lks_translation *t, lks_text name, json_t *description,
-                              json_t *parameters, json_t *strict);
+lks_status lks_translation_add_tool(lks_translation *t, lks_text name, json_t *description,
+                                    json_t *parameters, json_t *strict, lks_error *err);
+
+/* Withdraws the functions whose names are not keys of the object `names`. */
+void lks_translation_keep_tools(lks_translation *t, const json_t *names);
 
 /* Makes the model call this one. */
 void lks_translation_choose_tool(lks_translation *t, lks_text name);

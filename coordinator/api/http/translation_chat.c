@@ -97,9 +97,13 @@ static json_t *if_given(json_t *value)
     return lks_is_given(value) ? value : NULL;
 }
 
-void lks_translation_add_tool(lks_translation *t, lks_text name, json_t *description,
-                              json_t *parameters, json_t *strict)
+lks_status lks_translation_add_tool(lks_translation *t, lks_text name, json_t *description,
+                                    json_t *parameters, json_t *strict, lks_error *err)
 {
+    /* Now, and not when the chat is read, because a tool grows in translation. */
+    if (json_array_size(json_object_get(t->chat, "tools")) == LKS_MAX_TOOLS)
+        return lks_fail(err, LKS_EINVAL, "there are more tools than the limit of %d",
+                        LKS_MAX_TOOLS);
     if (!json_object_get(t->chat, "tools"))
         json_object_set_new(t->chat, "tools", json_array());
     note_origin(t, t->generation->origins, "tools");
@@ -108,6 +112,26 @@ void lks_translation_add_tool(lks_translation *t, lks_text name, json_t *descrip
                                     "name", name.data, name.size, "description",
                                     if_given(description), "parameters", if_given(parameters),
                                     "strict", if_given(strict)));
+    return LKS_OK;
+}
+
+void lks_translation_keep_tools(lks_translation *t, const json_t *names)
+{
+    const json_t *all = json_object_get(t->chat, "tools");
+    json_t *kept = json_array(), *origins = t->generation->origins;
+
+    for (size_t i = 0; i < json_array_size(all); i++) {
+        const json_t *function = json_object_get(json_array_get(all, i), "function");
+        char before[32], after[32];
+
+        if (!json_object_get(names, json_string_value(json_object_get(function, "name"))))
+            continue;
+        snprintf(before, sizeof before, "tools[%zu]", i);
+        snprintf(after, sizeof after, "tools[%zu]", json_array_size(kept));
+        json_object_set(origins, after, json_object_get(origins, before));
+        json_array_append(kept, json_array_get(all, i));
+    }
+    json_object_set_new(t->chat, "tools", kept);
 }
 
 void lks_translation_choose_tool(lks_translation *t, lks_text name)
