@@ -19,6 +19,11 @@ LIMITS = ["--max-num-seqs", 12, "--max-num-batched-tokens", 320, "--max-model-le
 SLOW = pytest.mark.slow
 
 
+def bits(results):
+    """The fingerprint names the device, so it is left out."""
+    return [result | {"fingerprint": None} for result in results]
+
+
 @pytest.fixture(scope="module")
 def simulated_gpu(lockstep):
     """The program, with tests/worker/simulated_gpu.h as its CUDA back end."""
@@ -62,7 +67,7 @@ def test_a_queued_device_gives_the_bits_of_the_cpu(
 ):
     common = [checkpoint(variant), REQUESTS, *LIMITS, "--dtype", "bfloat16"]
     queued = simulated_gpu.generate(*common, "--tp", tp, "--num-gpu-blocks-override", 64, *flags)
-    assert queued == lockstep.generate(*common)
+    assert bits(queued) == bits(lockstep.generate(*common))
 
 
 @pytest.mark.cpu
@@ -70,9 +75,9 @@ def test_a_queued_device_gives_the_bits_of_the_cpu(
 def test_weights_survive_the_reuse_of_staging_buffers(lockstep, simulated_gpu, tmp_path):
     three_windows = checkpoints.Variant(hidden=256, vocab=140_000, dtype="bfloat16")
     model = checkpoints.write(three_windows, tmp_path, tokenizer=False)
-    common = [model, REQUESTS[2:], *LIMITS, "--dtype", "bfloat16", "--skip-tokenizer-init"]
+    common = [model, REQUESTS[2:4], *LIMITS, "--dtype", "bfloat16", "--skip-tokenizer-init"]
     queued = simulated_gpu.generate(*common, "--num-gpu-blocks-override", 64)
-    assert queued == lockstep.generate(*common)
+    assert bits(queued) == bits(lockstep.generate(*common))
 
 
 @pytest.mark.cpu

@@ -83,7 +83,7 @@ static void start_tiny(fixture *f, uint32_t max_len, uint32_t share_of_ranks)
 
     assert_int_equal(load(f, &tiny, (simulated_card){.total_bytes = GIB}, wire), LKS_OK);
     assert_int_equal(lks_rank_allocate(&f->rank, 12, &ready, &f->err), LKS_OK);
-    assert_int_equal(ready.graphs, 5); /* 1, 2, 4, 8 and 12 */
+    assert_int_equal(ready.graphs, 10); /* 1, 2, 4, 8 and 12, masked and not */
     assert_int_equal(lks_pipeline_create(&f->rank, &f->pipeline, &f->err), LKS_OK);
 }
 
@@ -313,7 +313,7 @@ static void rounds_overlap_as_graphs_and_never_wait_for_the_host(void **state)
 
         assert_int_equal(load(&f, &tiny, (simulated_card){.total_bytes = GIB}, wire), LKS_OK);
         assert_int_equal(lks_rank_allocate(&f.rank, 12, &ready, &f.err), LKS_OK);
-        assert_int_equal(ready.graphs, rejection ? 10 : 15);
+        assert_int_equal(ready.graphs, rejection ? 15 : 20);
         assert_int_equal(lks_pipeline_create(&f.rank, &f.pipeline, &f.err), LKS_OK);
         submit_decodes(&f, 1, false);
         collect(&f, 1);
