@@ -105,7 +105,7 @@ class Llama:
         # Rows past the tokenizer's last token are padding, and are never sampled.
         self.head = weights.get("lm_head.weight", self.embedding).to(dtype)[:vocab]
 
-        # Where tensor parallelism could cut the two products that sum over heads and FFN columns.
+        # Where tensor parallelism could cut the two GEMMs that sum over heads and FFN columns.
         self.out_bounds = leaf_bounds(self.heads, self.head_dim)
         self.down_bounds = leaf_bounds(self.layers[0].down.shape[1] // FFN_TILE, FFN_TILE)
 
