@@ -10,6 +10,7 @@ function(lks_fuzzer name)
   add_dependencies(fuzzers fuzz_${name})
 endfunction()
 
+lks_fuzzer(flags lks_arguments)
 lks_fuzzer(config lks_model)
 lks_fuzzer(safetensors lks_model)
 lks_fuzzer(tokenizer)
