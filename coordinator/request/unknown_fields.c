@@ -106,6 +106,9 @@ static const struct {
     {"request_id", "id"},
 };
 
+/* Other APIs' names for a system prompt, which must not be lost. */
+static const char *const system_prompts[] = {"system", "system_prompt", "instructions", NULL};
+
 bool lks_is_listed(const char *name, const char *const *names)
 {
     for (; *names; names++)
@@ -242,6 +245,10 @@ lks_status lks_request_check_unread(const json_t *object, const char *name,
 
     if (hint)
         return lks_fail(err, LKS_EINVAL, "unknown field '%s': use %s", name, hint);
+    if (lks_is_listed(name, system_prompts) && !is_harmless(json_object_get(object, name), "\"\""))
+        return lks_fail(err, LKS_EINVAL,
+                        "unknown field '%s': put its text in a system message, or in the prompt",
+                        name);
     for (size_t i = 0; i < LKS_COUNT(foreign); i++) {
         if (strcmp(foreign[i].name, name) != 0)
             continue;

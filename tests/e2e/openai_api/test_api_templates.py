@@ -121,6 +121,14 @@ def test_a_loss_is_refused(styled, style, turns, message):
     assert message in ask(styled, chat(*turns), style=style).error(400)["message"]
 
 
+@pytest.mark.parametrize("field", ["system", "system_prompt", "instructions"])
+def test_a_system_prompt_beside_the_messages_is_refused(server, field):
+    request = {"messages": HELLO, "max_tokens": 1}
+    error = server.post(CHAT, request | {field: "Be brief."}).error(400)
+    assert error["param"] == field and "system message" in error["message"]
+    assert server.post(CHAT, request | {field: ""}).status == 200
+
+
 def test_calls_need_a_template_that_knows_them(server):
     error = ask(server, chat("user: a", calls("f"))).error(400)
     assert f"messages[1]: {DROPPED} its tool_calls" in error["message"]
