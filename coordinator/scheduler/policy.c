@@ -15,10 +15,10 @@ enum {
     /* A job starts only if all could then grow by this many tokens. Filling the cache to the brim
      * would preempt it again before it had repaid its prefill. */
     HEADROOM = 32,
-    /* A preempted job rests a step for every so many tokens that it must compute again, or a
+    /* A preempted job backs off a step for every so many tokens that it must compute again, or a
      * trickle of short requests would have it do so at every gap between them. */
-    TOKENS_PER_REST = 16,
-    MAX_REST = 64,
+    TOKENS_PER_BACK_OFF = 16,
+    MAX_BACK_OFF = 64,
     /* Bounds the work of starting a job. */
     MAX_LEADERS_TRIED = 64,
 };
@@ -376,12 +376,12 @@ static bool make_room(planner *p, const lks_job *job, int64_t weight)
     return true;
 }
 
-static bool is_resting(const planner *p, const lks_job *job, const start *s)
+static bool is_backing_off(const planner *p, const lks_job *job, const start *s)
 {
-    const int32_t rest = LKS_MIN((s->length - s->computed) / TOKENS_PER_REST, MAX_REST);
+    const int32_t steps = LKS_MIN((s->length - s->computed) / TOKENS_PER_BACK_OFF, MAX_BACK_OFF);
 
     return job->state == LKS_JOB_PREEMPTED && p->policy->running.count > 0 &&
-           p->step <= job->preempted_at + (uint64_t)rest;
+           p->step <= job->preempted_at + (uint64_t)steps;
 }
 
 /* The job cannot start. Its key's later jobs wait behind it, and other keys leave it its room. */
@@ -430,7 +430,7 @@ static void try_to_start(planner *p, lks_job *job)
     const start s = led ? (start){0} : plan_start(p, job, sibling);
     const int64_t weight = lks_shares_weigh(&policy->shares, job, sibling != NULL);
 
-    if (is_resting(p, job, &s) || s.sent > p->sendable || !make_room(p, job, weight)) {
+    if (is_backing_off(p, job, &s) || s.sent > p->sendable || !make_room(p, job, weight)) {
         block(p, job);
     } else if (led || job->reserved > p->pages - p->headroom ||
                (sibling ? !can_fork(p, sibling) : find_leader(p, job, s.computed))) {

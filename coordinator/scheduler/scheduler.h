@@ -6,7 +6,7 @@
  *         lks_scheduler_finish(s, done, err)
  *         while ((job = lks_scheduler_poll(s, &result)))  hand it to job->user
  *
- * docs/architecture.md describes the policy. */
+ * docs/internals/scheduler.md describes the policy. */
 #pragma once
 
 #include "coordinator/engine/engine.h"

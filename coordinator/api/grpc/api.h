@@ -52,7 +52,7 @@ lks_rpc_handler lks_grpc_cache_events, lks_grpc_clear_cache;
 /* text.c and generate.c */
 lks_rpc_handler lks_grpc_tokenize, lks_grpc_detokenize, lks_grpc_generate;
 
-/* async task.c: work for a call, off the loop. `bytes` is the size of its input. `done` runs on the
+/* async_task.c: work for a call, off the loop. `bytes` is the size of its input. `done` runs on the
  * loop exactly once, and frees the argument. Its call is NULL if that has ended meanwhile, or was
  * refused for too many async tasks; `work` may not have run then. */
 typedef void lks_async_task_done(void *argument, lks_rpc_call *call);
