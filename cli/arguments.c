@@ -38,6 +38,8 @@ static lks_status check_speculation(const lks_arguments *a, lks_error *err)
         return lks_fail(err, LKS_EINVAL, "give either --draft-model or --ngram, not both");
     if (lks_flag_was_given(a, "draft-revision") && !o->draft_model)
         return lks_fail(err, LKS_EINVAL, "--draft-revision needs --draft-model");
+    if (o->draft_quantization && !o->draft_model)
+        return lks_fail(err, LKS_EINVAL, "--draft-quantization needs --draft-model");
     if (setting && !o->draft_model && !o->ngram)
         return lks_fail(err, LKS_EINVAL, "--%s needs --draft-model MODEL or --ngram", setting);
     return LKS_OK;

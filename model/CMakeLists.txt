@@ -1,10 +1,16 @@
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 
 add_library(lks_model STATIC
   arch.c cache_groups.c checkpoint.c config.c features.c files.c generation.c identity.c layer.c
-  masks.c overrides.c read.c rope.c safetensors.c settings.c shard.c stored.c)
-target_link_libraries(lks_model PUBLIC lks_base PRIVATE PkgConfig::JANSSON PkgConfig::XXHASH)
+  masks.c overrides.c read.c rope.c safetensors.c settings.c shard.c shard_plan.c stored.c
+  quant/bind.c quant/choice.c quant/codes.c quant/compressed_tensors.c quant/dummy.c quant/fields.c
+  quant/methods.c quant/modelopt.c quant/modules.c quant/packed.c quant/rows.c quant/scheme.c)
+# Their loops run over every weight, and -O2 does not vectorise them.
+set_source_files_properties(quant/codes.c quant/packed.c quant/rows.c PROPERTIES COMPILE_OPTIONS -O3)
+target_link_libraries(lks_model PUBLIC lks_base
+                      PRIVATE PkgConfig::JANSSON PkgConfig::PCRE2 PkgConfig::XXHASH)
 
 # Apart, so that only what downloads links libcurl and OpenSSL.
 pkg_check_modules(HUB_LIBS REQUIRED IMPORTED_TARGET libcurl libcrypto)

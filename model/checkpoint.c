@@ -1,20 +1,17 @@
 #include "model/checkpoint.h"
 
-#include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "base/buf.h"
 #include "base/log.h"
 #include "model/arch.h"
+#include "model/quant/modules.h"
 #include "model/safetensors.h"
 #include "model/shard.h"
 #include "model/stored.h"
-
-enum { MAX_NAME = 256 };
 
 struct lks_checkpoint {
     lks_tensor_set set;
@@ -44,67 +41,41 @@ static const char *find_prefix(const lks_tensor_set *set, const lks_arch *arch)
     return arch->prefix;
 }
 
+static bool can_be_quantised(lks_role role)
+{
+    return role == LKS_ROLE_EMBEDDING || lks_is_linear(role);
+}
+
+/* The tensor of a role's weights, or of their codes. Sets `module` to its module's name. */
+static const lks_tensor *look_up(const binder *b, lks_role role, int layer,
+                                 char module[LKS_MAX_TENSOR_NAME])
+{
+    const lks_arch *arch = b->config->arch;
+    char name[2 * LKS_MAX_TENSOR_NAME];
+
+    lks_module_name(arch, b->prefix, role, layer, module);
+    if (can_be_quantised(role))
+        return lks_module_weights(&b->checkpoint->set, module);
+    snprintf(name, sizeof name, "%s%s", module, strrchr(lks_arch_rule(arch, role)->name, '.'));
+    return lks_tensor_find(&b->checkpoint->set, name);
+}
+
 static lks_status find_tensor(const binder *b, lks_role role, int layer, const lks_tensor **out,
                               lks_error *err)
 {
-    const lks_arch *arch = b->config->arch;
-    const lks_tensor_set *set = &b->checkpoint->set;
-    const char *own = lks_arch_rule(arch, role)->name;
-    char name[MAX_NAME];
+    char module[LKS_MAX_TENSOR_NAME], head[LKS_MAX_TENSOR_NAME];
 
-    if (role >= LKS_FIRST_LAYER_ROLE)
-        snprintf(name, sizeof name, "%s%s%d.%s", b->prefix, arch->layer_prefix, layer, own);
-    else
-        snprintf(name, sizeof name, "%s%s", role == LKS_ROLE_HEAD ? "" : b->prefix, own);
-    *out = lks_tensor_find(set, name);
+    *out = look_up(b, role, layer, module);
     /* Of two tensors that share memory, safetensors' own save_model may keep either name. */
     if (!*out && role == LKS_ROLE_EMBEDDING && (b->config->features & LKS_TIED_HEAD))
-        *out = lks_tensor_find(set, lks_arch_rule(arch, LKS_ROLE_HEAD)->name);
+        *out = look_up(b, LKS_ROLE_HEAD, 0, head);
     if (*out)
         return LKS_OK;
-    return lks_fail(err, LKS_EFORMAT, "%s/%s lacks tensor %s, %s", b->dir,
+    return lks_fail(err, LKS_EFORMAT, "%s/%s lacks tensor %s%s, %s", b->dir,
                     lks_file_exists(b->dir, LKS_WEIGHTS_FILE) ? LKS_WEIGHTS_FILE : LKS_INDEX_FILE,
-                    name,
+                    module, strrchr(lks_arch_rule(b->config->arch, role)->name, '.'),
                     role == LKS_ROLE_HEAD ? "and config.json does not set tie_word_embeddings"
                                           : "which config.json calls for");
-}
-
-static lks_status read_dtype(const lks_tensor *t, lks_dtype *dtype, lks_error *err)
-{
-    static const char *const names[] = {[LKS_F32] = "F32", [LKS_BF16] = "BF16", [LKS_F16] = "F16"};
-
-    for (size_t i = 0; i < LKS_COUNT(names); i++) {
-        if (strcmp(t->dtype, names[i]) == 0) {
-            *dtype = (lks_dtype)i;
-            return LKS_OK;
-        }
-    }
-    return lks_fail(err, LKS_EUNSUPPORTED,
-                    "%s: tensor %s is %s; only BF16, F16 and F32 are supported, and no quantised "
-                    "weights",
-                    t->path, t->name, t->dtype);
-}
-
-static void print_shape(lks_buf *out, int rank, const uint64_t *shape)
-{
-    lks_buf_putc(out, '[');
-    for (int i = 0; i < rank; i++)
-        lks_buf_printf(out, "%s%" PRIu64, i ? ", " : "", shape[i]);
-    lks_buf_putc(out, ']');
-}
-
-static lks_status check_shape(const lks_tensor *t, int rank, const uint64_t *shape, lks_error *err)
-{
-    lks_buf text = {0};
-
-    if (t->rank == rank && memcmp(t->shape, shape, (size_t)rank * sizeof *shape) == 0)
-        return LKS_OK;
-    print_shape(&text, t->rank, t->shape);
-    lks_buf_puts(&text, ", but config.json calls for ");
-    print_shape(&text, rank, shape);
-    lks_error_set(err, LKS_EFORMAT, "%s: tensor %s has shape %s", t->path, t->name, text.data);
-    lks_buf_free(&text);
-    return LKS_EFORMAT;
 }
 
 /* The rows that the roles below `end` take in the tensor that holds `role`. */
@@ -142,34 +113,80 @@ static void cut_into_cells(const lks_config *config, int layer, lks_axis columns
         stored->cell_bounds[i] = LKS_MIN(bounds[i], stored->columns);
 }
 
+/* `rows` are those of the whole tensor. */
+static lks_status bind_dense(lks_role role, bool transposed, size_t rows, lks_stored *stored,
+                             lks_error *err)
+{
+    const size_t columns = (size_t)stored->columns, size = lks_dtype_size(stored->dtype);
+    const uint64_t shape[] = {transposed ? columns : rows, transposed ? rows : columns};
+
+    stored->row_step = size * (transposed ? 1 : columns);
+    stored->column_step = size * (transposed ? rows : 1);
+    return lks_tensor_check_shape(stored->source, lks_roles[role].columns == LKS_AXIS_NONE ? 1 : 2,
+                                  shape, err);
+}
+
+static lks_status bind_packed(const binder *b, lks_role role, int layer, size_t rows,
+                              lks_stored *stored, lks_error *err)
+{
+    const lks_quantization *q = &b->config->quantization;
+    const lks_tensor *t = stored->source;
+    char name[LKS_MAX_TENSOR_NAME];
+    const lks_module module = {.set = &b->checkpoint->set,
+                               .used = b->used,
+                               .name = name,
+                               .rows = rows,
+                               .columns = (uint64_t)stored->columns,
+                               .expected = lks_configured_scheme(b->config, role, layer)};
+
+    if (!can_be_quantised(role) || q->n_schemes == 0 || q->at_load)
+        return lks_fail(err, LKS_EUNSUPPORTED,
+                        "%s: tensor %s is %s, but %s; it must be BF16, F16 or F32", t->path,
+                        t->name, t->dtype,
+                        can_be_quantised(role) ? "config.json has no quantization_config for it"
+                                               : "only matrices can be quantised");
+    snprintf(name, sizeof name, "%.*s", (int)(strrchr(t->name, '.') - t->name), t->name);
+    LKS_TRY(lks_packed_bind(q, &module, &stored->packed, err));
+    /* Nothing says which way round the codes of a square one would lie. */
+    if (lks_arch_rule(b->config->arch, role)->layout == LKS_TRANSPOSED &&
+        !lks_packed_is_transposed(&stored->packed))
+        return lks_fail(
+            err, LKS_EUNSUPPORTED,
+            "%s: tensor %s: the Conv1D modules of %s can be quantised with AWQ, GPTQ or "
+            "--quantization fp8 only",
+            t->path, t->name, b->config->architecture);
+    stored->scheme = stored->packed.scheme;
+    return LKS_OK;
+}
+
 static lks_status bind_role(const binder *b, lks_role role, int layer, lks_error *err)
 {
-    const uint32_t number = lks_tensor_number(role, layer);
-    const lks_layout layout = lks_arch_rule(b->config->arch, role)->layout;
-    const bool transposed = layout == LKS_TRANSPOSED;
-    const size_t own_rows = (size_t)lks_axis_size(b->config, layer, lks_roles[role].rows);
-    const size_t groups = count_groups(&lks_type_of(b->config, layer)->mixer, layout, own_rows);
-    const size_t rows = stacked_rows(b->config, layer, role, LKS_ROLES);
-    const size_t columns = (size_t)lks_axis_size(b->config, layer, lks_roles[role].columns);
-    const uint64_t shape[] = {transposed ? columns : rows, transposed ? rows : columns};
-    lks_stored *stored = &b->checkpoint->stored[number];
-    const lks_tensor *t;
+    const lks_config *c = b->config;
+    const lks_layout layout = lks_arch_rule(c->arch, role)->layout;
+    const size_t own_rows = (size_t)lks_axis_size(c, layer, lks_roles[role].rows);
+    const size_t groups = count_groups(&lks_type_of(c, layer)->mixer, layout, own_rows);
+    const size_t rows = stacked_rows(c, layer, role, LKS_ROLES);
+    lks_stored *stored = &b->checkpoint->stored[lks_tensor_number(role, layer)];
 
-    LKS_TRY(find_tensor(b, role, layer, &t, err));
-    LKS_TRY(read_dtype(t, &stored->dtype, err));
-    LKS_TRY(check_shape(t, lks_roles[role].columns == LKS_AXIS_NONE ? 1 : 2, shape, err));
+    *stored = (lks_stored){
+        .first_row = stacked_rows(c, layer, role, role) / groups,
+        .group_rows = own_rows / groups,
+        .group_step = rows / groups,
+        .tensor = lks_tensor_number(role, layer),
+        .rows = (int)own_rows,
+        .columns = lks_axis_size(c, layer, lks_roles[role].columns),
+    };
+    if (c->quantization.at_load)
+        stored->scheme = lks_configured_scheme(c, role, layer);
+    /* To quantise a row takes all of it. */
+    cut_into_cells(c, layer, stored->scheme.code ? LKS_AXIS_HIDDEN : lks_roles[role].columns,
+                   stored);
 
-    stored->row_step = lks_dtype_size(stored->dtype) * (transposed ? 1 : columns);
-    stored->column_step = lks_dtype_size(stored->dtype) * (transposed ? rows : 1);
-    stored->group_rows = own_rows / groups;
-    stored->group_step = rows / groups * stored->row_step;
-    stored->data = t->data + stacked_rows(b->config, layer, role, role) / groups * stored->row_step;
-    stored->tensor = number;
-    stored->rows = (int)own_rows;
-    stored->columns = (int)columns;
-    cut_into_cells(b->config, layer, lks_roles[role].columns, stored);
-    b->used[t - b->checkpoint->set.tensors.items] = true;
-    return LKS_OK;
+    LKS_TRY(find_tensor(b, role, layer, &stored->source, err));
+    b->used[stored->source - b->checkpoint->set.tensors.items] = true;
+    if (lks_tensor_dtype(stored->source, &stored->dtype))
+        return bind_dense(role, layout == LKS_TRANSPOSED, rows, stored, err);
+    return bind_packed(b, role, layer, rows, stored, err);
 }
 
 /* A bias or a layer that nothing reads means that the config describes another model. Tensors
@@ -177,10 +194,10 @@ static lks_status bind_role(const binder *b, lks_role role, int layer, lks_error
 static lks_status check_unused(const binder *b, const lks_tensor *t, lks_error *err)
 {
     const lks_arch *arch = b->config->arch;
-    char layers[MAX_NAME];
+    char layers[LKS_MAX_TENSOR_NAME];
 
     snprintf(layers, sizeof layers, "%s%s", b->prefix, arch->layer_prefix);
-    if (!starts_with(t->name, layers))
+    if (!starts_with(t->name, layers) || lks_is_spare_tensor(&b->config->quantization, t))
         return LKS_OK;
     for (size_t i = 0; i < LKS_COUNT(arch->ignored) && arch->ignored[i]; i++) {
         const char *dot = strchr(t->name + strlen(layers), '.');
@@ -282,10 +299,6 @@ lks_status lks_checkpoint_open(const char *dir, lks_config *config, lks_checkpoi
 
     if (rc == LKS_OK && (config->features & LKS_TIED_HEAD))
         untie_trained_head(c, dir, config);
-    if (rc == LKS_OK && lks_file_exists(dir, "adapter_model.safetensors"))
-        lks_warn("%s also holds a PEFT adapter, which is not applied: unless the weights have it "
-                 "merged in already, save them after merge_and_unload()",
-                 dir);
     return bind_set(c, rc, dir, config, out, err);
 }
 
@@ -337,7 +350,24 @@ lks_file_names lks_checkpoint_files(const lks_checkpoint *checkpoint)
     return names;
 }
 
+lks_scheme lks_scheme_of(const lks_config *config, const lks_checkpoint *checkpoint, lks_role role,
+                         int layer)
+{
+    if (checkpoint)
+        return checkpoint->stored[lks_tensor_number(role, layer)].scheme;
+    return lks_has_role(config, role) ? lks_configured_scheme(config, role, layer)
+                                      : (lks_scheme){0};
+}
+
 lks_dtype lks_checkpoint_dtype(const lks_config *config, const lks_checkpoint *checkpoint)
 {
-    return checkpoint ? checkpoint->stored[lks_tensor_number(LKS_ROLE_Q, 0)].dtype : config->dtype;
+    static const lks_role witnesses[] = {LKS_ROLE_Q, LKS_ROLE_EMBEDDING};
+
+    for (size_t i = 0; checkpoint && i < LKS_COUNT(witnesses); i++) {
+        const lks_stored *m = &checkpoint->stored[lks_tensor_number(witnesses[i], 0)];
+
+        if (!m->packed.codes)
+            return m->dtype;
+    }
+    return config->dtype;
 }

@@ -14,8 +14,8 @@ typedef struct {
     size_t count;
 } lks_file_names;
 
-/* Checks every file's header and every tensor that `config` calls for, so that nothing can fail
- * afterwards. A stored head that differs from the embedding unties them in *config, as in
+/* Checks every file's header and every tensor that `config` calls for, so that only a bad value
+ * can fail afterwards. A stored head that differs from the embedding unties them in *config, as in
  * transformers; it reads no other weights. The caller owns *out, NULL on failure. */
 lks_status lks_checkpoint_open(const char *dir, lks_config *config, lks_checkpoint **out,
                                lks_error *err);
@@ -34,5 +34,6 @@ void lks_checkpoint_close(lks_checkpoint *checkpoint);
 /* Lets go of the pages that were read, which count as this process's memory until then. */
 void lks_checkpoint_drop_pages(const lks_checkpoint *checkpoint);
 
-/* The type that the layers' matrices are stored in, which the config may misstate. */
+/* The type that the layers' matrices are stored in, which the config may misstate. If they are
+ * quantised, it is the embedding's. */
 lks_dtype lks_checkpoint_dtype(const lks_config *config, const lks_checkpoint *checkpoint);

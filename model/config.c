@@ -8,27 +8,11 @@
 #include "base/mem.h"
 #include "model/arch.h"
 #include "model/files.h"
+#include "model/quant/methods.h"
 #include "model/safetensors.h"
 #include "model/settings.h"
 
 enum { MAX_HEADS = 1024, MAX_FFN = 1 << 18 };
-
-static lks_status refuse_quantised(const json_t *root, lks_error *err)
-{
-    static const char *const keys[] = {"quantization_config", "compression_config", "quantization"};
-
-    for (size_t i = 0; i < LKS_COUNT(keys); i++) {
-        const json_t *scheme = lks_setting(root, keys[i]);
-        const char *method = json_string_value(lks_setting(scheme, "quant_method"));
-
-        if (scheme)
-            return lks_fail(err, LKS_EUNSUPPORTED,
-                            "this checkpoint is quantised (%s); use the model's bfloat16, float16 "
-                            "or float32 weights",
-                            method ? method : keys[i]);
-    }
-    return LKS_OK;
-}
 
 static lks_status refuse_family(const char *key, const char *name, lks_error *err)
 {
@@ -90,7 +74,7 @@ static lks_status refuse_unusual(const json_t *root, lks_error *err)
                         "transformers_weights names %.100s; rename that file to %s or %s, and "
                         "remove the setting",
                         weights, LKS_WEIGHTS_FILE, LKS_INDEX_FILE);
-    return refuse_quantised(root, err);
+    return LKS_OK;
 }
 
 /* A `fallback` of 0 makes the setting required. */
@@ -320,7 +304,8 @@ lks_status lks_config_load_with(const char *dir, const char *overrides, lks_conf
 
     if (rc == LKS_OK && overrides)
         rc = lks_overrides_apply(root, overrides, err);
-    if (rc == LKS_OK && read_model(root, out, err) != LKS_OK)
+    if (rc == LKS_OK && (read_model(root, out, err) != LKS_OK ||
+                         lks_quantization_read(root, dir, out, err) != LKS_OK))
         rc = lks_error_wrap(err, "%s%s", path, overrides ? " with --hf-overrides" : "");
     json_decref(root);
     free(path);

@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/sampler_params.h"
 #include "model/layer.h"
+#include "model/quant/scheme.h"
 
 enum {
     LKS_MAX_EOS_IDS = LKS_MAX_STOP_IDS / 2,
@@ -89,6 +90,8 @@ typedef struct {
     int dual_chunk_positions; /* what it claims with dual chunk attention, if more; else 0 */
     float embedding_scale, logit_scale; /* 1 without LKS_MUP */
     lks_dtype dtype;                    /* as the config declares it, else float32 */
+
+    lks_quantization quantization;
 
     lks_layer layer[LKS_MAX_LAYERS];
     int n_types, n_ropes;

@@ -8,13 +8,14 @@
 #include "base/error.h"
 
 typedef struct {
-    const char *revision;  /* a branch, tag or commit; NULL for "main" */
-    const char *cache_dir; /* --download-dir; NULL for the standard cache */
-    bool skip_weights;     /* --load-format dummy */
-    bool skip_tokenizer;   /* --skip-tokenizer-init, or a --tokenizer from elsewhere */
-    bool only_tokenizer;   /* this is that --tokenizer */
-    bool refuse_adapter;   /* before the weights are downloaded; see lks_refuse_adapter */
-    const char *overrides; /* --hf-overrides, without which the config might be refused */
+    const char *revision;     /* a branch, tag or commit; NULL for "main" */
+    const char *cache_dir;    /* --download-dir; NULL for the standard cache */
+    bool skip_weights;        /* --load-format dummy */
+    bool skip_tokenizer;      /* --skip-tokenizer-init, or a --tokenizer from elsewhere */
+    bool only_tokenizer;      /* this is that --tokenizer */
+    bool refuse_adapter;      /* before the weights are downloaded; see lks_refuse_adapter */
+    const char *overrides;    /* --hf-overrides, without which the config might be refused */
+    const char *quantization; /* --quantization, which the config might refuse */
 } lks_hub_options;
 
 /* `model` is a folder, or a name such as "openai-community/gpt2". *dir is an absolute path that

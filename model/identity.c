@@ -21,7 +21,7 @@ enum {
 };
 
 typedef struct {
-    lks_stored stored; /* Its data is gone once the checkpoint is closed. */
+    lks_stored stored; /* Its tensors are gone once the checkpoint is closed. */
     uint64_t *sums;    /* [band][cell] */
 } hashed_tensor;
 
@@ -68,10 +68,25 @@ static uint64_t hash_maths(const lks_config *c, lks_dtype dtype)
     return XXH3_64bits_withSeed(c->unused_ids, c->n_unused * sizeof *c->unused_ids, hash);
 }
 
+static uint64_t hash_schemes(const lks_config *c, const lks_checkpoint *checkpoint, uint64_t hash)
+{
+    for (int layer = 0; layer < c->layers; layer++) {
+        for (lks_role role = layer ? LKS_FIRST_LAYER_ROLE : 0; role < LKS_ROLES; role++) {
+            const lks_scheme scheme = lks_scheme_of(c, checkpoint, role, layer);
+
+            if (scheme.code)
+                hash = XXH3_64bits_withSeed(&scheme, sizeof scheme,
+                                            hash + lks_tensor_number(role, layer));
+        }
+    }
+    return hash;
+}
+
 static void add_tensor(lks_identity *identity, const lks_stored *m)
 {
     hashed_tensor *tensor = &identity->tensors[m->tensor];
-    const size_t band_bytes = lks_dtype_size(m->dtype) * BAND_ROWS * m->columns;
+    const size_t band_bytes =
+        (m->packed.codes ? 1 : lks_dtype_size(m->dtype)) * BAND_ROWS * m->columns;
     /* The rows of a transposed tensor share their pages. */
     const int rows = lks_stored_is_transposed(m)
                          ? m->rows
@@ -105,10 +120,53 @@ static uint64_t hash_band(const hashed_tensor *tensor, int first_row, char *spar
     return total;
 }
 
-static uint64_t hash_block(const block *b)
+/* Or the whole model would count as this process's memory. */
+static void drop_pages(const char *start, const char *end)
+{
+    start -= (uintptr_t)start % (size_t)sysconf(_SC_PAGESIZE);
+    madvise((void *)start, end - start, MADV_DONTNEED);
+}
+
+static void drop_packed_pages(const block *b)
 {
     const lks_stored *m = &b->tensor->stored;
-    const char *start = lks_stored_at(m, b->first_row, 0);
+    const lks_packed *p = &m->packed;
+    const lks_tensor *const all[] = {p->codes, p->scales.tensor, p->zeros.tensor};
+
+    if (!lks_packed_is_transposed(p))
+        drop_pages(p->codes->data + lks_stored_row(m, b->first_row) * p->step,
+                   p->codes->data + (lks_stored_row(m, b->end_row - 1) + 1) * p->step);
+    for (size_t i = 0; b->end_row == m->rows && i < LKS_COUNT(all) && all[i]; i++)
+        drop_pages(all[i]->data, all[i]->data + all[i]->bytes);
+}
+
+static uint64_t hash_packed_block(const block *b)
+{
+    const lks_stored *m = &b->tensor->stored;
+    lks_band band = lks_band_alloc(m, 0, m->columns);
+    uint64_t total = 0;
+
+    for (int first = b->first_row; first < b->end_row; first += band.rows) {
+        lks_band_read(&band, first, b->end_row - first);
+        for (int r = 0; r < band.rows; r++) {
+            uint64_t *sums = b->tensor->sums + (size_t)((first + r) / BAND_ROWS) * m->n_cells;
+
+            for (int cell = 0; cell < m->n_cells; cell++) {
+                const uint64_t hash = lks_band_hash(&band, r, cell);
+
+                sums[cell] += hash;
+                total += hash;
+            }
+        }
+    }
+    lks_band_free(&band);
+    drop_packed_pages(b);
+    return total;
+}
+
+static uint64_t hash_dense_block(const block *b)
+{
+    const lks_stored *m = &b->tensor->stored;
     char *spare = lks_stored_is_transposed(m)
                       ? lks_alloc((size_t)BAND_ROWS * m->columns, lks_dtype_size(m->dtype))
                       : NULL;
@@ -117,10 +175,7 @@ static uint64_t hash_block(const block *b)
     for (int row = b->first_row; row < b->end_row; row += BAND_ROWS)
         sum += hash_band(b->tensor, row, spare);
     free(spare);
-
-    /* Or the whole model would count as this process's memory. */
-    start -= (uintptr_t)start % (size_t)sysconf(_SC_PAGESIZE);
-    madvise((void *)start, lks_stored_at(m, b->end_row - 1, m->columns - 1) - start, MADV_DONTNEED);
+    drop_pages(lks_stored_at(m, b->first_row, 0), lks_stored_at(m, b->end_row - 1, m->columns - 1));
     return sum;
 }
 
@@ -132,8 +187,12 @@ static void *hash_blocks(void *argument)
     sigemptyset(&bus); /* for lks_checkpoint_open's handler */
     sigaddset(&bus, SIGBUS);
     pthread_sigmask(SIG_UNBLOCK, &bus, NULL);
-    for (size_t i; (i = identity->next++) < identity->blocks.count;)
-        identity->sum += hash_block(&identity->blocks.items[i]);
+    for (size_t i; (i = identity->next++) < identity->blocks.count;) {
+        const block *b = &identity->blocks.items[i];
+
+        identity->sum +=
+            b->tensor->stored.packed.codes ? hash_packed_block(b) : hash_dense_block(b);
+    }
     return NULL;
 }
 
@@ -144,7 +203,8 @@ lks_identity *lks_identity_start(const lks_config *config, lks_checkpoint *check
 
     identity->config = *config;
     identity->checkpoint = checkpoint;
-    identity->sum = hash_maths(config, lks_checkpoint_dtype(config, checkpoint));
+    identity->sum = hash_schemes(config, checkpoint,
+                                 hash_maths(config, lks_checkpoint_dtype(config, checkpoint)));
     if (!checkpoint)
         return identity;
 
@@ -152,7 +212,7 @@ lks_identity *lks_identity_start(const lks_config *config, lks_checkpoint *check
     identity->n_tensors = lks_tensor_number(0, config->layers);
     identity->tensors = lks_alloc(identity->n_tensors, sizeof *identity->tensors);
     for (uint32_t i = 0; i < identity->n_tensors; i++) {
-        if (lks_checkpoint_stored(checkpoint, i)->data)
+        if (lks_checkpoint_stored(checkpoint, i)->source)
             add_tensor(identity, lks_checkpoint_stored(checkpoint, i));
     }
     while (identity->n_threads < MAX_THREADS &&

@@ -3,7 +3,7 @@
 #include <assert.h>
 #include <string.h>
 
-#include "model/shard.h"
+#include "model/quant/rows.h"
 #include "model/stored.h"
 
 /* A transposed tensor is read in bands, so that each cache line is fetched once. */
@@ -78,12 +78,39 @@ static bool has_padding(const lks_weight *weight)
     return covered < (int64_t)weight->rows * weight->columns;
 }
 
-uint64_t lks_weight_read(const lks_checkpoint *checkpoint, const lks_weight *weight, int first_row,
-                         int n_rows, lks_dtype dtype, void *out)
+typedef struct {
+    const target *to;
+    float *wide; /* a row */
+} decoder;
+
+static void decode_row(void *context, const lks_piece *piece, int to_row, lks_codes row)
+{
+    const decoder *d = context;
+    const lks_scheme *s = &piece->scheme;
+
+    lks_codes_decode(s->code, s->group, piece->first_column % s->group, row, piece->columns,
+                     d->wide);
+    lks_convert(d->to->data + (to_row - d->to->first) * d->to->row_step, d->to->dtype, d->wide,
+                LKS_F32, (size_t)piece->columns);
+}
+
+static lks_status decode_piece(const target *to, const lks_checkpoint *checkpoint,
+                               const lks_piece *piece, uint64_t *digest, lks_error *err)
+{
+    decoder d = {to, lks_alloc((size_t)piece->columns, sizeof(float))};
+    const lks_status rc =
+        lks_piece_read_codes(checkpoint, piece, to->first, to->end, decode_row, &d, digest, err);
+
+    free(d.wide);
+    return rc;
+}
+
+lks_status lks_weight_read(const lks_checkpoint *checkpoint, const lks_weight *weight,
+                           int first_row, int n_rows, lks_dtype dtype, void *out, uint64_t *digest,
+                           lks_error *err)
 {
     const target to = {out, dtype, weight->columns * lks_dtype_size(dtype), first_row,
                        first_row + n_rows};
-    uint64_t digest = 0;
 
     assert(first_row >= 0 && n_rows >= 0 && first_row + n_rows <= weight->rows);
     if (has_padding(weight))
@@ -91,10 +118,57 @@ uint64_t lks_weight_read(const lks_checkpoint *checkpoint, const lks_weight *wei
     for (int i = 0; i < weight->n_pieces; i++) {
         const lks_piece *piece = &weight->pieces[i];
 
-        digest += copy_piece(&to, lks_checkpoint_stored(checkpoint, piece->tensor), piece);
+        if (piece->scheme.code)
+            LKS_TRY(decode_piece(&to, checkpoint, piece, digest, err));
+        else
+            *digest += copy_piece(&to, lks_checkpoint_stored(checkpoint, piece->tensor), piece);
     }
     assert(weight->factor == 1 || dtype == LKS_F32);
     for (int i = 0; weight->factor != 1 && i < n_rows * weight->columns; i++)
         ((float *)out)[i] *= weight->factor;
-    return digest;
+    return LKS_OK;
+}
+
+typedef struct {
+    const lks_weight *weight;
+    int first_row;
+    lks_codes rows;
+} coded_target;
+
+/* The weight's code may be wider than the piece's, and its groups smaller. */
+static void place_row(void *context, const lks_piece *piece, int to_row, lks_codes row)
+{
+    const coded_target *to = context;
+    const lks_weight *w = to->weight;
+    const size_t r = (size_t)(to_row - to->first_row);
+    const size_t first = r * lks_groups_in(w->group, w->phase, w->columns);
+    const int groups = lks_groups_in(w->group, w->phase, piece->columns);
+    const int shift = __builtin_ctz(piece->scheme.group / w->group);
+    const int skipped = piece->first_column % piece->scheme.group / w->group;
+    uint8_t *codes = to->rows.codes + r * w->columns;
+
+    for (int g = 0; g < groups; g++) {
+        to->rows.scales[first + g] = row.scales[(skipped + g) >> shift];
+        to->rows.zeros[first + g] = row.zeros[(skipped + g) >> shift];
+    }
+    memcpy(codes, row.codes, (size_t)piece->columns);
+    lks_codes_widen(piece->scheme.code, w->code, codes, piece->columns);
+
+    /* Padding in the last group must decode to zero too. */
+    const int end = LKS_MIN(w->columns, groups * w->group - w->phase);
+    memset(codes + piece->columns, to->rows.zeros[first + groups - 1],
+           (size_t)(end - piece->columns));
+}
+
+lks_status lks_weight_read_codes(const lks_checkpoint *checkpoint, const lks_weight *weight,
+                                 int first_row, int n_rows, lks_codes out, uint64_t *digest,
+                                 lks_error *err)
+{
+    coded_target to = {weight, first_row, out};
+
+    assert(weight->code && first_row >= 0 && n_rows >= 0);
+    for (int i = 0; i < weight->n_pieces; i++)
+        LKS_TRY(lks_piece_read_codes(checkpoint, &weight->pieces[i], first_row, first_row + n_rows,
+                                     place_row, &to, digest, err));
+    return LKS_OK;
 }

@@ -5,14 +5,23 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/buf.h"
+
 enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100 * 1000 * 1000, MAX_FILES = 4096 };
 
-/* 0 for a type that Lockstep does not read, whose size then goes unchecked. */
-static uint64_t element_bytes(const char *dtype)
+uint64_t lks_element_bytes(const char *dtype)
 {
-    if (strcmp(dtype, "F32") == 0)
-        return 4;
-    return strcmp(dtype, "BF16") == 0 || strcmp(dtype, "F16") == 0 ? 2 : 0;
+    static const struct {
+        const char *dtype;
+        uint64_t bytes;
+    } sizes[] = {{"F32", 4}, {"I32", 4}, {"BF16", 2},    {"F16", 2},
+                 {"U8", 1},  {"I8", 1},  {"F8_E4M3", 1}, {"F8_E8M0", 1}};
+
+    for (size_t i = 0; i < LKS_COUNT(sizes); i++) {
+        if (strcmp(dtype, sizes[i].dtype) == 0)
+            return sizes[i].bytes;
+    }
+    return 0;
 }
 
 static bool read_counts(const json_t *array, size_t most, uint64_t *counts)
@@ -49,11 +58,11 @@ static lks_status read_entry(const json_t *entry, lks_mapping data, lks_tensor *
     t->data = data.data + range[0];
     t->bytes = range[1] - range[0];
 
-    uint64_t bytes = element_bytes(t->dtype);
+    uint64_t bytes = lks_element_bytes(t->dtype);
     bool overflow = false;
     for (int i = 0; i < t->rank; i++)
         overflow |= __builtin_mul_overflow(bytes, t->shape[i], &bytes);
-    if (element_bytes(t->dtype) && (overflow || bytes != t->bytes))
+    if (lks_element_bytes(t->dtype) && (overflow || bytes != t->bytes))
         return lks_fail(err, LKS_EFORMAT,
                         "tensor %s has %" PRIu64 " bytes, which does not match its shape and dtype",
                         t->name, t->bytes);
@@ -293,4 +302,40 @@ const lks_tensor *lks_tensor_find(const lks_tensor_set *set, const char *name)
     const lks_tensor key = {.name = name};
 
     return bsearch(&key, set->tensors.items, set->tensors.count, sizeof key, by_name);
+}
+
+bool lks_tensor_dtype(const lks_tensor *t, lks_dtype *dtype)
+{
+    static const char *const names[] = {[LKS_F32] = "F32", [LKS_BF16] = "BF16", [LKS_F16] = "F16"};
+
+    for (size_t i = 0; i < LKS_COUNT(names); i++) {
+        if (strcmp(t->dtype, names[i]) == 0) {
+            *dtype = (lks_dtype)i;
+            return true;
+        }
+    }
+    return false;
+}
+
+static void print_shape(lks_buf *out, int rank, const uint64_t *shape)
+{
+    lks_buf_putc(out, '[');
+    for (int i = 0; i < rank; i++)
+        lks_buf_printf(out, "%s%" PRIu64, i ? ", " : "", shape[i]);
+    lks_buf_putc(out, ']');
+}
+
+lks_status lks_tensor_check_shape(const lks_tensor *t, int rank, const uint64_t *shape,
+                                  lks_error *err)
+{
+    lks_buf text = {0};
+
+    if (t->rank == rank && memcmp(t->shape, shape, (size_t)rank * sizeof *shape) == 0)
+        return LKS_OK;
+    print_shape(&text, t->rank, t->shape);
+    lks_buf_puts(&text, ", but config.json calls for ");
+    print_shape(&text, rank, shape);
+    lks_error_set(err, LKS_EFORMAT, "%s: tensor %s has shape %s", t->path, t->name, text.data);
+    lks_buf_free(&text);
+    return LKS_EFORMAT;
 }

@@ -4,6 +4,7 @@
  *     folder: LKS_WEIGHTS_FILE, or else the files that LKS_INDEX_FILE names */
 #pragma once
 
+#include "base/dtype.h"
 #include "base/mem.h"
 #include "model/files.h"
 
@@ -46,6 +47,16 @@ void lks_tensor_set_close(lks_tensor_set *set);
 
 /* NULL if there is none. */
 const lks_tensor *lks_tensor_find(const lks_tensor_set *set, const char *name);
+
+/* 0 for a type that Lockstep does not read, whose tensors' sizes go unchecked. */
+uint64_t lks_element_bytes(const char *dtype);
+
+/* False if it is none of the types of dense weights. */
+bool lks_tensor_dtype(const lks_tensor *t, lks_dtype *dtype);
+
+/* Fails unless it has the shape that config.json calls for. */
+lks_status lks_tensor_check_shape(const lks_tensor *t, int rank, const uint64_t *shape,
+                                  lks_error *err);
 
 /* Reads the folder's LKS_INDEX_FILE as {file: [tensor names]}, where no file is outside the folder.
  * The caller owns *out, NULL on failure. */

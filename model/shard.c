@@ -1,6 +1,5 @@
 #include "model/shard.h"
 
-#include <assert.h>
 #include <math.h>
 
 #include "model/arch.h"
@@ -35,48 +34,6 @@ static const struct {
     [LKS_W_DOWN] = {1, {LKS_ROLE_DOWN}, false},
     [LKS_W_DOWN_BIAS] = {1, {LKS_ROLE_DOWN_BIAS}, false},
 };
-
-/* Sets the rank's leaf bounds for `units` of `width` columns, and returns its first unit. */
-static int split_units(const lks_shard *shard, int units, int width, int *bounds)
-{
-    const int first = lks_leaf_start(shard->first_leaf, units);
-
-    for (int i = 0; i <= shard->n_leaves; i++)
-        bounds[i] = (lks_leaf_start(shard->first_leaf + i, units) - first) * width;
-    return first;
-}
-
-static lks_layer_shard split_layer(const lks_shard *shard, const lks_layer_type *type)
-{
-    const lks_mixer *mixer = &type->mixer;
-    const int tiles = LKS_CEIL_DIV(type->ffn.width, LKS_FFN_TILE);
-    lks_layer_shard s = {.group = mixer->heads / mixer->kv_heads};
-
-    s.first_q_head = split_units(shard, mixer->heads, mixer->head_dim, s.attention_bounds);
-    s.q_heads = s.attention_bounds[shard->n_leaves] / mixer->head_dim;
-    s.phase = s.first_q_head % s.group;
-    s.first_kv_head = s.first_q_head / s.group;
-    s.kv_heads = s.q_heads ? LKS_CEIL_DIV(s.phase + s.q_heads, s.group) : 0;
-
-    s.first_ffn = split_units(shard, tiles, LKS_FFN_TILE, s.ffn_bounds) * LKS_FFN_TILE;
-    s.ffn = s.ffn_bounds[shard->n_leaves];
-    return s;
-}
-
-lks_shard lks_shard_plan(const lks_config *config, int rank, int ranks)
-{
-    assert(0 <= rank && rank < ranks && ranks <= LKS_MAX_RANKS);
-    lks_shard s = {.rank = rank, .ranks = ranks, .first_leaf = lks_rank_leaf(rank, ranks)};
-
-    s.n_leaves = lks_rank_leaf(rank + 1, ranks) - s.first_leaf;
-    for (int type = 0; type < config->n_types; type++)
-        s.types[type] = split_layer(&s, &config->types[type]);
-
-    s.shard_tokens = LKS_ROUND_UP(LKS_CEIL_DIV(config->vocab, ranks), LKS_VOCAB_BLOCK);
-    s.first_token = rank * s.shard_tokens;
-    s.n_tokens = LKS_MAX(0, LKS_MIN(s.shard_tokens, config->vocab - s.first_token));
-    return s;
-}
 
 /* A rank's part of an axis: `size` entries from `first`, of which those past `real` are padding. */
 typedef struct {
@@ -117,11 +74,20 @@ static float dummy_scale(const lks_config *config, lks_role role, int layer)
 static lks_dtype exact_dtype(const lks_checkpoint *checkpoint, const lks_weight *w, lks_dtype usual)
 {
     for (int i = 0; checkpoint && i < w->n_pieces; i++) {
-        const lks_dtype dtype = lks_checkpoint_stored(checkpoint, w->pieces[i].tensor)->dtype;
+        const lks_stored *m = lks_checkpoint_stored(checkpoint, w->pieces[i].tensor);
+        const lks_dtype dtype = m->packed.codes ? LKS_F32 : m->dtype;
 
         usual = i == 0 || dtype == usual ? dtype : LKS_F32;
     }
     return usual;
+}
+
+/* Fits the weight's code and group to one more role, whether or not this rank has a part of it. */
+static void join_scheme(lks_weight *w, const lks_scheme *scheme, int first_column)
+{
+    w->code = w->present ? lks_common_code(w->code, scheme->code) : scheme->code;
+    w->group = w->present ? LKS_MIN(w->group, scheme->group) : scheme->group;
+    w->phase = w->code && w->group != LKS_WHOLE_AXIS ? first_column % w->group : 0;
 }
 
 lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *checkpoint,
@@ -142,6 +108,7 @@ lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *chec
             continue;
         const slice rows = slice_of(config, shard, layer, shape->rows);
         const slice columns = slice_of(config, shard, layer, shape->columns);
+        const lks_scheme scheme = lks_scheme_of(config, checkpoint, role, layer);
 
         if (rows.real > 0 && columns.real > 0)
             w.pieces[w.n_pieces++] = (lks_piece){
@@ -153,7 +120,10 @@ lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *chec
                 .to_row = run ? i * run : w.rows,
                 .run = run,
                 .scale = dummy_scale(config, role, layer),
+                .scheme = scheme,
             };
+        if (role != LKS_ROLE_EMBEDDING) /* Its rows are looked up, so it is decoded. */
+            join_scheme(&w, &scheme, columns.first);
         w.present = true;
         w.fp32 = shape->columns == LKS_AXIS_NONE || shape->rows == LKS_AXIS_POSITIONS;
         w.rows += rows.size;
@@ -162,20 +132,6 @@ lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *chec
     if (w.present && !w.fp32)
         w.dtype = exact_dtype(checkpoint, &w, lks_checkpoint_dtype(config, checkpoint));
     return w;
-}
-
-uint64_t lks_shard_weight_bytes(const lks_config *config, const lks_shard *shard, lks_dtype dtype)
-{
-    uint64_t total = 0;
-
-    for (int layer = 0; layer < config->layers; layer++) {
-        for (int kind = layer ? LKS_FIRST_LAYER_WEIGHT : 0; kind < LKS_WEIGHT_KINDS; kind++) {
-            const lks_weight w = lks_shard_weight(config, NULL, shard, kind, layer);
-
-            total += lks_dtype_size(w.fp32 ? LKS_F32 : dtype) * w.rows * w.columns;
-        }
-    }
-    return total;
 }
 
 uint64_t lks_shard_token_bytes(const lks_config *config, const lks_shard *shard, lks_dtype dtype)

@@ -4,6 +4,7 @@
 
 #include "base/tree.h"
 #include "model/checkpoint.h"
+#include "model/quant/codes.h"
 
 /* A rank's part of one type of layer. */
 typedef struct {
@@ -71,6 +72,7 @@ typedef struct {
     int to_row;
     int run;     /* 0, or LKS_GATE_RUN: a gap of `run` rows follows every `run` rows */
     float scale; /* of dummy weights; keeps activations near 1 */
+    lks_scheme scheme;
 } lks_piece;
 
 typedef struct {
@@ -79,6 +81,12 @@ typedef struct {
     lks_dtype dtype; /* holds it exactly: float32 if `fp32`, else as stored (dummy: the config's) */
     int rows, columns;
     float factor; /* that its stored values are multiplied by; 1 unless `fp32` */
+
+    /* What holds all of its pieces exactly. With LKS_CODE_NONE, any quantised ones are decoded.
+     * Column c is in group (phase + c) / group. */
+    lks_code code;
+    int group, phase;
+
     int n_pieces; /* what they leave uncovered is zero */
     lks_piece pieces[3];
 } lks_weight;
@@ -89,12 +97,17 @@ lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *chec
 
 /* Writes all of out[n_rows][weight->columns], padding included, from the weight's rows that start
  * at `first_row`. `checkpoint` is not NULL. Touches only the pages of the files that hold them.
- * Returns a digest of the stored bytes that it used. Digests add up: see lks_identity_digest. */
-uint64_t lks_weight_read(const lks_checkpoint *checkpoint, const lks_weight *weight, int first_row,
-                         int n_rows, lks_dtype dtype, void *out);
+ * Adds to *digest the stored bytes that it used: see lks_identity_digest. Fails on a quantised
+ * weight that is not finite. */
+lks_status lks_weight_read(const lks_checkpoint *checkpoint, const lks_weight *weight,
+                           int first_row, int n_rows, lks_dtype dtype, void *out, uint64_t *digest,
+                           lks_error *err);
 
-/* What a rank's weights take with matrices of `dtype`. */
-uint64_t lks_shard_weight_bytes(const lks_config *config, const lks_shard *shard, lks_dtype dtype);
+/* The same for a weight that has a code, into arrays of zeros. Rows past its end stay so. Without a
+ * checkpoint it makes the weights up. */
+lks_status lks_weight_read_codes(const lks_checkpoint *checkpoint, const lks_weight *weight,
+                                 int first_row, int n_rows, lks_codes out, uint64_t *digest,
+                                 lks_error *err);
 
 /* What one token takes in a page of a rank's KV pool, which holds one cache group's layers. */
 uint64_t lks_shard_token_bytes(const lks_config *config, const lks_shard *shard, lks_dtype dtype);

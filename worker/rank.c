@@ -64,10 +64,10 @@ static lks_status load_models(lks_rank *rank, const lks_memory_budget *budget, l
     lks_model *target = &rank->target;
     const size_t shard_bytes = target->weights.tables_offset;
 
-    LKS_TRY(lks_memory_budget_check(
-        budget, &target->setup, lks_weights_get(&target->weights, LKS_W_UP, 0)->dtype, shard_bytes,
-        allocated_bytes(target) - shard_bytes + allocated_bytes(&rank->draft) + graph_bytes(rank),
-        err));
+    LKS_TRY(lks_memory_budget_check(budget, &target->setup, target->checkpoint, shard_bytes,
+                                    allocated_bytes(target) - shard_bytes +
+                                        allocated_bytes(&rank->draft) + graph_bytes(rank),
+                                    err));
     LKS_TRY(lks_model_load(target, NULL, context->threads, err));
     lks_forward_tune(target);
     if (target->setup.has_draft_model) {

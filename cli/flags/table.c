@@ -8,8 +8,16 @@
 #include "cli/flags/vllm/vllm.h"
 #include "coordinator/runtime/limits.h"
 #include "coordinator/scheduler/scheduler.h"
+#include "model/quant/choice.h"
 #include "text/detokenizer.h"
 #include "text/utf8.h"
+
+static lks_status set_quantization(const lks_flag *flag, const char *text, void *field,
+                                   lks_error *err)
+{
+    LKS_TRY(lks_quantization_check(text, err));
+    return lks_set_text(flag, text, field, err);
+}
 
 static lks_status set_dummy(const lks_flag *flag, const char *text, void *field, lks_error *err)
 {
@@ -325,6 +333,9 @@ static const lks_flag table[] = {
      0, DEFAULT("auto"), MODELS, "Model",
      "the type of activations and the KV cache; auto is float32 on the CPU, and on CUDA the "
      "checkpoint's, with bfloat16 for float32"},
+    {"quantization", "q", "METHOD", set_quantization, AT(options.quantization), 0,
+     RULE("the checkpoint's"), MODELS, "Model",
+     "fp8 quantises a dense model's weights as they load; a quantised checkpoint needs no flag"},
     {"load-format", NULL, "auto|safetensors|dummy", set_dummy, AT(options.dummy_weights), 0,
      DEFAULT("auto"), MODELS, "Model", "dummy makes up the weights, for timing"},
     {"ignore-adapter", NULL, NULL, lks_set_switch, AT(options.ignore_adapter), 0, NONE, MODELS,
@@ -415,6 +426,8 @@ static const lks_flag table[] = {
      "Speculation", "a small model with the same vocabulary guesses the next tokens"},
     {"draft-revision", NULL, "REVISION", lks_set_text, AT(options.draft_revision), 0,
      DEFAULT("main"), MODELS, "Speculation", "its branch, tag or commit on the hub"},
+    {"draft-quantization", NULL, "METHOD", set_quantization, AT(options.draft_quantization), 0,
+     RULE("the checkpoint's"), MODELS, "Speculation", "--quantization for the draft model"},
     {"ngram", NULL, NULL, lks_set_switch, AT(options.ngram), 0, NONE, MODELS, "Speculation",
      "guess them from the sequence's own earlier tokens instead"},
     {"num-speculative-tokens", NULL, "N", lks_set_count, AT(options.num_speculative_tokens),

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "model/hub.h"
+#include "model/quant/choice.h"
 #include "text/utf8.h"
 
 enum { SHOWN_BYTES = 40 /* of a token in a message */ };
@@ -25,14 +26,17 @@ static lks_status open_model(const lks_options *options, int32_t context, lks_dr
     const lks_hub_options hub = {.revision = options->draft_revision,
                                  .cache_dir = options->download_dir,
                                  .skip_weights = options->dummy_weights,
-                                 .skip_tokenizer = options->skip_tokenizer_init};
+                                 .skip_tokenizer = options->skip_tokenizer_init,
+                                 .quantization = options->draft_quantization};
     lks_checkpoint *checkpoint = NULL;
 
     LKS_TRY(lks_hub_resolve(options->draft_model, &hub, &out->dir, err));
     LKS_TRY(lks_config_load(out->dir, &out->config, err));
+    LKS_TRY(lks_quantization_choose(&out->config, options->draft_quantization, err));
     lks_config_fit_rope(&out->config, context);
     if (!options->dummy_weights)
         LKS_TRY(lks_checkpoint_open(out->dir, &out->config, &checkpoint, err));
+    lks_quantization_log("draft model", &out->config, checkpoint);
     out->identity = lks_identity_start(&out->config, checkpoint);
     return LKS_OK;
 }

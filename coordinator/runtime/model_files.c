@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "model/generation.h"
 #include "model/hub.h"
+#include "model/quant/choice.h"
 
 enum { DEFAULT_CONTEXT = 2048 };
 
@@ -179,7 +180,8 @@ static lks_status find_folders(const lks_options *options, lks_model_files *mode
                                  .skip_tokenizer = skipped || apart,
                                  .refuse_adapter =
                                      !options->ignore_adapter && !options->dummy_weights,
-                                 .overrides = options->hf_overrides};
+                                 .overrides = options->hf_overrides,
+                                 .quantization = options->quantization};
 
     if (apart) /* First, so that a slip in its name shows before the weights are downloaded. */
         LKS_TRY(lks_model_files_find_tokenizer(options, &model->tokenizer_dir, err));
@@ -196,6 +198,7 @@ static lks_status load_configs(const lks_options *options, lks_model_files *mode
     lks_config *config = &model->config;
 
     LKS_TRY(lks_config_load_with(model->dir, options->hf_overrides, config, err));
+    LKS_TRY(lks_quantization_choose(config, options->quantization, err));
     lks_config_warn(model->dir, config);
     if (!options->max_model_len && lks_model_files_context(model) < config->max_positions)
         lks_info("the context is %d tokens; --max-model-len can raise it to %d, but then short "
@@ -235,6 +238,7 @@ lks_status lks_model_files_open(const lks_options *options, const lks_launcher *
         LKS_TRY(lks_checkpoint_open(out->dir, &out->config, &checkpoint, err));
     if (dtype_is_auto(options))
         out->dtype = default_dtype(lks_checkpoint_dtype(config, checkpoint), cuda);
+    lks_quantization_log("model", config, checkpoint);
     out->identity = lks_identity_start(config, checkpoint);
 
     out->processed_logprobs = options->processed_logprobs;

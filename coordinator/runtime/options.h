@@ -15,6 +15,7 @@ typedef struct {
     const char *generation_overrides; /* --override-generation-config: JSON */
     const char *download_dir;         /* --download-dir */
     const char *dtype;                /* --dtype */
+    const char *quantization;         /* --quantization */
     bool dummy_weights;               /* --load-format dummy */
     bool ignore_adapter;              /* --ignore-adapter */
     bool skip_tokenizer_init;         /* --skip-tokenizer-init */
@@ -44,10 +45,11 @@ typedef struct {
     const char *tool_strict_level; /* --tool-strict-level */
     bool hide_unusable_tools;      /* --exclude-tools-when-tool-choice-none */
 
-    const char *draft_model;    /* --draft-model: as `model` */
-    const char *draft_revision; /* --draft-revision */
-    bool ngram;                 /* --ngram */
-    int num_speculative_tokens; /* --num-speculative-tokens */
-    const char *accept;         /* --accept */
-    bool fixed_speculation;     /* --fixed-speculation */
+    const char *draft_model;        /* --draft-model: as `model` */
+    const char *draft_revision;     /* --draft-revision */
+    const char *draft_quantization; /* --draft-quantization */
+    bool ngram;                     /* --ngram */
+    int num_speculative_tokens;     /* --num-speculative-tokens */
+    const char *accept;             /* --accept */
+    bool fixed_speculation;         /* --fixed-speculation */
 } lks_options;

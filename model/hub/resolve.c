@@ -9,6 +9,8 @@
 #include "base/log.h"
 #include "model/config.h"
 #include "model/hub/cache.h"
+#include "model/quant/choice.h"
+#include "model/quant/methods.h"
 #include "model/safetensors.h"
 
 enum { MAX_NAME_PART = 96, MAX_REVISION = 255 };
@@ -171,13 +173,16 @@ static lks_status gather_configs(repository *r, lks_error *err)
     LKS_TRY(want(r, "generation_config.json", &exists, err));
     if (r->options->refuse_adapter)
         LKS_TRY(want(r, LKS_ADAPTER_FILE, &exists, err));
+    LKS_TRY(want(r, LKS_MODELOPT_FILE, &exists, err));
     LKS_TRY(need(r, "config.json", "", err));
     LKS_TRY(fetch_pending(r, NULL, err));
-    if (r->http && r->options->refuse_adapter)
+    if (!r->http)
+        return LKS_OK;
+    /* A model that cannot run is refused before its weights are downloaded. */
+    if (r->options->refuse_adapter)
         LKS_TRY(lks_refuse_adapter(r->cache.snapshot, err));
-    if (r->http) /* A model that cannot run is refused before its weights are downloaded. */
-        LKS_TRY(lks_config_load_with(r->cache.snapshot, r->options->overrides, &config, err));
-    return LKS_OK;
+    LKS_TRY(lks_config_load_with(r->cache.snapshot, r->options->overrides, &config, err));
+    return lks_quantization_choose(&config, r->options->quantization, err);
 }
 
 static lks_status gather_tokenizer(repository *r, lks_error *err)

@@ -23,6 +23,10 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Json = dict[str, Any]
 
+# NumPy lacks bfloat16 and E4M3, so other types of their sizes carry their bits.
+STORED_TYPES = {"float32": "F32", "float16": "F16", "uint16": "BF16", "void8": "F8_E4M3"}
+STORED_TYPES |= {"int8": "I8", "uint8": "U8", "int32": "I32", "int64": "I64"}
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -379,12 +383,11 @@ def pack(header: Json, data: bytes) -> bytes:
 
 
 def write_safetensors(path: Path, tensors: dict[str, Array]) -> None:
-    names = {"float32": "F32", "float16": "F16", "uint16": "BF16", "int8": "I8"}
     header: Json = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, values in tensors.items():
         header[name] = {
-            "dtype": names[values.dtype.name],
+            "dtype": STORED_TYPES[values.dtype.name],
             "shape": values.shape,
             "data_offsets": [end, end + values.nbytes],
         }

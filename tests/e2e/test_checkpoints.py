@@ -108,7 +108,7 @@ DAMAGED = {
     "config has fewer layers": (config(num_hidden_layers=1), "model.layers.1.", "has no place"),
     "config has more layers": (config(num_hidden_layers=3), "lacks tensor model.layers.2."),
     "config has another vocabulary": (config(vocab_size=301), EMBEDDING, "[301, 128]"),
-    "quantised": (config(quantization_config={"quant_method": "gptq"}), "quantised (gptq)"),
+    "quantised": (config(quantization_config={"quant_method": "hqq"}), '"hqq" is not'),
     "unknown architecture": (config(model_type="t5"), "t5 is not supported", "LlamaForCausalLM"),
     "no config": (remove("config.json"), "has no config.json"),
     "no weights": (remove(WEIGHTS), WEIGHTS, "--load-format dummy"),

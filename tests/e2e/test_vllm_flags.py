@@ -50,14 +50,15 @@ def test_flags_that_change_nothing_are_logged(lockstep):
 
 
 def test_every_flag_that_cannot_be_honoured_is_in_one_message(lockstep):
-    line = """M -q awq --trust-remote-code -pp 2 --enable-lora --lora-modules a=b c=d --max-loras 2
+    line = """M -q gguf --trust-remote-code -pp 2 --enable-lora --lora-modules a=b c=d --max-loras 2
         --no-enable-chunked-prefill --ssl-certfile c --kv-transfer-config.kv_role kv_both -tp 16
         -sc '{"method": "eagle3", "parallel_drafting": true}' --frobnicate 3"""
     head, *items, _ = parse(lockstep, line, 2).splitlines()
     assert head == "lockstep: error: 10 options cannot be honoured:"
     assert dict(item.strip().partition(": ")[::2] for item in items) == {
         "unknown option --frobnicate": "",
-        "-q": "not supported; serve the unquantised checkpoint, on more GPUs (--tp) if need be",
+        "-q": "'gguf' is not supported; fp8 quantises a model as it loads, and checkpoints in fp8, "
+        "compressed-tensors, awq, gptq or modelopt need no flag",
         "-pp": "'2' is not supported; split the model with --tensor-parallel-size",
         "--enable-lora": "not supported; merge the adapter into the weights, and serve those",
         "--lora-modules": "not supported; merge the adapter into the weights, and serve those",
@@ -217,7 +218,7 @@ BAD_CONFIGS = {
     "a list for a number": ("max-num-seqs: [1, 2]", "it takes one plain value"),
     "a switch": ("enforce-eager: maybe", "neither true nor false"),
     "a decimal comma": ("gpu-memory-utilization: 0,9", "'0,9' is not a number"),
-    "cannot be honoured": ("\nquantization: awq", ":2: quantization: not supported"),
+    "cannot be honoured": ("\nenable-lora: true", ":2: enable-lora: not supported"),
     "nested files": ("config: other.yaml", "cannot name another"),
     "a key twice": ("speculative-config: {model: a, model: b}", "is repeated"),
     "deep": ("a: " + "[" * 200_000, "deeper than the limit of 32"),

@@ -58,7 +58,7 @@ static void check_shards(const lks_config *c, int ranks)
 
         assert(part->first_q_head == heads);
         assert(part->first_kv_head + part->kv_heads <= c->types[0].mixer.kv_heads);
-        assert(lks_shard_weight_bytes(c, &shard, c->dtype) > 0);
+        assert(lks_shard_weight(c, NULL, &shard, LKS_W_DOWN, 0).phase % LKS_MIN_GROUP == 0);
         heads += part->q_heads;
         tokens += shard.n_tokens;
     }

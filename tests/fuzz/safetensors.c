@@ -15,7 +15,7 @@ static json_int_t bytes_of(const json_t *entry)
 {
     const json_t *shape = json_object_get(entry, "shape");
     const char *dtype = json_string_value(json_object_get(entry, "dtype"));
-    uint64_t bytes = dtype && strcmp(dtype, "F32") == 0 ? 4 : 2;
+    uint64_t bytes = dtype && lks_element_bytes(dtype) ? lks_element_bytes(dtype) : 2;
 
     for (size_t i = 0; i < json_array_size(shape); i++)
         bytes *= (uint64_t)json_integer_value(json_array_get(shape, i));
@@ -96,7 +96,8 @@ static bool check_tensors(void)
     return ok;
 }
 
-/* Nothing can fail once a checkpoint is open. The data is all zeros, and a header is not. */
+/* Only a bad value can fail once a checkpoint is open. The data is all zeros, and a header is not.
+ */
 static void read_last_rows(const lks_config *config, const lks_checkpoint *checkpoint)
 {
     const lks_shard shard = lks_shard_plan(config, 0, 1);
@@ -104,9 +105,11 @@ static void read_last_rows(const lks_config *config, const lks_checkpoint *check
     for (lks_weight_kind kind = 0; kind < LKS_WEIGHT_KINDS; kind++) {
         const lks_weight w = lks_shard_weight(config, checkpoint, &shard, kind, config->layers - 1);
         float *row = lks_realloc(NULL, (size_t)w.columns, sizeof *row);
+        uint64_t digest = 0;
+        lks_error err;
 
-        if (w.present)
-            lks_weight_read(checkpoint, &w, w.rows - 1, 1, LKS_F32, row);
+        assert(!w.present || lks_weight_read(checkpoint, &w, w.rows - 1, 1, LKS_F32, row, &digest,
+                                             &err) == LKS_OK);
         for (int i = 0; w.present && i < w.columns; i++)
             assert(row[i] == 0);
         free(row);

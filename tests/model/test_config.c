@@ -364,7 +364,7 @@ static void refusals_name_the_cause(void **state)
         {LLAMA, "'suppress_tokens':['a']", "suppress_tokens holds something"},
         {LLAMA, "'bad_words_ids':[5]", "bad_words_ids must hold lists"},
         {GPT2 ",'architectures':['GPT2ForTokenClassification']", "", "GPT2ForTokenClassification"},
-        {LLAMA ",'quantization_config':{'quant_method':'awq'}", "", "quantised (awq)"},
+        {LLAMA ",'quantization_config':{'quant_method':'hqq'}", "", "hqq\" is not supported"},
         {LLAMA ",'quantization':{'bits':4}", "", "quantised"},
         {LLAMA ",'dtype':'float8_e4m3fn'", "", "dtype float8_e4m3fn"},
         {LLAMA ",'hidden_act':'relu'", "", "hidden_act \"relu\""},

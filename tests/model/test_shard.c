@@ -108,9 +108,18 @@ static void sizes_are_those_of_llama_8b(void **state)
     const uint64_t parameters = 8030261248, norms = 65 * 4096ULL;
     const lks_config config = llama_8b();
     const lks_shard whole = lks_shard_plan(&config, 0, 1);
+    uint64_t elements[2] = {0}; /* of matrices, and in FP32 */
 
     (void)state;
-    assert_int_equal(lks_shard_weight_bytes(&config, &whole, LKS_BF16), 2 * (parameters + norms));
+    for (int layer = 0; layer < config.layers; layer++) {
+        for (int kind = layer ? LKS_FIRST_LAYER_WEIGHT : 0; kind < LKS_WEIGHT_KINDS; kind++) {
+            const lks_weight w = lks_shard_weight(&config, NULL, &whole, kind, layer);
+
+            elements[w.fp32] += (uint64_t)w.rows * w.columns;
+        }
+    }
+    assert_int_equal(elements[false], parameters - norms);
+    assert_int_equal(elements[true], norms);
     assert_int_equal(lks_shard_token_bytes(&config, &whole, LKS_BF16), 128 << 10);
 }
 
@@ -252,6 +261,18 @@ static int embedding(const lks_shard *s, int row, int column)
 
 typedef int place(const lks_shard *s, int row, int column);
 
+/* Returns the digest. */
+static uint64_t read_rows(const lks_checkpoint *checkpoint, const lks_weight *w, int first,
+                          int rows, lks_dtype dtype, void *out)
+{
+    uint64_t digest = 0;
+    lks_error err;
+
+    assert_int_equal(lks_weight_read(checkpoint, w, first, rows, dtype, out, &digest, &err),
+                     LKS_OK);
+    return digest;
+}
+
 /* Reads in steps that cut across runs and tiles, into buffers that hold rubbish. */
 static int count_wrong(const lks_checkpoint *checkpoint, const lks_weight *w, const lks_shard *s,
                        place *want)
@@ -266,8 +287,8 @@ static int count_wrong(const lks_checkpoint *checkpoint, const lks_weight *w, co
 
         memset(wide, 0xff, sizeof wide);
         memset(narrow, 0xff, sizeof narrow);
-        lks_weight_read(checkpoint, w, first, rows, LKS_F32, wide);
-        lks_weight_read(checkpoint, w, first, rows, LKS_BF16, narrow);
+        read_rows(checkpoint, w, first, rows, LKS_F32, wide);
+        read_rows(checkpoint, w, first, rows, LKS_BF16, narrow);
         lks_convert(narrowed, LKS_BF16, wide, LKS_F32, count);
         for (int i = 0; i < count; i++)
             wrong += wide[i] != (float)want(s, first + i / w->columns, i % w->columns) ||
@@ -324,8 +345,8 @@ static uint64_t read_shard(const lks_config *config, const lks_checkpoint *check
         float *rows = lks_alloc((size_t)w.rows * w.columns, sizeof *rows);
         const int some = w.rows / 3;
 
-        digest += lks_weight_read(checkpoint, &w, 0, some, dtype, rows);
-        digest += lks_weight_read(checkpoint, &w, some, w.rows - some, dtype, rows);
+        digest += read_rows(checkpoint, &w, 0, some, dtype, rows);
+        digest += read_rows(checkpoint, &w, some, w.rows - some, dtype, rows);
         free(rows);
     }
     return digest;

@@ -4,32 +4,39 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <string.h>
 
 #include "base/mem.h"
 
 enum {
     WINDOW_BYTES = 64 << 20,
     SLICE_BYTES = 1 << 20,
+    SLICE_STRIPS = 4, /* at least, as AWQ and GPTQ keep a column's rows together */
     MAX_THREADS = 16,
     WINDOWS_MAPPED = 4, /* the files' pages count as this process's memory until they are dropped */
 };
 
+enum { DATA, SCALES, EXTENTS };
+
 /* Whole rows of one weight. */
 typedef struct {
-    const lks_device_weight *weight;
+    lks_device_weight *weight;
     int first_row, rows;
-    size_t offset, end; /* in the block */
+    size_t offsets[EXTENTS], bytes[EXTENTS]; /* in the block */
+    char *out[EXTENTS];                      /* where the threads write them */
+    bool wide_scales;                        /* the weight's dtype cannot hold some scale */
 } slice;
 
 typedef LKS_VEC(slice) slice_list;
 
 typedef struct {
     const lks_checkpoint *checkpoint;
-    const slice *slices;
+    slice *slices;
     size_t count;
-    char *out; /* where the first slice goes */
     atomic_size_t next;
     _Atomic uint64_t digest;
+    atomic_bool failed;
+    lks_error *err; /* for the thread that sets `failed` */
 } window;
 
 typedef struct {
@@ -37,36 +44,89 @@ typedef struct {
     lks_event *copied;
 } staging;
 
-static slice_list cut(const lks_weights *weights)
+/* A unit is a row, or a strip if the weight is quantised. */
+static void cut_weight(lks_device_weight *w, slice_list *list)
 {
-    slice_list list = {0};
+    const bool coded = w->source.code;
+    const int unit_rows = coded ? LKS_STRIP_ROWS : 1, units = LKS_CEIL_DIV(w->matrix.n, unit_rows);
+    const size_t data = coded ? lks_strip_code_bytes(&w->matrix) : w->bytes / units;
+    const size_t scales = coded ? lks_strip_scale_bytes(&w->matrix) : 0;
+    const int most = LKS_ROUND_UP((int)LKS_CEIL_DIV(SLICE_BYTES, data), coded ? SLICE_STRIPS : 1);
 
-    for (const lks_device_weight *w = weights->items; w < weights->items + weights->count; w++) {
-        if (!w->bytes)
-            continue;
+    for (int unit = 0; unit < units; unit += most) {
+        const int n = LKS_MIN(most, units - unit);
 
-        const size_t row_bytes = w->bytes / w->source.rows;
-        const int most = (int)LKS_CEIL_DIV(SLICE_BYTES, row_bytes);
-        for (int row = 0; row < w->source.rows; row += most) {
-            const int rows = LKS_MIN(most, w->source.rows - row);
-            const size_t offset = w->offset + row * row_bytes;
-
-            LKS_PUSH(&list, (slice){w, row, rows, offset, offset + rows * row_bytes});
-        }
+        LKS_PUSH(list, (slice){
+                           .weight = w,
+                           .first_row = unit * unit_rows,
+                           .rows = n * unit_rows,
+                           .offsets = {w->offset + unit * data,
+                                       coded ? lks_scales_offset(w) + unit * scales : 0},
+                           .bytes = {n * data, n * scales},
+                       });
     }
-    return list;
+}
+
+static bool holds_exactly(lks_dtype dtype, const float *values, size_t n)
+{
+    enum { RUN = 256 };
+    float narrow[RUN], back[RUN];
+
+    for (size_t i = 0; i < n; i += RUN) {
+        const size_t count = LKS_MIN((size_t)RUN, n - i);
+
+        lks_convert(narrow, dtype, values + i, LKS_F32, count);
+        lks_convert(back, LKS_F32, narrow, dtype, count);
+        if (memcmp(back, values + i, count * sizeof *back) != 0)
+            return false;
+    }
+    return true;
+}
+
+static lks_status read_strips(const lks_checkpoint *checkpoint, slice *s, uint64_t *digest,
+                              lks_error *err)
+{
+    const lks_matrix *m = &s->weight->matrix;
+    const int groups = lks_matrix_groups(m);
+    const lks_codes rows = lks_codes_alloc(s->rows, m->k, groups);
+    const lks_status rc = lks_weight_read_codes(checkpoint, &s->weight->source, s->first_row,
+                                                s->rows, rows, digest, err);
+
+    for (size_t strip = 0, row = 0; rc == LKS_OK && row < (size_t)s->rows;
+         strip++, row += LKS_STRIP_ROWS) {
+        const lks_strip plain = {rows.codes + row * m->k, rows.scales + row * groups,
+                                 rows.zeros + row * groups};
+
+        lks_matrix_pack_strip(m, plain, s->out[DATA] + strip * lks_strip_code_bytes(m),
+                              s->out[SCALES] + strip * lks_strip_scale_bytes(m));
+    }
+    s->wide_scales = !holds_exactly(s->weight->dtype, rows.scales, (size_t)s->rows * groups);
+    lks_codes_free(rows);
+    return rc;
+}
+
+static lks_status read_slice(const lks_checkpoint *checkpoint, slice *s, uint64_t *digest,
+                             lks_error *err)
+{
+    const lks_device_weight *w = s->weight;
+
+    return w->source.code ? read_strips(checkpoint, s, digest, err)
+                          : lks_weight_read(checkpoint, &w->source, s->first_row, s->rows, w->dtype,
+                                            s->out[DATA], digest, err);
 }
 
 static void *read_slices(void *argument)
 {
     window *w = argument;
+    uint64_t digest = 0;
+    lks_error err;
 
-    for (size_t i; (i = atomic_fetch_add(&w->next, 1)) < w->count;) {
-        const slice *s = &w->slices[i];
-
-        w->digest += lks_weight_read(w->checkpoint, &s->weight->source, s->first_row, s->rows,
-                                     s->weight->dtype, w->out + (s->offset - w->slices[0].offset));
+    for (size_t i; !w->failed && (i = atomic_fetch_add(&w->next, 1)) < w->count;) {
+        if (read_slice(w->checkpoint, &w->slices[i], &digest, &err) != LKS_OK &&
+            !atomic_exchange(&w->failed, true))
+            *w->err = err;
     }
+    w->digest += digest;
     return NULL;
 }
 
@@ -83,41 +143,85 @@ static void read_window(window *w, int threads)
         pthread_join(helpers[--started], NULL);
 }
 
-/* Without buffers, the rows go straight to their place. */
+/* Takes as many slices as a window holds, and gives them their places in `buffer`. Without one, the
+ * rows go straight to the block. */
+static size_t place_slices(slice *slices, size_t most, char *block, char *buffer)
+{
+    size_t count = 0, used = 0;
+
+    for (slice *s = slices; count < most; count++, s++) {
+        if (count > 0 && used + s->bytes[DATA] + s->bytes[SCALES] > WINDOW_BYTES)
+            break;
+        for (int i = 0; i < EXTENTS; i++) {
+            s->out[i] = buffer ? buffer + used : block + s->offsets[i];
+            used += s->bytes[i];
+        }
+    }
+    return count;
+}
+
+static void copy_window(const window *w, lks_device *dev, char *block)
+{
+    for (const slice *s = w->slices; s < w->slices + w->count; s++) {
+        for (int i = 0; i < EXTENTS && s->bytes[i]; i++)
+            dev->k->copy(dev, block + s->offsets[i], s->out[i], s->bytes[i]);
+    }
+}
+
 static lks_status read_windows(lks_weights *weights, lks_device *dev,
                                const lks_checkpoint *checkpoint, int threads,
                                const slice_list *list, const staging buffers[2], lks_error *err)
 {
     for (size_t first = 0, turn = 0; first < list->count; turn++) {
         const staging *buffer = &buffers[turn % 2];
-        const slice *slices = list->items + first;
-        char *destination = weights->memory + slices->offset;
-        window w = {checkpoint, slices, 1, buffer->memory ? buffer->memory : destination, 0, 0};
+        window w = {.checkpoint = checkpoint, .slices = list->items + first, .err = err};
 
-        while (first + w.count < list->count &&
-               slices[w.count].end - slices->offset <= WINDOW_BYTES)
-            w.count++;
+        w.count = place_slices(w.slices, list->count - first, weights->memory, buffer->memory);
         if (buffer->memory && turn >= 2)
             LKS_TRY(dev->k->event_wait(dev, buffer->copied, err));
         read_window(&w, threads);
+        if (w.failed) {
+            dev->k->sync(dev, &(lks_error){0}); /* The other buffer may still be in use. */
+            return err->status;
+        }
         weights->digest += w.digest;
         if (buffer->memory) {
-            dev->k->copy(dev, destination, buffer->memory,
-                         slices[w.count - 1].end - slices->offset);
+            copy_window(&w, dev, weights->memory);
             dev->k->event_record(dev, buffer->copied);
         }
-        if ((turn + 1) % WINDOWS_MAPPED == 0)
+        if (checkpoint && (turn + 1) % WINDOWS_MAPPED == 0)
             lks_checkpoint_drop_pages(checkpoint);
         first += w.count;
     }
     return dev->k->sync(dev, err);
 }
 
+static slice_list cut(lks_weights *weights, bool dummy)
+{
+    slice_list list = {0};
+
+    for (lks_device_weight *w = weights->items; w < weights->items + weights->count; w++) {
+        if (w->bytes && (w->source.code || !dummy))
+            cut_weight(w, &list);
+    }
+    return list;
+}
+
+static void mark_narrow_scales(const slice_list *list)
+{
+    for (size_t i = 0; i < list->count; i++) {
+        const slice *s = &list->items[i];
+        bool *narrow = &s->weight->matrix.narrow_scales;
+
+        *narrow = (s->first_row == 0 || *narrow) && s->weight->source.code && !s->wide_scales;
+    }
+}
+
 lks_status lks_read_weights(lks_weights *weights, lks_device *dev, const lks_checkpoint *checkpoint,
                             int threads, lks_error *err)
 {
-    const int n_buffers = dev->k->host_memory ? 0 : 2;
-    slice_list list = cut(weights);
+    const slice_list list = cut(weights, !checkpoint);
+    const int n_buffers = dev->k->host_memory || list.count == 0 ? 0 : 2;
     staging buffers[2] = {0};
     lks_status rc = LKS_OK;
 
@@ -133,6 +237,7 @@ lks_status lks_read_weights(lks_weights *weights, lks_device *dev, const lks_che
         dev->k->event_destroy(dev, buffers[i].copied);
         dev->k->free_host(dev, buffers[i].memory);
     }
+    mark_narrow_scales(&list);
     free(list.items);
     return rc;
 }

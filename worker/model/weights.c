@@ -18,6 +18,34 @@ static size_t spare_position_bytes(const lks_setup *setup, const lks_device_weig
     return positions->bytes ? setup->max_drafts * (positions->bytes / positions->source.rows) : 0;
 }
 
+static lks_matrix matrix_of(const lks_weight *w, lks_dtype dtype)
+{
+    static const lks_matrix_format formats[] = {
+        [LKS_CODE_UINT4] = LKS_MATRIX_UINT4,
+        [LKS_CODE_UINT8] = LKS_MATRIX_UINT8,
+        [LKS_CODE_E2M1] = LKS_MATRIX_E2M1,
+        [LKS_CODE_E4M3] = LKS_MATRIX_E4M3,
+    };
+
+    if (!w->code)
+        return lks_dense_matrix(dtype, w->rows, w->columns, NULL);
+    return (lks_matrix){.format = formats[w->code],
+                        .n = w->rows,
+                        .k = w->columns,
+                        .group = w->group == LKS_WHOLE_AXIS ? LKS_WHOLE_ROW : w->group,
+                        .phase = w->phase};
+}
+
+static lks_device_weight plan_weight(const lks_setup *setup, lks_weight source, size_t offset)
+{
+    /* Float32 arithmetic widens weights as it reads them, so dense ones stay as stored. */
+    const bool as_stored = source.fp32 || (setup->dtype == LKS_F32 && !source.code);
+    const lks_dtype dtype = as_stored ? source.dtype : setup->dtype;
+    const lks_matrix matrix = matrix_of(&source, dtype);
+
+    return (lks_device_weight){source, dtype, offset, lks_matrix_bytes(&matrix), matrix};
+}
+
 void lks_weights_plan(const lks_setup *setup, const lks_checkpoint *checkpoint, lks_weights *out)
 {
     *out = (lks_weights){.count = index_of(LKS_FIRST_LAYER_WEIGHT, setup->config.layers)};
@@ -26,11 +54,9 @@ void lks_weights_plan(const lks_setup *setup, const lks_checkpoint *checkpoint, 
         for (int kind = layer ? LKS_FIRST_LAYER_WEIGHT : 0; kind < LKS_WEIGHT_KINDS; kind++) {
             lks_device_weight *w = &out->items[index_of(kind, layer)];
 
-            w->source = lks_shard_weight(&setup->config, checkpoint, &setup->shard, kind, layer);
-            /* Float32 arithmetic widens weights as it reads them, so they stay as stored. */
-            w->dtype = w->source.fp32 || setup->dtype == LKS_F32 ? w->source.dtype : setup->dtype;
-            w->offset = out->bytes;
-            w->bytes = lks_dtype_size(w->dtype) * w->source.rows * w->source.columns;
+            *w = plan_weight(
+                setup, lks_shard_weight(&setup->config, checkpoint, &setup->shard, kind, layer),
+                out->bytes);
             out->bytes += LKS_ROUND_UP(
                 w->bytes + (kind == LKS_W_POSITIONS ? spare_position_bytes(setup, w) : 0),
                 LKS_ALIGNMENT);
@@ -38,6 +64,15 @@ void lks_weights_plan(const lks_setup *setup, const lks_checkpoint *checkpoint, 
     }
     out->tables_offset = out->bytes;
     out->bytes += lks_tables_layout(setup, NULL).bytes;
+}
+
+uint64_t lks_weights_shard_bytes(const lks_setup *setup, const lks_checkpoint *checkpoint)
+{
+    lks_weights plan;
+
+    lks_weights_plan(setup, checkpoint, &plan);
+    free(plan.items);
+    return plan.tables_offset;
 }
 
 static void fill_dummy(const lks_weights *weights, lks_device *dev, const lks_device_weight *w)
@@ -81,7 +116,6 @@ lks_status lks_weights_load(lks_weights *weights, lks_device *dev, const lks_set
     const size_t table_bytes = weights->bytes - weights->tables_offset;
     char *staging = dev->k->alloc_host(dev, table_bytes);
     table_job job = {setup, lks_tables_layout(setup, staging)};
-    lks_status rc = LKS_OK;
     pthread_t thread;
 
     if (!staging)
@@ -90,15 +124,16 @@ lks_status lks_weights_load(lks_weights *weights, lks_device *dev, const lks_set
     for (int i = 0; i < weights->count; i++) {
         lks_device_weight *w = &weights->items[i];
 
-        w->data = w->source.present ? weights->memory + w->offset : NULL;
-        if (!checkpoint)
+        w->matrix.data = w->source.present ? weights->memory + w->offset : NULL;
+        if (w->source.code)
+            w->matrix.scales = weights->memory + lks_scales_offset(w);
+        else if (!checkpoint)
             fill_dummy(weights, dev, w);
     }
 
     /* A long context has millions of sines, which can be worked out while the files are read. */
     const bool beside = pthread_create(&thread, NULL, make_tables, &job) == 0;
-    if (checkpoint)
-        rc = lks_read_weights(weights, dev, checkpoint, threads, err);
+    lks_status rc = lks_read_weights(weights, dev, checkpoint, threads, err);
     if (beside)
         pthread_join(thread, NULL);
     else
@@ -126,9 +161,7 @@ const lks_device_weight *lks_weights_get(const lks_weights *weights, lks_weight_
 
 lks_matrix lks_weights_matrix(const lks_weights *weights, lks_weight_kind kind, int layer)
 {
-    const lks_device_weight *w = lks_weights_get(weights, kind, layer);
-
-    return lks_dense_matrix(w->dtype, w->source.rows, w->source.columns, w->data);
+    return lks_weights_get(weights, kind, layer)->matrix;
 }
 
 uint64_t lks_weights_step_bytes(const lks_weights *weights)

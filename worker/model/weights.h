@@ -5,9 +5,9 @@
 
 typedef struct {
     lks_weight source;
-    lks_dtype dtype; /* on the device */
-    size_t offset, bytes;
-    const void *data; /* NULL if the model lacks it, and until it is loaded */
+    lks_dtype dtype;      /* on the device; if it is quantised, the one that it is decoded to */
+    size_t offset, bytes; /* with any scales, which come after all the codes */
+    lks_matrix matrix;    /* Its data is NULL if the model lacks it, and until it is loaded. */
 } lks_device_weight;
 
 typedef struct {
@@ -19,8 +19,17 @@ typedef struct {
     lks_tables tables;
 } lks_weights;
 
+/* From the start of the block. */
+static inline size_t lks_scales_offset(const lks_device_weight *w)
+{
+    return w->offset + LKS_CEIL_DIV(w->matrix.n, LKS_STRIP_ROWS) * lks_strip_code_bytes(&w->matrix);
+}
+
 /* Lays the block out, and touches no device. */
 void lks_weights_plan(const lks_setup *setup, const lks_checkpoint *checkpoint, lks_weights *out);
+
+/* What the weights of setup->shard would take, without the tables. */
+uint64_t lks_weights_shard_bytes(const lks_setup *setup, const lks_checkpoint *checkpoint);
 
 /* Fills weights->memory, which the caller owns and has set to `bytes` zeros, and waits for that. */
 lks_status lks_weights_load(lks_weights *weights, lks_device *dev, const lks_setup *setup,
@@ -36,7 +45,7 @@ lks_matrix lks_weights_matrix(const lks_weights *weights, lks_weight_kind kind, 
 static inline const float *lks_weights_vector(const lks_weights *weights, lks_weight_kind kind,
                                               int layer)
 {
-    return lks_weights_get(weights, kind, layer)->data;
+    return lks_weights_get(weights, kind, layer)->matrix.data;
 }
 
 /* What a decode step reads: all but the tables that it only looks rows up in. */

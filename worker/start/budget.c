@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "worker/model/kv_pool.h"
+#include "worker/model/weights.h"
 #include "worker/model/workspace.h"
 
 enum {
@@ -59,7 +60,8 @@ lks_memory_budget lks_memory_budget_open(const lks_device_context *context,
 }
 
 /* The most that one of `ranks` needs for its weights, its workspace and a useful cache. */
-static uint64_t largest_share(lks_device *dev, lks_setup setup, lks_dtype weight_dtype, int ranks)
+static uint64_t largest_share(lks_device *dev, lks_setup setup, const lks_checkpoint *checkpoint,
+                              int ranks)
 {
     const uint64_t tokens = LKS_MIN(setup.max_len, USEFUL_TOKENS);
     uint64_t most = 0;
@@ -67,7 +69,7 @@ static uint64_t largest_share(lks_device *dev, lks_setup setup, lks_dtype weight
     for (int rank = 0; rank < ranks; rank++) {
         lks_setup_set_rank(&setup, rank, ranks);
 
-        const uint64_t bytes = lks_shard_weight_bytes(&setup.config, &setup.shard, weight_dtype) +
+        const uint64_t bytes = lks_weights_shard_bytes(&setup, checkpoint) +
                                lks_workspace_layout(dev, &setup, NULL).bytes +
                                tokens * setup.page_tables *
                                    lks_shard_token_bytes(&setup.config, &setup.shard, setup.dtype);
@@ -76,8 +78,9 @@ static uint64_t largest_share(lks_device *dev, lks_setup setup, lks_dtype weight
     return most;
 }
 
-static void suggest(const lks_memory_budget *budget, const lks_setup *setup, lks_dtype weight_dtype,
-                    uint64_t other_bytes, char *remedy, size_t size)
+static void suggest(const lks_memory_budget *budget, const lks_setup *setup,
+                    const lks_checkpoint *checkpoint, uint64_t other_bytes, char *remedy,
+                    size_t size)
 {
     lks_device *dev = budget->context->dev;
     /* Of the other bytes, only the workspace changes with the number of ranks. */
@@ -85,7 +88,7 @@ static void suggest(const lks_memory_budget *budget, const lks_setup *setup, lks
         less(budget->bytes, other_bytes - lks_workspace_layout(dev, setup, NULL).bytes);
     int ranks = setup->shard.ranks + 1;
 
-    while (ranks <= LKS_MAX_RANKS && largest_share(dev, *setup, weight_dtype, ranks) > room)
+    while (ranks <= LKS_MAX_RANKS && largest_share(dev, *setup, checkpoint, ranks) > room)
         ranks++;
     if (dev->k->host_memory)
         snprintf(remedy, size, "free some memory, or use a smaller model");
@@ -100,7 +103,7 @@ static void suggest(const lks_memory_budget *budget, const lks_setup *setup, lks
 }
 
 lks_status lks_memory_budget_check(const lks_memory_budget *budget, const lks_setup *setup,
-                                   lks_dtype weight_dtype, uint64_t weight_bytes,
+                                   const lks_checkpoint *checkpoint, uint64_t weight_bytes,
                                    uint64_t other_bytes, lks_error *err)
 {
     const uint64_t others = other_bytes + budget->overhead;
@@ -108,7 +111,7 @@ lks_status lks_memory_budget_check(const lks_memory_budget *budget, const lks_se
 
     if (weight_bytes + others + setup->page_tables * lks_kv_pool_page_bytes(setup) <= budget->bytes)
         return LKS_OK;
-    suggest(budget, setup, weight_dtype, others, remedy, sizeof remedy);
+    suggest(budget, setup, checkpoint, others, remedy, sizeof remedy);
     return lks_fail(err, LKS_EFULL,
                     "the model does not fit: at --tp %d a rank needs %.2f GiB for weights and %.2f "
                     "GiB to work in (which --max-num-batched-tokens, --max-num-seqs and "

@@ -23,7 +23,7 @@ lks_memory_budget lks_memory_budget_open(const lks_device_context *context,
 /* Fails with the figures and the remedy unless these leave room for a page. `other_bytes` includes
  * the workspace. */
 lks_status lks_memory_budget_check(const lks_memory_budget *budget, const lks_setup *setup,
-                                   lks_dtype weight_dtype, uint64_t weight_bytes,
+                                   const lks_checkpoint *checkpoint, uint64_t weight_bytes,
                                    uint64_t other_bytes, lks_error *err);
 
 /* All ranks call it together, once each holds `allocated` bytes and its libraries have taken what

@@ -5,6 +5,7 @@
 #include "base/bounds.h"
 #include "base/buf.h"
 #include "cli/flags/vllm/vllm.h"
+#include "model/quant/choice.h"
 
 static const char ngram_names[] = "ngram|[ngram]|ngram_gpu";
 
@@ -55,6 +56,10 @@ static lks_status set_key(lks_arguments *arguments, const char *key, const json_
     if (strcmp(key, "revision") == 0) {
         LKS_PUSH(&arguments->given, "draft-revision");
         return lks_set_text(NULL, text, &options->draft_revision, err);
+    }
+    if (strcmp(key, "quantization") == 0) {
+        LKS_TRY(lks_quantization_check(text, err));
+        return lks_set_text(NULL, text, &options->draft_quantization, err);
     }
     if (strcmp(key, "num_speculative_tokens") == 0) {
         LKS_PUSH(&arguments->given, "num-speculative-tokens");

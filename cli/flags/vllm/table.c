@@ -236,8 +236,6 @@ const lks_idle_flag lks_vllm_idle_flags[] = {
 };
 
 static const char only_text[] = "leave it out: Lockstep only generates text";
-static const char unquantized[] =
-    "serve the unquantised checkpoint, on more GPUs (--tp) if need be";
 static const char no_plugins[] = "leave it out: Lockstep loads no Python";
 static const char use_tp[] = "split the model with --tensor-parallel-size";
 static const char use_replicas[] = "run a server for each replica, behind a load balancer";
@@ -276,8 +274,7 @@ const lks_limited_flag lks_vllm_limited_flags[] = {
     {"rope-theta", VALUE, "", use_hf_overrides},
     {"disable-sliding-window", SWITCH, "false",
      "set --max-model-len to the window's length, which is what it does"},
-    {"quantization", VALUE, "", unquantized},
-    {"quantization-config", JSON, "", unquantized},
+    {"quantization-config", JSON, "", "use --quantization fp8, or a quantised checkpoint"},
     {"kv-cache-dtype", VALUE, "auto", "leave it out: the cache has the type of --dtype"},
     {"override-attention-dtype", VALUE, "", "leave it out: attention has the type of --dtype"},
     {"enable-lora", SWITCH, "false", no_lora},
@@ -409,7 +406,6 @@ const lks_limited_flag lks_vllm_limited_flags[] = {
 
 const lks_short_form lks_vllm_short_forms[] = {
     {"api-server-count", "asc"},
-    {"quantization", "q"},
     {"pipeline-parallel-size", "pp"},
     {"nnodes", "n"},
     {"node-rank", "r"},

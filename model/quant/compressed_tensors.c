@@ -1,0 +1,124 @@
+/* The settings of compressed-tensors, which llm-compressor writes. */
+#include <string.h>
+
+#include "model/quant/methods.h"
+
+static lks_status check_format(const json_t *object, lks_error *err)
+{
+    return lks_read_choice(object, "format",
+                           LKS_CHOICES("float-quantized", "int-quantized", "naive-quantized",
+                                       "pack-quantized", "nvfp4-pack-quantized",
+                                       "mxfp4-pack-quantized", "mxfp8-quantized",
+                                       "mixed-precision"),
+                           NULL, err);
+}
+
+static lks_status read_code(const json_t *weights, lks_scheme *s, lks_error *err)
+{
+    int is_float = 0, bits = 8;
+    bool symmetric = true;
+
+    LKS_TRY(lks_read_choice(weights, "type", LKS_CHOICES("int", "float"), &is_float, err));
+    LKS_TRY(lks_setting_bool(weights, "symmetric", &symmetric, err));
+    s->asymmetric = !symmetric;
+    s->code = LKS_CODE_UINT8;
+    if (!is_float)
+        return lks_read_integer_bits(weights, "num_bits", s, err);
+    LKS_TRY(lks_setting_int(weights, "num_bits", 1, 64, &bits, err));
+    if ((bits != 4 && bits != 8) || !symmetric)
+        return lks_fail(err, LKS_EUNSUPPORTED, "%sFP%d is not supported; symmetric FP4 and FP8 are",
+                        symmetric ? "" : "asymmetric ", bits);
+    s->code = bits == 4 ? LKS_CODE_E2M1 : LKS_CODE_E4M3;
+    return LKS_OK;
+}
+
+static lks_status read_strategy(const json_t *weights, lks_scheme *s, lks_error *err)
+{
+    enum { TENSOR, CHANNEL, GROUP, TENSOR_GROUP, BLOCK };
+    int strategy = lks_setting(weights, "group_size") ? GROUP : TENSOR;
+
+    LKS_TRY(lks_read_choice(weights, "strategy",
+                            LKS_CHOICES("tensor", "channel", "group", "tensor_group", "block"),
+                            &strategy, err));
+    s->block_rows = strategy == TENSOR ? LKS_WHOLE_AXIS : 1;
+    s->group = LKS_WHOLE_AXIS;
+    s->global_scale = strategy == TENSOR_GROUP;
+    if (strategy == TENSOR || strategy == CHANNEL)
+        return LKS_OK;
+    LKS_TRY(
+        lks_setting_present(weights, strategy == BLOCK ? "block_structure" : "group_size", err));
+    return strategy == BLOCK ? lks_read_block_size(weights, "block_structure", s, err)
+                             : lks_read_group_size(weights, s, err);
+}
+
+/* "weight" and "static" order the columns only while quantising. */
+static lks_status check_order(const json_t *weights, const lks_scheme *s, lks_error *err)
+{
+    const json_t *order = lks_setting(weights, "actorder");
+    const char *name = json_string_value(order);
+
+    if (!order || json_is_false(order) || s->group == LKS_WHOLE_AXIS ||
+        (name && (strcasecmp(name, "weight") == 0 || strcasecmp(name, "static") == 0)))
+        return LKS_OK;
+    return lks_fail(err, LKS_EUNSUPPORTED, "actorder: " LKS_ACT_ORDER_REFUSAL);
+}
+
+static lks_status read_group(const json_t *group, lks_config *c, int *index, lks_error *err)
+{
+    const json_t *weights = lks_setting(group, "weights");
+    lks_scheme s = {0};
+
+    *index = 0;
+    if (!json_is_object(group) || (weights && !json_is_object(weights)))
+        return lks_fail(err, LKS_EFORMAT,
+                        "it must be an object, with the weights' settings in one");
+    if (!weights) /* It quantises activations alone. */
+        return LKS_OK;
+    LKS_TRY(check_format(group, err));
+    LKS_TRY(read_code(weights, &s, err));
+    LKS_TRY(read_strategy(weights, &s, err));
+    LKS_TRY(check_order(weights, &s, err));
+    LKS_TRY(lks_setting_int(lks_setting(group, "input_activations"), "num_bits", 1, 64,
+                            &s.input_bits, err));
+    return lks_scheme_add(c, s, index, err);
+}
+
+static bool targets_all(const json_t *group)
+{
+    const char *first = json_string_value(json_array_get(lks_setting(group, "targets"), 0));
+
+    return first && strcmp(first, "Linear") == 0;
+}
+
+/* Reads the groups that target all linear modules, or the others, which overrule them. */
+static lks_status read_groups(const json_t *groups, bool general, lks_config *c, lks_error *err)
+{
+    const char *name;
+    json_t *group;
+    int index;
+
+    json_object_foreach ((json_t *)groups, name, group) {
+        if (targets_all(group) == general &&
+            (read_group(group, c, &index, err) != LKS_OK ||
+             (index && lks_assign_list(c, group, "targets", index, err) != LKS_OK)))
+            return lks_error_wrap(err, "%.100s", name);
+    }
+    return LKS_OK;
+}
+
+lks_status lks_compressed_tensors_read(const json_t *settings, lks_config *config, lks_error *err)
+{
+    const json_t *groups = lks_setting(settings, "config_groups");
+
+    if (lks_read_choice(lks_setting(settings, "sparsity_config"), "format", LKS_CHOICES("dense"),
+                        NULL, err) != LKS_OK)
+        return lks_error_wrap(err, "sparsity_config");
+    if (json_object_size(lks_setting(settings, "transform_config")) > 0)
+        return lks_fail(err, LKS_EUNSUPPORTED, "transform_config is not supported");
+    if (json_object_size(groups) > 0)
+        LKS_TRY(check_format(settings, err));
+    config->quantization.fp8_cache = lks_setting(settings, "kv_cache_scheme") != NULL;
+    LKS_TRY(read_groups(groups, true, config, err));
+    LKS_TRY(read_groups(groups, false, config, err));
+    return lks_assign_list(config, settings, "ignore", 0, err);
+}

@@ -1,0 +1,90 @@
+/* How a model's matrices are quantised, in the same terms for every method. Plain values.
+ *
+ * A weight is (value(code) - zero) * scale, in FP32. The weights of `block_rows` rows and `group`
+ * columns share a scale, and for the integers a zero point. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/buf.h"
+#include "model/layer.h"
+
+typedef enum {
+    LKS_CODE_NONE, /* a dense matrix */
+    LKS_CODE_UINT4,
+    LKS_CODE_UINT8,
+    LKS_CODE_E2M1,
+    LKS_CODE_E4M3,
+} lks_code;
+
+enum {
+    LKS_WHOLE_AXIS = 1 << 30, /* as block_rows or group */
+    LKS_MIN_GROUP = 16,
+    LKS_MAX_SCHEMES = 16,
+    LKS_LINEAR_ROLES = 8, /* a layer's seven matrices, and the head */
+};
+
+/* It is hashed and compared as bytes, so it must gain no padding. */
+typedef struct {
+    lks_code code;
+    int block_rows;
+    int group;        /* a power of two */
+    int asymmetric;   /* the zero points are stored; else they are the middle code */
+    int global_scale; /* one more scale serves the whole tensor, as in NVFP4 */
+    int input_bits;   /* of the activations that it calls for; 0 if they are not quantised */
+} lks_scheme;
+
+/* quant_method in config.json. */
+typedef enum {
+    LKS_UNQUANTISED,
+    LKS_METHOD_FP8,
+    LKS_METHOD_COMPRESSED_TENSORS,
+    LKS_METHOD_AWQ,
+    LKS_METHOD_GPTQ,
+    LKS_METHOD_MODELOPT,
+    LKS_METHODS,
+} lks_quant_method;
+
+extern const char *const lks_method_names[LKS_METHODS];
+
+typedef struct {
+    lks_quant_method method;
+    bool at_load;        /* --quantization fp8: the stored weights are dense */
+    bool zeros_less_one; /* as GPTQ's first format stores them */
+    bool fp8_cache;      /* the config calls for one */
+
+    int n_schemes;
+    lks_scheme schemes[LKS_MAX_SCHEMES + 1]; /* the first is all zeros, and is not counted */
+
+    /* What the config says of each matrix. A checkpoint's tensors overrule it. */
+    uint8_t scheme_of[LKS_MAX_LAYERS][LKS_LINEAR_ROLES];
+} lks_quantization;
+
+static inline int lks_code_bits(lks_code code)
+{
+    return code == LKS_CODE_UINT4 || code == LKS_CODE_E2M1 ? 4 : 8;
+}
+
+static inline bool lks_code_is_integer(lks_code code)
+{
+    return code == LKS_CODE_UINT4 || code == LKS_CODE_UINT8;
+}
+
+/* The zero point of symmetric weights. */
+static inline int lks_middle_code(lks_code code)
+{
+    return lks_code_is_integer(code) ? 1 << (lks_code_bits(code) - 1) : 0;
+}
+
+/* The groups that so many columns from `first` on touch. */
+static inline int lks_groups_in(int group, int first, int columns)
+{
+    return columns ? (first + columns - 1) / group - first / group + 1 : 0;
+}
+
+/* The narrowest code that has the values of both, or LKS_CODE_NONE. */
+lks_code lks_common_code(lks_code a, lks_code b);
+
+/* Such as "4-bit integers in groups of 128". */
+void lks_scheme_describe(const lks_scheme *scheme, lks_buf *out);
