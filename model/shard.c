@@ -55,9 +55,13 @@ static slice slice_of(const lks_config *config, const lks_shard *shard, int laye
         return (slice){s->first_kv_head * d, s->kv_heads * d, s->kv_heads * d};
     case LKS_AXIS_FFN:
         return (slice){s->first_ffn, s->ffn, LKS_MIN(s->ffn, whole - s->first_ffn)};
-    default:
-        return (slice){0, whole, whole};
+    case LKS_AXIS_NONE:
+    case LKS_AXIS_HIDDEN:
+    case LKS_AXIS_POSITIONS:
+    case LKS_AXIS_HEAD:
+        break;
     }
+    return (slice){0, whole, whole};
 }
 
 /* Uniform(-1, 1) has variance 1/3. A GEMM then keeps its input's variance, as does a norm weight.

@@ -1,7 +1,7 @@
 /* The GEMMs, the norm, RoPE and the write to the cache. */
 #include <inttypes.h>
 
-#include "kernels/library/call.h"
+#include "kernels/library/weights.h"
 #include "model/config.h"
 
 _Static_assert((int)LOCKSTEP_GATE_RUN == (int)LKS_GATE_RUN, "the weight layout is public");
@@ -35,6 +35,8 @@ static void linear(lks_op_call *call, const void *args)
     LKS_DATA(bias, false);
     LKS_DATA(out, a.rows);
     LKS_DATA(workspace, a.rows && activates);
+
+    const lks_matrix w = lks_check_weight(call, dtype, a.n, a.k, a.weight, a.layout);
     if (!lks_passed(call) || !a.rows)
         return;
     call->dev->k->gemm(call->dev, &(lks_gemm_args){
@@ -42,7 +44,7 @@ static void linear(lks_op_call *call, const void *args)
                                       .epilogue = epilogues[a.output],
                                       .rows = (int)a.rows,
                                       .x = a.x,
-                                      .w = lks_dense_matrix(dtype, (int)a.n, (int)a.k, a.weight),
+                                      .w = w,
                                       .bias = a.bias,
                                       .out = a.out,
                                       .out_stride = (int)a.out_stride,
@@ -77,10 +79,10 @@ static void linear_tree(lks_op_call *call, const void *args)
     LKS_DATA(weight, sums);
     LKS_DATA(out, a.rows);
     LKS_DATA(workspace, a.rows);
+    if (lks_passed(call))
+        gemm.w = lks_check_weight(call, dtype, a.n, a.bounds[a.leaves], a.weight, a.layout);
     if (!lks_passed(call) || !a.rows)
         return;
-
-    gemm.w = lks_dense_matrix(dtype, (int)a.n, (int)a.bounds[a.leaves], a.weight);
 
     const unsigned written = call->dev->k->row_parallel_gemm(call->dev, &gemm);
     lks_combine_args combine = {.dtype = dtype, .count = a.rows * a.n, .out = a.out};

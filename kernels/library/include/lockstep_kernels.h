@@ -59,7 +59,39 @@ typedef struct {
 lockstep_status lockstep_open(const lockstep_open_args *args, lockstep_context **out);
 void lockstep_close(lockstep_context *context); /* accepts NULL */
 
-/* ---- Products ---- */
+/* ---- Quantised weights ----
+ *
+ * A weight is round((value(code) - zero) * scale), and a GEMM has the bits that it would have
+ * with a dense matrix of those. Column c has the scale and zero point of group (phase + c) / group.
+ */
+
+enum { LOCKSTEP_UINT4 = 1, LOCKSTEP_UINT8 = 2, LOCKSTEP_E2M1 = 3, LOCKSTEP_E4M3 = 4 };
+
+/* Packs a weight for the GEMMs, in host memory; copy the result to the device. Its bytes may
+ * differ between versions, so do not store them. */
+typedef struct {
+    uint64_t struct_size;
+    int64_t format;
+    int64_t n, k;         /* k is a multiple of 16 */
+    int64_t group;        /* a power of two from 16 up, or 0 for the whole row */
+    int64_t phase;        /* a multiple of 16 below `group`, for a shard that starts inside one */
+    const uint8_t *codes; /* [n][k], one in each byte; no NaN */
+    const float *scales;  /* [n][groups]; finite */
+    const uint8_t *zeros; /* [n][groups], for the integers; NULL for 8 or 128 */
+    void *packed;         /* or NULL to learn its size */
+    int64_t *bytes;       /* is written */
+} lockstep_pack_weight_args;
+
+lockstep_status lockstep_pack_weight(const lockstep_pack_weight_args *args);
+
+/* All zeros for a dense weight. */
+typedef struct {
+    int64_t format, group, phase; /* as it was packed */
+    int64_t scale_dtype; /* a dtype that holds every scale exactly, or 0; the call's is quickest */
+    int64_t bytes;
+} lockstep_weight_layout;
+
+/* ---- GEMMs ---- */
 
 /* What becomes of the FP32 sums s = x·weightᵀ. With u = round(s) + bias: */
 enum {
@@ -71,27 +103,28 @@ enum {
     LOCKSTEP_OUTPUT_GEGELU = 4,
 };
 
-/* A gated product has n / 2 columns. Its weight's rows alternate: 8 of gate, 8 of up, and so on. */
+/* A gated GEMM has n / 2 columns. Its weight's rows alternate: 8 of gate, 8 of up, and so on. */
 enum { LOCKSTEP_GATE_RUN = 8 };
 
-/* A product that may be split by output columns: each sum runs over all of k. */
+/* A GEMM that may be split by output columns: each sum runs over all of k. */
 typedef struct {
     uint64_t struct_size;
     int64_t dtype, output;
     int64_t rows, n, k; /* k is a multiple of 16, and so is n unless the output is FLOAT32 */
     const void *x;      /* [rows][k] */
-    const void *weight; /* [n][k] */
+    const void *weight; /* [n][k], or packed */
     const float *bias;  /* [n], or NULL; only with an activation */
     double limit;       /* GEGELU's; 0 for none */
     void *out;          /* [rows][out_stride] */
     int64_t out_stride; /* a multiple of 8 */
     void *workspace;    /* [rows][n] of dtype; only with an activation */
+    lockstep_weight_layout layout;
 } lockstep_linear_args;
 
 lockstep_status lockstep_linear(lockstep_context *context, void *stream,
                                 const lockstep_linear_args *args);
 
-/* A product that may be split along k. Leaf i sums the columns [bounds[i], bounds[i + 1]) in FP32.
+/* A GEMM that may be split along k. Leaf i sums the columns [bounds[i], bounds[i + 1]) in FP32.
  * The leaves are added as a balanced tree, ((0+1)+(2+3))+..., and each leaf and node is rounded.
  * The server has 8 leaves. Of U units (heads, or tiles of 64 FFN columns), leaf i starts at unit
  * i * U / 8. */
@@ -102,9 +135,10 @@ typedef struct {
     int64_t leaves;     /* 1, 2, 4 or 8 */
     int64_t bounds[9];  /* multiples of 16 that never fall, from 0 to k = bounds[leaves] */
     const void *x;      /* [rows][k] */
-    const void *weight; /* [n][k] */
+    const void *weight; /* [n][k], or packed */
     void *out;          /* [rows][n] */
     void *workspace;    /* [leaves][rows][n] of dtype */
+    lockstep_weight_layout layout;
 } lockstep_linear_tree_args;
 
 lockstep_status lockstep_linear_tree(lockstep_context *context, void *stream,

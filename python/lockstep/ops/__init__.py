@@ -6,5 +6,13 @@ The functions here prepare the operators' arguments. They run once, outside any 
 from lockstep.ops import metadata, sampling  # noqa: F401
 from lockstep.ops.attention import attention_workspace, rope_table
 from lockstep.ops.layers import FFN_TILE, interleave_gate, leaf_bounds
+from lockstep.ops.quantised import pack_weight
 
-__all__ = ["FFN_TILE", "attention_workspace", "interleave_gate", "leaf_bounds", "rope_table"]
+__all__ = [
+    "FFN_TILE",
+    "attention_workspace",
+    "interleave_gate",
+    "leaf_bounds",
+    "pack_weight",
+    "rope_table",
+]

@@ -1,4 +1,4 @@
-"""The products and the norms."""
+"""The GEMMs and the norms."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lockstep.ops.define import FLOATS, BadArgument, operator, read, round_up, written
 from lockstep.ops.library import Tracer
+from lockstep.ops.quantised import Layout
 from lockstep.ops.sampling import VOCAB_BLOCK
 
 LEAVES = 8
@@ -22,28 +23,36 @@ def leaf_bounds(units: int, width: int) -> list[int]:
 
 
 def interleave_gate(gate: Tensor, up: Tensor) -> Tensor:
-    """The weight, or bias, of a gated product, with zeros to fill its last FFN_TILE."""
+    """The weight, or bias, of a gated GEMM, with zeros to fill its last FFN_TILE."""
     both = torch.stack([gate, up])
     padding = both.new_zeros(2, -len(gate) % FFN_TILE, *gate.shape[1:])
     runs = torch.cat([both, padding], 1).unflatten(1, (-1, GATE_RUN))
     return runs.transpose(0, 1).flatten(0, 2)
 
 
-def _operands(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    x = read("x", x, FLOATS, "rows", "k")
-    return x, read("weight", weight, x.dtype, "n", x.shape[1])
+def _operands(
+    x: Tensor, weight: Tensor, layout: Sequence[int] | None
+) -> tuple[Tensor, Tensor, Layout]:
+    if layout is None:
+        x = read("x", x, FLOATS, "rows", "k")
+        weight = read("weight", weight, x.dtype, "n", x.shape[1])
+        return x, weight, Layout(*weight.shape)
+    packed = Layout.of(layout)
+    x = read("x", x, FLOATS, "rows", packed.k)
+    return x, read("a packed weight", weight, torch.uint8, "bytes"), packed
 
 
 def _product(
     kernels: Tracer,
     x: Tensor,
     weight: Tensor,
+    layout: Layout,
     output: int,
     out: Tensor,
     bias: Tensor | None = None,
     limit: float = 0.0,
 ) -> Tensor:
-    rows, (n, k) = x.shape[0], weight.shape
+    rows, n, k = x.shape[0], layout.n, layout.k
     args = {
         "dtype": FLOATS[x.dtype],
         "output": output,
@@ -57,6 +66,7 @@ def _product(
         "out": out,
         "out_stride": out.shape[1],
         "workspace": x.new_empty(rows, n) if output > FLOAT32 else None,
+        "layout": layout.fields(weight),
     }
     kernels.run("linear", x.device, args)
     return out
@@ -70,28 +80,39 @@ def linear(
     activation: str | None = None,
     bias: Tensor | None = None,
     limit: float = 0.0,
+    layout: Sequence[int] | None = None,
 ) -> Tensor:
-    x, weight = _operands(x, weight)
+    x, weight, shape = _operands(x, weight, layout)
     if activation is not None and activation not in ACTIVATIONS:
         raise BadArgument(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
-    columns = weight.shape[0] // (2 if activation in ("swiglu", "gegelu") else 1)
+    columns = shape.n // (2 if activation in ("swiglu", "gegelu") else 1)
     output = PLAIN if activation is None else ACTIVATIONS[activation]
-    return _product(kernels, x, weight, output, x.new_empty(x.shape[0], columns), bias, limit)
+    return _product(
+        kernels, x, weight, shape, output, x.new_empty(x.shape[0], columns), bias, limit
+    )
 
 
 @operator()
-def logits(kernels: Tracer, x: Tensor, weight: Tensor) -> Tensor:
+def logits(
+    kernels: Tracer, x: Tensor, weight: Tensor, layout: Sequence[int] | None = None
+) -> Tensor:
     """The rows are spaced as the sampler wants them."""
-    x, weight = _operands(x, weight)
-    vocab = weight.shape[0]
+    x, weight, shape = _operands(x, weight, layout)
+    vocab = shape.n
     out = x.new_empty(x.shape[0], round_up(vocab, VOCAB_BLOCK), dtype=torch.float32)
-    return _product(kernels, x, weight, FLOAT32, out)[:, :vocab]
+    return _product(kernels, x, weight, shape, FLOAT32, out)[:, :vocab]
 
 
 @operator()
-def linear_tree(kernels: Tracer, x: Tensor, weight: Tensor, bounds: Sequence[int]) -> Tensor:
-    x, weight = _operands(x, weight)
-    rows, (n, k), leaves = x.shape[0], weight.shape, len(bounds) - 1
+def linear_tree(
+    kernels: Tracer,
+    x: Tensor,
+    weight: Tensor,
+    bounds: Sequence[int],
+    layout: Sequence[int] | None = None,
+) -> Tensor:
+    x, weight, shape = _operands(x, weight, layout)
+    rows, n, k, leaves = x.shape[0], shape.n, shape.k, len(bounds) - 1
     if leaves not in (1, 2, 4, LEAVES) or bounds[-1] != k:
         raise BadArgument(f"bounds must be 2, 3, 5 or 9 columns from 0 to {k}, not {list(bounds)}")
     out = x.new_empty(rows, n)
@@ -105,6 +126,7 @@ def linear_tree(kernels: Tracer, x: Tensor, weight: Tensor, bounds: Sequence[int
         "weight": weight,
         "out": out,
         "workspace": x.new_empty(leaves, rows, n),
+        "layout": shape.fields(weight),
     }
     kernels.run("linear_tree", x.device, args)
     return out
