@@ -1,0 +1,101 @@
+"""Checkpoints that other people's libraries wrote or decoded give the bits of their twins."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("compressed_tensors", reason="needs tests/requirements-torch.txt")
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e"))
+
+import checkpoints  # noqa: E402
+import compress  # noqa: E402
+import pack_gptq  # noqa: E402
+import quantised  # noqa: E402
+import torch  # noqa: E402
+import transformers  # noqa: E402
+from bfloat16_error import Lockstep  # noqa: E402
+from compressed_tensors.compressors import BaseCompressor  # noqa: E402
+from compressed_tensors.entrypoints.convert import converters  # noqa: E402
+from safetensors.torch import load_file  # noqa: E402
+
+pytestmark = pytest.mark.slow
+
+BUILD = Path(os.environ.get("LOCKSTEP_BUILD", Path(__file__).resolve().parents[2] / "build"))
+MODEL = dataclasses.replace(quantised.MODEL, layers=1, heads=4, vocab=304)
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return checkpoints.write(MODEL, tmp_path_factory.mktemp("source"))
+
+
+@pytest.fixture
+def same_bits(request):
+    def check(folder, twin, dtype="bfloat16"):
+        flags = ["--dtype", dtype, "--num-gpu-blocks-override", "256"]
+        lockstep = Lockstep(BUILD / "bin" / "lockstep", request.config.getoption("--device"), flags)
+        (found,), (wanted,) = (lockstep.run(f, [list(range(40))]) for f in (folder, twin))
+        assert found.pop("fingerprint") != wanted.pop("fingerprint")
+        assert found == wanted
+
+    return check
+
+
+PRESETS = ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W4A16", "W4A16_ASYM", "W8A16", "W8A8", "W4A8"]
+PRESETS += ["NVFP4", "MXFP4A16", "MXFP8A16"]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_compressed_tensors_writes_and_decodes(source, same_bits, tmp_path, preset):
+    same_bits(compress.write(source, preset, tmp_path / "model", tmp_path), tmp_path)
+
+
+def write_own(name, folder):
+    f = dataclasses.replace(quantised.FORMATS[name], model=MODEL, spare={})
+    if name == "modelopt-nvfp4":
+        f = dataclasses.replace(f, config=f.config | {"ignore": ["lm_head", "*embed*"]})
+        f = dataclasses.replace(f, schemes={quantised.LAYERS: quantised.NVFP4})
+    return quantised.write(f, folder), f.config
+
+
+@pytest.mark.parametrize("name", ["awq", "modelopt-fp8", "modelopt-nvfp4"])
+def test_compressed_tensors_converts_and_decodes(source, same_bits, tmp_path, name):
+    folder, config = write_own(name, tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    for key in tensors:
+        if key.endswith("weight_scale_2"):  # The converter inverts it, which must be exact.
+            tensors[key] = tensors[key].log2().ceil().exp2()
+    tensors = {key: values.clone() for key, values in tensors.items()}
+    compress.save_file(tensors, folder / "model.safetensors")
+    if name == "awq":
+        converter = converters.AutoAWQConverter.from_autoawq_config(config | {"version": "gemm"})
+    else:
+        converter = converters.ModelOptConverter(config | {"ignore": ["lm_head", "*embed*"]})
+    tensors = converter.process(tensors)
+    (scheme,) = converter.update_config(None).config_groups.values()
+    for module in [key.removesuffix("weight_scale") for key in tensors if "weight_scale" in key]:
+        keys = [key for key in tensors if key.startswith(module)]
+        own = {key.removeprefix(module): tensors.pop(key) for key in keys}
+        decoded = BaseCompressor.get_value_from_registry(scheme.format).decompress(own, scheme)
+        tensors[module + "weight"] = decoded["weight"]
+    dtype = "float16" if name == "awq" else "bfloat16"
+    same_bits(folder, compress.save(tensors, source, tmp_path), dtype)
+
+
+def test_transformers_decodes_fp8_in_blocks(source, same_bits, tmp_path):
+    folder, _ = write_own("fp8-block", tmp_path / "model")
+    settings = transformers.FineGrainedFP8Config(dequantize=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16, quantization_config=settings
+    )
+    same_bits(folder, compress.save(model.state_dict(), source, tmp_path))
+
+
+def test_auto_round_packs_and_decodes_gptq(source, same_bits, tmp_path):
+    subprocess.run([sys.executable, pack_gptq.__file__, source, tmp_path], check=True)
+    for case in pack_gptq.CASES:
+        same_bits(tmp_path / case / "model", tmp_path / case / "twin", "float16")
