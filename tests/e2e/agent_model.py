@@ -82,6 +82,7 @@ RULES: list[Rule] = [
     *((adverb, (), ("</think>",)) for adverb in ADVERBS),
     ("</think>", (), ("\n\n",)),
     ("\n\n", ("result",), ("It is ",)),
+    ("\n\n", ("result",), ('{"',)),
     ("\n\n", ("tools",), ("<tool_call>",)),
     ("\n\n", (), GREETINGS),
     *((greeting, (), (", friend.",)) for greeting in GREETINGS),
