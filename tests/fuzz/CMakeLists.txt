@@ -16,7 +16,7 @@ lks_fuzzer(safetensors lks_model)
 lks_fuzzer(tokenizer)
 lks_fuzzer(template)
 lks_fuzzer(reply lks_coordinator)
-lks_fuzzer(grammar lks_coordinator -Wl,--wrap=lks_grammar_trial)
+lks_fuzzer(grammar lks_coordinator)
 lks_fuzzer(grpc lks_grpc lks_rpc)
 lks_fuzzer(request lks_commands lks_http -Wl,--wrap=lks_service_submit)
 

@@ -2,24 +2,12 @@
  * library has no probes, so the fuzzer sees only the code around it. */
 #include "coordinator/request/request.h"
 #include "tests/fuzz/fuzz.h"
-#include "text/grammar/trial.h"
 
 enum { EOS = 256, VOCAB = 257, WORDS = 9, LONGEST_WALK = 64 };
 
 static lks_model_files model = {
     .config.sampling.params = LKS_SAMPLER_DEFAULTS, .vocab = VOCAB, .n_eos = 1, .eos = {EOS}};
 static const lks_engine_config config = {.vocab = VOCAB, .n_eos = 1, .eos = {EOS}};
-
-/* Forking a sanitized process is slow, and an input this short cannot exhaust the stack. */
-__typeof__(lks_grammar_trial) __wrap_lks_grammar_trial;
-
-lks_status __wrap_lks_grammar_trial(void (*work)(void *), void *context, size_t *kept,
-                                    lks_error *err)
-{
-    (void)work, (void)context, (void)err;
-    *kept = 0;
-    return LKS_OK;
-}
 
 /* A token for each byte. */
 static void load_model(void)

@@ -19,8 +19,17 @@ PERSON = {
     "additionalProperties": False,
 }
 TREE = {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}, "maxItems": 2}
+PETS = {
+    "oneOf": [{"$ref": f"#/$defs/{name}"} for name in ("Ada", "Bob")],
+    "discriminator": {"propertyName": "name"},
+    "$defs": {
+        name: {"type": "object", "properties": {"name": {"const": name}}, "required": ["name"]}
+        for name in ("Ada", "Bob")
+    },
+}
 SCHEMAS = [
     PERSON,
+    PETS,
     TREE,
     {"type": "number", "multipleOf": 0.25, "exclusiveMaximum": 2},
     {"type": "string", "pattern": "^[a-c]+€$"},
@@ -125,13 +134,15 @@ REFUSALS = {
     "one in an odd place": ({"schema": {"$ref": "#/x/y", "x": {"y": {"not": {}}}}}, '"not"'),
     "a format": ({"schema": {"format": "colour"}}, "colour"),
     "leniency": ({"schema": LENIENT}, "x-guidance"),
-    "an overlap": ({"schema": {"oneOf": [{"minimum": 1}, {"maximum": 5}]}}, "oneOf"),
+    "an overlap": ({"schema": {"oneOf": [{"minimum": 1}, {"maximum": 5}]}}, "oneOf.*use anyOf"),
     "another document": ({"schema": {"$ref": "other.json"}}, "other.json"),
     "no instance": ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
     "only itself": ({"schema": {"$ref": "#"}}, "."),
     "depth": ({"schema": nested(100)}, "nested over 100"),
     "depth through $ref": ({"schema": chain_of_refs(5000)}, "too deeply"),
     "depth through rules": ({"lark": CHAIN_OF_RULES}, "too deeply"),
+    "an endless recursion": ({"schema": {"const": -(2**63)}}, "stack"),
+    "time or memory": ({"regex": "(?i)" + r"\w\pL" * 100_000}, "compiling it takes over"),
     "size": ({"regex": "a" * (2**20 + 1)}, "limit is 1048576"),
     "a broken regex": ({"regex": "(a"}, "unclosed group"),
 }

@@ -43,6 +43,9 @@ lks_status lks_llguidance_check(llg_matcher *matcher, lks_error *err)
 
     if (!message)
         return LKS_OK;
+    if (strstr(message, "coerce_one_of")) /* It advises an option that would enforce less. */
+        return lks_fail(err, LKS_EINVAL,
+                        "\"oneOf\" cannot be enforced where its branches may overlap: use anyOf");
 
     const char *backtrace = strstr(message, "\n<backtrace>");
     const size_t size = backtrace ? LKS_MIN((size_t)(backtrace - message), SHOWN) : SHOWN;

@@ -103,7 +103,8 @@ static lks_status judge(const trial *t, lks_error *err)
         return lks_fail(err, LKS_EFULL, "cannot start compiling: %s", strerror(t->error));
     if (killer == SIGSEGV)
         return lks_fail(err, LKS_EINVAL,
-                        "it is nested too deeply, through $ref or rules, for %d MiB of stack",
+                        "compiling it overflows %d MiB of stack: it may be nested too deeply, "
+                        "through $ref or rules",
                         LKS_GRAMMAR_STACK >> 20);
     if (killer == SIGXCPU || killer == SIGALRM)
         return lks_fail(err, LKS_EINVAL, "compiling it takes over %d s", LKS_GRAMMAR_SECONDS);
