@@ -20,7 +20,8 @@ target_link_libraries(lks_commands
 
 add_library(lks_arguments STATIC arguments.c command_table.c
   flags/config_file.c flags/dotted_keys.c flags/flags.c flags/settings.c flags/suggest.c
-  flags/table.c flags/yaml_document.c flags/vllm/speculation.c flags/vllm/table.c
+  flags/table.c flags/yaml_document.c flags/vllm/keys.c flags/vllm/speculation.c
+  flags/vllm/structured_outputs.c flags/vllm/table.c
   flags/vllm/vllm.c)
 target_link_libraries(lks_arguments PUBLIC lks_coordinator lks_launch PRIVATE PkgConfig::YAML)
 

@@ -241,6 +241,8 @@ lks_status lks_model_files_open(const lks_options *options, const lks_launcher *
     lks_quantization_log("model", config, checkpoint);
     out->identity = lks_identity_start(config, checkpoint);
 
+    out->schema_defaults.compact = options->compact_json;
+    out->schema_defaults.closed = options->closed_objects;
     out->processed_logprobs = options->processed_logprobs;
     out->vocab = config->vocab;
     out->n_eos = config->n_eos;

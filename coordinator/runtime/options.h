@@ -40,10 +40,11 @@ typedef struct {
     int max_restarts;                 /* --max-restarts */
     int share_of_ranks;               /* bench --share-of-ranks */
 
-    const char *tool_call_parser;  /* --tool-call-parser */
-    const char *reasoning_parser;  /* --reasoning-parser */
-    const char *tool_strict_level; /* --tool-strict-level */
-    bool hide_unusable_tools;      /* --exclude-tools-when-tool-choice-none */
+    const char *tool_call_parser;      /* --tool-call-parser */
+    const char *reasoning_parser;      /* --reasoning-parser */
+    const char *tool_strict_level;     /* --tool-strict-level */
+    bool hide_unusable_tools;          /* --exclude-tools-when-tool-choice-none */
+    bool compact_json, closed_objects; /* of --structured-outputs-config */
 
     const char *draft_model;        /* --draft-model: as `model` */
     const char *draft_revision;     /* --draft-revision */

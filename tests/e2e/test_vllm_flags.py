@@ -81,6 +81,10 @@ REFUSED = {
     "broken JSON": ("M -sc '{method: ngram}'", "is not a JSON object"),
     "empty key": ("M -sc..a 1", "none empty"),
     "keys of a plain flag": ("M --port.a 1", "unknown option --port.a"),
+    "grammars in the reasoning": (
+        "M --structured-outputs-config.enable_in_reasoning true",
+        "enable_in_reasoning: not supported",
+    ),
     "origins": ("M --allowed-origins '*'", "not a JSON list of strings"),
     "slip in a flag of vLLM's": ("M --trust-remote-cod", "did you mean --trust-remote-code?"),
 }
@@ -117,6 +121,17 @@ def test_speculation_is_turned_on(lockstep, model, case):
     ours = ["--ngram"] if case == "JSON" else ["--draft-model", model]
     theirs = [model if word == "DRAFT" else word for word in SPECULATION[case]]
     assert settings(*theirs) == settings(*ours, "--num-speculative-tokens", 3) != []
+
+
+def test_structured_outputs_config_sets_the_defaults_for_schemas(lockstep, model):
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+    config = {"backend": "xgrammar", "disable_any_whitespace": True}
+    config["disable_additional_properties"] = True
+    requests = [{"prompt": "a", "n": 4, "seed": 1, "structured_outputs": {"json": schema}}]
+    plain = lockstep.generate(model, requests, "--max-tokens", 20)
+    set_up = lockstep.generate(model, requests, "--structured-outputs-config", json.dumps(config))
+    assert {result["text"] for result in set_up} == {'{"a":1}'} != {r["text"] for r in plain}
+    assert set_up[0]["fingerprint"] != plain[0]["fingerprint"]
 
 
 def test_dotted_keys_make_the_json_that_vllm_makes(lockstep, model):

@@ -1,9 +1,7 @@
 /* The part of vllm.h that turns --speculative-config into Lockstep's own options. */
-#include <jansson.h>
 #include <string.h>
 
 #include "base/bounds.h"
-#include "base/buf.h"
 #include "cli/flags/vllm/vllm.h"
 #include "model/quant/choice.h"
 
@@ -38,16 +36,13 @@ lks_status lks_set_spec_model(const lks_flag *flag, const char *text, void *fiel
     return LKS_OK;
 }
 
-static lks_status set_key(lks_arguments *arguments, const char *key, const json_t *value,
+static lks_status set_key(lks_arguments *arguments, const char *key, const char *text,
                           lks_error *err)
 {
     const lks_flag drafts = {.most = LKS_MAX_DRAFTS};
     lks_options *options = &arguments->options;
-    const char *text = lks_words_keep(&arguments->kept, json_is_string(value)
-                                                            ? lks_strdup(json_string_value(value))
-                                                            : json_dumps(value, JSON_ENCODE_ANY));
 
-    if (json_is_null(value) || lks_is_choice(idle_keys, key))
+    if (lks_is_choice(idle_keys, key))
         return LKS_OK;
     if (strcmp(key, "method") == 0)
         return lks_set_spec_method(NULL, text, arguments, err);
@@ -73,23 +68,6 @@ static lks_status set_key(lks_arguments *arguments, const char *key, const json_
 lks_status lks_set_speculative_config(const lks_flag *flag, const char *text, void *field,
                                       lks_error *err)
 {
-    json_error_t syntax;
-    json_t *config = json_loads(text, JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, &syntax), *value;
-    lks_buf refused = {0};
-    const char *key;
-
     (void)flag;
-    if (!json_is_object(config))
-        lks_buf_printf(&refused, "'%.100s' is not a JSON object%s%s", text, config ? "" : ": ",
-                       config ? "" : syntax.text);
-    json_object_foreach (config, key, value) {
-        if (set_key(field, key, value, err) != LKS_OK)
-            lks_buf_printf(&refused, "%s%.100s: %s", refused.size ? ". " : "", key, err->message);
-    }
-
-    const lks_status rc = refused.size ? lks_fail(err, LKS_EINVAL, "%s", refused.data) : LKS_OK;
-
-    lks_buf_free(&refused);
-    json_decref(config);
-    return rc;
+    return lks_vllm_set_keys(field, text, set_key, err);
 }

@@ -23,6 +23,7 @@ const lks_idle_flag lks_vllm_idle_flags[] = {
     /* The choice and tuning of vLLM's kernels and compiler. */
     {"attention-backend", VALUE},
     {"attention-config", JSON},
+    {"guided-decoding-backend", VALUE},
     {"compilation-config", JSON},
     {"optimization-level", VALUE},
     {"performance-mode", VALUE},
@@ -247,7 +248,6 @@ static const char no_offload[] =
 static const char no_transfer[] = "leave it out: each server does its own prefill";
 static const char no_lora[] = "merge the adapter into the weights, and serve those";
 static const char use_reasoning_parser[] = "name a built-in format with --reasoning-parser";
-static const char no_grammars[] = "leave it out: Lockstep has no structured outputs";
 static const char no_sleep[] = "leave it out, and stop the server to free its GPUs";
 static const char not_in_replies[] = "leave it out: replies cannot carry that";
 static const char fixed_metrics[] = "leave it out: /metrics has a fixed set of metrics";
@@ -291,8 +291,6 @@ const lks_limited_flag lks_vllm_limited_flags[] = {
      "leave it out: the sampler's noise is fixed, so that seeds keep their meaning"},
     {"enable-trace-replay", SWITCH, "false", "score a known text with prompt_logprobs"},
     {"watermark-config", JSON, "", "leave it out: Lockstep does not watermark text"},
-    {"structured-outputs-config", JSON, "", no_grammars},
-    {"guided-decoding-backend", VALUE, "", no_grammars},
 
     /* Devices and hosts. */
     {"device-ids", VALUE, "", "set CUDA_VISIBLE_DEVICES"},

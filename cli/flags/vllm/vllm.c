@@ -69,6 +69,8 @@ static const lks_flag translated[] = {
     {"spec-model", NULL, "MODEL", lks_set_spec_model, 0, 0, .commands = MODELS},
     {"spec-tokens", NULL, "N", lks_set_count, AT(options.num_speculative_tokens), LKS_MAX_DRAFTS,
      .commands = MODELS},
+    {"structured-outputs-config", NULL, "JSON", lks_set_structured_outputs_config, 0, 0,
+     .commands = MODELS},
     {"allowed-origins", NULL, "JSON", set_origins, 0, 0, .commands = SERVE},
     {"disable-uvicorn-access-log", NULL, NULL, lks_set_switch, AT(serve.no_request_log), 0,
      .commands = SERVE},
