@@ -1,6 +1,7 @@
 /* The settings of compressed-tensors, which llm-compressor writes. */
 #include <string.h>
 
+#include "base/mem.h"
 #include "model/quant/methods.h"
 
 static lks_status check_format(const json_t *object, lks_error *err)
@@ -83,27 +84,60 @@ static lks_status read_group(const json_t *group, lks_config *c, int *index, lks
     return lks_scheme_add(c, s, index, err);
 }
 
-static bool targets_all(const json_t *group)
+typedef struct {
+    const char *pattern;
+    int scheme;
+} target;
+
+typedef LKS_VEC(target) target_list;
+
+static lks_status add_targets(const json_t *group, lks_config *c, target_list *list, lks_error *err)
 {
-    const char *first = json_string_value(json_array_get(lks_setting(group, "targets"), 0));
+    const json_t *patterns = lks_setting(group, "targets");
+    int scheme;
 
-    return first && strcmp(first, "Linear") == 0;
-}
+    LKS_TRY(read_group(group, c, &scheme, err));
+    for (size_t i = 0; scheme && i < json_array_size(patterns); i++) {
+        const char *pattern = json_string_value(json_array_get(patterns, i));
 
-/* Reads the groups that target all linear modules, or the others, which overrule them. */
-static lks_status read_groups(const json_t *groups, bool general, lks_config *c, lks_error *err)
-{
-    const char *name;
-    json_t *group;
-    int index;
-
-    json_object_foreach ((json_t *)groups, name, group) {
-        if (targets_all(group) == general &&
-            (read_group(group, c, &index, err) != LKS_OK ||
-             (index && lks_assign_list(c, group, "targets", index, err) != LKS_OK)))
-            return lks_error_wrap(err, "%.100s", name);
+        if (!pattern)
+            return lks_fail(err, LKS_EFORMAT, "targets must be a list of strings");
+        LKS_PUSH(list, (target){pattern, scheme});
     }
     return LKS_OK;
+}
+
+static int generality(const char *pattern)
+{
+    return strcmp(pattern, "Linear") == 0 ? 2 : strncmp(pattern, "re:", 3) == 0;
+}
+
+/* As in the library: a module's name beats the expressions, in the order of their text, and they
+ * beat its class. */
+static int by_precedence(const void *left, const void *right)
+{
+    const char *a = ((const target *)left)->pattern, *b = ((const target *)right)->pattern;
+
+    return generality(a) != generality(b) ? generality(a) - generality(b) : strcmp(a, b);
+}
+
+static lks_status read_groups(const json_t *groups, lks_config *c, lks_error *err)
+{
+    target_list list = {0};
+    lks_status rc = LKS_OK;
+    const char *name;
+    json_t *group;
+
+    json_object_foreach ((json_t *)groups, name, group) {
+        if (rc == LKS_OK && add_targets(group, c, &list, err) != LKS_OK)
+            rc = lks_error_wrap(err, "%.100s", name);
+    }
+    if (list.count > 1)
+        qsort(list.items, list.count, sizeof *list.items, by_precedence);
+    for (size_t i = list.count; rc == LKS_OK && i-- > 0;)
+        rc = lks_assign(c, list.items[i].pattern, list.items[i].scheme, err);
+    free(list.items);
+    return rc;
 }
 
 lks_status lks_compressed_tensors_read(const json_t *settings, lks_config *config, lks_error *err)
@@ -118,7 +152,6 @@ lks_status lks_compressed_tensors_read(const json_t *settings, lks_config *confi
     if (json_object_size(groups) > 0)
         LKS_TRY(check_format(settings, err));
     config->quantization.fp8_cache = lks_setting(settings, "kv_cache_scheme") != NULL;
-    LKS_TRY(read_groups(groups, true, config, err));
-    LKS_TRY(read_groups(groups, false, config, err));
+    LKS_TRY(read_groups(groups, config, err));
     return lks_assign_list(config, settings, "ignore", 0, err);
 }

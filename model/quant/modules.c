@@ -9,7 +9,7 @@
 
 #include "base/mem.h"
 
-enum { MAX_PATTERN_BYTES = 1024, MAX_PATTERN_STEPS = 10000, MAX_PATTERNS = 1 << 17 };
+enum { MAX_PATTERN_BYTES = 1024, MAX_PATTERN_STEPS = 10000, MAX_PATTERNS = 1 << 16 };
 
 /* The head is in the row of layer 0. */
 static const lks_role linear_roles[LKS_LINEAR_ROLES] = {
@@ -144,6 +144,8 @@ lks_status lks_assign(lks_config *config, const char *pattern, int index, lks_er
 {
     matcher m = {0};
 
+    if (++config->quantization.n_patterns > MAX_PATTERNS)
+        return lks_fail(err, LKS_EUNSUPPORTED, "more than %d modules are named", MAX_PATTERNS);
     if (strlen(pattern) > MAX_PATTERN_BYTES)
         return lks_fail(err, LKS_EUNSUPPORTED, "a module's name has more than %d bytes",
                         MAX_PATTERN_BYTES);
@@ -165,8 +167,6 @@ lks_status lks_assign_list(lks_config *config, const json_t *object, const char 
 {
     const json_t *list = lks_setting(object, key);
 
-    if (json_array_size(list) > MAX_PATTERNS)
-        return lks_fail(err, LKS_EUNSUPPORTED, "%s has more than %d names", key, MAX_PATTERNS);
     if (list && !json_is_array(list))
         return lks_fail(err, LKS_EFORMAT, "%s must be a list of strings", key);
     for (size_t i = 0; i < json_array_size(list); i++) {

@@ -59,6 +59,8 @@ typedef struct {
 
     /* What the config says of each matrix. A checkpoint's tensors overrule it. */
     uint8_t scheme_of[LKS_MAX_LAYERS][LKS_LINEAR_ROLES];
+    int n_patterns; /* that it named them with; each is tried on every matrix, so there is a limit
+                     */
 } lks_quantization;
 
 static inline int lks_code_bits(lks_code code)

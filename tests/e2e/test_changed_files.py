@@ -11,6 +11,7 @@ from pathlib import Path
 
 import checkpoints
 import pytest
+import quantised
 from openai_api.api_server import COMPLETIONS, TIMEOUT, serve, wait_until
 
 MODEL = checkpoints.Variant(heads=2, ffn=128, vocab=300, files=2)
@@ -44,6 +45,21 @@ def test_every_rank_must_load_the_bytes_that_were_hashed(lockstep, external, tmp
     tensors = checkpoints.make_tensors(MODEL)
     tensors["model.layers.1.mlp.down_proj.weight"][-1, -1] += 1
     checkpoints.write_weights(other, tensors, MODEL.files)
+    expect_other_weights(lockstep, external, folder, flag, other)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("part", ["qweight", "scales", "qzeros"])
+def test_that_holds_for_every_part_of_a_quantised_matrix(lockstep, external, tmp_path, part):
+    awq = quantised.awq(32, dataclasses.replace(MODEL, files=1))
+    folder, other = (quantised.write(awq, tmp_path / name) for name in ("model", "other"))
+    tensors, _ = quantised.make_tensors(awq)
+    tensors[f"model.layers.1.mlp.down_proj.{part}"][-1, -1] += 1
+    checkpoints.write_weights(other, tensors)
+    expect_other_weights(lockstep, external, folder, "--model", other)
+
+
+def expect_other_weights(lockstep, external, folder, flag, other):
     worker = lockstep.command("worker", *external)
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
     mpirun += ["-np", "1", *worker, ":", "-np", "1", *worker, flag, str(other)]

@@ -3,6 +3,7 @@
 import base64
 import fcntl
 import hashlib
+import json
 import os
 import pty
 import socket
@@ -406,7 +407,20 @@ def with_index(file):
     return change
 
 
+def with_settings(quantization):
+    def change(hub):
+        config = json.loads(hub.files["config.json"]) | {"quantization_config": quantization}
+        hub.files["config.json"] = json.dumps(config).encode()
+
+    return change
+
+
 HUB_FAULTS = {
+    "act-order": (with_settings({"quant_method": "gptq", "desc_act": True}), "act-order"),
+    "ModelOpt's own file": (
+        lambda hub: hub.files.update({"hf_quant_config.json": b'{"quant_algo": "W4A8_AWQ"}'}),
+        "W4A8_AWQ",
+    ),
     "no config": (without("config.json"), "acme/tiny has no config.json"),
     "no tokenizer": (without("tokenizer.json"), "has no tokenizer.json"),
     "pickle only": (without(WEIGHTS), "only pickled weights"),
@@ -429,6 +443,11 @@ def test_refused_before_any_weights_are_downloaded(hub, fault):
     change(hub)
     assert message in hub.error()
     assert {server for server, _ in hub.tokens} == {hub.site}
+
+
+def test_quantization_is_checked_before_the_weights_are_fetched(hub):
+    assert "this one is not quantised" in hub.error("--quantization", "awq")
+    assert WEIGHTS not in dict(hub.downloads)
 
 
 MISTAKES = {

@@ -46,6 +46,10 @@ static void configs_give_each_matrix_its_code(void **state)
          "'a':{'targets':['re:.*down'],'weights':{}},'b':{'targets':['Linear'],'weights':{" INT4
          "}}}",
          "4444448 4444448 4"},
+        {"'quant_method':'compressed-tensors','config_groups':{"
+         "'a':{'targets':['re:.*down','model.layers.0.mlp.up_proj'],'weights':{}},"
+         "'b':{'targets':['re:.*mlp'],'weights':{" INT4 "}}}",
+         "----488 ----448 -"},
         {"'quant_method':'compressed-tensors','kv_cache_scheme':{}", "------- ------- -"},
         {"'quant_algo':'NVFP4','ignore':['lm_head','model.layers.0.self_attn*']",
          "----fff fffffff -"},

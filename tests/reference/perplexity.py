@@ -1,6 +1,6 @@
 """A model's perplexity on a text, in bfloat16 and in each quantised format, as a Markdown table.
 
-    python tests/reference/perplexity.py MODEL_FOLDER TEXT_FILE [-- LOCKSTEP_FLAGS]
+    python tests/reference/perplexity.py MODEL_FOLDER TEXT_FILE [FLAGS OF lockstep generate]
 
 compressed-tensors quantises the model, with no calibration.
 """
@@ -43,15 +43,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Perplexity under each quantised format.")
     parser.add_argument("model", type=Path)
     parser.add_argument("text", type=Path)
-    parser.add_argument("flags", nargs="*", help="for lockstep generate")
     parser.add_argument("--tokens", type=int, default=2048, help="from the start of the text")
     parser.add_argument("--lockstep", type=Path, default=ROOT / "build" / "bin" / "lockstep")
-    args = parser.parse_args()
+    args, own_flags = parser.parse_known_args()
     tokenizer = tokenizers.Tokenizer.from_file(str(args.model / "tokenizer.json"))
     tokens = tokenizer.encode(args.text.read_text(encoding="utf-8")).ids[: args.tokens]
 
     def report(name: str, folder: Path, *flags: str) -> None:
-        value = perplexity(args.lockstep, folder, tokens, *flags, *args.flags)
+        value = perplexity(args.lockstep, folder, tokens, *flags, *own_flags)
         print(f"| {name} | {value:.2f} |", flush=True)
 
     print("| Weights | Perplexity |\n|---|--:|")
