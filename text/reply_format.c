@@ -73,10 +73,11 @@ static const lks_call_format hermes = {
     RULES(RULE(ANY_TEXT, " <tool_call> {", LKS_IN_MEMBERS), MEMBER_RULES,
           RULE(LKS_AFTER_CALL, " </tool_call>", LKS_AFTER_CALL), TRAILING_SPACE_RULE),
     .marker = "<tool_call>",
-    .before_name = "\n{\"name\": \"",
-    .after_name = "\", \"arguments\": ",
+    .before_name = "\n{\"name\": ",
+    .quotes_name = true,
+    .after_name = ", \"arguments\": ",
     .after_arguments = "}\n</tool_call>",
-    .between = "\n<tool_call>\n{\"name\": \"",
+    .between = "\n<tool_call>\n{\"name\": ",
     .end = "",
 };
 
@@ -104,10 +105,11 @@ static const lks_call_format llama = {
           RULE(LKS_AFTER_CALL, " ; {", LKS_IN_MEMBERS),
           VARIANT(LKS_AFTER_CALL, " {", LKS_IN_MEMBERS), TRAILING_SPACE_RULE),
     .marker = "",
-    .before_name = "{\"name\": \"",
-    .after_name = "\", \"parameters\": ",
+    .before_name = "{\"name\": ",
+    .quotes_name = true,
+    .after_name = ", \"parameters\": ",
     .after_arguments = "}",
-    .between = "; {\"name\": \"",
+    .between = "; {\"name\": ",
     .end = "",
 };
 
@@ -129,10 +131,11 @@ static const lks_reply_rule mistral_rules[] = {
 static const lks_call_format mistral_list = {
     mistral_rules,
     .marker = "[TOOL_CALLS]",
-    .before_name = " [{\"name\": \"",
-    .after_name = "\", \"arguments\": ",
+    .before_name = " [{\"name\": ",
+    .quotes_name = true,
+    .after_name = ", \"arguments\": ",
     .after_arguments = "}",
-    .between = ", {\"name\": \"",
+    .between = ", {\"name\": ",
     .end = "]",
     .short_ids = true,
 };

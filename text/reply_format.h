@@ -60,6 +60,7 @@ typedef struct {
     const char *between; /* NULL if a reply has only one call */
     const char *end;
     lks_argument_syntax syntax;
+    bool quotes_name;
     bool short_ids; /* the template wants nine letters or digits */
 } lks_call_format;
 

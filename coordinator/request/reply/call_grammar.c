@@ -257,7 +257,7 @@ static lks_status put_function(const writer *w, const lks_call_format *format, s
                                const char *name, const json_t *function, lks_error *err)
 {
     const bool strict = json_is_true(json_object_get(function, "strict"));
-    char *head = lks_format("%s%s", name, format->after_name);
+    char *head = lks_format(format->quotes_name ? "\"%s\"%s" : "%s%s", name, format->after_name);
     char *rule = lks_format("arguments_%zu", index);
 
     lks_buf_printf(w->out, "function_%zu:", index);

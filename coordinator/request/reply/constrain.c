@@ -140,7 +140,9 @@ lks_status lks_reply_constrain(lks_request *request, lks_error *err)
 
     const char *field = reply->calls_constrained ? "tools" : constraint->field;
     lks_lark lark = {.tokenizer = request->tokenizer,
-                     .schema_options = &constraint->schema_defaults};
+                     .schema_options = &constraint->schema_defaults,
+                     .beside_json = reply->content_constrained && reply->calls &&
+                                    !*reply->calls->marker && reply->calls->quotes_name};
 
     put_start(&lark, request);
     if (put_reply(&lark, request, err) != LKS_OK) {

@@ -38,15 +38,28 @@ int32_t lks_marker_token(const lks_tokenizer *tokenizer, const char *text, bool 
     return start == 0 && (!whole || !text[end]) ? token : -1;
 }
 
+static void put_lexemes(lks_lark *lark, lks_text text)
+{
+    for (size_t at = 0, end; at < text.size; at = end) {
+        if (!lark->beside_json)
+            end = text.size;
+        else if (text.data[at] == '"')
+            end = LKS_MIN(lks_text_find(text, at + 1, lks_text_of("\"")) + 1, text.size);
+        else
+            end = at + 1;
+        lks_buf_putc(&lark->source, ' ');
+        lks_json_string(&lark->source, text.data + at, end - at);
+        if (lark->beside_json && text.data[at] == ' ') /* The JSON may have skipped it. */
+            lks_buf_putc(&lark->source, '?');
+    }
+}
+
 void lks_lark_literal(lks_lark *lark, const char *text)
 {
     for (size_t start, end; *text; text += end) {
         const int32_t token = find_marker(lark->tokenizer, lks_text_of(text), &start, &end);
 
-        if (start > 0) {
-            lks_buf_putc(&lark->source, ' ');
-            lks_json_string(&lark->source, text, start);
-        }
+        put_lexemes(lark, (lks_text){text, start});
         if (token >= 0)
             lks_buf_printf(&lark->source, " <[%d]>", token);
     }

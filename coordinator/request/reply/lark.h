@@ -6,10 +6,13 @@
 #include "text/tokenizer.h"
 #include "text/utf8.h"
 
-/* Set the first two, and zero the rest. The caller frees `source`. */
+/* Set the first three, and zero the rest. The caller frees `source`. */
 typedef struct {
     const lks_tokenizer *tokenizer;
     const lks_schema_options *schema_options;
+    /* The engine's lexer takes the longest match and never goes back. So where a literal may start
+     * as some JSON does, it must be cut into the same lexemes, or it would shut that JSON out. */
+    bool beside_json;
     lks_buf source;
 } lks_lark;
 

@@ -235,3 +235,15 @@ def test_a_model_without_tools_can_only_be_forced(lockstep, model):
     assert "the chat template would not show them to the model" in refused["error"]
     ((name, arguments),) = calls_of(forced)
     assert name == "set" and json.loads(arguments) in ({"on": True}, {"on": False})
+
+
+def test_several_tokens_in_a_step_change_nothing(lockstep, agent):
+    settings = [
+        {},
+        {"parallel_tool_calls": False},
+        {"tool_choice": "required", "n": 2},
+        {"tools": STRICT, "thinking_token_budget": 1},
+    ]
+    requests = [ask("Oslo, and when?", **fields) for fields in settings]
+    drafted = ["--draft-model", agent, "--fixed-speculation", "--tp", 2]
+    assert lockstep.generate(agent, requests, *drafted) == lockstep.generate(agent, requests)
