@@ -89,12 +89,13 @@ static lks_status add_block(lks_translation *t, const char *role, const json_t *
         lks_translation_add_reasoning(t, text);
         return LKS_OK;
     }
-    if ((is_user || is_reply) && !lks_field_is(block, "type", "text"))
+    if (!lks_field_is(block, "type", "text"))
         return lks_refuse_type(block,
-                               is_user ? "a user's blocks are text and tool_result"
-                                       : "an assistant's blocks are text, thinking and tool_use",
+                               is_user    ? "a user's blocks are text and tool_result"
+                               : is_reply ? "an assistant's blocks are text, thinking and tool_use"
+                                          : "a system's blocks are text",
                                err);
-    LKS_TRY(text_of_block(block, &text, err));
+    LKS_TRY(lks_member_text(block, "text", &text, err));
     add_text(t, role, text);
     return LKS_OK;
 }
