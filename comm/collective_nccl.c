@@ -82,6 +82,12 @@ static void set_environment(int rank, const lks_nccl_options *options)
      * the middle of a capture. Registering buffers for each graph would slow the start. */
     setenv("NCCL_RUNTIME_CONNECT", "0", 0);
     setenv("NCCL_GRAPH_REGISTER", "0", 0);
+    /* Whatever the site says: a switch adds in its own way, which could change the bits, and
+     * setting it up hangs where the Fabric Manager is faulty. Steps with and without graphs queue
+     * together. */
+    setenv("NCCL_NVLS_ENABLE", "0", 1);
+    setenv("NCCL_COLLNET_ENABLE", "0", 1);
+    setenv("NCCL_GRAPH_MIXING_SUPPORT", "1", 1);
     if (options->one_host)
         setenv("NCCL_SOCKET_IFNAME", "lo", 0);
     if (options->share_gpu) {
