@@ -1,4 +1,4 @@
-add_library(lks_base STATIC buf.c dtype.c error.c log.c log_queue.c mem.c module.c progress.c
+add_library(lks_base STATIC buf.c dtype.c error.c log.c log_queue.c mem.c module.c progress.c reduce_plan.c
             sampler_params.c spelling.c thread.c)
 target_link_libraries(lks_base PUBLIC m ${CMAKE_DL_LIBS} Threads::Threads)
 

@@ -3,3 +3,6 @@ target_link_libraries(bench_coordinator PRIVATE lks_engine)
 
 add_executable(bench_kernels kernels.c)
 target_link_libraries(bench_kernels PRIVATE lks_kernels m)
+
+add_executable(bench_reduce reduce.c)
+target_link_libraries(bench_reduce PRIVATE lks_kernels)

@@ -7,7 +7,7 @@ add_library(lks_commands STATIC
   lines.c sink.c synthetic.c usage.c bench/api_key.c bench/bench.c bench/client.c
   bench/dataset.c bench/lengths.c
   bench/remote.c bench/reply.c bench/report.c bench/rows.c bench/workload.c doctor/devices.c
-  doctor/doctor.c doctor/driver.c doctor/findings.c doctor/host.c doctor/isolate.c doctor/trial.c
+  doctor/doctor.c doctor/driver.c doctor/findings.c doctor/host.c doctor/isolate.c doctor/paths.c doctor/trial.c
   generate/batch.c generate/chat.c generate/conversation.c generate/defaults.c
   generate/format_native.c generate/format_openai.c generate/generate.c generate/match.c
   generate/repeats.c generate/result.c generate/resume.c generate/settings.c generate/transcript.c

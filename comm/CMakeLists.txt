@@ -4,7 +4,7 @@ add_library(lks_channel STATIC channel.c endpoint.c gate.c key.c link.c tcp.c)
 target_link_libraries(lks_channel PUBLIC lks_base lks_proto PRIVATE PkgConfig::ZMQ PkgConfig::CRYPTO)
 
 find_package(MPI REQUIRED COMPONENTS C)
-add_library(lks_collective STATIC collective_load.c collective_mpi.c)
+add_library(lks_collective STATIC collective.c collective_load.c collective_mpi.c)
 target_link_libraries(lks_collective PUBLIC lks_base PRIVATE MPI::MPI_C)
 
 if(LKS_HAVE_CUDA)

@@ -41,6 +41,10 @@ struct lks_collective {
     void (*close)(lks_collective *self);
 };
 
+/* Gives every rank the first failure that any has, where `status` and *err are this rank's. `host`
+ * works over host memory. */
+lks_status lks_collective_agree(lks_collective *host, lks_status status, lks_error *err);
+
 /* Over MPI's world, which must be initialised. A waiting rank yields its core and then sleeps.
  * An error inside MPI ends the job. The caller owns *out, which is NULL on failure. */
 lks_status lks_collective_open_mpi(lks_collective **out, lks_error *err);
@@ -51,7 +55,7 @@ typedef struct {
     bool share_gpu; /* ranks on one host use the same GPU */
 } lks_nccl_options;
 
-/* Over the ranks of `host`, which carries NCCL's id. Loads NCCL, and sets those of its environment
- * variables that the user has not. Ownership as above. */
+/* Over the ranks of `host`, which carries NCCL's id. Loads NCCL, and sets some of its environment
+ * variables: see docs/gpus.md. Ownership as above. */
 lks_status lks_collective_open_nccl(lks_collective *host, const lks_nccl_options *options,
                                     lks_collective **out, lks_error *err);

@@ -14,6 +14,7 @@
 #include "kernels/batch.h"
 #include "kernels/layers.h"
 #include "kernels/operators.h"
+#include "kernels/peers.h"
 #include "kernels/sample.h"
 #include "kernels/speculate.h"
 
@@ -37,6 +38,11 @@ typedef struct {
     bool portable; /* use the twins of the AVX2 or Hopper kernels, which give the same bits */
 } lks_device_options;
 
+/* Names device memory to another process on the same host. */
+typedef struct {
+    char bytes[64];
+} lks_ipc_handle;
+
 struct lks_kernels {
     const char *name; /* "cpu" or "cuda" */
     bool host_memory; /* the host can use device pointers */
@@ -55,6 +61,14 @@ struct lks_kernels {
     void (*free_host)(lks_device *dev, void *memory);
     void (*copy)(lks_device *dev, void *to, const void *from, size_t bytes); /* any direction */
     void (*zero)(lks_device *dev, void *to, size_t bytes);
+
+    /* NULL on the CPU. Maps a whole block of another process's `alloc`, which may be on another
+     * GPU. The device stays usable if either fails. Close each mapping before its block is freed.
+     */
+    lks_status (*ipc_export)(lks_device *dev, void *memory, lks_ipc_handle *out, lks_error *err);
+    lks_status (*ipc_open)(lks_device *dev, const lks_ipc_handle *handle, void **out,
+                           lks_error *err);
+    void (*ipc_close)(lks_device *dev, void *mapping);
 
     /* Ordering. `event_wait` sleeps until the work queued before `event_record` is done. */
     lks_status (*check)(lks_device *dev, lks_error *err);

@@ -21,7 +21,18 @@ lks_status lks_rank_check(const lks_rank *rank, lks_error *err)
 
     if (context->group)
         LKS_TRY(context->group->check(context->group, err));
+    LKS_TRY(lks_peer_memory_check(&context->peer_memory, err));
     return context->dev->k->check(context->dev, err);
+}
+
+lks_pass lks_rank_pass(const lks_rank *rank)
+{
+    const lks_device_context *context = rank->context;
+
+    return (lks_pass){.model = &rank->target,
+                      .group = context->group,
+                      .reduce_plan = &context->reduce_plan,
+                      .peers = &context->peer_memory.peers};
 }
 
 static uint64_t graph_bytes(const lks_rank *rank)
@@ -56,6 +67,20 @@ static lks_status plan_models(lks_rank *rank, const Lks__Wire__Setup *wire, lks_
                         err) != LKS_OK))
         return lks_error_wrap(err, "the draft model");
     return LKS_OK;
+}
+
+static void fit_context(lks_rank *rank, const lks_memory_budget *budget)
+{
+    lks_model *target = &rank->target, *draft = &rank->draft;
+    const int context = lks_memory_budget_context(
+        budget, &target->setup, target->setup.has_draft_model ? &draft->setup : NULL,
+        target->weights.tables_offset + draft->weights.tables_offset + graph_bytes(rank));
+
+    if (context + target->setup.max_drafts == target->setup.max_len)
+        return;
+    lks_model_lower_context(target, context);
+    if (target->setup.has_draft_model)
+        lks_model_lower_context(draft, context);
 }
 
 static lks_status load_models(lks_rank *rank, const lks_memory_budget *budget, lks_error *err)
@@ -153,6 +178,8 @@ lks_status lks_rank_load(lks_rank *rank, const lks_device_context *context,
 
     const lks_memory_budget budget = lks_memory_budget_open(context, wire);
 
+    if (wire->may_lower_context)
+        fit_context(rank, &budget);
     LKS_TRY(load_models(rank, &budget, err));
 
     const double tuned = lks_now();
@@ -177,6 +204,7 @@ lks_status lks_rank_load(lks_rank *rank, const lks_device_context *context,
                                                 allocated_bytes(target) + allocated_bytes(draft),
                                                 graph_bytes(rank));
     loaded->weight_bytes = target->weights.tables_offset + draft->weights.tables_offset;
+    loaded->max_model_len = (uint32_t)(target->setup.max_len - target->setup.max_drafts);
     loaded->budget_bytes = budget.bytes;
     loaded->step_weight_bytes = lks_weights_step_bytes(&target->weights);
     return lks_rank_check(rank, err);
@@ -192,7 +220,7 @@ lks_status lks_rank_allocate(lks_rank *rank, uint32_t pages, Lks__Wire__Ready *r
     LKS_TRY(lks_kv_pool_create(dev, &target->setup, pages, &target->kv_pool, err));
     if (target->setup.has_draft_model)
         LKS_TRY(lks_kv_pool_create(dev, &draft->setup, pages, &draft->kv_pool, err));
-    LKS_TRY(lks_graphs_record(&rank->graphs, target, draft, rank->context->group, err));
+    LKS_TRY(lks_graphs_record(&rank->graphs, draft, lks_rank_pass(rank), err));
     LKS_TRY(dev->k->sync(dev, err));
     ready->graphs = 0;
     for (int k = 0; k <= LKS_MAX_DRAFTS; k++)

@@ -24,6 +24,9 @@ lks_status lks_rank_allocate(lks_rank *rank, uint32_t pages, Lks__Wire__Ready *r
 /* The device's read bandwidth, while no step runs. */
 lks_status lks_rank_measure(const lks_rank *rank, double *bytes_per_second, lks_error *err);
 
+/* A pass of the target that reaches the other ranks. The rest is for the caller to fill in. */
+lks_pass lks_rank_pass(const lks_rank *rank);
+
 /* The first failure of a collective or of the device so far. */
 lks_status lks_rank_check(const lks_rank *rank, lks_error *err);
 

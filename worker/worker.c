@@ -5,6 +5,7 @@
 
 #include "base/host.h"
 #include "base/version.h"
+#include "worker/start/reduce_planner.h"
 #include "worker/start/selftest.h"
 #include "worker/step/pipeline.h"
 
@@ -61,6 +62,9 @@ static lks_status set_up(worker *w, const Lks__Wire__Setup *sent, lks_error *err
     setup.draft = relocate(sent->draft, w->options->draft_dir, &draft);
     LKS_TRY(lks_device_context_open(w->host, &setup, &w->context, err));
     LKS_TRY(lks_selftest(&w->context, err));
+    LKS_TRY(lks_plan_reductions(&w->context, &setup, err));
+    connected.reduce_plan =
+        (ProtobufCBinaryData){sizeof w->context.reduce_plan, (uint8_t *)&w->context.reduce_plan};
     LKS_TRY(SEND(w, CONNECTED, connected, &connected, err));
     LKS_TRY(lks_rank_load(&w->rank, &w->context, &setup, &loaded, err));
     return SEND(w, LOADED, loaded, &loaded, err);
@@ -130,7 +134,11 @@ static lks_status serve(worker *w, lks_error *err)
 
         /* This rank may be behind the one that the coordinator last heard from. */
         LKS_TRY(report_steps(w, LKS_MAX_IN_FLIGHT - 1, err));
-        LKS_TRY(lks_link_receive(w->link, wake_fd, LKS_WAIT_FOREVER, &command, err));
+
+        const bool busy = w->pipeline && lks_pipeline_in_flight(w->pipeline);
+
+        LKS_TRY(lks_link_receive(w->link, wake_fd, busy ? LKS_FAULT_POLL_MS : LKS_WAIT_FOREVER,
+                                 &command, err));
         if (command) {
             const lks_status rc = obey(w, command, err);
 

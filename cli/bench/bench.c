@@ -277,8 +277,9 @@ static void report_setting(bench *b, const lks_options *options)
     fprintf(b->table, "%s, %d rank%s: read bandwidth %.1f GB/s\n", rt->device, rt->n_ranks,
             rt->n_ranks == 1 ? "" : "s", 1e-9 * b->bandwidth);
     if (options->share_of_ranks)
-        fprintf(b->table, "This is one rank's share of %d, without the collectives.\n",
-                options->share_of_ranks);
+        fprintf(b->table, "This is one rank's share of %d, without the collectives%s.\n",
+                options->share_of_ranks,
+                rt->reduce_plan.paths ? "; small steps reduce over its own memory" : "");
     if (!rt->launcher->cuda && b->n_rows > 0 && !b->options->rows)
         fputs("The rows are scaled down for the CPU; --rows chooses others.\n", b->table);
     b->report =

@@ -39,6 +39,7 @@ static lks_status generate(lks_runtime *runtime, lks_doctor_trial *trial, lks_er
         lks_synthetic_request(runtime->capacity.vocab, 0, PROMPT_TOKENS, LKS_TRIAL_TOKENS);
     lks_answer answer;
 
+    trial->reduce_plan = runtime->reduce_plan;
     lks_answer_init(&answer, 1);
 
     lks_status rc = lks_service_submit(service, &request, 1, lks_answer_add, &answer, NULL, err);
@@ -67,6 +68,8 @@ static lks_options choose_options(const char *folder, const lks_doctor_trial *tr
     options.tensor_parallel_size = trial->ranks;
     options.threads = 1;
     options.share_gpu = trial->share_gpu;
+    options.disable_custom_all_reduce = trial->disable_custom_all_reduce;
+    options.timed_width = trial->launcher.cuda ? LKS_TIMED_WIDTH : 0;
     options.max_num_seqs = 1;
     options.max_num_batched_tokens = PROMPT_TOKENS + LKS_TRIAL_TOKENS;
     options.num_gpu_blocks_override = PAGES;

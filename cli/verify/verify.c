@@ -234,6 +234,36 @@ static lks_status run_traffic(verifier *v, lks_runtime *rt, lks_error *err)
     return rt->capacity.speculation.rejection ? run_rejection(v, rt, err) : LKS_OK;
 }
 
+static lks_status run_on_path(lks_trial *trial, lks_error *err)
+{
+    const lks_runtime *rt = trial->runtime;
+
+    LKS_TRY(lks_traffic_batched(trial, err));
+    lks_buf_truncate(&trial->evidence, 0);
+    lks_buf_printf(&trial->evidence, "%" PRIu64 " of %" PRIu64 " steps took this path",
+                   rt->totals.path_steps[rt->reduce_path], rt->totals.steps);
+    trial->occurred = rt->totals.path_steps[rt->reduce_path] > 0;
+    return LKS_OK;
+}
+
+/* Where the ranks' sums have several paths, each in turn takes all the steps that fit it. */
+static lks_status run_paths(verifier *v, lks_runtime *rt, lks_error *err)
+{
+    const unsigned paths = rt->reduce_plan.paths;
+    lks_status rc = LKS_OK;
+    char label[32];
+
+    for (lks_reduce_path path = 0; path < LKS_REDUCE_PATHS && rc == LKS_OK; path++) {
+        if (!(paths >> path & 1) || paths == 1U << path)
+            continue;
+        snprintf(label, sizeof label, "%s, %d ranks", lks_reduce_path_name(path), rt->n_ranks);
+        rt->reduce_path = path;
+        rc = run_condition(v, rt, &(lks_traffic){label, run_on_path, false}, &v->answers, err);
+    }
+    rt->reduce_path = LKS_REDUCE_PLANNED;
+    return rc;
+}
+
 static void stop_group(verifier *v, lks_runtime *rt)
 {
     v->steps += rt->ranks[0].steps;
@@ -262,6 +292,8 @@ static lks_status run_first_group(verifier *v, lks_error *err)
     rc = run_baseline(v, rt, err);
     if (rc == LKS_OK)
         rc = run_traffic(v, rt, err);
+    if (rc == LKS_OK)
+        rc = run_paths(v, rt, err);
     stop_group(v, rt);
     return rc;
 }
@@ -343,6 +375,11 @@ static bool note_ranks(const verifier *v, const lks_runtime *rt, lks_buf *eviden
         reporting += rt->ranks[r].steps == rt->totals.steps;
     lks_buf_printf(evidence, "%d processes reported %" PRIu64 " steps each", reporting,
                    rt->totals.steps);
+    for (lks_reduce_path path = LKS_REDUCE_PLANNED + 1; path < LKS_REDUCE_PATHS; path++) {
+        if (rt->totals.path_steps[path])
+            lks_buf_printf(evidence, ", %" PRIu64 " by %s", rt->totals.path_steps[path],
+                           lks_reduce_path_name(path));
+    }
     return reporting == rt->n_ranks;
 }
 
@@ -401,6 +438,8 @@ static lks_status run_changes(verifier *v, lks_options options, const change *ch
         rc = mask_again(v, rt, changes->name, err);
     if (rc == LKS_OK && changes->speculate && speculates(v))
         rc = changes->speculate(v, rt, changes->name, err);
+    if (rc == LKS_OK && rt->n_ranks != v->options.tensor_parallel_size)
+        rc = run_paths(v, rt, err);
     stop_group(v, rt);
     return rc;
 }

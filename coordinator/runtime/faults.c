@@ -33,7 +33,7 @@ static void name_likely_causes(const lks_runtime *rt)
         "apart, or /dev/shm is full; 'lockstep doctor --tp %d' tries this host's ranks",
         rt->launcher->cuda
             ? "PCIe ACS or an IOMMU blocks transfers between GPUs (NCCL_P2P_DISABLE=1 "
-              "then helps, and NCCL_DEBUG=INFO shows more), "
+              "with --disable-custom-all-reduce then helps, and NCCL_DEBUG=INFO shows more), "
             : "",
         rt->n_ranks);
 }

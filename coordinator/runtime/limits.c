@@ -107,14 +107,14 @@ static const char *remedy(const lks_options *options, bool cuda)
 }
 
 lks_status lks_limits_fit(const lks_options *options, bool cuda, uint64_t max_pages,
-                          lks_engine_config *config, lks_error *err)
+                          int32_t max_len, lks_engine_config *config, lks_error *err)
 {
     const uint64_t most = (uint64_t)(DEFAULT_MAX_CACHE_TOKENS / config->page_size);
     const int32_t by_memory = lks_whole_pages(config, (int32_t)LKS_MIN(max_pages, most));
 
     config->n_pages = config->n_groups * given_or(options->num_gpu_blocks_override, by_memory);
 
-    const int32_t room = lks_cache_room(config);
+    const int32_t room = LKS_MIN(lks_cache_room(config), max_len);
 
     if (room >= config->max_model_len)
         return LKS_OK;

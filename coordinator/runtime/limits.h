@@ -29,7 +29,8 @@ lks_status lks_limits_check(const lks_options *o, lks_error *err);
 lks_status lks_limits_choose(const lks_options *options, const lks_model_files *model, bool cuda,
                              lks_engine_config *out, lks_error *err);
 
-/* Sizes the cache, given that the tightest rank has room for `max_pages`. If one whole context
- * does not fit, that lowers a default max_model_len, and is LKS_EFULL for a given one. */
+/* Sizes the cache, given that the tightest rank has room for `max_pages`, and its tables for a
+ * context of `max_len`. If one whole context does not fit, that lowers a default max_model_len, and
+ * is LKS_EFULL for a given one. */
 lks_status lks_limits_fit(const lks_options *options, bool cuda, uint64_t max_pages,
-                          lks_engine_config *config, lks_error *err);
+                          int32_t max_len, lks_engine_config *config, lks_error *err);

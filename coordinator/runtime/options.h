@@ -25,6 +25,7 @@ typedef struct {
     int tensor_parallel_size;         /* --tensor-parallel-size, --tp */
     int threads;                      /* --threads, for each rank */
     bool share_gpu;                   /* --share-gpu */
+    bool disable_custom_all_reduce;   /* --disable-custom-all-reduce */
     int max_model_len;                /* --max-model-len; 0 for auto */
     int max_num_seqs;                 /* --max-num-seqs */
     int max_num_batched_tokens;       /* --max-num-batched-tokens */
@@ -39,6 +40,7 @@ typedef struct {
     int startup_timeout;              /* --startup-timeout */
     int max_restarts;                 /* --max-restarts */
     int share_of_ranks;               /* bench --share-of-ranks */
+    int timed_width;                  /* doctor: see Setup.timed_width */
 
     const char *tool_call_parser;      /* --tool-call-parser */
     const char *reasoning_parser;      /* --reasoning-parser */

@@ -84,6 +84,7 @@ lks_status lks_runtime_send(lks_runtime *rt, const Lks__Wire__Step *step, lks_er
 
     rt->state->n_made++;
     copy.profile = step->profile || rt->profile;
+    copy.reduce_path = rt->reduce_path;
     for (size_t i = 0; i < step->n_run_tokens; i++)
         tokens += step->run_tokens[i];
     rt->totals.most_runs = LKS_MAX(rt->totals.most_runs, step->n_run_slots);
@@ -143,6 +144,8 @@ lks_status lks_runtime_receive(lks_runtime *rt, int wake_fd, int timeout_ms,
     step->number = ++rt->state->n_given;
     rt->totals.steps++;
     rt->totals.graph_steps += step->graph != 0;
+    if (step->reduce_path < LKS_REDUCE_PATHS)
+        rt->totals.path_steps[step->reduce_path]++;
     rt->totals.device_seconds += step->device_seconds;
     if (rt->observer)
         rt->observer(rt->observer_context, step);

@@ -7,6 +7,7 @@
  * After a failure of any call, a runtime is only good for stopping. */
 #pragma once
 
+#include "base/reduce_plan.h"
 #include "base/tree.h"
 #include "comm/channel.h"
 #include "coordinator/engine/engine.h"
@@ -19,12 +20,14 @@ typedef struct {
     bool portable;
     uint64_t max_pages, page_bytes, weight_bytes, step_weight_bytes; /* see Loaded */
     uint64_t budget_bytes;
+    int32_t max_model_len;
     uint64_t steps; /* that it has reported */
 } lks_rank_info;
 
 /* Since the engine was made. */
 typedef struct {
     uint64_t steps, graph_steps;
+    uint64_t path_steps[LKS_REDUCE_PATHS];
     size_t most_runs, most_tokens; /* in one step */
     double device_seconds;         /* of rank 0 */
 } lks_step_totals;
@@ -42,12 +45,14 @@ typedef struct {
     lks_rank_info ranks[LKS_MAX_RANKS];
     char device[128];
     char fingerprint[20]; /* "fp_" and 16 hex digits: equal wherever the bits are promised to be */
+    lks_reduce_plan reduce_plan;
     lks_step_totals totals;
     uint64_t restarts;     /* of the workers */
     double paused_seconds; /* by those that are over */
 
     /* The owner may set these at any time. */
-    bool profile; /* see Step.profile */
+    bool profile;                /* see Step.profile */
+    lks_reduce_path reduce_path; /* see Step.reduce_path */
     lks_step_observer *observer;
     void *observer_context;
 

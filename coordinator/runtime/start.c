@@ -58,6 +58,11 @@ lks_status lks_runtime_send_setup(lks_runtime *rt, lks_error *err)
         setup.draft = &draft;
     }
     setup.earlier_budget_bytes = rt->state->first_budget;
+    setup.may_lower_context =
+        !options->max_model_len && !options->num_gpu_blocks_override && !rt->capacity.n_pages;
+    setup.disable_custom_all_reduce = options->disable_custom_all_reduce;
+    setup.step_timeout = (uint32_t)lks_limits_timeouts(options, rt->launcher->cuda).step;
+    setup.timed_width = (uint32_t)options->timed_width;
     command.kind_case = LKS__WIRE__COMMAND__KIND_SETUP;
     command.setup = &setup;
 
@@ -85,6 +90,17 @@ static lks_status take_hello(lks_runtime *rt, uint32_t r, const Lks__Wire__Hello
                                           : "");
     rt->ranks[r].pid = hello->pid;
     snprintf(rank->host, sizeof rank->host, "%s", hello->host);
+    return LKS_OK;
+}
+
+static lks_status take_reduce_plan(lks_runtime *rt, ProtobufCBinaryData plan, lks_error *err)
+{
+    if (plan.len != sizeof rt->reduce_plan)
+        return lks_fail(err, LKS_EWORKER, "rank 0 sent a plan of %zu bytes", plan.len);
+    memcpy(&rt->reduce_plan, plan.data, plan.len);
+    if (rt->reduce_plan.peer_fault[0])
+        lks_warn("using NCCL alone, which is slower, as peer memory does not work: %s",
+                 rt->reduce_plan.peer_fault);
     return LKS_OK;
 }
 
@@ -135,6 +151,7 @@ static void take_loaded(lks_rank_info *rank, const Lks__Wire__Loaded *loaded)
     rank->threads = (int)loaded->threads;
     rank->portable = loaded->portable;
     rank->max_pages = loaded->max_pages;
+    rank->max_model_len = (int32_t)loaded->max_model_len;
     rank->budget_bytes = loaded->budget_bytes;
     rank->page_bytes = loaded->page_bytes;
     rank->weight_bytes = loaded->weight_bytes;
@@ -154,7 +171,8 @@ static lks_status choose_pages(lks_runtime *rt, lks_error *err)
     }
     if (cuda) /* A CPU's budget is a choice, not all that there is. */
         max_pages -= LKS_MIN(max_pages, (uint64_t)lks_replay_spare_pages(&rt->capacity));
-    return lks_limits_fit(&rt->state->options, cuda, max_pages, &rt->capacity, err);
+    return lks_limits_fit(&rt->state->options, cuda, max_pages, rt->ranks[0].max_model_len,
+                          &rt->capacity, err);
 }
 
 /* The first group to load sets the number of pages. A later one has them all, or fails. */
@@ -197,6 +215,8 @@ lks_status lks_runtime_take_start_report(lks_runtime *rt, const Lks__Wire__Repor
         return lks_runtime_refuse_report(report, err);
     if (rank->stage == LKS_STAGE_JOINING)
         LKS_TRY(take_hello(rt, report->rank, report->hello, err));
+    if (rank->stage == LKS_STAGE_CONNECTING && report->rank == 0)
+        LKS_TRY(take_reduce_plan(rt, report->connected->reduce_plan, err));
     if (rank->stage == LKS_STAGE_LOADING) {
         LKS_TRY(check_identity(rt, report->rank, report->loaded, err));
         take_loaded(&rt->ranks[report->rank], report->loaded);
@@ -218,6 +238,15 @@ void lks_runtime_set_fingerprint(lks_runtime *rt)
     lks_buf_free(&facts);
 }
 
+static void log_reduce_plan(const lks_reduce_plan *plan)
+{
+    lks_buf text = {0};
+
+    lks_reduce_plan_describe(plan, &text);
+    lks_info("the ranks' sums go by %s", text.data);
+    lks_buf_free(&text);
+}
+
 void lks_runtime_log(const lks_runtime *rt)
 {
     const lks_engine_config *c = &rt->capacity;
@@ -233,6 +262,8 @@ void lks_runtime_log(const lks_runtime *rt)
     lks_info("weights %.2f GB, KV cache %.2f GB (%d tokens), context %d",
              1e-9 * (double)weight_bytes, 1e-9 * (double)page_bytes * c->n_pages,
              lks_whole_pages(c, c->n_pages) * c->page_size, c->max_model_len);
+    if (rt->launcher->cuda && rt->n_ranks > 1)
+        log_reduce_plan(&rt->reduce_plan);
     lks_generation_log(&rt->model->config);
     if (rt->model->reply_format.calls || rt->model->reply_format.reasoning)
         lks_info("tool call parser %s, reasoning parser %s", rt->model->reply_format.calls_name,

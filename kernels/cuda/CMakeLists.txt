@@ -5,7 +5,7 @@ add_library(lks_cuda_portable OBJECT batch.cu device.cu memory.cu operators.cu t
   attention/attention.cu attention/decode.cu attention/merge.cu attention/plan.cu
   attention/prefill.cu attention/rope.cu attention/shared_prefix.cu
   gemm/cublaslt.cu gemm/gemm.cu gemm/portable.cu gemm/tiling.cu
-  reduce/residual.cu
+  reduce/peers.cu reduce/residual.cu
   sampling/drafts.cu sampling/groups.cu sampling/rejection.cu sampling/sample.cu)
 target_compile_options(lks_cuda_portable PRIVATE ${LKS_CUDA_PORTABLE} ${LKS_CUDA_HOPPER})
 set_target_properties(lks_cuda_hopper lks_cuda_portable PROPERTIES CUDA_VISIBILITY_PRESET hidden)

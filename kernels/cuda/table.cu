@@ -2,6 +2,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <cstdio>
+#include <cstring>
 
 #include "kernels/cuda/device.cuh"
 
@@ -85,6 +86,39 @@ void copy(lks_device *dev, void *to, const void *from, size_t bytes)
     if (bytes)
         d.ok(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, d.queue()), "cudaMemcpyAsync");
     d.serialize();
+}
+
+/* These failures are not the device's, so the runtime must forget them too. */
+lks_status ipc_status(cudaError_t result, const char *what, lks_error *err)
+{
+    if (result == cudaSuccess)
+        return LKS_OK;
+    cudaGetLastError();
+    return lks_fail(err, LKS_EUNSUPPORTED, "%s: %s", what, cudaGetErrorString(result));
+}
+
+lks_status ipc_export(lks_device *, void *memory, lks_ipc_handle *out, lks_error *err)
+{
+    cudaIpcMemHandle_t name;
+
+    static_assert(sizeof name == sizeof *out);
+    LKS_TRY(ipc_status(cudaIpcGetMemHandle(&name, memory), "cudaIpcGetMemHandle", err));
+    memcpy(out, &name, sizeof name);
+    return LKS_OK;
+}
+
+lks_status ipc_open(lks_device *, const lks_ipc_handle *handle, void **out, lks_error *err)
+{
+    cudaIpcMemHandle_t name;
+
+    memcpy(&name, handle, sizeof name);
+    return ipc_status(cudaIpcOpenMemHandle(out, name, cudaIpcMemLazyEnablePeerAccess),
+                      "cudaIpcOpenMemHandle", err);
+}
+
+void ipc_close(lks_device *, void *mapping)
+{
+    cudaIpcCloseMemHandle(mapping);
 }
 
 lks_status check(lks_device *dev, lks_error *err)
@@ -203,6 +237,9 @@ extern "C" __attribute__((visibility("default"))) const lks_kernels lks_cuda_tab
     .free_host = lks::release_host,
     .copy = lks::copy,
     .zero = lks::zero,
+    .ipc_export = lks::ipc_export,
+    .ipc_open = lks::ipc_open,
+    .ipc_close = lks::ipc_close,
     .check = lks::check,
     .sync = lks::sync,
     .event_create = lks::event_create,

@@ -115,11 +115,29 @@ def test_cuda_that_is_demanded_must_be_there(doctor):
 def test_a_healthy_gpu_host(gpu_doctor):
     found = gpu_doctor(status=0)
     gpus = ["driver", "GPU 0", "GPU 1", "peer access"]
-    assert list(found) == ["build", *gpus, *HOST, "mpirun", "MPI", "CUDA", "NCCL"]
-    assert {found[check][0] for check in [*gpus, "CUDA", "NCCL"]} == {"ok"}
+    on_cuda = ["CUDA", "NCCL", "peer memory", "paths"]
+    assert list(found) == ["build", *gpus, *HOST, "mpirun", "MPI", *on_cuda]
+    assert {found[check][0] for check in [*gpus, *on_cuda]} == {"ok"}
     assert found["driver"][1] == "supports CUDA up to 12.4, and shows 2 GPUs"
     assert found["GPU 1"][1] == "Fake H100, compute capability 9.5, 79.0 of 80.0 GiB free"
     assert found["NCCL"][1].startswith("2 ranks")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "paths"), [("", ["one-shot", "two-shot", "all-reduce"]), ("unmapped", ["all-reduce"])]
+)
+def test_the_paths_that_work_are_timed(lockstep, fault, paths):
+    env = {"LD_LIBRARY_PATH": lockstep.build / "testbin" / "fake-driver", "SIMULATED_GPUS": 2}
+    program = variant(lockstep, "simulated-gpu")
+    done = program.run("doctor", "--device", "cuda", env=env | {"SIMULATED_PEERS": fault})
+    assert findings(done.stdout)["peer memory"][0] == ("warning" if fault else "ok")
+    _, heading, *rows = map(str.split, done.stdout.split("\n\n")[1].splitlines())
+    assert heading == ["rows", *paths] and rows
+    for i, (count, *times) in enumerate(rows):
+        (chosen,) = (time for time in times if time.endswith("*"))
+        assert int(count) == 2**i
+        assert float(chosen[:-1]) == min(float(time.strip("*")) for time in times if time != "-")
 
 
 RETAIN = "FAKE_cuDevicePrimaryCtxRetain"

@@ -21,6 +21,13 @@ foreach(ranks RANGE 1 8)
                                                          ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
 endforeach()
 
+add_executable(test_worker_peers test_peers.c)
+target_link_libraries(test_worker_peers PRIVATE lks_kernels)
+add_test(NAME worker_peers COMMAND test_worker_peers cpu 700)
+if(TARGET lockstep_cuda)
+  add_dependencies(test_worker_peers lockstep_cuda)
+endif()
+
 # The whole program, with the functions in WRAP replaced by those of SOURCES.
 function(lockstep_variant name)
   cmake_parse_arguments(ARG "" "" "SOURCES;LIBS;WRAP" ${ARGN})

@@ -1,7 +1,9 @@
 #include "tests/worker/simulated_gpu.h"
 
 #include <assert.h>
+#include <fcntl.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -32,6 +34,12 @@ typedef struct {
     size_t bytes;
 } block;
 
+/* What an lks_ipc_handle holds. */
+typedef struct {
+    int pid, fd;
+    size_t bytes;
+} shared_block;
+
 typedef struct {
     void *to;
     const void *from;
@@ -48,7 +56,7 @@ static struct {
     call_list stream;
     size_t queued, done; /* the stream holds the calls from `done` on */
     lks_graph *recording;
-    LKS_VEC(block) blocks;
+    LKS_VEC(block) blocks, mappings;
     size_t used;
 } gpu;
 
@@ -238,6 +246,56 @@ static void release(lks_device *dev, void *memory)
     }
 }
 
+/* Only a block that is still all zeros can be exported. Its file stays open until the end. */
+static lks_status ipc_export(lks_device *dev, void *memory, lks_ipc_handle *out, lks_error *err)
+{
+    shared_block shared = {.pid = getpid(), .fd = memfd_create("simulated GPU", MFD_CLOEXEC)};
+
+    (void)dev;
+    for (size_t i = 0; i < gpu.blocks.count; i++)
+        shared.bytes += gpu.blocks.items[i].start == memory ? gpu.blocks.items[i].bytes : 0;
+    if (ftruncate(shared.fd, (off_t)shared.bytes) != 0 ||
+        mmap(memory, shared.bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, shared.fd, 0) == MAP_FAILED)
+        return lks_fail(err, LKS_EUNSUPPORTED, "cannot share a simulated block");
+    memcpy(out, &shared, sizeof shared);
+    return LKS_OK;
+}
+
+static lks_status ipc_open(lks_device *dev, const lks_ipc_handle *handle, void **out,
+                           lks_error *err)
+{
+    shared_block shared;
+    char path[64];
+
+    (void)dev;
+    memcpy(&shared, handle, sizeof shared);
+    assert(shared.pid != getpid());
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", shared.pid, shared.fd);
+
+    const int fd = open(path, O_RDWR | O_CLOEXEC);
+    if (fd < 0)
+        return lks_fail(err, LKS_EUNSUPPORTED, "cannot open %s", path);
+    *out = mmap(NULL, shared.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    assert(*out != MAP_FAILED);
+    close(fd);
+    LKS_PUSH(&gpu.mappings, ((block){*out, shared.bytes}));
+    return LKS_OK;
+}
+
+static void ipc_close(lks_device *dev, void *mapping)
+{
+    (void)dev;
+    assert(gpu.done == gpu.queued);
+    for (size_t i = 0; i < gpu.mappings.count; i++) {
+        block *b = &gpu.mappings.items[i];
+
+        if (b->start == mapping) {
+            munmap(b->start, b->bytes);
+            *b = gpu.mappings.items[--gpu.mappings.count];
+        }
+    }
+}
+
 static void *alloc_host(lks_device *dev, size_t bytes)
 {
     (void)dev;
@@ -378,10 +436,11 @@ static lks_status open_device(const lks_device_options *options, lks_device **ou
 static void close_device(lks_device *dev)
 {
     (void)dev;
-    assert(gpu.blocks.count == 0);
+    assert(gpu.blocks.count == 0 && gpu.mappings.count == 0);
     gpu.cpu->k->close(gpu.cpu);
     free(gpu.stream.items);
     free(gpu.blocks.items);
+    free(gpu.mappings.items);
     memset(&gpu, 0, sizeof gpu);
 }
 
@@ -402,6 +461,9 @@ const lks_kernels *simulated_gpu(void)
         .free_host = release_host,
         .copy = copy,
         .zero = zero,
+        .ipc_export = ipc_export,
+        .ipc_open = ipc_open,
+        .ipc_close = ipc_close,
         .check = check,
         .sync = sync_stream,
         .event_create = event_create,

@@ -4,6 +4,7 @@
  *   - The host cannot touch device memory: it is mapped without access except while work runs.
  *   - A graph replays the calls that it recorded, with the arguments that they had.
  *   - `leaves` joins subtrees only for some numbers of rows.
+ *   - Processes can map each other's blocks, and so reduce over peer memory.
  *   - Breaking a rule of graphs, or freeing memory that queued work may use, aborts.
  *
  * A process has one such GPU. */

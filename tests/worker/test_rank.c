@@ -31,6 +31,8 @@ typedef struct {
     lks_error err;
 } fixture;
 
+static size_t free_before_group;
+
 static void gather_alone(lks_collective *self, const void *send, void *receive, size_t bytes)
 {
     (void)self;
@@ -57,6 +59,7 @@ static lks_status load(fixture *f, const sizes *model, simulated_card card, Lks_
 
     *f = (fixture){.host = {.ranks = 1, .all_gather = gather_alone},
                    .context = {.host = &f->host, .sharers = 1, .threads = 1}};
+    f->context.free_before_group = free_before_group;
     simulated_gpu_card = card;
     assert_int_equal(simulated_gpu()->open(&(lks_device_options){0}, &f->context.dev, &f->err),
                      LKS_OK);
@@ -140,6 +143,23 @@ static void the_budget_goes_to_weights_and_pages(void **state)
             fail_msg("%s: %.2f GiB used, %.2f of them useful", cases[i].name, used, useful);
         stop(&f);
     }
+}
+
+static void what_nccl_holds_counts_against_the_budget(void **state)
+{
+    const simulated_card card = {.total_bytes = 80 * GIB, .foreign_bytes = 4 * GIB, .idle = true};
+    Lks__Wire__Ready ready;
+    size_t free_bytes, total_bytes;
+    fixture f;
+
+    (void)state;
+    free_before_group = 80 * GIB - GIB / 2;
+    assert_int_equal(load(&f, &llama_8b, card, defaults(0.9)), LKS_OK);
+    free_before_group = 0;
+    assert_int_equal(lks_rank_allocate(&f.rank, f.loaded.max_pages, &ready, &f.err), LKS_OK);
+    f.context.dev->k->memory(f.context.dev, &free_bytes, &total_bytes);
+    assert_in_range(total_bytes - free_bytes, 71 * GIB, 72 * GIB);
+    stop(&f);
 }
 
 static void a_restarted_rank_waits_for_the_memory_of_the_last(void **state)
@@ -439,6 +459,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_budget_goes_to_weights_and_pages),
+        cmocka_unit_test(what_nccl_holds_counts_against_the_budget),
         cmocka_unit_test(a_restarted_rank_waits_for_the_memory_of_the_last),
         cmocka_unit_test(a_model_that_does_not_fit_is_refused_before_loading),
         cmocka_unit_test(steps_are_padded_to_the_next_graph),

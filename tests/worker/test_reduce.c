@@ -68,7 +68,11 @@ static bool reduces_rightly(const reduce_case *c)
                                   c->rows,
                                   lks_subtree_mask(first, end, c->joined),
                                   lks_alloc(lks_reduce_partial_bytes(&setup), 1),
-                                  lks_alloc(lks_reduce_received_bytes(&setup), 1)};
+                                  lks_alloc(lks_reduce_received_bytes(&setup), 1),
+                                  group->ranks > 2 && c->rows <= LKS_GATHER_ROWS
+                                      ? LKS_REDUCE_ALL_GATHER
+                                      : lks_bulk_path(group->ranks),
+                                  NULL};
     char *got = lks_alloc(plane, 1), *want = lks_alloc(plane, 1);
     uint64_t sent = 0;
 

@@ -65,13 +65,17 @@ static lks_add_norm_args add_norm_args(const lks_pass *pass, lks_branch branch,
     };
 }
 
+static lks_cost add_norm_cost(const lks_pass *pass, const lks_add_norm_args *args)
+{
+    const uint64_t residual_passes = !args->first + !args->gather;
+
+    return (lks_cost){.bytes = 2 * lks_activation_bytes(pass, args->rows, args->hidden) +
+                               residual_passes * args->rows * args->hidden * sizeof(float)};
+}
+
 static void run_add_norm(const lks_pass *pass, lks_add_norm_args args)
 {
-    const uint64_t residual_passes = !args.first + !args.gather;
-    const lks_cost cost = {.bytes = 2 * lks_activation_bytes(pass, args.rows, args.hidden) +
-                                    residual_passes * args.rows * args.hidden * sizeof(float)};
-
-    LKS_LAUNCH(pass, "add_norm", add_norm, &args, cost);
+    lks_run_reduce_add_norm(pass, &args, add_norm_cost(pass, &args));
 }
 
 static void add_norm(const lks_pass *pass, lks_branch branch, lks_weight_kind norm, int layer)
@@ -105,7 +109,10 @@ static void start_residual(const lks_pass *pass)
     args.first_scale = config->embedding_scale;
     args.position_table = lks_weights_vector(&model->weights, LKS_W_POSITIONS, 0);
     args.positions = model->space.step.positions;
-    run_add_norm(pass, args);
+    if (config->features & LKS_EMBEDDING_NORM) /* Every rank has all of that branch. */
+        LKS_LAUNCH(pass, "add_norm", add_norm, &args, add_norm_cost(pass, &args));
+    else
+        run_add_norm(pass, args);
 }
 
 /* The final norm, of only the rows that need logits. */

@@ -1,5 +1,11 @@
 #include "worker/model/model.h"
 
+static void lay_out(lks_model *model)
+{
+    lks_weights_plan(&model->setup, model->checkpoint, &model->weights);
+    model->space = lks_workspace_layout(model->dev, &model->setup, NULL);
+}
+
 lks_status lks_model_plan(lks_model *model, lks_device *dev, const Lks__Wire__Model *stored,
                           lks_error *err)
 {
@@ -8,9 +14,15 @@ lks_status lks_model_plan(lks_model *model, lks_device *dev, const Lks__Wire__Mo
         LKS_TRY(lks_checkpoint_reopen(
             stored->dir, (lks_file_names){stored->weight_files, stored->n_weight_files},
             &model->setup.config, &model->checkpoint, err));
-    lks_weights_plan(&model->setup, model->checkpoint, &model->weights);
-    model->space = lks_workspace_layout(dev, &model->setup, NULL);
+    lay_out(model);
     return LKS_OK;
+}
+
+void lks_model_lower_context(lks_model *model, int context)
+{
+    lks_setup_set_context(&model->setup, context);
+    lks_weights_free(&model->weights);
+    lay_out(model);
 }
 
 lks_status lks_model_load(lks_model *model, const lks_model *target, int threads, lks_error *err)

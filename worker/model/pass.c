@@ -65,21 +65,48 @@ lks_partials lks_run_row_parallel_gemm(const lks_pass *pass, const char *name,
     return lks_run_reduce(pass, mask);
 }
 
-lks_partials lks_run_reduce(const lks_pass *pass, unsigned mask)
+lks_reduce_path lks_pass_reduce_path(const lks_pass *pass)
+{
+    static const lks_reduce_plan none;
+
+    return lks_reduce_path_for(&pass->model->setup, pass->peers,
+                               pass->reduce_plan ? pass->reduce_plan : &none, pass->reduce_path,
+                               pass->shape.rows);
+}
+
+static lks_reduce_args reduce_args(const lks_pass *pass)
 {
     const lks_model *model = pass->model;
-    const lks_reduce_args args = {
+
+    return (lks_reduce_args){
         .dev = model->dev,
         .group = pass->group,
         .setup = &model->setup,
         .rows = pass->shape.rows,
-        .mask = mask,
         .partials = model->space.partials,
         .received = model->space.received_partials,
+        .path = lks_pass_reduce_path(pass),
+        .peers = pass->peers,
     };
+}
+
+void lks_run_reduce_add_norm(const lks_pass *pass, const lks_add_norm_args *args, lks_cost cost)
+{
+    const lks_reduce_args reduce = reduce_args(pass);
+    const char *name = lks_over_peer_memory(reduce.path) ? "reduce_add_norm" : "add_norm";
+
+    lks_op_begin(pass, name);
+    lks_reduce_add_norm(&reduce, args);
+    lks_op_end(pass, name, cost);
+}
+
+lks_partials lks_run_reduce(const lks_pass *pass, unsigned mask)
+{
+    lks_reduce_args args = reduce_args(pass);
     lks_cost cost = {0};
 
-    if (model->setup.shard.ranks == 1) /* It queues nothing. */
+    args.mask = mask;
+    if (args.setup->shard.ranks == 1 || lks_over_peer_memory(args.path)) /* It queues nothing. */
         return lks_reduce(&args, &cost.bytes);
     lks_op_begin(pass, "reduce");
     const lks_partials parts = lks_reduce(&args, &cost.bytes);

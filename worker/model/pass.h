@@ -1,6 +1,7 @@
 /* What the parts of the forward pass share: the step that they work on, and how they launch. */
 #pragma once
 
+#include "base/reduce_plan.h"
 #include "comm/collective.h"
 #include "worker/model/model.h"
 #include "worker/model/profile.h"
@@ -16,6 +17,11 @@ typedef struct {
     lks_drafting drafting;
     int draft;             /* which of a round's drafts a draft model's pass draws */
     lks_collective *group; /* NULL skips the collectives, for one rank or for timing alone */
+
+    /* How the ranks' sums meet: see lks_reduce_path_for. With no plan, by the collectives. */
+    const lks_reduce_plan *reduce_plan;
+    const lks_peers *peers;
+    lks_reduce_path reduce_path;
 
     lks_profile *profile;                              /* or NULL */
     lks_attention_work attention[LKS_MAX_LAYER_TYPES]; /* of the runs, for the profile */
@@ -55,6 +61,12 @@ lks_partials lks_run_reduce(const lks_pass *pass, unsigned mask);
 /* These log a shape that is left to a slower kernel. */
 void lks_tune_gemm(const lks_model *model, const lks_gemm_args *args);
 void lks_tune_row_parallel_gemm(const lks_model *model, const lks_row_parallel_gemm_args *args);
+
+/* Adds a branch that lks_run_reduce gave, and norms. */
+void lks_run_reduce_add_norm(const lks_pass *pass, const lks_add_norm_args *args, lks_cost cost);
+
+/* The path of its reductions, if it has several ranks. */
+lks_reduce_path lks_pass_reduce_path(const lks_pass *pass);
 
 /* The bytes of so many activations. */
 static inline uint64_t lks_activation_bytes(const lks_pass *pass, uint64_t rows, uint64_t columns)

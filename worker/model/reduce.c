@@ -177,18 +177,76 @@ static lks_partials add_by_shares(const lks_reduce_args *a, uint64_t *sent)
     return (lks_partials){{a->partials}};
 }
 
+static lks_partials all_reduce(const lks_reduce_args *a, uint64_t *sent)
+{
+    if (a->group)
+        a->group->all_reduce(a->group, a->partials, (size_t)a->rows * a->setup->config.hidden,
+                             a->setup->dtype);
+    *sent += plane_bytes(a->setup, a->rows);
+    return (lks_partials){{a->partials}};
+}
+
+static int64_t peer_share(const lks_setup *setup, lks_reduce_path path, int rows)
+{
+    return lks_peer_share(plane_bytes(setup, rows), setup->shard.ranks,
+                          path == LKS_REDUCE_TWO_SHOT);
+}
+
+static uint64_t bytes_to_peers(const lks_reduce_args *a)
+{
+    const lks_shard *shard = &a->setup->shard;
+    const int planes =
+        subtrees_of(shard->rank, shard->ranks).count + (a->path == LKS_REDUCE_TWO_SHOT);
+
+    return sizeof(lks_packet) * peer_share(a->setup, a->path, a->rows) * planes *
+           (shard->ranks - 1);
+}
+
+bool lks_reduce_fits(const lks_setup *setup, const lks_peers *peers, lks_reduce_path path, int rows)
+{
+    if (lks_over_peer_memory(path))
+        return peer_share(setup, path, rows) <= peers->capacity;
+    return path != LKS_REDUCE_ALL_GATHER || rows <= LKS_GATHER_ROWS;
+}
+
+lks_reduce_path lks_reduce_path_for(const lks_setup *setup, const lks_peers *peers,
+                                    const lks_reduce_plan *plan, lks_reduce_path asked, int rows)
+{
+    if (plan->paths >> asked & 1 && lks_reduce_fits(setup, peers, asked, rows))
+        return asked;
+    for (const lks_reduce_size *size = plan->sizes; size < plan->sizes + plan->n_sizes; size++) {
+        if (rows <= size->rows && lks_reduce_fits(setup, peers, size->path, rows))
+            return size->path;
+    }
+    return lks_bulk_path(setup->shard.ranks);
+}
+
+static bool is_fused(const lks_reduce_args *a)
+{
+    return a->setup->shard.ranks > 1 && lks_over_peer_memory(a->path);
+}
+
 lks_partials lks_reduce(const lks_reduce_args *args, uint64_t *sent)
 {
-    const lks_setup *setup = args->setup;
-
-    if (setup->shard.ranks == 1)
+    if (is_fused(args))
+        *sent += bytes_to_peers(args);
+    if (is_fused(args) || args->setup->shard.ranks == 1)
         return written(args, 0, LKS_LEAVES);
     combine_own(args);
-    if (setup->shard.ranks > 2)
-        return args->rows <= LKS_GATHER_ROWS ? gather_whole(args, sent) : add_by_shares(args, sent);
-    if (args->group)
-        args->group->all_reduce(args->group, args->partials,
-                                (size_t)args->rows * setup->config.hidden, setup->dtype);
-    *sent += plane_bytes(setup, args->rows);
-    return (lks_partials){{args->partials}};
+    if (args->path == LKS_REDUCE_ALL_REDUCE)
+        return all_reduce(args, sent);
+    return args->path == LKS_REDUCE_ALL_GATHER ? gather_whole(args, sent)
+                                               : add_by_shares(args, sent);
+}
+
+void lks_reduce_add_norm(const lks_reduce_args *args, const lks_add_norm_args *norm)
+{
+    lks_device *dev = args->dev;
+
+    if (is_fused(args))
+        dev->k->reduce_add_norm(dev, &(lks_reduce_add_norm_args){*norm, args->rows,
+                                                                 args->path == LKS_REDUCE_TWO_SHOT,
+                                                                 *args->peers});
+    else
+        dev->k->add_norm(dev, norm);
 }

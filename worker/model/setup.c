@@ -66,6 +66,12 @@ static bool can_share_prefixes(const lks_config *config, int type)
     return !mixer->window && !mixer->sparsity.block && !(config->features & LKS_ALIBI);
 }
 
+void lks_setup_set_context(lks_setup *setup, int context)
+{
+    setup->max_len = context + setup->max_drafts;
+    setup->max_pages = LKS_CEIL_DIV(setup->max_len, setup->page_size);
+}
+
 void lks_setup_set_rank(lks_setup *setup, int rank, int ranks)
 {
     setup->shard = lks_shard_plan(&setup->config, rank, ranks);
@@ -111,11 +117,10 @@ lks_status lks_setup_read(const Lks__Wire__Setup *wire, int rank, int ranks, lks
     out->max_rounds = wire->max_drafts ? (int)LKS_MIN(wire->max_seqs, wire->max_step_tokens) : 0;
     out->rejection = wire->rejection;
     out->has_draft_model = wire->draft != NULL;
-    out->max_len = (int)wire->max_model_len + out->max_drafts;
     out->max_rows = (int)wire->max_step_tokens + out->max_rounds * out->max_drafts;
-    out->max_pages = LKS_CEIL_DIV(out->max_len, (int)wire->page_size);
     out->page_size = (int)wire->page_size;
     out->page_tables = out->config.n_cache_groups;
+    lks_setup_set_context(out, (int)wire->max_model_len);
     lks_setup_set_rank(out, rank, LKS_MAX(ranks, (int)wire->share_of_ranks));
     return LKS_OK;
 }

@@ -46,6 +46,9 @@ lks_status lks_setup_read(const Lks__Wire__Setup *wire, int rank, int ranks, lks
 lks_status lks_setup_read_draft(const Lks__Wire__Setup *wire, const lks_setup *target,
                                 lks_setup *out, lks_error *err);
 
+/* Sets what follows from the context, which is in tokens and leaves out a round's drafts. */
+void lks_setup_set_context(lks_setup *setup, int context);
+
 /* Makes it the setup of another rank, with the same model and limits. */
 void lks_setup_set_rank(lks_setup *setup, int rank, int ranks);
 

@@ -8,8 +8,8 @@
 #include "worker/model/workspace.h"
 
 enum {
-    /* CUDA does not say who holds memory. Up to this much of what is in use at the start is taken
-     * for this rank's context, and the rest for other programs'. */
+    /* CUDA does not say who holds memory. Up to this much of what is in use before NCCL is
+     * taken for this rank's context, and the rest for other programs'. */
     CONTEXT_BYTES = 1 << 30,
     GPU_MARGIN = 128 << 20, /* left free even by a fraction of 1, for kernels that load late */
     CPU_CACHE_BYTES = 1 << 30,
@@ -17,6 +17,10 @@ enum {
     POLLS = 600,          /* for 30 s in all, while earlier ranks give back their memory */
     POLL_MICROSECONDS = 50000,
 };
+
+/* What goes while NCCL connects is taken for NCCL's, up to this much. On eight GPUs it holds about
+ * half of that. */
+static const uint64_t most_nccl_bytes = 8UL << 30;
 
 static uint64_t less(uint64_t a, uint64_t b)
 {
@@ -35,7 +39,11 @@ static lks_memory_budget measure(const lks_device_context *context, double gpu_f
     if (!context->dev->k->host_memory) {
         const uint64_t asked = (uint64_t)(gpu_fraction * (double)total_bytes) / sharers;
 
-        budget.overhead = LKS_MIN((total_bytes - free_bytes) / sharers, CONTEXT_BYTES);
+        const uint64_t group =
+            LKS_MIN(less(context->free_before_group, free_bytes) / sharers, most_nccl_bytes);
+
+        budget.overhead =
+            group + LKS_MIN((total_bytes - free_bytes) / sharers - group, CONTEXT_BYTES);
         budget.bytes = LKS_MIN(asked, less(budget.bytes + budget.overhead, GPU_MARGIN));
     }
     return budget;
@@ -118,6 +126,55 @@ lks_status lks_memory_budget_check(const lks_memory_budget *budget, const lks_se
                     "--max-model-len set), and may use %.2f GiB; %s",
                     setup->shard.ranks, lks_gib(weight_bytes), lks_gib(others),
                     lks_gib(budget->bytes), remedy);
+}
+
+/* The tables that grow with the context, and the pages of one sequence that fills it. */
+static uint64_t context_bytes(lks_device *dev, lks_setup setup, int context)
+{
+    int full_groups = 0;
+
+    lks_setup_set_context(&setup, context);
+    for (int g = 0; g < setup.config.n_cache_groups; g++)
+        full_groups += !setup.config.cache_groups[g].window;
+    return lks_tables_layout(&setup, NULL).bytes + lks_workspace_layout(dev, &setup, NULL).bytes +
+           full_groups * lks_kv_pool_page_bytes(&setup) * (context / setup.page_size);
+}
+
+/* In pages; `most` if all of those fit, or none. */
+static int longest_context(const lks_memory_budget *budget, const lks_setup *target,
+                           const lks_setup *draft, uint64_t fixed_bytes, int most)
+{
+    lks_device *dev = budget->context->dev;
+    int fits = 0, too_long = most + 1;
+
+    for (int pages = most; fits + 1 < too_long; pages = (fits + too_long) / 2) {
+        const int context = pages * target->page_size;
+        const uint64_t bytes = budget->overhead + fixed_bytes +
+                               context_bytes(dev, *target, context) +
+                               (draft ? context_bytes(dev, *draft, context) : 0);
+
+        *(bytes <= budget->bytes ? &fits : &too_long) = pages;
+    }
+    return fits ? fits : most;
+}
+
+int lks_memory_budget_context(const lks_memory_budget *budget, const lks_setup *target,
+                              const lks_setup *draft, uint64_t fixed_bytes)
+{
+    lks_collective *host = budget->context->host;
+    int context = target->max_len - target->max_drafts, all[LKS_MAX_RANKS];
+
+    /* Untouched tables cost a CPU nothing, and windows alone need few pages for any length. */
+    if (budget->context->dev->k->host_memory || target->config.cache_groups[0].window)
+        return context;
+
+    const int pages = longest_context(budget, target, draft, fixed_bytes,
+                                      LKS_CEIL_DIV(context, target->page_size));
+
+    host->all_gather(host, &pages, all, sizeof pages);
+    for (int r = 0; r < host->ranks; r++)
+        context = LKS_MIN(context, all[r] * target->page_size);
+    return context;
 }
 
 uint64_t lks_memory_budget_pages(const lks_memory_budget *budget, const lks_setup *setup,

@@ -1,9 +1,10 @@
 /* How much memory a rank may take, and how many KV pages that leaves.
  *
  * On a GPU the budget is a fraction of the card, and covers all that this process puts there: the
- * driver's context, libraries, weights, workspaces, graphs and pages. Other programs on the card do
- * not count against it, but it never exceeds what they have left. On the CPU it is the free memory,
- * of which the pages take a modest part. Ranks that share memory share the budget equally. */
+ * driver's context, NCCL, libraries, weights, workspaces, graphs and pages. Other programs on the
+ * card do not count against it, but it never exceeds what they have left. On the CPU it is the free
+ * memory, of which the pages take a modest part. Ranks that share memory share the budget equally.
+ */
 #pragma once
 
 #include "worker/model/setup.h"
@@ -19,6 +20,12 @@ typedef struct {
 /* All ranks call it together, before they allocate. */
 lks_memory_budget lks_memory_budget_open(const lks_device_context *context,
                                          const Lks__Wire__Setup *wire);
+
+/* The setups' context, or less if one sequence of that length could never have its pages. Tables
+ * for the longer one would waste gigabytes. `fixed_bytes` is all but the tables, workspaces and
+ * pages, and `draft` may be NULL. All ranks call it together, and get the same answer. */
+int lks_memory_budget_context(const lks_memory_budget *budget, const lks_setup *target,
+                              const lks_setup *draft, uint64_t fixed_bytes);
 
 /* Fails with the figures and the remedy unless these leave room for a page. `other_bytes` includes
  * the workspace. */

@@ -107,8 +107,13 @@ static lks_status open_gpu(lks_device_context *context, const Lks__Wire__Setup *
     if (context->host->ranks == 1)
         return LKS_OK;
 
+    size_t total_bytes;
+
+    lks_device_context_sum(context, 0); /* Ranks that share the GPU have all opened it. */
+    k->memory(context->dev, &context->free_before_group, &total_bytes);
+
     const lks_nccl_options nccl = {.stream = context->dev->stream,
-                                   .one_host = near->ranks == context->host->ranks,
+                                   .one_host = context->one_host,
                                    .share_gpu = wire->share_gpu};
     return lks_collective_open_nccl(context->host, &nccl, &context->group, err);
 }
@@ -122,6 +127,7 @@ lks_status lks_device_context_open(lks_collective *host, const Lks__Wire__Setup 
         .host = host,
         .sharers = near.mask,
         .threads = wire->threads ? (int)LKS_MIN(wire->threads, INT32_MAX) : near.threads,
+        .one_host = near.ranks == host->ranks,
     };
     if (wire->cuda)
         return open_gpu(out, wire, &near, err);
@@ -133,6 +139,7 @@ lks_status lks_device_context_open(lks_collective *host, const Lks__Wire__Setup 
 
 void lks_device_context_close(lks_device_context *context)
 {
+    lks_peer_memory_close(&context->peer_memory);
     if (context->group && context->group != context->host)
         context->group->close(context->group);
     if (context->dev)

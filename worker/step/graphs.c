@@ -50,11 +50,11 @@ int lks_graphs_count(const lks_graphs *graphs, int drafts)
 }
 
 /* A step in which every run is a decode or, with drafts, a round that follows a round. */
-static lks_pass steady_pass(const lks_graphs *graphs, int runs, int drafts)
+static lks_pass steady_pass(const lks_graphs *graphs, lks_pass pass, int runs, int drafts)
 {
     const int rows = runs * (drafts + 1);
-    lks_pass pass = {.shape = {runs, rows, rows, drafts + 1}};
 
+    pass.shape = (lks_shape){runs, rows, rows, drafts + 1};
     if (drafts)
         pass.drafting =
             (lks_drafting){.rounds = runs, .drafts = drafts, .rejection = graphs->rejection};
@@ -64,13 +64,12 @@ static lks_pass steady_pass(const lks_graphs *graphs, int runs, int drafts)
     return pass;
 }
 
-static lks_status record(const lks_model *target, const lks_model *draft, lks_pass pass,
-                         lks_graph **out, lks_error *err)
+static lks_status record(const lks_model *draft, lks_pass pass, lks_graph **out, lks_error *err)
 {
-    lks_device *dev = target->dev;
+    lks_device *dev = pass.model->dev;
 
     dev->k->graph_begin(dev);
-    lks_step_run(target, draft, pass);
+    lks_step_run(pass.model, draft, pass);
 
     /* A collective that failed also spoils the recording, and knows the cause. */
     const lks_status rc = dev->k->graph_end(dev, out, err);
@@ -81,21 +80,19 @@ static lks_status record(const lks_model *target, const lks_model *draft, lks_pa
     return LKS_OK;
 }
 
-lks_status lks_graphs_record(lks_graphs *graphs, const lks_model *target, const lks_model *draft,
-                             lks_collective *group, lks_error *err)
+lks_status lks_graphs_record(lks_graphs *graphs, const lks_model *draft, lks_pass target,
+                             lks_error *err)
 {
     for (int k = 0; k <= LKS_MAX_DRAFTS; k++) {
         graphs->by_size[k] = lks_alloc(graphs->largest[k] + 1, sizeof(lks_graph_variants));
         for (int size = 1; size <= graphs->largest[k]; size++) {
-            lks_pass pass = steady_pass(graphs, size, k);
+            lks_pass pass = steady_pass(graphs, target, size, k);
 
-            pass.group = group;
             for (int variant = 0; variant < LKS_GRAPH_VARIANTS; variant++) {
                 pass.shared_prefixes = variant & LKS_GRAPH_SHARING;
                 pass.masked = variant & LKS_GRAPH_MASKED;
                 if (has_variant(graphs, k, size, variant))
-                    LKS_TRY(
-                        record(target, draft, pass, &graphs->by_size[k][size].of[variant], err));
+                    LKS_TRY(record(draft, pass, &graphs->by_size[k][size].of[variant], err));
             }
         }
     }
@@ -112,7 +109,7 @@ int lks_graphs_find(const lks_graphs *graphs, const lks_pass *pass)
 {
     const lks_drafting *d = &pass->drafting;
     const int runs = pass->shape.runs, largest = graphs->largest[d->drafts];
-    const lks_pass steady = steady_pass(graphs, runs, d->drafts);
+    const lks_pass steady = steady_pass(graphs, (lks_pass){0}, runs, d->drafts);
     const bool fits = same_shape(pass->shape, steady.shape) &&
                       same_shape(d->first_pass, steady.drafting.first_pass) &&
                       d->rounds == steady.drafting.rounds &&
@@ -124,7 +121,7 @@ int lks_graphs_find(const lks_graphs *graphs, const lks_pass *pass)
 
 lks_shape lks_graphs_shape(const lks_graphs *graphs, const lks_pass *pass, int size)
 {
-    return steady_pass(graphs, size, pass->drafting.drafts).shape;
+    return steady_pass(graphs, (lks_pass){0}, size, pass->drafting.drafts).shape;
 }
 
 lks_graph *lks_graphs_get(const lks_graphs *graphs, const lks_pass *pass, int size)

@@ -28,9 +28,9 @@ int lks_graph_size(int runs, int largest);
 /* Of those with this many drafts. */
 int lks_graphs_count(const lks_graphs *graphs, int drafts);
 
-/* Runs nothing. Free `graphs` whether or not this succeeds. */
-lks_status lks_graphs_record(lks_graphs *graphs, const lks_model *target, const lks_model *draft,
-                             lks_collective *group, lks_error *err);
+/* Runs nothing. `target` is from lks_rank_pass. Free `graphs` whether or not this succeeds. */
+lks_status lks_graphs_record(lks_graphs *graphs, const lks_model *draft, lks_pass target,
+                             lks_error *err);
 
 /* The size of the graph that serves this pass, or 0 if there is none. */
 int lks_graphs_find(const lks_graphs *graphs, const lks_pass *pass);

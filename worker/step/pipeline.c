@@ -20,6 +20,7 @@ typedef struct {
     lks_shape shape;
     int rounds, drafts;
     bool graph;
+    lks_reduce_path reduce_path;
 } flight;
 
 struct lks_pipeline {
@@ -125,7 +126,7 @@ static void queue_results(const lks_rank *rank, const flight *f)
 static lks_status queue(const lks_rank *rank, flight *f, const Lks__Wire__Step *step,
                         lks_pass *pass, lks_error *err)
 {
-    const int graph = step->profile ? 0 : lks_graphs_find(&rank->graphs, pass);
+    const int graph = step->profile || step->reduce_path ? 0 : lks_graphs_find(&rank->graphs, pass);
     const lks_model *target = &rank->target;
     lks_device *dev = rank->context->dev;
 
@@ -138,6 +139,7 @@ static lks_status queue(const lks_rank *rank, flight *f, const Lks__Wire__Step *
         f->round_slots[i] = step->run_slots[i];
 
     dev->k->event_record(dev, f->start);
+    lks_peer_memory_begin_step(&rank->context->peer_memory, pass->group, step->number);
     LKS_TRY(lks_upload(dev, &target->setup, &target->space, step, graph ? graph : pass->shape.runs,
                        f->staging, err));
     for (size_t i = 0; i < step->n_copy_from; i++) {
@@ -153,6 +155,8 @@ static lks_status queue(const lks_rank *rank, flight *f, const Lks__Wire__Step *
     } else if (pass->shape.runs) {
         lks_step_run(target, &rank->draft, *pass);
     }
+    f->reduce_path =
+        pass->shape.runs && pass->group ? lks_pass_reduce_path(pass) : LKS_REDUCE_PLANNED;
     return LKS_OK;
 }
 
@@ -172,13 +176,15 @@ lks_status lks_pipeline_submit(lks_pipeline *pipeline, const Lks__Wire__Step *st
 {
     const lks_rank *rank = pipeline->rank;
     flight *f = &pipeline->flights[pipeline->submitted % LKS_MAX_IN_FLIGHT];
-    lks_pass pass = {.group = rank->context->group, .profile = step->profile ? &f->profile : NULL};
+    lks_pass pass = lks_rank_pass(rank);
 
     assert(lks_pipeline_in_flight(pipeline) < LKS_MAX_IN_FLIGHT);
     if (pipeline->held.masked)
         return lks_fail(err, LKS_ESTATE, "step %" PRIu64 " came in place of masks", step->number);
     if (lks_validator_enter(pipeline->validator, step, &pass.shape, pass.attention, err) != LKS_OK)
         return lks_error_wrap(err, "step %" PRIu64 " is inconsistent", step->number);
+    pass.profile = step->profile ? &f->profile : NULL;
+    pass.reduce_path = (lks_reduce_path)step->reduce_path;
     pass.drafting = lks_drafting_of(step);
     pass.masked = step->n_run_masks > 0;
     pass.shared_prefixes = lks_validator_shares_prefixes(pipeline->validator);
@@ -240,11 +246,16 @@ lks_status lks_pipeline_collect(lks_pipeline *pipeline, bool wait, Lks__Wire__St
     lks_device *dev = pipeline->dev;
 
     *out = NULL;
-    if (!lks_pipeline_in_flight(pipeline) || !lks_waiter_take(pipeline->waiter, wait))
+    if (!lks_pipeline_in_flight(pipeline))
         return LKS_OK;
+    for (bool ended = false; !ended;) {
+        ended = lks_waiter_take(pipeline->waiter, wait ? LKS_FAULT_POLL_MS : 0);
+        if (lks_rank_check(pipeline->rank, err) != LKS_OK)
+            return lks_error_wrap(err, "step %" PRIu64, f->number);
+        if (!ended && !wait)
+            return LKS_OK;
+    }
     pipeline->collected++;
-    if (lks_rank_check(pipeline->rank, err) != LKS_OK)
-        return lks_error_wrap(err, "step %" PRIu64, f->number);
 
     const lks_device_context *context = pipeline->rank->context;
     const size_t n_sampled = f->shape.logit_rows;
@@ -258,6 +269,7 @@ lks_status lks_pipeline_collect(lks_pipeline *pipeline, bool wait, Lks__Wire__St
     lks_profile_report(&f->profile, dev, f->start, done);
     done->number = f->number;
     done->graph = f->graph;
+    done->reduce_path = f->reduce_path;
     done->device_seconds = dev->k->event_seconds(dev, f->start, f->end);
     *out = done;
     return LKS_OK;

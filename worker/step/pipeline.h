@@ -10,6 +10,10 @@
 #include "worker/rank.h"
 #include "worker/step/waiter.h"
 
+/* A step that waits for a lost rank never ends, and only asking brings the cause to light. So call
+ * lks_pipeline_collect at least this often while a step is in flight. */
+enum { LKS_FAULT_POLL_MS = 100 };
+
 typedef struct lks_pipeline lks_pipeline;
 
 /* Borrows `rank`, which has its KV cache. The caller owns *out, which is NULL on failure. */

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/mem.h"
+#include "base/reduce_plan.h"
 
 /* Where a step may name a slot, once each. Every cache group has its own list of page changes. */
 enum { ADMITS, RUNS, PAGE_CHANGES, LISTS = PAGE_CHANGES + LKS_MAX_CACHE_GROUPS };
@@ -259,6 +260,8 @@ lks_status lks_validator_enter(lks_validator *validator, const Lks__Wire__Step *
     memset(attention, 0, validator->setup->config.n_types * sizeof *attention);
     validator->step++;
     validator->sharers = 0;
+    if (step->reduce_path >= LKS_REDUCE_PATHS)
+        return lks_fail(err, LKS_EFORMAT, "there is no path %u between ranks", step->reduce_path);
     if (step->n_page_firsts != step->n_page_slots || step->n_page_counts != step->n_page_slots ||
         step->n_copy_to != step->n_copy_from || step->n_run_tokens != step->n_run_slots ||
         step->n_run_logits != step->n_run_slots || step->n_draft_lags != step->n_draft_tokens ||

@@ -86,14 +86,11 @@ int lks_waiter_fd(const lks_waiter *waiter)
     return waiter->done;
 }
 
-bool lks_waiter_take(lks_waiter *waiter, bool wait)
+bool lks_waiter_take(lks_waiter *waiter, int timeout_ms)
 {
     eventfd_t one;
 
-    while (eventfd_read(waiter->done, &one) != 0) {
-        if (!wait)
-            return false;
-        poll(&(struct pollfd){.fd = waiter->done, .events = POLLIN}, 1, -1);
-    }
-    return true;
+    if (timeout_ms)
+        poll(&(struct pollfd){.fd = waiter->done, .events = POLLIN}, 1, timeout_ms);
+    return eventfd_read(waiter->done, &one) == 0;
 }

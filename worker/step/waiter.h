@@ -18,5 +18,5 @@ void lks_waiter_add(lks_waiter *waiter, lks_event *event);
 /* Readable while lks_waiter_take would return true at once. Never read it. */
 int lks_waiter_fd(const lks_waiter *waiter);
 
-/* Takes the oldest event if it is done or has failed; with `wait`, sleeps until then. */
-bool lks_waiter_take(lks_waiter *waiter, bool wait);
+/* Takes the oldest event if it is done or has failed, and sleeps up to `timeout_ms` for that. */
+bool lks_waiter_take(lks_waiter *waiter, int timeout_ms);

@@ -36,7 +36,6 @@ const lks_idle_flag lks_vllm_idle_flags[] = {
     {"max-cudagraph-capture-size", VALUE},
     {"max-seq-len-to-capture", VALUE},
     {"disable-cascade-attn", SWITCH},
-    {"disable-custom-all-reduce", SWITCH},
     {"enable-batch-sharded-sampling", SWITCH},
     {"enable-dbo", SWITCH},
     {"dbo-schedule", VALUE},

@@ -1,0 +1,143 @@
+/* The arithmetic of the tree's top and of the norms, which every path between ranks shares. */
+#pragma once
+
+#include "kernels/cuda/block_reduce.cuh"
+#include "kernels/layers.h"
+
+namespace lks
+{
+
+constexpr int MAX_NORM_THREADS = 1024;
+
+template <class T>
+__device__ __forceinline__ uint2 add_pairs(uint2 a, uint2 b)
+{
+    return {add_pairs<T>(a.x, b.x), add_pairs<T>(a.y, b.y)};
+}
+
+/* The root of the nodes that are there, as lks_partials defines it. V holds 4 or 8 elements. */
+template <class T, class V, int N>
+__device__ __forceinline__ V join(V (&node)[N], bool (&there)[N])
+{
+#pragma unroll
+    for (int gap = 1; gap < N; gap *= 2) {
+#pragma unroll
+        for (int i = 0; i < N; i += 2 * gap) {
+            if (there[i + gap])
+                node[i] = there[i] ? add_pairs<T>(node[i], node[i + gap]) : node[i + gap];
+            there[i] |= there[i + gap];
+        }
+    }
+    return node[0];
+}
+
+/* A vector of the root from element `index` on, if all parts start at multiples of STEP. All loads
+ * are issued before the first sum. */
+template <class T, int STEP = 1, class V = uint4>
+__device__ __forceinline__ V root(const lks_partials &parts, int64_t index)
+{
+    constexpr int N = LKS_LEAVES / STEP;
+    V node[N] = {};
+    bool there[N];
+
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+        const T *part = static_cast<const T *>(parts.at[i * STEP]);
+
+        there[i] = part != nullptr;
+        if (there[i])
+            node[i] = *reinterpret_cast<const V *>(part + index);
+    }
+    return join<T>(node, there);
+}
+
+/* The block that norms a row. It decides the order of the sums, so only the width decides it. */
+struct NormBlock {
+    int chunks, threads;
+
+    explicit NormBlock(int hidden)
+        : chunks(LKS_CEIL_DIV(hidden, 8 * MAX_NORM_THREADS)),
+          threads(LKS_ROUND_UP(LKS_CEIL_DIV(hidden, 8 * chunks), 32))
+    {
+        static_assert(LKS_MAX_HIDDEN <= 2 * 8 * MAX_NORM_THREADS);
+    }
+};
+
+/* Maths:  see lks_add_norm_args. rstd = 1 / sqrt(mean((h - mean)²) + eps).
+ * Launch: a NormBlock for output row `out_row`, with a thread for each 8 * CHUNKS columns. The row
+ *         stays in registers between the passes.
+ * Order:  thread i sums its columns in ascending order: 8i to 8i + 7, then those one block further.
+ *         block_reduce joins the threads.
+ *
+ * root_at(index) gives eight elements of the root. Nothing that may be in flight is read before
+ * wait(). With ROOMY, there are registers to load the norm's weight into before that. */
+template <class T, int CHUNKS, bool ROOMY, class Wait, class Root>
+__device__ __forceinline__ void add_norm_row(const lks_add_norm_args &a, int out_row, Wait wait,
+                                             Root root_at)
+{
+    const auto each_chunk = [&](auto f) {
+#pragma unroll
+        for (int i = 0; i < CHUNKS; i++) {
+            const int column = 8 * (i * blockDim.x + threadIdx.x);
+
+            if (column < a.hidden)
+                f(i, column);
+        }
+    };
+    Float8 h[CHUNKS], norm_weight[CHUNKS];
+    const auto load_weight = [&](int i, int column) {
+        norm_weight[i] = float8(a.norm_weight, column);
+    };
+    const float scale = a.first && a.first_scale != 0 ? a.first_scale : 1;
+    float sum = 0, squares = 0;
+
+    if constexpr (ROOMY)
+        each_chunk(load_weight);
+    else
+        each_chunk([&](int, int column) { prefetch_l2(a.norm_weight + column); });
+    const int64_t token = a.gather ? a.gather[out_row] : out_row, row = token * a.hidden;
+    wait();
+
+    each_chunk([&](int i, int column) {
+        if (!a.first)
+            h[i] = float8(a.residual, row + column);
+        else if (a.position_table)
+            h[i] = float8(a.position_table, int64_t(a.positions[token]) * a.hidden + column);
+        else
+            h[i] = {};
+        Float8 branch = unpack<T>(root_at(row + column));
+#pragma unroll
+        for (float &x : branch.at)
+            x *= scale;
+        if (a.bias)
+            branch += float8(a.bias, column);
+        h[i] += branch;
+        if (!a.gather)
+            float8(a.residual, row + column) = h[i];
+#pragma unroll
+        for (const float x : h[i].at)
+            sum += x;
+    });
+    if constexpr (!ROOMY)
+        each_chunk(load_weight);
+
+    const float mean = a.norm == LKS_NORM_LAYER ? block_reduce(sum, Sum()) / a.hidden : 0;
+    each_chunk([&](int i, int) {
+#pragma unroll
+        for (float &x : h[i].at) {
+            x -= mean;
+            squares = fmaf(x, x, squares);
+        }
+    });
+    const float rstd = rsqrtf(block_reduce(squares, Sum()) / a.hidden + a.eps);
+    each_chunk([&](int i, int column) {
+#pragma unroll
+        for (int j = 0; j < 8; j++)
+            h[i].at[j] = h[i].at[j] * rstd * norm_weight[i].at[j];
+        if (a.norm_bias)
+            h[i] += float8(a.norm_bias, column);
+        half8(a.out, int64_t(out_row) * a.hidden + column) = pack<T>(h[i]);
+    });
+}
+
+} // namespace lks
