@@ -67,7 +67,7 @@ write_python_stubs(${llguidance} ${llguidance_dir}/stubs.c)
 add_library(lockstep_grammar MODULE ${llguidance_dir}/stubs.c)
 target_compile_options(lockstep_grammar PRIVATE -Wno-missing-prototypes)
 target_link_libraries(lockstep_grammar PRIVATE -L${CMAKE_LIBRARY_OUTPUT_DIRECTORY}
-                      -Wl,--push-state,--no-as-needed,-lllguidance,--pop-state)
+                      -Wl,--push-state,--no-as-needed,-lllguidance,-lc,--pop-state)
 set_target_properties(lockstep_grammar PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
 install(TARGETS lockstep_grammar DESTINATION ${LKS_MODULE_DIR})
 install(FILES ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/libllguidance.so DESTINATION ${LKS_MODULE_DIR})

@@ -11,7 +11,7 @@ lks_status lks_batch_read_flags(const lks_generate_options *options, json_t *def
     return LKS_OK;
 }
 
-lks_status lks_batch_check_defaults(json_t *defaults, const lks_model_files *model, lks_error *err)
+lks_status lks_batch_check_defaults(json_t *defaults, lks_model_files *model, lks_error *err)
 {
     const lks_engine_config roomy = {.vocab = model->vocab,
                                      .max_model_len = INT32_MAX,
@@ -27,6 +27,8 @@ lks_status lks_batch_check_defaults(json_t *defaults, const lks_model_files *mod
 
     if (rc == LKS_OK)
         rc = lks_request_complete(&request, &roomy, LKS_BATCH_MAX_TOKENS, err);
+    if (rc == LKS_OK && lks_constraint_is_asked(&request.constraint))
+        rc = lks_model_files_load_tokenizer(model, err);
     if (rc == LKS_OK)
         rc = lks_requests_compile(&request, 1, model, &roomy, err);
     lks_request_free(&request);

@@ -11,5 +11,6 @@ enum { LKS_BATCH_MAX_TOKENS = 256 }; /* where neither a flag nor a native line s
 lks_status lks_batch_read_flags(const lks_generate_options *options, json_t *defaults,
                                 lks_error *err);
 
-/* Checks them on their own, which needs neither the tokenizer nor the workers. */
-lks_status lks_batch_check_defaults(json_t *defaults, const lks_model_files *model, lks_error *err);
+/* Checks them on their own, before the workers start. It loads the tokenizer only for a constraint.
+ */
+lks_status lks_batch_check_defaults(json_t *defaults, lks_model_files *model, lks_error *err);

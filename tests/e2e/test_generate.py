@@ -288,3 +288,11 @@ def test_the_model_folder_sets_defaults_eos_and_padding(lockstep, tmp_path):
     ]
     assert max(hot["token_ids"]) < 400
     assert default["token_ids"] == greedy["token_ids"]
+
+
+def test_constraints_work_as_flags_and_a_line_overrides_them(lockstep, model):
+    flags = ["--structured-outputs", '{"choice": ["Y", "N"]}', "--bad-words", "N"]
+    requests = [{"prompt": "a"}, {"prompt": "a", "structured_outputs": {"regex": "[NQ]{3}"}}]
+    assert [result["text"] for result in lockstep.generate(model, requests, *flags)] == ["Y", "QQQ"]
+    broken = ["--structured-outputs", '{"regex": "(a"}']
+    assert "unclosed group" in lockstep.run("generate", model, "a", *broken, status=2).stderr
