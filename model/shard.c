@@ -91,7 +91,7 @@ static void join_scheme(lks_weight *w, const lks_scheme *scheme, int first_colum
 {
     w->code = w->present ? lks_common_code(w->code, scheme->code) : scheme->code;
     w->group = w->present ? LKS_MIN(w->group, scheme->group) : scheme->group;
-    w->phase = w->code && w->group != LKS_WHOLE_AXIS ? first_column % w->group : 0;
+    w->phase = w->code && w->group != LKS_WHOLE_AXIS ? first_column & (w->group - 1) : 0;
 }
 
 lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *checkpoint,

@@ -28,7 +28,7 @@ static lks_matrix check_shape(lks_op_call *call, int64_t n, int64_t k, int64_t f
                 LKS_MAX_WIDTH);
     lks_check_range(call, "phase", phase, 0, group > 0 ? group - 1 : 0, 16);
     if (!lks_passed(call))
-        return (lks_matrix){0};
+        return (lks_matrix){.group = LKS_WHOLE_ROW};
     return (lks_matrix){.format = formats[format].format,
                         .n = (int)n,
                         .k = (int)k,

@@ -167,7 +167,8 @@ static void dummy_codes_form_a_bell_with_the_dense_variance(void **state)
     const lks_weight w = lks_shard_weight(&config, NULL, &shard, LKS_W_UP, 1);
     assert_int_equal(lks_weight_read_codes(NULL, &w, 32, ROWS, out, &digest, &err), LKS_OK);
     for (int i = 0; i < ROWS * COLUMNS; i++) {
-        const double weight = (float)(out.codes[i] - out.zeros[i / 128]) * out.scales[i / 128];
+        const int group = i / 128;
+        const double weight = (float)(out.codes[i] - out.zeros[group]) * out.scales[group];
 
         counts[out.codes[i]]++;
         squares += weight * weight;

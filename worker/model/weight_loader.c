@@ -49,8 +49,13 @@ static void cut_weight(lks_device_weight *w, slice_list *list)
 {
     const bool coded = w->source.code;
     const int unit_rows = coded ? LKS_STRIP_ROWS : 1, units = LKS_CEIL_DIV(w->matrix.n, unit_rows);
-    const size_t data = coded ? lks_strip_code_bytes(&w->matrix) : w->bytes / units;
+    const size_t data =
+        coded ? lks_strip_code_bytes(&w->matrix) : w->matrix.k * lks_dtype_size(w->dtype);
     const size_t scales = coded ? lks_strip_scale_bytes(&w->matrix) : 0;
+
+    if (data == 0) /* The rank has none of its columns. */
+        return;
+
     const int most = LKS_ROUND_UP((int)LKS_CEIL_DIV(SLICE_BYTES, data), coded ? SLICE_STRIPS : 1);
 
     for (int unit = 0; unit < units; unit += most) {
@@ -201,7 +206,7 @@ static slice_list cut(lks_weights *weights, bool dummy)
     slice_list list = {0};
 
     for (lks_device_weight *w = weights->items; w < weights->items + weights->count; w++) {
-        if (w->bytes && (w->source.code || !dummy))
+        if (w->source.code || !dummy)
             cut_weight(w, &list);
     }
     return list;
