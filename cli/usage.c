@@ -6,7 +6,7 @@
 static lks_status check_fields(const lks_generate_options *generate, json_t *fields, lks_error *err)
 {
     lks_model_files any_model = {.config.sampling.params = LKS_SAMPLER_DEFAULTS,
-                                       .vocab = INT32_MAX};
+                                 .vocab = INT32_MAX};
 
     LKS_TRY(lks_batch_read_flags(generate, fields, err));
     if (generate->prompt && !generate->output &&

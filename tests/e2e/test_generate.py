@@ -295,4 +295,4 @@ def test_constraints_work_as_flags_and_a_line_overrides_them(lockstep, model):
     requests = [{"prompt": "a"}, {"prompt": "a", "structured_outputs": {"regex": "[NQ]{3}"}}]
     assert [result["text"] for result in lockstep.generate(model, requests, *flags)] == ["Y", "QQQ"]
     broken = ["--structured-outputs", '{"regex": "(a"}']
-    assert "unclosed group" in lockstep.run("generate", model, "a", *broken, status=2).stderr
+    assert "unclosed group" in lockstep.run("generate", model, "a", *broken, status=1).stderr

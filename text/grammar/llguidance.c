@@ -36,9 +36,24 @@ lks_status lks_llguidance_load(lks_error *err)
     return lks_fail(err, LKS_EUNSUPPORTED, "the grammar engine is missing: %s", load_error.message);
 }
 
+/* On one line, and without the backtrace of a panic. */
+static void describe(const char *message, lks_error *err)
+{
+    const char *end = strstr(message, "<backtrace>");
+    char line[600];
+    size_t size = 0;
+
+    for (; *message && message != end && size < sizeof line; message++) {
+        const bool blank = *message == '\n' || *message == ' ';
+
+        if (!blank || (size > 0 && line[size - 1] != ' '))
+            line[size++] = (char)(blank ? ' ' : *message);
+    }
+    lks_error_set(err, LKS_EINVAL, "%.*s", (int)lks_utf8_valid(line, size), line);
+}
+
 lks_status lks_llguidance_check(llg_matcher *matcher, lks_error *err)
 {
-    enum { SHOWN = 600 };
     const char *message = lks_llg.matcher_get_error(matcher);
 
     if (!message)
@@ -47,9 +62,6 @@ lks_status lks_llguidance_check(llg_matcher *matcher, lks_error *err)
         return lks_fail(err, LKS_EINVAL,
                         "\"oneOf\" cannot be enforced where its branches may overlap: use anyOf");
 
-    const char *backtrace = strstr(message, "\n<backtrace>");
-    const size_t size = backtrace ? LKS_MIN((size_t)(backtrace - message), SHOWN) : SHOWN;
-
-    return lks_fail(err, LKS_EINVAL, "%.*s", (int)lks_utf8_valid(message, strnlen(message, size)),
-                    message);
+    describe(message, err);
+    return LKS_EINVAL;
 }
