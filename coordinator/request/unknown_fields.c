@@ -249,6 +249,10 @@ lks_status lks_request_check_unread(const json_t *object, const char *name,
         return lks_fail(err, LKS_EINVAL,
                         "unknown field '%s': put its text in a system message, or in the prompt",
                         name);
+    /* An argument of the SDKs, which send its members and not its name. */
+    if (strcmp(name, "extra_body") == 0 && !is_harmless(json_object_get(object, name), "{}"))
+        return lks_fail(err, LKS_EINVAL,
+                        "unknown field 'extra_body': put its members beside the other fields");
     for (size_t i = 0; i < LKS_COUNT(foreign); i++) {
         if (strcmp(foreign[i].name, name) != 0)
             continue;

@@ -42,6 +42,7 @@ ON_BOTH_ROUTES = {
     "camel case": ({"topP": 1}, "did you mean top_p?"),
     "a misspelt field that would be refused": ({"tool": [TOOL]}, "did you mean tools?"),
     "another library's name": ({"stop_sequences": ["a"]}, "use stop"),
+    "an SDK's argument": ({"extra_body": {"top_k": 1}}, "put its members beside"),
     "a field of vLLM's": ({"logprob_token_ids": [1]}, "not supported"),
     "a field of OpenAI's": ({"moderation": {"model": "m"}}, "not supported"),
     "number for a model": ({"model": 4}, "must be a string"),
