@@ -14,5 +14,5 @@ lks_status lks_responses_tool_name(const json_t *object, const json_t *space, lk
                                    lks_error *err);
 
 /* Whether the model is offered a tool of this type. The others are run by OpenAI, or known only to
- * its models. Codex always sends some, so they are left out and not refused. */
+ * its models. They are refused, or left out if Codex sent them. */
 bool lks_responses_is_offered(const json_t *tool);

@@ -31,11 +31,48 @@ bool lks_responses_is_offered(const json_t *tool)
     return is_callable(tool) || lks_field_is(tool, "type", "namespace");
 }
 
-/* The model is shown the tool's grammar, if it has one, as it is shown a schema. */
+/* Codex offers hosted tools unasked, and itself checks its tools' input against their grammars. To
+ * refuse either would only shut it out. No other client sends this field. */
+static bool is_from_codex(const lks_translation *t)
+{
+    return lks_is_given(json_object_get(t->body, "client_metadata"));
+}
+
+static bool has_regex(const json_t *tool)
+{
+    const json_t *format = json_object_get(tool, "format");
+
+    return lks_field_is(format, "type", "grammar") && lks_field_is(format, "syntax", "regex");
+}
+
+/* The input is a string in JSON. A schema can hold that to a regex, but not to a grammar. */
+static lks_status check_format(const lks_translation *t, const json_t *tool, lks_error *err)
+{
+    const json_t *format = json_object_get(tool, "format");
+    lks_text definition;
+
+    if (!lks_is_given(format) || lks_field_is(format, "type", "text"))
+        return LKS_OK;
+    if (!lks_field_is(format, "type", "grammar"))
+        return lks_refuse_type(format, "use text or grammar", err);
+    LKS_TRY(lks_member_text(format, "definition", &definition, err));
+    if (strlen(definition.data) != definition.size)
+        return lks_fail(err, LKS_EINVAL, "definition must be a string with no NUL");
+    if (!has_regex(tool) && !is_from_codex(t))
+        return lks_fail(err, LKS_EUNSUPPORTED,
+                        "only the syntax regex can be enforced: use that, or put the grammar in "
+                        "the tool's description");
+    return LKS_OK;
+}
+
 static json_t *custom_parameters(const json_t *tool)
 {
     json_t *grammar = json_object_get(json_object_get(tool, "format"), "definition");
 
+    if (has_regex(tool))
+        return json_pack("{ss s{s{ss ss++}} s[s] sb}", "type", "object", "properties", "input",
+                         "type", "string", "pattern", "^(?:", json_string_value(grammar), ")$",
+                         "required", "input", "additionalProperties", false);
     return json_pack("{ss s{s{ss sO*}} s[s]}", "type", "object", "properties", "input", "type",
                      "string", "description", grammar, "required", "input");
 }
@@ -48,13 +85,15 @@ static lks_status add_tool(lks_translation *t, json_t *tool, json_t *space, lks_
     if (json_object_get(tool, "function"))
         return lks_fail(err, LKS_EINVAL,
                         "a tool has its name and parameters beside its type here, not in function");
+    if (is_custom && check_format(t, tool, err) != LKS_OK)
+        return lks_error_wrap(err, "format");
     LKS_TRY(lks_responses_tool_name(tool, space, &name, err));
 
+    json_t *strict = is_custom && has_regex(tool) ? json_true() : json_object_get(tool, "strict");
     json_t *parameters =
         is_custom ? custom_parameters(tool) : json_incref(json_object_get(tool, "parameters"));
-    const lks_status rc =
-        lks_translation_add_tool(t, lks_buf_text(&name), json_object_get(tool, "description"),
-                                 parameters, json_object_get(tool, "strict"), err);
+    const lks_status rc = lks_translation_add_tool(
+        t, lks_buf_text(&name), json_object_get(tool, "description"), parameters, strict, err);
 
     json_object_set_new(t->generation->tools, lks_buf_text(&name).data,
                         json_pack("{sb sO sO*}", "custom", is_custom, "name",
@@ -90,10 +129,10 @@ static lks_status add_entry(lks_translation *t, json_t *tool, lks_error *err)
         return add_tool(t, tool, NULL, err);
     if (lks_field_is(tool, "type", "namespace"))
         return add_namespace(t, tool, err);
-    /* OpenAI's own have no name, so one that has is a slip. */
-    if (!json_is_string(json_object_get(tool, "type")) || json_object_get(tool, "name"))
-        return lks_refuse_type(tool, "use function, custom or namespace", err);
-    return LKS_OK;
+    if (is_from_codex(t) && json_is_string(json_object_get(tool, "type")))
+        return LKS_OK;
+    return lks_refuse_type(tool, "this server runs no tools, so use function, custom or namespace",
+                           err);
 }
 
 lks_status lks_responses_read_tools(lks_translation *t, json_t *tools, lks_error *err)

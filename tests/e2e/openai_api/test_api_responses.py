@@ -196,8 +196,13 @@ def test_items_give_the_prompt_of_their_messages(agent, case):
     assert count["input_tokens"] == reply["usage"]["input_tokens"]
 
 
+def custom_tool(name, syntax, definition):
+    grammar = {"type": "grammar", "syntax": syntax, "definition": definition}
+    return {"type": "custom", "name": name, "format": grammar}
+
+
 def test_what_codex_sends(agent):
-    patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "definition": "a: 1"}}
+    patch = custom_tool("patch", "lark", 'start: "a"')
     body = {
         "model": NAME,
         "instructions": "Write code.",
@@ -241,6 +246,13 @@ def test_a_custom_tool_gets_plain_text(responses):
     assert delta.delta == done.input == item.item.input == "Oslo"
 
 
+@pytest.mark.parametrize("regex", [r"[0-9]{3}|x{2}", r'^"[a-c]\n\\$'])
+def test_a_custom_tool_is_held_to_its_regex(responses, regex):
+    tool = custom_tool("get_weather", "regex", regex)
+    call = responses.create(model=NAME, input=ASK, tools=[tool]).output[-1]
+    assert re.fullmatch(regex, call.input)
+
+
 def test_the_choice_of_tools(agent):
     def output(choice):
         body = {"input": ASK, "tools": RESPONSES_TOOLS, "tool_choice": choice, "seed": 1}
@@ -274,7 +286,12 @@ REFUSALS = [
     ({"max_output_tokens": -1}, "max_output_tokens must be"),
     ({"tools": CHAT_TOOLS}, "tools[0]: a tool has its name and parameters beside its type"),
     ({"tools": [{"type": "funtion", "name": "f"}]}, "tools[0]: the type 'funtion'"),
-    ({"tools": [{"type": "web_search"}, RESPONSES_TOOLS[0] | {"parameters": 3}]}, "tools[1]"),
+    ({"tools": [RESPONSES_TOOLS[1], RESPONSES_TOOLS[0] | {"parameters": 3}]}, "tools[1]"),
+    ({"tools": [{"type": "web_search"}]}, "tools[0]: the type 'web_search'"),
+    ({"tools": [custom_tool("f", "lark", 'start: "a"')]}, "format: only the syntax regex"),
+    ({"tools": [custom_tool("f", "regex", None)]}, "format: definition is missing"),
+    ({"tools": [custom_tool("f", "regex", "[a")]}, "regex parse error"),
+    ({"extra_body": {"seed": 1}}, "put its members beside"),
     ({"tools": [{"type": "custom", "name": "f"}] * 5000}, "more tools than the limit"),
     ({"tools": [{"type": "namespace", "name": "n" * 65, "tools": RESPONSES_TOOLS}]}, "64 bytes"),
     (
