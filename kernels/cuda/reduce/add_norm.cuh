@@ -72,8 +72,8 @@ struct NormBlock {
  * root_at(index) gives eight elements of the root. Nothing that may be in flight is read before
  * wait(). With ROOMY, there are registers to load the norm's weight into before that. */
 template <class T, int CHUNKS, bool ROOMY, class Wait, class Root>
-__device__ __forceinline__ void add_norm_row(const lks_add_norm_args &a, int out_row, Wait wait,
-                                             Root root_at)
+__device__ __forceinline__ void add_norm_row(const lks_add_norm_args &a, unsigned out_row,
+                                             Wait wait, Root root_at)
 {
     const auto each_chunk = [&](auto f) {
 #pragma unroll
