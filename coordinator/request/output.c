@@ -111,10 +111,12 @@ static int32_t stop_token_of(const lks_output *output, const lks_delta *delta)
     return lks_model_files_is_eos(output->model, token) ? -1 : token;
 }
 
-/* Whether one of the request's own stops has ended a text that its grammar had not. A marker comes
- * only where the grammar names it. */
+/* Whether one of the request's own stops has ended a call or a text that its grammar had not. A
+ * marker comes only where the grammar names it. */
 static bool is_cut_short(const lks_output *output, const lks_delta *delta)
 {
+    if (output->parser && lks_reply_parser_cut_a_call(output->parser))
+        return true;
     return output->needs_end &&
            (delta->stop_string != LKS_NO_STOP ||
             (delta->stop_token >= 0 &&

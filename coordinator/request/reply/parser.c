@@ -27,6 +27,7 @@ struct lks_reply_parser {
     int32_t n_calls;
     bool has_text[2]; /* content, reasoning */
     bool needs_break; /* a second message of a kind has begun */
+    bool cut_call;
 };
 
 lks_reply_parser *lks_reply_parser_create(const lks_reply_options *options, uint64_t id_seed)
@@ -277,8 +278,14 @@ void lks_reply_parser_push(lks_reply_parser *p, lks_text text, lks_parts *out)
 void lks_reply_parser_finish(lks_reply_parser *p, lks_parts *out)
 {
     read_pending(p, true, out);
+    p->cut_call = p->call.announced;
     if (is_in_call(p->place))
         end_call(p, false, out);
+}
+
+bool lks_reply_parser_cut_a_call(const lks_reply_parser *p)
+{
+    return p->cut_call;
 }
 
 bool lks_reply_parser_is_reasoning(const lks_reply_parser *p)

@@ -35,6 +35,9 @@ void lks_reply_parser_push(lks_reply_parser *parser, lks_text text, lks_parts *o
 /* Adds what was held back. Call it when the text has ended, for whatever reason. */
 void lks_reply_parser_finish(lks_reply_parser *parser, lks_parts *out);
 
+/* Whether the text ended inside a call that had begun to go out. */
+bool lks_reply_parser_cut_a_call(const lks_reply_parser *parser);
+
 bool lks_reply_parser_is_reasoning(const lks_reply_parser *parser);
 
 /* Whether it has read the one call that was allowed, and will ignore any more text. */

@@ -210,6 +210,13 @@ def test_a_forced_call_that_is_cut_says_so(agent):
         assert (calls_of(message), finish) == ([("get_weather", '{"city": "')], "length")
 
 
+def test_a_strict_call_that_a_stop_string_cuts_says_so(agent):
+    strict = [tool("get_weather", {"city": {"type": "string"}}, strict=True)]
+    message, finish = reply(agent, ask(tools=strict, stop="Oslo"))
+    assert (calls_of(message), finish) == ([("get_weather", '{"city": "')], "length")
+    assert reply(agent, ask(tools=strict, stop="Let"))[1] == "stop"
+
+
 def test_a_budget_forces_the_end_of_the_reasoning(agent):
     message, _ = reply(agent, ask(thinking_token_budget=1))
     assert (message["reasoning"], calls_of(message)) == ("Let me", [WEATHER])
