@@ -43,7 +43,7 @@ static const back_end on_cuda = {
 typedef struct {
     const lks_launcher *launcher;
     int ranks, seconds;
-    bool share_gpu, enable_custom_all_reduce;
+    bool share_gpu, disable_custom_all_reduce;
     lks_findings findings;
 } examination;
 
@@ -59,7 +59,7 @@ static bool try_ranks(examination *x, const back_end *b, lks_doctor_trial *trial
     *trial = (lks_doctor_trial){.launcher = *x->launcher,
                                 .ranks = reference ? x->ranks : 1,
                                 .share_gpu = x->share_gpu,
-                                .enable_custom_all_reduce = x->enable_custom_all_reduce};
+                                .disable_custom_all_reduce = x->disable_custom_all_reduce};
     trial->launcher.cuda = b->cuda;
     trial->launcher.max_ranks = LKS_MAX_RANKS;
 
@@ -87,7 +87,7 @@ static void try_back_end(examination *x, const back_end *b)
     if (!runs || x->ranks == 1)
         lks_found_skipped(&x->findings, b->together.check,
                           runs ? "one rank needs no collectives" : "one rank must run first");
-    else if (try_ranks(x, b, &several, &one) && b->cuda && x->enable_custom_all_reduce)
+    else if (try_ranks(x, b, &several, &one) && b->cuda)
         lks_report_paths(&several.reduce_plan, &x->findings);
 }
 
@@ -126,7 +126,7 @@ lks_status lks_doctor(const lks_options *options, const lks_doctor_options *doct
                      .ranks = options->tensor_parallel_size,
                      .seconds = doctor->timeout,
                      .share_gpu = options->share_gpu,
-                     .enable_custom_all_reduce = options->enable_custom_all_reduce,
+                     .disable_custom_all_reduce = options->disable_custom_all_reduce,
                      .findings.out = stdout};
     lks_findings *f = &x.findings;
     const lks_host_facts host = lks_host_facts_read("");

@@ -38,8 +38,10 @@ void lks_report_paths(const lks_reduce_plan *plan, lks_findings *f)
             "NCCL will serve, more slowly. Look at `nvidia-smi topo -p2p w`, and turn "
             "off PCIe ACS or the IOMMU; --disable-custom-all-reduce skips this test",
             "%s", plan->peer_fault);
-    else
+    else if (plan->paths >> LKS_REDUCE_ONE_SHOT & 1)
         lks_found_ok(f, check, "the ranks write to each other's memory, and get the tree's bits");
+    else
+        lks_found_skipped(f, check, "--disable-custom-all-reduce turns it off");
     lks_reduce_plan_describe(plan, &choice);
     lks_found_ok(f, "paths", "%s", choice.data);
     lks_buf_free(&choice);

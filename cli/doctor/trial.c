@@ -68,7 +68,7 @@ static lks_options choose_options(const char *folder, const lks_doctor_trial *tr
     options.tensor_parallel_size = trial->ranks;
     options.threads = 1;
     options.share_gpu = trial->share_gpu;
-    options.enable_custom_all_reduce = trial->enable_custom_all_reduce;
+    options.disable_custom_all_reduce = trial->disable_custom_all_reduce;
     options.timed_width = trial->launcher.cuda ? LKS_TIMED_WIDTH : 0;
     options.max_num_seqs = 1;
     options.max_num_batched_tokens = PROMPT_TOKENS + LKS_TRIAL_TOKENS;

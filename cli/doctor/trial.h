@@ -16,7 +16,7 @@ enum {
 typedef struct {
     lks_launcher launcher;
     int ranks;
-    bool share_gpu, enable_custom_all_reduce;
+    bool share_gpu, disable_custom_all_reduce;
 
     lks_reduce_plan reduce_plan;
     struct {

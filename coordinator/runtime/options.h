@@ -25,7 +25,7 @@ typedef struct {
     int tensor_parallel_size;         /* --tensor-parallel-size, --tp */
     int threads;                      /* --threads, for each rank */
     bool share_gpu;                   /* --share-gpu */
-    bool enable_custom_all_reduce;    /* --enable-custom-all-reduce */
+    bool disable_custom_all_reduce;   /* --disable-custom-all-reduce */
     int max_model_len;                /* --max-model-len; 0 for auto */
     int max_num_seqs;                 /* --max-num-seqs */
     int max_num_batched_tokens;       /* --max-num-batched-tokens */

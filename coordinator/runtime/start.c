@@ -60,7 +60,7 @@ lks_status lks_runtime_send_setup(lks_runtime *rt, lks_error *err)
     setup.earlier_budget_bytes = rt->state->first_budget;
     setup.may_lower_context =
         !options->max_model_len && !options->num_gpu_blocks_override && !rt->capacity.n_pages;
-    setup.enable_custom_all_reduce = options->enable_custom_all_reduce;
+    setup.disable_custom_all_reduce = options->disable_custom_all_reduce;
     setup.step_timeout = (uint32_t)lks_limits_timeouts(options, rt->launcher->cuda).step;
     setup.timed_width = (uint32_t)options->timed_width;
     command.kind_case = LKS__WIRE__COMMAND__KIND_SETUP;

@@ -115,7 +115,7 @@ def test_cuda_that_is_demanded_must_be_there(doctor):
 def test_a_healthy_gpu_host(gpu_doctor):
     found = gpu_doctor(status=0)
     gpus = ["driver", "GPU 0", "GPU 1", "peer access"]
-    on_cuda = ["CUDA", "NCCL"]
+    on_cuda = ["CUDA", "NCCL", "peer memory", "paths"]
     assert list(found) == ["build", *gpus, *HOST, "mpirun", "MPI", *on_cuda]
     assert {found[check][0] for check in [*gpus, *on_cuda]} == {"ok"}
     assert found["driver"][1] == "supports CUDA up to 12.4, and shows 2 GPUs"
@@ -130,8 +130,7 @@ def test_a_healthy_gpu_host(gpu_doctor):
 def test_the_paths_that_work_are_timed(lockstep, fault, paths):
     env = {"LD_LIBRARY_PATH": lockstep.build / "testbin" / "fake-driver", "SIMULATED_GPUS": 2}
     program = variant(lockstep, "simulated-gpu")
-    flags = ["--device", "cuda", "--enable-custom-all-reduce"]
-    done = program.run("doctor", *flags, env=env | {"SIMULATED_PEERS": fault})
+    done = program.run("doctor", "--device", "cuda", env=env | {"SIMULATED_PEERS": fault})
     assert findings(done.stdout)["peer memory"][0] == ("warning" if fault else "ok")
     _, heading, *rows = map(str.split, done.stdout.split("\n\n")[1].splitlines())
     assert heading == ["rows", *paths] and rows

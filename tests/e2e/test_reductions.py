@@ -12,7 +12,6 @@ import pytest
 
 pytestmark = pytest.mark.cpu
 RECOVERY = Path(__file__).resolve().parents[1] / "gpu" / "recovery.py"
-ENABLE = "--enable-custom-all-reduce"
 PEER_PATHS = ["one-shot", "two-shot"]
 FLAGS = ["--dtype", "bfloat16", "--max-num-seqs", 8, "--max-num-batched-tokens", 32]
 # The long prompt has steps with no logits, and the short one gets its logits among them.
@@ -38,10 +37,9 @@ def expected(lockstep, checkpoint):
 def generate(gpus, checkpoint):
     """Returns the results and the log, of ranks that have a GPU each."""
 
-    def run(*flags, status=0, enable=True, **env):
+    def run(*flags, status=0, **env):
         lines = "".join(json.dumps(request) + "\n" for request in REQUESTS)
         command = ["generate", checkpoint("llama-biases"), "--input", "-", "--device", "cuda"]
-        command += [ENABLE] * enable
         command += ["--num-gpu-blocks-override", 64, "--max-model-len", 128, *FLAGS, *flags]
         done = gpus.run(*command, input=lines, status=status, env={"SIMULATED_GPUS": 8, **env})
         return [json.loads(line) for line in done.stdout.splitlines()], done.stderr
@@ -65,7 +63,7 @@ def plan(log):
     ],
 )
 def test_verify_runs_each_path_and_says_so(gpus, checkpoint, name, sizes, flags):
-    flags = [*flags, ENABLE, "--device", "cuda", "--quick", "--tp", ",".join(map(str, sizes))]
+    flags = [*flags, "--device", "cuda", "--quick", "--tp", ",".join(map(str, sizes))]
     report = gpus.run("verify", checkpoint(name), *flags, env={"SIMULATED_GPUS": 8}).stdout
     for size in sizes:
         assert re.search(rf"^{size} ranks +same .* \d by [a-z-]+$", report, re.MULTILINE)
@@ -79,12 +77,6 @@ def test_timed_ranks_agree_on_a_plan(generate, expected):
     assert bits(results) == bits(expected)
     assert re.fullmatch(r"(([a-z-]+ up to \d+ rows?, )+then )?all-to-all", plan(log))
     assert "peer memory" not in log
-
-
-def test_peer_memory_is_tried_only_if_asked_for(generate, expected):
-    results, log = generate("--tp", 3, enable=False, SIMULATED_PEERS="garbles")
-    assert bits(results) == bits(expected)
-    assert plan(log) == "all-gather up to 64 rows, then all-to-all" and "peer memory" not in log
 
 
 def test_peer_memory_can_be_turned_off(generate, expected):
@@ -129,7 +121,7 @@ def test_a_step_that_cannot_end_reports_its_cause(generate, env, cause):
 @pytest.mark.slow
 def test_a_rank_that_is_killed_while_others_wait_is_recovered_from(gpus, checkpoint):
     command = [sys.executable, RECOVERY, gpus.path, checkpoint("llama"), "--kills=2", "--tp=3"]
-    command += ["--device=cuda", "--share-gpu", ENABLE, "--num-gpu-blocks-override=256"]
+    command += ["--device=cuda", "--share-gpu", "--num-gpu-blocks-override=256"]
     command += ["--max-num-seqs=60", "--max-num-batched-tokens=64", "--max-model-len=64"]
     report = subprocess.check_output(command, text=True, timeout=300)
     assert "one-shot" in plan(report) and "results are the same after 2 kills" in report
@@ -139,7 +131,7 @@ def test_a_rank_that_is_killed_while_others_wait_is_recovered_from(gpus, checkpo
 def test_one_rank_stands_for_eight_by_exchanging_with_itself(gpus, checkpoint):
     flags = ["--device", "cuda", "--share-of-ranks", 8, "--rows", "decode:1x40", "--breakdown"]
     flags += ["--num-gpu-blocks-override", 64, *FLAGS]
-    command = ["bench", checkpoint("llama"), ENABLE, *flags]
+    command = ["bench", checkpoint("llama"), *flags]
     assert "reduce_add_norm" in gpus.run(*command).stdout
     assert "reduce_add_norm" not in gpus.run(*command, "--disable-custom-all-reduce").stdout
 

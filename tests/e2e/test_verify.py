@@ -133,5 +133,5 @@ def test_the_baseline_is_the_smallest_size_that_fits(lockstep, tmp_path):
     flags += ["--tp", "1,4,8", "--gpu-memory-utilization", 0.17]
     flags += ["--ngram", "--accept", "match", "--num-speculative-tokens", 1]
     done = gpu.run("verify", tmp_path, *flags, env={"SIMULATED_GPUS": 8})
-    assert re.search("skipping --tp 1.*it fits with --tp 3", done.stderr)
+    assert re.search("skipping --tp 1.*it fits with --tp 4", done.stderr)
     assert [table(done)[f"{n} ranks"] for n in (4, 8)] == ["baseline", "same"]

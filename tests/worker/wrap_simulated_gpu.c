@@ -101,7 +101,7 @@ static lks_status check_group(lks_collective *self, lks_error *err)
 
 static void add_as_other_type(lks_collective *self, void *data, size_t count, lks_dtype dtype)
 {
-    real_group.all_reduce(self, data, count, dtype == LKS_BF16 ? LKS_F16 : dtype);
+    real_group.all_reduce(self, data, count, dtype == LKS_BF16 ? LKS_F16 : LKS_BF16);
 }
 
 static lks_status open_device(const lks_device_options *options, lks_device **out, lks_error *err)

@@ -30,18 +30,13 @@ static lks_status test_paths(const lks_reduce_probe *probe, unsigned paths, lks_
     return LKS_OK;
 }
 
-static unsigned collective_paths(int ranks)
-{
-    return 1U << lks_bulk_path(ranks) | (ranks > 2) << LKS_REDUCE_ALL_GATHER;
-}
-
 static lks_status add_collective_paths(lks_device_context *context, const lks_reduce_probe *probe,
                                        lks_error *err)
 {
     lks_reduce_plan *plan = &context->reduce_plan;
     lks_error fault = {0};
 
-    plan->paths |= collective_paths(plan->ranks);
+    plan->paths |= 1U << lks_bulk_path(plan->ranks) | (plan->ranks > 2) << LKS_REDUCE_ALL_GATHER;
     LKS_TRY(test_paths(probe, plan->paths, &fault, err));
     if (fault.status != LKS_OK)
         return lks_fail(err, LKS_EDEVICE,
@@ -51,9 +46,9 @@ static lks_status add_collective_paths(lks_device_context *context, const lks_re
 }
 
 /* A rank can stand in for the others only if all have as many subtrees as it has. */
-static bool wants_peer_memory(const lks_device_context *context)
+static bool wants_peer_memory(const lks_device_context *context, const Lks__Wire__Setup *wire)
 {
-    return context->dev->k->ipc_open && context->one_host &&
+    return context->dev->k->ipc_open && context->one_host && !wire->disable_custom_all_reduce &&
            (context->group || LKS_LEAVES % context->reduce_plan.ranks == 0);
 }
 
@@ -167,11 +162,6 @@ lks_status lks_plan_reductions(lks_device_context *context, const Lks__Wire__Set
     if (setup.shard.ranks == 1)
         return LKS_OK;
     plan->ranks = setup.shard.ranks;
-    if (wire->cuda && !wire->enable_custom_all_reduce) {
-        plan->paths = context->group ? collective_paths(plan->ranks) : 0;
-        plan_untimed(plan);
-        return LKS_OK;
-    }
     setup.max_rows = wire->timed_width ? MOST_ROWS : LKS_MIN(setup.max_rows, MOST_ROWS);
     if (wire->timed_width)
         setup.config.hidden = (int)wire->timed_width;
@@ -179,7 +169,7 @@ lks_status lks_plan_reductions(lks_device_context *context, const Lks__Wire__Set
     LKS_TRY(lks_reduce_probe_open(context, &setup, &probe, err));
     if (context->group)
         LKS_TRY(add_collective_paths(context, &probe, err));
-    if (wants_peer_memory(context))
+    if (wants_peer_memory(context, wire))
         LKS_TRY(add_peer_paths(context, &probe, wire, err));
     if (wire->cuda && (!wire->share_gpu || wire->timed_width))
         LKS_TRY(plan_by_timing(plan, &probe, !wire->enforce_eager, err));

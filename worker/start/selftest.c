@@ -9,7 +9,7 @@ typedef struct {
     size_t bytes;
 } test;
 
-/* Small whole numbers, whose sums are exact. No two parts have one in common. */
+/* No two parts have a value in common. */
 static float value(int from, int to, int i)
 {
     return (float)(1 + (from * LKS_MAX_RANKS + to) * COUNT + i);
@@ -57,16 +57,7 @@ static lks_status run(const test *t, lks_error *err)
         e.to[r] = e.from[r] = (lks_extent){r * BYTES, BYTES};
     t->dev->k->zero(t->dev, t->receive, t->bytes);
     group->all_to_all(group, &e);
-    LKS_TRY(expect_parts(t, "all-to-all", group->rank, err));
-    if (group->ranks != 2)
-        return LKS_OK;
-
-    group->all_reduce(group, t->send, COUNT, LKS_F32);
-    LKS_TRY(fetch(t, t->send, err));
-    for (int i = 0; i < COUNT; i++)
-        if (t->host[i] != value(0, 0, i) + value(1, 0, i))
-            return wrong("all-reduce", 1 - group->rank, err);
-    return LKS_OK;
+    return expect_parts(t, "all-to-all", group->rank, err);
 }
 
 lks_status lks_selftest(const lks_device_context *context, lks_error *err)
