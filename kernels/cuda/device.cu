@@ -37,12 +37,13 @@ lks_status Device::status(lks_error *err)
 
 bool Device::reads_as_is(const lks_matrix &matrix, lks_dtype dtype)
 {
-    const lks_dtype stored = lks_traits_of(matrix.format).dtype;
+    const lks_format_traits stored = lks_traits_of(matrix.format);
+    const bool reads = !stored.quantised && stored.dtype == dtype && stored.bits == 16;
 
-    if (stored != dtype || lks_dtype_size(dtype) != 2)
+    if (!reads)
         fail(LKS_EUNSUPPORTED, "CUDA has no kernel for %s weights with %s activations",
-             lks_dtype_name(stored), lks_dtype_name(dtype));
-    return stored == dtype && lks_dtype_size(dtype) == 2;
+             stored.quantised ? "quantised" : lks_dtype_name(stored.dtype), lks_dtype_name(dtype));
+    return reads;
 }
 
 const Device::Kernel &Device::configure(const char *what, const Grid &grid, const void *kernel)

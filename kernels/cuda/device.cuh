@@ -19,6 +19,24 @@ namespace lks
 {
 
 struct CublasLt;
+struct Device;
+
+/* Room for one quantised matrix as a dense one. */
+struct Decoded {
+    void *data = nullptr;
+    size_t bytes = 0;
+
+    /* May move `data`, so no graph may be captured yet. */
+    void reserve(const lks_matrix &w);
+
+    /* Queues the decoding of `w`, and returns where it will be. Null if there is no room. */
+    const void *fill(Device &d, lks_dtype dtype, const lks_matrix &w) const;
+
+    static size_t size_of(const lks_matrix &w)
+    {
+        return size_t(w.n) * w.k * 2;
+    }
+};
 
 struct Grid {
     dim3 blocks;
@@ -31,6 +49,7 @@ struct Device : lks_device {
     size_t max_shared = 0;
     bool hopper = false;          /* use wgmma and TMA */
     CublasLt *cublaslt = nullptr; /* cuBLASLt, from the first tuning on */
+    Decoded decoded;
 
     cudaStream_t queue() const
     {
@@ -48,8 +67,7 @@ struct Device : lks_device {
     bool ok(cudaError_t result, const char *what);
     lks_status status(lks_error *err);
 
-    /* Fails unless the matrix holds elements of the activations' type, which is all that CUDA's
-     * kernels read. */
+    /* Fails unless the matrix is dense, and of the activations' type. */
     bool reads_as_is(const lks_matrix &matrix, lks_dtype dtype);
 
     /* Every kernel takes one struct by value, and always the same amount of shared memory. */

@@ -94,11 +94,19 @@ __device__ __forceinline__ void prefetch_l2(const void *address)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/* Four 8x8 matrices. Lane 8i + r gives the address of row r of matrix i. */
+/* Four 8x8 matrices, or two. Lane 8i + r gives the address of row r of matrix i. */
 __device__ __forceinline__ void load_matrices(uint32_t (&m)[4], uint32_t row)
 {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+__device__ __forceinline__ void load_matrices(uint32_t (&m)[2], uint32_t row)
+{
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(m[0]), "=r"(m[1])
                  : "r"(row)
                  : "memory");
 }

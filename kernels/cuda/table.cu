@@ -36,6 +36,7 @@ void close(lks_device *dev)
     if (!dev)
         return;
     destroy(device(dev).cublaslt);
+    cudaFree(device(dev).decoded.data);
     cudaStreamDestroy(device(dev).queue());
     delete &device(dev);
 }

@@ -14,6 +14,12 @@ struct SwizzledTile {
 
     uint32_t start; /* a multiple of 128 */
 
+    /* The tile from the panel that holds `column` on. */
+    __device__ __forceinline__ SwizzledTile panel(unsigned column) const
+    {
+        return {start + column / 64 * PANEL_BYTES};
+    }
+
     __device__ __forceinline__ uint32_t at(unsigned row, unsigned chunk) const
     {
         return start + (row * 128 + 16 * (chunk % 8 ^ row % 8) + chunk / 8 * PANEL_BYTES);

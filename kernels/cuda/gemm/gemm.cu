@@ -8,6 +8,9 @@ namespace lks
 namespace
 {
 
+/* From here on, quantised weights are decoded once, ahead of a dense GEMM. */
+constexpr int DECODED_ROWS = 129;
+
 template <class Args>
 Gemm operands(const Args &a)
 {
@@ -54,13 +57,34 @@ unsigned run(Device &d, const Args &args)
 {
     Gemm p = describe(args);
 
-    if (!p.rows || !p.n || !d.reads_as_is(args.w, args.dtype))
+    if (!p.rows || !p.n)
         return p.join(LKS_LEAVES);
+    if (lks_traits_of(args.w.format).quantised) {
+        p.w = p.rows >= DECODED_ROWS ? d.decoded.fill(d, p.dtype, args.w) : nullptr;
+        if (!p.w)
+            return gemm_quantised(d, p, args.w);
+    } else if (!d.reads_as_is(args.w, args.dtype)) {
+        return p.join(LKS_LEAVES);
+    }
 
     unsigned mask = d.hopper ? gemm_hopper(d, p) : 0;
     if (!mask)
         mask = gemm_cublaslt(d, p);
     return mask ? mask : gemm_portable(d, p);
+}
+
+template <class Args>
+bool tune(Device &d, const Args &args)
+{
+    Gemm p = describe(args);
+
+    if (lks_traits_of(args.w.format).quantised) {
+        if (p.rows < DECODED_ROWS || !p.n)
+            return true;
+        d.decoded.reserve(args.w);
+        p.w = d.decoded.fill(d, p.dtype, args.w);
+    }
+    return p.w ? tune_cublaslt(d, p) : !p.n || !p.k;
 }
 
 } // namespace
@@ -77,12 +101,12 @@ unsigned row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *ar
 
 bool tune_gemm(lks_device *dev, const lks_gemm_args *args)
 {
-    return tune_cublaslt(device(dev), describe(*args));
+    return tune(device(dev), *args);
 }
 
 bool tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args)
 {
-    return tune_cublaslt(device(dev), describe(*args));
+    return tune(device(dev), *args);
 }
 
 } // namespace lks

@@ -1,4 +1,4 @@
-/* What the three implementations of a GEMM share.
+/* What the implementations of a GEMM share.
  *
  * Maths:  s[t][i] = sum over a leaf's k of x[t][k] * w[i][k]. A column-parallel GEMM is one leaf.
  * Order:  one FP32 accumulator for each leaf, through the tensor cores in steps of 16 ascending k.
@@ -70,6 +70,7 @@ struct Gemm {
 unsigned gemm_hopper(Device &d, Gemm p);
 unsigned gemm_cublaslt(Device &d, const Gemm &p);
 unsigned gemm_portable(Device &d, Gemm p, int most_leaves = LKS_LEAVES);
+unsigned gemm_quantised(Device &d, const Gemm &p, const lks_matrix &w);
 
 /* False if some row counts are left to the portable kernel, for want of an algorithm. */
 bool tune_cublaslt(Device &d, const Gemm &p);

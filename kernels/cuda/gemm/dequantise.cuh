@@ -1,0 +1,135 @@
+/* Turns codes into weights, in registers. See kernels/matrix.h for the maths and the layout.
+ *
+ * Conversion instructions are slow, so a code's bits are moved into a float16 by hand. Every
+ * format's (value - zero) is exact there, and the only rounding is that of the product. */
+#pragma once
+
+#include "kernels/cuda/number.cuh"
+#include "kernels/matrix.h"
+
+namespace lks
+{
+
+template <class To, class From>
+__device__ __forceinline__ To bit_cast(From from)
+{
+    To to;
+
+    static_assert(sizeof to == sizeof from);
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+/* (bits & mask) | rest. With two constants, the compiler would take two instructions. */
+__device__ __forceinline__ uint32_t masked_or(uint32_t bits, uint32_t mask, uint32_t rest)
+{
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(rest));
+    return bits;
+}
+
+/* Decodes one group of a strip's rows `row` and `row` + 8. NARROW is for scales that T holds: the
+ * FP32 product is then exact, so one multiplication in T gives the same bits. */
+template <class T, lks_matrix_format FORMAT, bool NARROW = false>
+class Decoder
+{
+  public:
+    static constexpr int BITS = FORMAT == LKS_MATRIX_UINT4 || FORMAT == LKS_MATRIX_E2M1 ? 4 : 8;
+
+    /* A lane's eight codes of a 16 x 16 block. */
+    using Codes = std::conditional_t<BITS == 4, uint32_t, uint2>;
+
+    __device__ __forceinline__ Decoder(const char *group, int row)
+    {
+        const float2 both = reinterpret_cast<const float2 *>(group)[row];
+
+        scales[0] = both.x;
+        scales[1] = both.y;
+        if constexpr (INTEGER) {
+            const uint32_t bytes =
+                reinterpret_cast<const uint16_t *>(group + LKS_STRIP_ROWS * sizeof(float))[row];
+
+            zeros[0] = __byte_perm(bytes, MAGIC, 0x5050);
+            zeros[1] = __byte_perm(bytes, MAGIC, 0x5151);
+        }
+    }
+
+    /* Register 2 * right + lower of the A operand: two neighbouring weights, as a pair of T. */
+    __device__ __forceinline__ uint32_t pair(Codes codes, int right, int lower) const
+    {
+        uint32_t bits;
+
+        if constexpr (BITS == 4)
+            bits = codes >> 8 * right;
+        else
+            bits = right ? codes.y : codes.x;
+
+        const Pair value = values(bits, lower);
+        const float scale = scales[lower];
+
+        if constexpr (NARROW)
+            return bit_cast<uint32_t>(__hmul2_rn(value, bit_cast<Pair>(pack<T>(scale, scale))));
+        else
+            return pack<T>(__low2float(value) * scale, __high2float(value) * scale);
+    }
+
+  private:
+    static constexpr bool INTEGER = FORMAT == LKS_MATRIX_UINT4 || FORMAT == LKS_MATRIX_UINT8;
+    static constexpr bool IN_BF16 = NARROW && is_bf16<T>;
+    static_assert(!IN_BF16 || FORMAT == LKS_MATRIX_UINT4);
+    using Pair = std::conditional_t<IN_BF16, __nv_bfloat162, __half2>;
+
+    /* 128 or 1,024, where the mantissa counts in ones: to OR an integer into it is to add it. */
+    static constexpr uint32_t MAGIC = IN_BF16 ? 0x43004300 : 0x64006400;
+
+    __device__ __forceinline__ Pair values(uint32_t bits, int lower) const
+    {
+        if constexpr (INTEGER) {
+            bits = BITS == 4 ? masked_or(bits >> 4 * lower, 0x000f000f, MAGIC)
+                             : __byte_perm(bits, MAGIC, lower ? 0x5352 : 0x5150);
+            return __hsub2_rn(bit_cast<Pair>(bits), bit_cast<Pair>(zeros[lower]));
+        } else if constexpr (FORMAT == LKS_MATRIX_E2M1) {
+            bits = masked_or(bits << (12 - 4 * lower), 0x80008000,
+                             bits << (9 - 4 * lower) & 0x0e000e00);
+            return rebias<1>(bits);
+        } else {
+            static_assert(FORMAT == LKS_MATRIX_E4M3);
+            /* Extends each byte's sign to 16 bits, which __byte_perm cannot. */
+            asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bits) : "r"(lower ? 0xb3a2 : 0x9180));
+            return rebias<7>(bits << 7 & 0xbf80bf80);
+        }
+    }
+
+    /* For a small float's fields in a float16's places. Subnormals come out right too. */
+    template <int BIAS>
+    static __device__ __forceinline__ __half2 rebias(uint32_t bits)
+    {
+        return __hmul2_rn(bit_cast<__half2>(bits), __float2half2_rn(1 << (15 - BIAS)));
+    }
+
+    float scales[2];
+    uint32_t zeros[2];
+};
+
+/* Calls f with a null pointer to the Decoder for `w`. */
+template <class T, class F>
+__device__ __forceinline__ void with_decoder(const lks_matrix &w, F f)
+{
+    switch (w.format) {
+    case LKS_MATRIX_UINT4:
+        if (w.narrow_scales)
+            return f(static_cast<Decoder<T, LKS_MATRIX_UINT4, true> *>(nullptr));
+        return f(static_cast<Decoder<T, LKS_MATRIX_UINT4> *>(nullptr));
+    case LKS_MATRIX_UINT8:
+        return f(static_cast<Decoder<T, LKS_MATRIX_UINT8> *>(nullptr));
+    case LKS_MATRIX_E2M1:
+        return f(static_cast<Decoder<T, LKS_MATRIX_E2M1> *>(nullptr));
+    case LKS_MATRIX_E4M3:
+        return f(static_cast<Decoder<T, LKS_MATRIX_E4M3> *>(nullptr));
+    case LKS_MATRIX_F32:
+    case LKS_MATRIX_BF16:
+    case LKS_MATRIX_F16:
+        __trap();
+    }
+}
+
+} // namespace lks
