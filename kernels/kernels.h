@@ -98,6 +98,7 @@ struct lks_kernels {
     /* Call these once for each shape before it is used, with real weights, the most rows that it
      * will see and buffers that they may overwrite (x too). They choose among library algorithms
      * and hold each to the reference kernel's bits. Without them a GEMM is slower, not wrong.
+     * They may allocate, so they come before any graph.
      * False: for some row counts every algorithm was rejected. */
     bool (*tune_gemm)(lks_device *dev, const lks_gemm_args *args);
     bool (*tune_row_parallel_gemm)(lks_device *dev, const lks_row_parallel_gemm_args *args);
