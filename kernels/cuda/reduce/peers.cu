@@ -7,17 +7,16 @@
  *    a load returns all of one store: the data in a word belongs to the flag beside it.
  * 2. A word has one writer, which stores to it at most once in a turn, and no two turns between
  *    clearings have the same flag. So a word with this turn's flag holds this turn's data. Nothing
- *    else comes from a peer, so no order between words is needed, and no fence. Any bits may be
- * data.
+ *    else comes from a peer, so no order between words is needed, and no fence.
  * 3. A word is not overwritten while it is wanted. Its next store is two turns later, as odd and
  *    even turns have their own planes. A rank cannot end turn t + 1 without a root, which is
  *    computed from stores that every rank made in t + 1. Each made those after pdl_wait(), and so
  *    after its kernel of turn t was complete. For a load of turn t to see a store of t + 2, that
  *    store would have to depend on the load, which the axiom against values out of thin air
- * forbids. One writer's stores to a word stay in order by coherence.
+ *    forbids. One writer's stores to a word stay in order by coherence.
  * 4. Every wait ends. A thread waits only for phases before its own, and all blocks are resident
  *    together: there is at most one for each multiprocessor, and the next kernel takes no room
- * until all have started. If a rank is gone, the deadline ends the wait.
+ *    until all have started. If a rank is gone, the deadline ends the wait.
  *
  * A broken assumption in 3 or 4 can cost a time-out. By 1 and 2, it cannot give a wrong sum. */
 #include <algorithm>
@@ -91,6 +90,12 @@ __device__ __forceinline__ void await(const lks_peers &peers, Poll arrived)
     }
 }
 
+/* A graph freezes the arguments, so the turn is counted on the device. */
+__device__ __forceinline__ uint32_t read_turn(const lks_peers &peers)
+{
+    return peers.turns[blockIdx.x] + 1;
+}
+
 /* Deals `count` packets to the warps, with neighbouring ones on different multiprocessors. */
 template <class F>
 __device__ __forceinline__ void each_packet(int count, F f)
@@ -113,7 +118,7 @@ __device__ __forceinline__ void broadcast(const lks_peers &peers, int at, uint2 
 }
 
 template <class T>
-__device__ __forceinline__ void send_subtrees(const Exchange &e, uint32_t turn)
+__device__ __forceinline__ void send_subtrees(const Exchange &e)
 {
     const lks_peers &peers = e.args.peers;
     const int share = e.route.share;
@@ -121,6 +126,8 @@ __device__ __forceinline__ void send_subtrees(const Exchange &e, uint32_t turn)
     each_packet(e.args.two_shot ? peers.ranks * share : share, [&](int i) {
 #pragma unroll 1
         for (int plane = 0; plane < e.route.n_own; plane++) {
+            const uint32_t turn =
+                read_turn(peers); /* here, so that it is in flight with the data */
             const uint2 data = i < e.route.packets
                                    ? root<T, 1, uint2>(e.route.own[plane], i * PACKET_ELEMENTS)
                                    : uint2{};
@@ -199,11 +206,9 @@ __global__ void __launch_bounds__(MAX_NORM_THREADS, 1)
 
     pdl_launch_dependents();
     pdl_wait();
+    send_subtrees<T>(e);
 
-    /* A graph freezes the arguments, so the turn is counted on the device. */
-    const uint32_t turn = turns[blockIdx.x] + 1;
-
-    send_subtrees<T>(e, turn);
+    const uint32_t turn = read_turn(e.args.peers);
     add_share<T>(e, turn);
     __syncthreads();
     /* The next grid may be larger, so a block also counts for some that are not in this one. */
