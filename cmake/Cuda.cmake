@@ -29,8 +29,7 @@ endif()
 # is slow, fails if the driver is older than the toolkit, and has no PDL.
 set(portable_targets "-gencode=arch=compute_80,code=[sm_80,compute_80]")
 if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
-  list(APPEND portable_targets -gencode=arch=compute_100,code=sm_100
-                               -gencode=arch=compute_120,code=sm_120)
+  list(APPEND portable_targets "-gencode=arch=compute_100,code=[sm_100,sm_120]")
 endif()
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 set(LKS_CUDA_PORTABLE "${portable_targets}"

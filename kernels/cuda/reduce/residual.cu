@@ -34,9 +34,15 @@ __global__ void __launch_bounds__(THREADS) combine_parts(const __grid_constant__
         half8(a.out, index) = root<T>(a.parts, index);
 }
 
+#if __CUDA_ARCH__ >= 1000
+constexpr int MOST_NORM_BLOCKS = 1; /* sm_120 holds only 1,536 threads */
+#else
+constexpr int MOST_NORM_BLOCKS = 2;
+#endif
+
 /* Launch: a block for each row. */
 template <class T, int CHUNKS, int STEP>
-__global__ void __launch_bounds__(MAX_NORM_THREADS, STEP == HALF_TREE ? 2 : 1)
+__global__ void __launch_bounds__(MAX_NORM_THREADS, STEP == HALF_TREE ? MOST_NORM_BLOCKS : 1)
     add_norm_rows(const __grid_constant__ lks_add_norm_args a)
 {
     constexpr bool ROOMY = CHUNKS == 1 && STEP == 1;
