@@ -152,7 +152,7 @@ int main(void)
     puts("| Ranks | Rows | One-shot | Two-shot | add_norm alone |\n|--:|--:|--:|--:|--:|");
     for (int n_ranks = 2; n_ranks <= LKS_MAX_RANKS; n_ranks *= 2) {
         for (int rows = 1; rows <= MOST_ROWS; rows *= 4)
-            printf("| %d | %d | %.1f | %.1f | %.1f |\n", n_ranks, rows,
+            printf("| %d | %d | %.2f | %.2f | %.2f |\n", n_ranks, rows,
                    median_microseconds(n_ranks, rows, false),
                    median_microseconds(n_ranks, rows, true), median_microseconds(1, rows, false));
     }

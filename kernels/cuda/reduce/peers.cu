@@ -32,8 +32,9 @@ namespace
 constexpr int PACKET_ELEMENTS = LKS_PACKET_DATA / 2;
 constexpr int POLLS_PER_LOOK = 256; /* at the clock, and at a flag that is across the bus */
 
-/* One multiprocessor has a small part of a link's bandwidth, so even one row is spread out. */
-constexpr int PACKETS_PER_BLOCK = 128;
+/* One multiprocessor has a small part of a link's bandwidth, so even one row is spread out: further
+ * in one shot, where each packet goes to every rank. */
+constexpr int ONE_SHOT_PACKETS = 128, TWO_SHOT_PACKETS = 256; /* for a block */
 
 struct Exchange {
     lks_reduce_add_norm_args args;
@@ -236,7 +237,8 @@ void reduce_add_norm(lks_device *dev, const lks_reduce_add_norm_args *args)
         return;
     lks_peer_route_of(args, &e.route);
 
-    const int wanted = std::max(args->norm.rows, LKS_CEIL_DIV(e.route.packets, PACKETS_PER_BLOCK));
+    const int each = args->two_shot ? TWO_SHOT_PACKETS : ONE_SHOT_PACKETS;
+    const int wanted = std::max(args->norm.rows, LKS_CEIL_DIV(e.route.packets, each));
     device(dev).launch("reduce_add_norm", {std::min(wanted, most), block.threads},
                        block.chunks > 1
                            ? LKS_FOR_DTYPE(args->norm.dtype, reduce_add_norm_rows<T, 2>)
