@@ -87,7 +87,7 @@ LKS_ANY_DEVICE lks_format_traits lks_traits_of(lks_matrix_format format)
 
 static inline lks_matrix lks_dense_matrix(lks_dtype dtype, int n, int k, const void *data)
 {
-    lks_matrix matrix = {LKS_MATRIX_F32, n, k, data, NULL, 0, 0, false};
+    lks_matrix matrix = {LKS_MATRIX_F32, n, k, data, NULL, LKS_WHOLE_ROW, 0, false};
 
     switch (dtype) {
     case LKS_F32:

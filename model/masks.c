@@ -11,6 +11,8 @@ static void set_type(lks_config *c, int layer, const lks_layer_type *type)
 {
     int i = 0;
 
+    /* The types have no padding, and floats that differ only in their bits may stay apart. */
+    /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison,cert-exp42-c,cert-flp37-c) */
     while (i < c->n_types && memcmp(&c->types[i], type, sizeof *type) != 0)
         i++;
     if (i == c->n_types)

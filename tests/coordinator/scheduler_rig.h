@@ -44,8 +44,8 @@ typedef struct {
     int32_t length, max_tokens;
     int32_t stem, common;
     int32_t n, priority, key;
-    lks_open_request *joins; /* or NULL, to be a request by itself */
     bool score;
+    lks_open_request *joins; /* or NULL, to be a request by itself */
 } shape;
 
 request *add(rig *r, shape s);

@@ -128,7 +128,8 @@ static void each_layer_has_the_shapes_of_its_type(void **state)
     lks_config config = llama_8b();
 
     (void)state;
-    config.types[config.n_types++] = (lks_layer_type){.mixer = {8, 2, 256}, .ffn.width = 1024};
+    config.types[config.n_types++] =
+        (lks_layer_type){.mixer = {.heads = 8, .kv_heads = 2, .head_dim = 256}, .ffn.width = 1024};
     config.layer[5].type = 1;
 
     const lks_shard half = lks_shard_plan(&config, 1, 2);

@@ -190,9 +190,12 @@ static void stream_gives_final_text_only(void **state)
 
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
         lks_stop_string stops[2];
-        lks_detokenizer_options options = {
-            cases[i].prompt,       count_ids(cases[i].prompt), stops, 0, cases[i].min_tokens,
-            cases[i].include_stop, !cases[i].show_special};
+        lks_detokenizer_options options = {.prompt = cases[i].prompt,
+                                           .prompt_count = count_ids(cases[i].prompt),
+                                           .stops = stops,
+                                           .min_tokens = cases[i].min_tokens,
+                                           .include_stop_str_in_output = cases[i].include_stop,
+                                           .skip_special_tokens = !cases[i].show_special};
         lks_buf got = {0};
 
         for (size_t k = 0; k < LKS_COUNT(stops) && cases[i].stops[k]; k++)
