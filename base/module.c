@@ -62,8 +62,12 @@ lks_status lks_module_symbol(const char *name, const char *symbol, void **out, l
     void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
 
     *out = module ? dlsym(module, symbol) : NULL;
-    if (!*out)
-        lks_error_set(err, LKS_EIO, "cannot load %s: %s", path, dlerror());
+    if (!*out) {
+        char *file = realpath(path, NULL); /* A worker's path is a link that users never made. */
+
+        lks_error_set(err, LKS_EIO, "cannot load %s: %s", file ? file : path, dlerror());
+        free(file);
+    }
     free(path);
     return *out ? LKS_OK : LKS_EIO;
 }
