@@ -109,10 +109,11 @@ def test_runs_are_merged_and_a_failure_loses_only_its_own_figure(bench, tmp_path
 
 def test_a_server_that_hangs_is_ended(bench, tmp_path, monkeypatch):
     monkeypatch.setattr(servers, "STOP_SECONDS", 0.1)
+    others = set(psutil.Process().children())  # the servers of other tests
     hangs = "--vllm=sh -c 'trap \"\" TERM; sleep 600'"
     assert bench("--servers=vllm", "--rows=chat", "--start-timeout=0.2", hangs, "--dummy") == 1
     assert "--start-timeout" in saved(tmp_path)["vllm"]["chat"]["error"]
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= others
 
 
 @pytest.mark.parametrize(

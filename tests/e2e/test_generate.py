@@ -181,7 +181,7 @@ def test_a_file_of_another_kind_is_refused_by_name(lockstep, model, tmp_path, co
         (["--min-tokens", 3, "--max-tokens", 2], "must not exceed"),
         (["--logprobs", 2], "--output -"),
         (["--block-size", 24], "power of two"),
-        (["--threads", 5000], "--threads must be"),
+        (["--threads", 5000], "--threads: '5000' is not a whole number from 1 to 1024"),
         (["--chat-template-date", "2025-06-31"], "must be a date"),
         (["--skip-tokenizer-init"], "needs the tokenizer"),
     ],

@@ -41,6 +41,11 @@ def run(lockstep, model, requests, *flags):
     return [json.loads(line) for line in done.stdout.split("\n") if line], done.stderr
 
 
+def answers(results):
+    """Without the fingerprint, which names the way of accepting."""
+    return [result | {"fingerprint": None} for result in results]
+
+
 def counts(log):
     found = re.search(r"(\d+) rounds: (\d+) tokens drafted, (\d+) accepted .*?(\d+) emitted", log)
     return Counts(*map(int, found.groups()))
@@ -126,10 +131,9 @@ def test_vocabularies_may_differ_in_padding(lockstep, tmp_path):
     for folder in small, large:
         checkpoints.write_tokenizer(folder, 600)
     requests = [{"prompt": "hi", "max_tokens": 11, "temperature": t, "seed": 1} for t in (0, 2)]
-    plain = run(lockstep, large, requests)[0]
     for model, draft in (large, small), (small, large):
         results, log = run(lockstep, model, requests, "--draft-model", draft, *FIXED)
-        assert results == plain
+        assert results == run(lockstep, model, requests)[0]
         assert counts(log) == (4, 16, 16, 20)
 
 
@@ -222,8 +226,8 @@ def test_a_crowd_keeps_its_bits(lockstep, pair, plain_crowd, proposer, flags):
 def test_rejection_depends_on_no_batch_size_or_cut(lockstep, pair, plain_crowd):
     flags = ["--draft-model", pair[1], *REJECTION]
     results = run(lockstep, pair[0], CROWD, *flags)[0]
-    assert results != plain_crowd
-    assert results[::7] == plain_crowd[::7]  # the greedy ones
+    assert answers(results) != answers(plain_crowd)
+    assert answers(results[::7]) == answers(plain_crowd[::7])  # the greedy ones
 
     some = CROWD[:18]
     shorter = [request | {"max_tokens": 6} for request in some]

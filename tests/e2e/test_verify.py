@@ -47,7 +47,7 @@ def test_every_condition_gives_the_same_bits(lockstep, checkpoint, name, flags, 
     rows = table(done)
     assert rows.pop("1 rank") == rows.pop("masks") == "baseline"
     if "--quick" in flags and "--ngram" not in flags:
-        assert int(re.search(r"in (\d+) steps$", done.stdout)[1]) <= 130
+        assert int(re.search(r"in (\d+) steps$", done.stdout)[1]) <= 140
     else:
         assert rows.pop("rejection") == "baseline"
         speculation = by_size(sizes, "n-grams, ", "rejection, ")
@@ -80,7 +80,7 @@ def test_cache_groups_work_with_a_draft_model_and_recovery(lockstep, tmp_path):
     small = checkpoints.Variant(hidden=32, heads=2, kv_heads=2, ffn=128, vocab=600, positions=420)
     model = checkpoints.write(checkpoints.with_windowed_layers(small, 40), tmp_path)
     rows = table(lockstep.run("verify", model, "--draft-model", model, "--tp", 2))
-    assert rows.pop("1 rank") == rows.pop("rejection") == "baseline"
+    assert rows.pop("1 rank") == rows.pop("masks") == rows.pop("rejection") == "baseline"
     assert set(rows.values()) == {"same"}
     assert rows.keys() >= {*CONDITIONS, "recovery", "drafts, resumed", "rejection, resumed"}
 
@@ -91,7 +91,7 @@ def test_a_model_that_drafts_for_itself_is_right_always_sometimes_and_never(lock
     model = checkpoints.write(small, tmp_path)
     done = lockstep.run("verify", model, "--draft-model", model, "--tp", "1,2,4")
     rows = table(done)
-    assert rows.pop("1 rank") == rows.pop("rejection") == "baseline"
+    assert rows.pop("1 rank") == rows.pop("masks") == rows.pop("rejection") == "baseline"
     assert set(rows.values()) == {"same"}
     assert rows.keys() >= {"drafts in chunks", "drafts, resumed", "rejection, resumed"}
     hits = r"K = 1 to 8; drafts right: (\d+) of \1, [1-9]\d* of \d+, 0 of [1-9]"

@@ -33,7 +33,11 @@ def test_the_cuda_module_is_sought_under_the_prefix(prefix, lockstep, checkpoint
     built = {path.name for path in (lockstep.build / "lib").glob("liblockstep_[cn]*.so")}
     if not built:
         pytest.skip("this build has no CUDA back end")
-    assert {path.name for path in (prefix / "lib" / "lockstep").iterdir()} == built
+    assert {path.name for path in (prefix / "lib" / "lockstep").iterdir()} == {
+        *built,
+        "liblockstep_grammar.so",
+        "libllguidance.so",
+    }
 
     damaged = shutil.copytree(prefix, tmp_path / "damaged")
     (damaged / "lib" / "lockstep" / "liblockstep_cuda.so").write_text("damaged")
