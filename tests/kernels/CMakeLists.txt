@@ -8,7 +8,11 @@ if(TARGET lockstep_cuda)
   add_dependencies(test_kernels lockstep_cuda)
 endif()
 
-foreach(backend cpu cpu-portable cuda cuda-portable)
+set(backends cpu cuda cuda-portable)
+if(NOT LKS_SANITIZE) # It has the same source as cpu, and takes two minutes under the sanitizers.
+  list(APPEND backends cpu-portable)
+endif()
+foreach(backend ${backends})
   set(arguments ${backend})
   if(LKS_SANITIZE)
     list(APPEND arguments --quick) # Checking each lane's access makes the whole run take minutes.
