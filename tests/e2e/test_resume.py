@@ -204,7 +204,7 @@ HASHED = {
 SHOWN = {"max_tokens", "seed", "n", "add_special_tokens", "chat_template_kwargs"}
 SHOWN |= {"add_generation_prompt", "continue_final_message"}
 SHOWN |= {"truncate_prompt_tokens", "truncation_side"}
-# These need a chat: see the tests of tools.
+# These apply only to a chat, so the bare prompts below cannot vary them.
 SHOWN |= {"tools", "tool_choice", "parallel_tool_calls"}
 SHOWN |= {"reasoning_effort", "include_reasoning", "thinking_token_budget"}
 NO_EFFECT = {"priority": 3, "cache_salt": "a"}
