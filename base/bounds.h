@@ -16,6 +16,10 @@ enum {
     LKS_MAX_CACHE_GROUPS = 8,      /* page tables of one sequence */
     LKS_MAX_IN_FLIGHT = 2,         /* steps that were sent and are not done */
 
+    /* A gated delta net's keys and values have this size, and its convolution this many taps. */
+    LKS_DELTA_DIM = 128,
+    LKS_CONV_TAPS = 4,
+
     /* Log-sum-exp goes by blocks of this many tokens, and a rank's share is whole blocks. */
     LKS_VOCAB_BLOCK = 2048,
     /* The FFN's width is padded with zeros to whole tiles, the units of its leaves. */

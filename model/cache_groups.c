@@ -49,6 +49,8 @@ static int count_specs(const lks_config *config, spec_count counts[LKS_MAX_LAYER
         const lks_cache_spec spec = spec_of(config, layer);
         int i = 0;
 
+        if (lks_is_recurrent(config, layer))
+            continue;
         while (i < n && !same_spec(counts[i].spec, spec))
             i++;
         if (i == n)
@@ -92,12 +94,25 @@ static void add_to_group(lks_config *config, int layer, int cache_layer)
     config->layer[layer].cache_layer = (uint16_t)cache_layer;
 }
 
+static void find_recurrent_layers(lks_config *config)
+{
+    config->state = (lks_state_spec){0};
+    for (int layer = 0; layer < config->layers; layer++) {
+        if (!lks_is_recurrent(config, layer))
+            continue;
+        config->state.delta = lks_type_of(config, layer)->mixer.delta;
+        config->layer[layer].cache_layer = (uint16_t)config->state.layers++;
+    }
+}
+
 void lks_config_group_layers(lks_config *config)
 {
     spec_count counts[LKS_MAX_LAYER_TYPES];
     const int n_specs = count_specs(config, counts);
 
-    config->page_layers = choose_page_layers(counts, n_specs, config->layers);
+    find_recurrent_layers(config);
+    config->page_layers =
+        choose_page_layers(counts, n_specs, config->layers - config->state.layers);
     config->n_cache_groups = 0;
     for (int i = 0; i < n_specs; i++) {
         for (int layer = 0, dealt = 0; layer < config->layers; layer++) {
@@ -111,6 +126,10 @@ lks_status lks_config_fit_draft(lks_config *draft, const lks_config *target, lks
 {
     const int window = target->cache_groups[0].window;
 
+    if (draft->state.layers)
+        return lks_fail(err, LKS_EUNSUPPORTED,
+                        "a model with recurrent layers cannot be a draft model; use one with "
+                        "attention in every layer, or n-gram drafts");
     for (int type = 0; window && type < draft->n_types; type++) {
         lks_mixer *mixer = &draft->types[type].mixer;
 

@@ -103,6 +103,7 @@ typedef struct {
     int n_cache_groups;
     lks_cache_spec cache_groups[LKS_MAX_CACHE_GROUPS];
     int page_layers; /* the layers that a page holds, and the most in a group */
+    lks_state_spec state;
 
     lks_generation_config sampling;
     int n_eos;
@@ -140,7 +141,12 @@ static inline const lks_layer_type *lks_type_of(const lks_config *config, int la
     return &config->types[config->layer[layer].type];
 }
 
-/* Sets the cache groups, from the layers' types. Loading does this. */
+static inline bool lks_is_recurrent(const lks_config *config, int layer)
+{
+    return lks_type_of(config, layer)->mixer.kind == LKS_DELTA_NET;
+}
+
+/* Sets the cache groups and the state's spec, from the layers' types. Loading does this. */
 void lks_config_group_layers(lks_config *config);
 
 /* A draft model uses the page table of the target's first group, for all of its layers. So they

@@ -14,8 +14,21 @@ typedef struct {
     int heads_per_offset, offset_step;
 } lks_sparsity;
 
-/* What mixes a sequence's tokens: causal attention. */
+/* A gated delta net: see kernels/recurrent.h. Each key head serves an equal share of the value
+ * heads. */
 typedef struct {
+    int key_heads, value_heads;
+    int sigmoid_gate; /* 1 if the output's gate is a sigmoid, and 0 if it is SiLU */
+} lks_delta_net;
+
+typedef enum { LKS_ATTENTION, LKS_DELTA_NET } lks_mixer_kind;
+
+/* What mixes a sequence's tokens. The fields of the kind that it is not are zero. */
+typedef struct {
+    lks_mixer_kind kind;
+    lks_delta_net delta;
+
+    /* Causal attention. */
     int heads, kv_heads, head_dim;
     float scale; /* of the scores */
     int window;  /* position p sees only the keys j > p - window; 0 for all */
@@ -48,9 +61,16 @@ typedef struct {
     int window; /* pages that lie wholly behind it are freed; 0 for none */
 } lks_cache_spec;
 
+/* What a model's recurrent layers keep for each sequence, in place of keys and values. They are all
+ * of one shape, and in no cache group. */
+typedef struct {
+    int layers; /* 0 if the model has none */
+    lks_delta_net delta;
+} lks_state_spec;
+
 typedef struct {
     uint8_t type, cache_group;
-    uint16_t cache_layer; /* its place in each page of its group */
+    uint16_t cache_layer; /* its place in each page of its group, or among a state's layers */
 } lks_layer;
 
 /* What one layer's attention must do, leaving out what its mask hides. Under a block-sparse mask

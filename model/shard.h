@@ -12,6 +12,10 @@ typedef struct {
     int first_q_head, q_heads, first_kv_head, kv_heads, group, phase;
     int attention_bounds[LKS_LEAVES + 1]; /* n_leaves + 1 columns of LKS_W_ATTN_OUT, from 0 */
 
+    /* Of a delta net. The rank has the value heads of its key heads, and may have none. */
+    int first_key_head, key_heads, value_heads;
+    int delta_bounds[LKS_LEAVES + 1]; /* n_leaves + 1 columns of its output projection, from 0 */
+
     int first_ffn, ffn;             /* whole LKS_FFN_TILEs, padding included; ffn may be 0 */
     int ffn_bounds[LKS_LEAVES + 1]; /* n_leaves + 1 columns of LKS_W_DOWN, from 0 */
 } lks_layer_shard;

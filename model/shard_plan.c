@@ -13,18 +13,34 @@ static int split_units(const lks_shard *shard, int units, int width, int *bounds
     return first;
 }
 
+static void split_attention(const lks_shard *shard, const lks_mixer *mixer, lks_layer_shard *s)
+{
+    s->group = mixer->heads / mixer->kv_heads;
+    s->first_q_head = split_units(shard, mixer->heads, mixer->head_dim, s->attention_bounds);
+    s->q_heads = s->attention_bounds[shard->n_leaves] / mixer->head_dim;
+    s->phase = s->first_q_head % s->group;
+    s->first_kv_head = s->first_q_head / s->group;
+    s->kv_heads = s->q_heads ? LKS_CEIL_DIV(s->phase + s->q_heads, s->group) : 0;
+}
+
+static void split_delta_net(const lks_shard *shard, const lks_delta_net *net, lks_layer_shard *s)
+{
+    const int width = net->value_heads / net->key_heads * LKS_DELTA_DIM;
+
+    s->first_key_head = split_units(shard, net->key_heads, width, s->delta_bounds);
+    s->key_heads = s->delta_bounds[shard->n_leaves] / width;
+    s->value_heads = s->delta_bounds[shard->n_leaves] / LKS_DELTA_DIM;
+}
+
 static lks_layer_shard split_layer(const lks_shard *shard, const lks_layer_type *type)
 {
-    const lks_mixer *mixer = &type->mixer;
     const int tiles = LKS_CEIL_DIV(type->ffn.width, LKS_FFN_TILE);
-    lks_layer_shard s = {.group = mixer->heads / mixer->kv_heads};
+    lks_layer_shard s = {0};
 
-    s.first_q_head = split_units(shard, mixer->heads, mixer->head_dim, s.attention_bounds);
-    s.q_heads = s.attention_bounds[shard->n_leaves] / mixer->head_dim;
-    s.phase = s.first_q_head % s.group;
-    s.first_kv_head = s.first_q_head / s.group;
-    s.kv_heads = s.q_heads ? LKS_CEIL_DIV(s.phase + s.q_heads, s.group) : 0;
-
+    if (type->mixer.kind == LKS_DELTA_NET)
+        split_delta_net(shard, &type->mixer.delta, &s);
+    else
+        split_attention(shard, &type->mixer, &s);
     s.first_ffn = split_units(shard, tiles, LKS_FFN_TILE, s.ffn_bounds) * LKS_FFN_TILE;
     s.ffn = s.ffn_bounds[shard->n_leaves];
     return s;
