@@ -58,11 +58,14 @@ typedef struct {
 } lks_attention_batch;
 
 /* out = round(softmax(scale * q·kᵀ + slope * (j - p)) · v), over the keys j that position p sees.
- */
+ *
+ * A head's sink is one more logit in that softmax, unscaled, with a value of zero. It is taken in
+ * once, after the last key. */
 typedef struct {
     lks_attention_batch batch; /* as it was planned */
     float scale;               /* positive */
     const float *slopes;       /* ALiBi's, [q_heads], or NULL */
+    const float *sinks;        /* [q_heads], or NULL */
     const void *q;             /* [rows][q_stride], of which the first q_heads * head_dim */
     int q_stride;
     lks_kv_cache cache;

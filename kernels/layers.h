@@ -135,7 +135,7 @@ typedef struct {
 typedef struct {
     int q_heads, kv_heads; /* both may be 0 */
     int group, phase;
-    int head_dim;  /* 64, 80, 96, 128 or 256 */
+    int head_dim;  /* 64, 80, 96, 128, 256 or 512 */
     int page_size; /* a power of two, up to LKS_MAX_PAGE_SIZE */
 } lks_heads;
 

@@ -111,9 +111,9 @@ static lks_status read_heads(const json_t *root, lks_config *c, lks_error *err)
                       LKS_MAX_HIDDEN, &m->head_dim, err));
 
     const int d = m->head_dim;
-    if (d != 64 && d != 80 && d != 96 && d != 128 && d != 256)
+    if (d != 64 && d != 80 && d != 96 && d != 128 && d != 256 && d != 512)
         return lks_fail(err, LKS_EUNSUPPORTED,
-                        "head size %d is not supported; 64, 80, 96, 128 and 256 are", d);
+                        "head size %d is not supported; 64, 80, 96, 128, 256 and 512 are", d);
     m->scale = (float)(1 / sqrt(d));
     return LKS_OK;
 }

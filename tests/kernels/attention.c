@@ -16,7 +16,7 @@ typedef struct {
 
 typedef struct {
     lks_mask mask;
-    bool alibi;
+    bool alibi, sinks;
 } variant;
 
 static bool sees(const lks_mask *m, int head, int p, int j)
@@ -37,7 +37,8 @@ static void reference_row(const sequence *wide, int row, int head, double *weigh
     const int64_t kv = (wide->heads.phase + head) / wide->heads.group * dim;
     const float *q = address(wide->q, row, head * dim);
     const double slope = wide->slopes.data ? get(wide->slopes, 0, head) : 0;
-    double most = -INFINITY, total = 0, sums[256] = {0};
+    const double sink = wide->sinks.data ? get(wide->sinks, 0, head) : -INFINITY;
+    double most = sink, sums[512] = {0};
 
     for (int j = 0; j <= row; j++) {
         const float *k = address(wide->k, j, kv);
@@ -51,6 +52,8 @@ static void reference_row(const sequence *wide, int row, int head, double *weigh
         weights[j] = dot * scale_of(wide) + slope * (j - row);
         most = fmax(most, weights[j]);
     }
+
+    double total = exp(sink - most);
     for (int j = 0; j <= row; j++) {
         const float *v = address(wide->v, j, kv);
         const double p = exp(weights[j] - most);
@@ -73,7 +76,8 @@ static matrix expected_prefill(const sequence *s, const batch *whole)
                            converted(s->k, LKS_F32),
                            .v = converted(s->v, LKS_F32),
                            .mask = s->mask,
-                           .slopes = s->slopes};
+                           .slopes = s->slopes,
+                           .sinks = s->sinks};
     const matrix out = poisoned(s->q.dtype, s->q.rows, s->q.columns);
     double *weights = host_alloc((size_t)s->q.rows, sizeof *weights);
 
@@ -143,6 +147,7 @@ static sequence some_heads(const sequence *s, int first, int end)
         slice(s->out, 0, n, first * dim, (end - first) * dim),
         mask,
         slice(s->slopes, 0, 1, first, end - first),
+        slice(s->sinks, 0, 1, first, end - first),
     };
 }
 
@@ -228,6 +233,18 @@ static matrix falling_slopes(int heads)
     return slopes;
 }
 
+/* Most are near the scores. One takes all of the weight, and one takes none. */
+static matrix mixed_sinks(int heads)
+{
+    const matrix sinks = random_matrix(LKS_F32, 1, heads, 6);
+
+    if (heads > 3) {
+        set(sinks, 0, 1, 200);
+        set(sinks, 0, 2, -INFINITY);
+    }
+    return sinks;
+}
+
 static void check_attention(const attention_case *c, variant v, lks_dtype dtype)
 {
     const int64_t dim = c->heads.head_dim;
@@ -237,7 +254,8 @@ static void check_attention(const attention_case *c, variant v, lks_dtype dtype)
                   random_matrix(dtype, c->length, c->heads.kv_heads * dim, 1),
                   .v = random_matrix(dtype, c->length, c->heads.kv_heads * dim, 1),
                   .mask = v.mask,
-                  .slopes = v.alibi ? falling_slopes(c->heads.q_heads) : (matrix){0}};
+                  .slopes = v.alibi ? falling_slopes(c->heads.q_heads) : (matrix){0},
+                  .sinks = v.sinks ? mixed_sinks(c->heads.q_heads) : (matrix){0}};
     batch whole = {.name = "the whole prefill"};
 
     add_run(&whole, &s, c->length, c->length);
@@ -271,6 +289,7 @@ void test_attention(void **state)
         {"heads of 80", SMALL, {2, 2, 1, 0, 80, 0}, 86, 2, 0},
         {"heads of 96", SMALL, {3, 2, 8, 7, 96, 0}, 67, 2, 0},
         {"heads of 256", SMALL, {2, 1, 2, 0, 256, 0}, 66, 2, 0},
+        {"heads of 512", SMALL, {2, 1, 2, 0, 512, 0}, 35, 2, 0},
         {"a group of 20", SMALL, {21, 2, 20, 0, 64, 0}, 35, 2, 0},
         {"many KV heads", SMALL, {16, 8, 2, 0, 64, 0}, 300, 2, 0},
         {"sharp scores", MEDIUM, {1, 1, 1, 0, 64, 0}, 260, 40, 0},
@@ -313,7 +332,7 @@ void test_attention_variants(void **state)
         lks_heads heads;
         int length;
         lks_mask mask;
-        bool alibi;
+        bool alibi, sinks;
     } cases[] = {
         {"window of 1", SMALL, {4, 1, 4, 0, 128, 0}, 70, .mask = {.window = 1}},
         {"window of 2", MEDIUM, {2, 2, 1, 0, 80, 0}, 133, .mask = {.window = 2}},
@@ -331,7 +350,7 @@ void test_attention_variants(void **state)
         {"ALiBi", SMALL, {3, 3, 1, 0, 80, 0}, 131, .alibi = true},
         {"ALiBi in groups", MEDIUM, {6, 2, 4, 1, 128, 0}, 150, .alibi = true},
         {"ALiBi over spans", MEDIUM, {2, 2, 1, 0, 64, 0}, 600, .alibi = true},
-        {"ALiBi in a window", MEDIUM, {4, 2, 2, 0, 96, 0}, 190, {.window = 70}, true},
+        {"ALiBi in a window", MEDIUM, {4, 2, 2, 0, 96, 0}, 190, {.window = 70}, .alibi = true},
         {"sparse", SMALL, {4, 1, 4, 0, 128, 0}, 330, .mask = {0, 64, 2, 3, 0, 1, 1}},
         {"sparse in small blocks", SMALL, {6, 2, 3, 0, 64, 0}, 210, .mask = {0, 16, 1, 8, 3, 1, 1}},
         {"sparse in a group of 20",
@@ -360,7 +379,11 @@ void test_attention_variants(void **state)
          {3, 2, 2, 1, 80, 0},
          300,
          {201, 16, 3, 4, 1, 2, 1},
-         true},
+         .alibi = true},
+        {"sinks", SMALL, {5, 2, 4, 1, 64, 0}, 140, .sinks = true},
+        {"sinks in a window", SMALL, {8, 1, 8, 0, 64, 0}, 150, {.window = 128}, .sinks = true},
+        {"sinks with ALiBi", MEDIUM, {2, 2, 1, 0, 80, 0}, 70, .alibi = true, .sinks = true},
+        {"long sinks", LARGE, {16, 2, 8, 0, 64, 0}, 2100, .sinks = true},
         {"long ALiBi", LARGE, {4, 4, 1, 0, 80, 0}, 2100, .alibi = true},
         {"long window", LARGE, {8, 2, 4, 0, 128, 0}, 4200, .mask = {.window = 1500}},
         {"long sparse", LARGE, {8, 2, 4, 0, 128, 0}, 4200, .mask = {0, 64, 16, 8, 8, 1, 1}},
@@ -375,7 +398,7 @@ void test_attention_variants(void **state)
     for (size_t i = 0; i < LKS_COUNT(cases); i++)
         run_variant(
             &(attention_case){cases[i].name, cases[i].size, cases[i].heads, cases[i].length, 2, 0},
-            (variant){cases[i].mask, cases[i].alibi}, i);
+            (variant){cases[i].mask, cases[i].alibi, cases[i].sinks}, i);
     end_cases();
 }
 

@@ -127,6 +127,7 @@ matrix run_batch(lks_device *dev, const sequence *s, const batch *b, layout l)
         .batch = plan(dev, s, b, l, &host),
         .scale = scale_of(s),
         .slopes = upload(dev, s->slopes),
+        .sinks = upload(dev, s->sinks),
         .q = upload(dev, host.q),
         .q_stride = (int)host.q.columns,
         .cache = {cache, cache + s->k.columns * l.page_size * lks_dtype_size(blank.dtype), stride},

@@ -10,7 +10,7 @@ typedef struct {
     matrix q, k, v; /* [length][heads * head_dim] */
     matrix out;     /* of the whole prefill */
     lks_mask mask;
-    matrix slopes; /* [1][q_heads], or absent */
+    matrix slopes, sinks; /* [1][q_heads] each, or absent */
 } sequence;
 
 typedef struct {

@@ -3,6 +3,7 @@
  *     s[j] = q · k[j]      p[j] = exp((s[j] - max s) * scale)      out = (sum p[j] v[j]) / sum p[j]
  *
  * With ALiBi, s[j] = fma(slope, key's position - query's, scale * q · k[j]), and then scale = 1.
+ * A sink adds exp(sink - max s * scale) to the finished sum of p.
  *
  * Order: the dot products and the sum of p go by lanes, as in dots.h; each element of the sum of
  *        p[j] v[j] is one chain of FMAs in ascending j. All of it depends on n alone.
@@ -12,7 +13,7 @@
 #include "kernels/cpu/simd/dots.h"
 
 enum {
-    MAX_HEAD_DIM = 256,
+    MAX_HEAD_DIM = 512,
     KEYS_AHEAD = 16, /* how far prefetching leads */
     VALUE_RUN = 16,  /* values that stay in the first-level cache while their columns go by */
     WIDE = 4,        /* vectors of one value in flight; a head ends with half as many, or none */
@@ -122,10 +123,13 @@ static float tilt(const state *s, int query)
     return 1;
 }
 
-/* Turns n scores into weights, and returns their sum. */
-static float weigh(float *weights, int n, float scale)
+/* Turns a query's scores into weights, and returns the softmax's denominator. */
+static float weigh(const state *s, int query)
 {
-    const int padded = LKS_ROUND_UP(n, LKS_LANES);
+    const float *sinks = s->args->sinks;
+    const float scale = tilt(s, query);
+    const int n = keys_of(s, query), padded = LKS_ROUND_UP(n, LKS_LANES);
+    float *weights = s->weights + query * s->stride;
     vec sum = vec_all(0);
 
     for (int j = n; j < padded; j++)
@@ -138,7 +142,9 @@ static float weigh(float *weights, int n, float scale)
         vec_store(weights, LKS_F32, j, p);
         sum += p;
     }
-    return vec_sum(sum);
+    if (!sinks)
+        return vec_sum(sum);
+    return vec_sum(sum) + vec_exp(vec_all(sinks[s->tile->query[query].head] - most * scale))[0];
 }
 
 /* Adds the values from `begin` up to `end` to `width` vectors of `queries` rows. */
@@ -208,7 +214,7 @@ LKS_INLINE void attend(state *s, lks_dtype dtype, int queries)
     score(s, dtype, queries);
     prefetch_tokens(s, a->cache.v, dtype, 0, VALUE_RUN);
     for (int q = 0; q < queries; q++) {
-        totals[q] = weigh(s->weights + q * s->stride, keys_of(s, q), tilt(s, q));
+        totals[q] = weigh(s, q);
         memset(s->rows[q], 0, (size_t)s->head_dim * sizeof(float));
     }
     add_values(s, dtype, 0, queries, 0, keys_of(s, 0));

@@ -137,8 +137,9 @@ void attention(lks_device *dev, const lks_attention_args *args)
     a.q = args->q;
     a.q_stride = args->q_stride;
     a.scale = args->scale;
-    a.exponent = args->scale * 1.44269504f;
+    a.exponent = args->scale * LOG2_E;
     a.slopes = args->slopes;
+    a.sinks = args->sinks;
     a.cache = args->cache;
     a.out = args->out;
 

@@ -13,6 +13,9 @@
  *     M' = max(M, m)      keep = 2^(M - M')      add = 2^(m - M')
  *     L' = fma(l, add, L·keep)                   O' = fma(o, add, O·keep)
  *
+ * A sink comes last, as a span with m = sink·log2(e), l = 1 and o = 0. That fold is made at M's
+ * scale, where it is just L' = L + 2^(m - M), and an overflow gives the right limit of zero.
+ *
  * The output is round(O·(1/L)). No span needs anything from another, so decode can run them on
  * different blocks and prefill in turn. A span that is wholly masked has keep = 1 and add = 0,
  * which leaves the state's bits alone. Keys and values that may be stale, past kv_len or behind
@@ -28,6 +31,7 @@
 namespace lks
 {
 
+constexpr float LOG2_E = 1.44269504f;
 constexpr int SPAN = 128;
 constexpr int DECODE_ROWS = 16;   /* the most in a decode tile */
 constexpr int PREFILL_ROWS = 128; /* in a prefill tile */
@@ -108,7 +112,7 @@ struct Attention {
     bool prefix_pass; /* this launch of prefill runs their tiles */
     int page_shift, q_stride;
     float scale, exponent; /* the latter is c */
-    const float *slopes;
+    const float *slopes, *sinks;
     const int32_t *pages;
     const void *q;
     lks_kv_cache cache;
@@ -341,6 +345,13 @@ struct RowState {
         m = fmaxf(m, span.m);
         l = f(l, span.l);
         return f;
+    }
+
+    /* 1/L, once all of the row's spans are in. */
+    __device__ __forceinline__ float inverse(const Attention &a, const Query &row) const
+    {
+        return 1.0f /
+               (a.sinks && row.valid ? l + exp2_fast(fmaf(a.sinks[row.head], LOG2_E, -m)) : l);
     }
 };
 

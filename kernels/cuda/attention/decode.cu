@@ -186,7 +186,7 @@ struct Partial {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const Query mine(a, at.of.seq, at.head, row_of(half));
-            const float inverse = 1.0f / state[half].l;
+            const float inverse = state[half].inverse(a, mine);
 
             each_block([&](int i, int column) {
                 store_output<T>(mine.valid ? mine.out(a) + column : nullptr, o[i], half, inverse);

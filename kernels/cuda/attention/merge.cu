@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(THREADS, 4) merge_heads(const __grid_constant_
             fold_batch<32>(states, stride, left, head_dim, at, total, o);
         else if (left > 0)
             fold_batch<8>(states, stride, left, head_dim, at, total, o);
-        const float inverse = 1.0f / total.l;
+        const float inverse = total.inverse(a, mine);
         if (column < head_dim)
             *reinterpret_cast<uint32_t *>(mine.out(a) + column) =
                 pack<T>(o.x * inverse, o.y * inverse);

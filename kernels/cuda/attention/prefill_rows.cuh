@@ -110,7 +110,7 @@ struct PrefillRows {
 #pragma unroll
         for (int row = 0; row < 2; row++) {
             const Query mine = query(a, tile, kv_head, row);
-            const float inverse = 1.0f / state[row].l;
+            const float inverse = state[row].inverse(a, mine);
 
             if (!PLAIN && a.prefix_pass) {
                 if (mine.valid)
