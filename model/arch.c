@@ -44,6 +44,19 @@ static const lks_weight_rule llama_rules[LKS_ROLES] = {
     [LKS_ROLE_UP_BIAS] = {.name = "mlp.up_proj.bias"},
     [LKS_ROLE_DOWN] = {.name = "mlp.down_proj.weight"},
     [LKS_ROLE_DOWN_BIAS] = {.name = "mlp.down_proj.bias"},
+    [LKS_ROLE_SINKS] = {.name = "self_attn.sinks"},
+    [LKS_ROLE_ROUTER] = {.name = "mlp.gate.weight"},
+    [LKS_ROLE_ROUTER_BIAS] = {.name = "mlp.gate.bias"},
+    [LKS_ROLE_SHARED_WEIGHT] = {.name = "mlp.shared_expert_gate.weight"},
+    [LKS_ROLE_SHARED_GATE] = {.name = "mlp.shared_expert.gate_proj.weight"},
+    [LKS_ROLE_SHARED_UP] = {.name = "mlp.shared_expert.up_proj.weight"},
+    [LKS_ROLE_SHARED_DOWN] = {.name = "mlp.shared_expert.down_proj.weight"},
+    [LKS_ROLE_EXPERT_GATE] = {.name = "mlp.experts.gate_proj.weight"},
+    [LKS_ROLE_EXPERT_UP] = {.name = "mlp.experts.up_proj.weight"},
+    [LKS_ROLE_EXPERT_GATE_BIAS] = {.name = "mlp.experts.gate_proj.bias"},
+    [LKS_ROLE_EXPERT_UP_BIAS] = {.name = "mlp.experts.up_proj.bias"},
+    [LKS_ROLE_EXPERT_DOWN] = {.name = "mlp.experts.down_proj.weight"},
+    [LKS_ROLE_EXPERT_DOWN_BIAS] = {.name = "mlp.experts.down_proj.bias"},
 };
 
 const lks_arch lks_archs[] = {
@@ -273,12 +286,27 @@ const lks_role_shape lks_roles[LKS_ROLES] = {
     [LKS_ROLE_OUT_BIAS] = {.rows = LKS_AXIS_HIDDEN, .needs = LKS_ATTN_OUT_BIAS},
     [LKS_ROLE_FFN_NORM] = {.rows = LKS_AXIS_HIDDEN},
     [LKS_ROLE_FFN_NORM_BIAS] = {.rows = LKS_AXIS_HIDDEN, .needs = LKS_LAYER_NORM},
-    [LKS_ROLE_GATE] = {.rows = LKS_AXIS_FFN, .columns = LKS_AXIS_HIDDEN, .needs = LKS_GATED_FFN},
-    [LKS_ROLE_UP] = {.rows = LKS_AXIS_FFN, .columns = LKS_AXIS_HIDDEN},
+    [LKS_ROLE_GATE] = {LKS_AXIS_FFN, LKS_AXIS_HIDDEN, .needs = LKS_GATED_FFN,
+                       .unless = LKS_SHARED_EXPERT},
+    [LKS_ROLE_UP] = {LKS_AXIS_FFN, LKS_AXIS_HIDDEN, .unless = LKS_SHARED_EXPERT},
     [LKS_ROLE_GATE_BIAS] = {.rows = LKS_AXIS_FFN, .needs = LKS_GATED_FFN | LKS_FFN_BIAS},
     [LKS_ROLE_UP_BIAS] = {.rows = LKS_AXIS_FFN, .needs = LKS_FFN_BIAS},
-    [LKS_ROLE_DOWN] = {.rows = LKS_AXIS_HIDDEN, .columns = LKS_AXIS_FFN},
+    [LKS_ROLE_DOWN] = {LKS_AXIS_HIDDEN, LKS_AXIS_FFN, .unless = LKS_SHARED_EXPERT},
     [LKS_ROLE_DOWN_BIAS] = {.rows = LKS_AXIS_HIDDEN, .needs = LKS_FFN_BIAS},
+    [LKS_ROLE_SINKS] = {.rows = LKS_AXIS_HEADS, .needs = LKS_SINKS},
+    [LKS_ROLE_ROUTER] = {.rows = LKS_AXIS_EXPERTS, .columns = LKS_AXIS_HIDDEN},
+    [LKS_ROLE_ROUTER_BIAS] = {.rows = LKS_AXIS_EXPERTS, .needs = LKS_EXPERT_BIAS},
+    [LKS_ROLE_SHARED_WEIGHT] = {LKS_AXIS_NONE, LKS_AXIS_HIDDEN, .needs = LKS_SHARED_EXPERT},
+    [LKS_ROLE_SHARED_GATE] = {LKS_AXIS_FFN, LKS_AXIS_HIDDEN, .needs = LKS_SHARED_EXPERT},
+    [LKS_ROLE_SHARED_UP] = {LKS_AXIS_FFN, LKS_AXIS_HIDDEN, .needs = LKS_SHARED_EXPERT},
+    [LKS_ROLE_SHARED_DOWN] = {LKS_AXIS_HIDDEN, LKS_AXIS_FFN, .needs = LKS_SHARED_EXPERT},
+    [LKS_ROLE_EXPERT_GATE] = {LKS_AXIS_EXPERT_FFN, LKS_AXIS_HIDDEN, .per_expert = true},
+    [LKS_ROLE_EXPERT_UP] = {LKS_AXIS_EXPERT_FFN, LKS_AXIS_HIDDEN, .per_expert = true},
+    [LKS_ROLE_EXPERT_GATE_BIAS] = {LKS_AXIS_EXPERT_FFN, .needs = LKS_EXPERT_BIAS,
+                                   .per_expert = true},
+    [LKS_ROLE_EXPERT_UP_BIAS] = {LKS_AXIS_EXPERT_FFN, .needs = LKS_EXPERT_BIAS, .per_expert = true},
+    [LKS_ROLE_EXPERT_DOWN] = {LKS_AXIS_HIDDEN, LKS_AXIS_EXPERT_FFN, .per_expert = true},
+    [LKS_ROLE_EXPERT_DOWN_BIAS] = {LKS_AXIS_HIDDEN, .needs = LKS_EXPERT_BIAS, .per_expert = true},
 };
 
 int lks_axis_size(const lks_config *config, int layer, lks_axis axis)
@@ -289,6 +317,9 @@ int lks_axis_size(const lks_config *config, int layer, lks_axis axis)
         [LKS_AXIS_HIDDEN] = config->hidden,
         [LKS_AXIS_POSITIONS] = config->max_positions,
         [LKS_AXIS_HEAD] = type->mixer.head_dim,
+        [LKS_AXIS_HEADS] = type->mixer.heads,
+        [LKS_AXIS_EXPERTS] = type->ffn.experts.count,
+        [LKS_AXIS_EXPERT_FFN] = type->ffn.experts.width,
         [LKS_AXIS_VOCAB] = config->vocab,
         [LKS_AXIS_QUERY] = type->mixer.heads * type->mixer.head_dim,
         [LKS_AXIS_KV] = type->mixer.kv_heads * type->mixer.head_dim,
@@ -298,9 +329,14 @@ int lks_axis_size(const lks_config *config, int layer, lks_axis axis)
     return sizes[axis];
 }
 
-bool lks_has_role(const lks_config *config, lks_role role)
+bool lks_has_role(const lks_config *config, lks_role role, int layer)
 {
     const lks_role_shape *shape = &lks_roles[role];
+    const bool routes = lks_type_of(config, layer)->ffn.experts.count > 0;
+    const unsigned features =
+        config->features & ~(routes ? 0 : LKS_EXPERT_BIAS | LKS_SHARED_EXPERT);
 
-    return (config->features & (shape->needs | shape->unless)) == shape->needs;
+    return (features & (shape->needs | shape->unless)) == shape->needs &&
+           lks_axis_size(config, layer, shape->rows) > 0 &&
+           lks_axis_size(config, layer, shape->columns) > 0;
 }

@@ -36,6 +36,19 @@ typedef enum {
     LKS_ROLE_UP_BIAS,
     LKS_ROLE_DOWN,
     LKS_ROLE_DOWN_BIAS,
+    LKS_ROLE_SINKS,
+    LKS_ROLE_ROUTER,
+    LKS_ROLE_ROUTER_BIAS,
+    LKS_ROLE_SHARED_WEIGHT, /* the logit of the shared expert's weight */
+    LKS_ROLE_SHARED_GATE,
+    LKS_ROLE_SHARED_UP,
+    LKS_ROLE_SHARED_DOWN,
+    LKS_ROLE_EXPERT_GATE,
+    LKS_ROLE_EXPERT_UP,
+    LKS_ROLE_EXPERT_GATE_BIAS,
+    LKS_ROLE_EXPERT_UP_BIAS,
+    LKS_ROLE_EXPERT_DOWN,
+    LKS_ROLE_EXPERT_DOWN_BIAS,
 
     LKS_ROLES,
     LKS_FIRST_LAYER_ROLE = LKS_ROLE_ATTN_NORM,
@@ -46,6 +59,9 @@ typedef enum {
     LKS_AXIS_HIDDEN,
     LKS_AXIS_POSITIONS,
     LKS_AXIS_HEAD,
+    LKS_AXIS_HEADS,
+    LKS_AXIS_EXPERTS,
+    LKS_AXIS_EXPERT_FFN,
     LKS_AXIS_VOCAB, /* This one and those below are split among the ranks. */
     LKS_AXIS_QUERY,
     LKS_AXIS_KV,
@@ -55,17 +71,28 @@ typedef enum {
 typedef struct {
     lks_axis rows, columns;
     unsigned needs, unless; /* features */
+    bool per_expert;        /* each expert has one, and the ranks split the experts */
 } lks_role_shape;
 
 extern const lks_role_shape lks_roles[LKS_ROLES];
 
 int lks_axis_size(const lks_config *config, int layer, lks_axis axis);
-bool lks_has_role(const lks_config *config, lks_role role);
+
+/* A layer lacks the roles that have an axis of size 0 in it. */
+bool lks_has_role(const lks_config *config, lks_role role, int layer);
 
 /* Numbers a model's tensors from 0, below lks_tensor_number(0, config->layers). */
 static inline uint32_t lks_tensor_number(lks_role role, int layer)
 {
     return (uint32_t)layer * LKS_ROLES + role;
+}
+
+enum { LKS_EXPERT_SHIFT = 20 };
+
+/* Those numbers stand for a layer's first expert. This gives the others'. */
+static inline uint32_t lks_expert_tensor(uint32_t tensor, int expert)
+{
+    return tensor + ((uint32_t)expert << LKS_EXPERT_SHIFT);
 }
 
 /* Roles whose rules have the same name share that tensor along `out`, in role order. */
@@ -94,6 +121,13 @@ typedef enum {
     LKS_KEY_ROPE_THETA,
     LKS_KEY_ROPE_FACTOR, /* of linear scaling, where the config has no rope_scaling */
     LKS_KEY_WINDOW,
+    LKS_KEY_EXPERTS,
+    LKS_KEY_TOP_K,
+    LKS_KEY_EXPERT_FFN,
+    LKS_KEY_SHARED_FFN,
+    LKS_KEY_NORMALISE,    /* without it, a token's weights always add up to 1 */
+    LKS_KEY_DENSE_LAYERS, /* a list of layers without experts */
+    LKS_KEY_EXPERT_STEP,  /* only the last of every so many layers has experts */
     LKS_KEYS,
 } lks_key;
 
@@ -120,6 +154,7 @@ typedef struct lks_arch {
     int kv_heads, head_dim;     /* 0 for as many as the heads, and their share of `hidden` */
     int ffn_ratio;              /* to `hidden`; 0 if the config must have a width */
     int window;                 /* but a null one is none */
+    bool normalise;             /* see LKS_KEY_NORMALISE */
     const int (*unused_ids)[2]; /* or NULL; ranges [first, last] for dummy_token_indices */
 
     /* A tensor's name is [prefix][layer_prefix N .]name. Only the head never has the prefix. */

@@ -85,7 +85,7 @@ static size_t stacked_rows(const lks_config *config, int layer, lks_role role, l
     size_t rows = 0;
 
     for (lks_role other = 0; other < end; other++) {
-        if (lks_has_role(config, other) &&
+        if (lks_has_role(config, other, layer) &&
             strcmp(lks_arch_rule(config->arch, other)->name, name) == 0)
             rows += (size_t)lks_axis_size(config, layer, lks_roles[other].rows);
     }
@@ -216,7 +216,7 @@ static lks_status bind_all(const binder *b, lks_error *err)
 
     for (int layer = 0; layer < b->config->layers; layer++) {
         for (lks_role role = layer ? LKS_FIRST_LAYER_ROLE : 0; role < LKS_ROLES; role++) {
-            if (lks_has_role(b->config, role))
+            if (lks_has_role(b->config, role, layer))
                 LKS_TRY(bind_role(b, role, layer, err));
         }
     }
@@ -355,8 +355,8 @@ lks_scheme lks_scheme_of(const lks_config *config, const lks_checkpoint *checkpo
 {
     if (checkpoint)
         return checkpoint->stored[lks_tensor_number(role, layer)].scheme;
-    return lks_has_role(config, role) ? lks_configured_scheme(config, role, layer)
-                                      : (lks_scheme){0};
+    return lks_has_role(config, role, layer) ? lks_configured_scheme(config, role, layer)
+                                             : (lks_scheme){0};
 }
 
 lks_dtype lks_checkpoint_dtype(const lks_config *config, const lks_checkpoint *checkpoint)

@@ -41,6 +41,9 @@ typedef enum {
     LKS_MUP = 1 << 14, /* the config has multipliers of the embedding, scores and logits */
     LKS_WINDOW_BY_LAYER = 1 << 15, /* layer_types may give the window to only some layers */
     LKS_WINDOW_SWITCH = 1 << 16,   /* use_sliding_window turns it on, from max_window_layers on */
+    LKS_SINKS = 1 << 17,         /* a logit for each head, which joins the softmax's denominator */
+    LKS_EXPERT_BIAS = 1 << 18,   /* the router and the experts' matrices have biases */
+    LKS_SHARED_EXPERT = 1 << 19, /* beside the routed ones, and weighted by a sigmoid gate */
 } lks_feature;
 
 typedef enum {

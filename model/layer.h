@@ -6,7 +6,7 @@
 
 #include <stdint.h>
 
-enum { LKS_MAX_LAYERS = 1024, LKS_MAX_LAYER_TYPES = 2, LKS_NO_ROPE = -1 };
+enum { LKS_MAX_LAYERS = 1024, LKS_MAX_LAYER_TYPES = 4, LKS_NO_ROPE = -1 };
 
 /* A block-sparse mask, as in lks_mask of kernels/attention.h. All zeros for a dense one. */
 typedef struct {
@@ -42,10 +42,17 @@ typedef enum {
     LKS_GEGELU,
 } lks_activation;
 
+/* A router gives each token its `top_k` best experts, which are gated FFNs. All zeros for none. */
 typedef struct {
-    int width; /* before padding */
+    int count, top_k, width;
+    int normalise; /* 1 if the softmax is over the chosen experts, and 0 if it is over all */
+} lks_experts;
+
+typedef struct {
+    int width; /* before padding, of the dense FFN or the shared expert; 0 if there is neither */
     lks_activation activation;
     float limit; /* of LKS_GEGELU; may be infinite */
+    lks_experts experts;
 } lks_ffn;
 
 /* The kind of norm is a feature of the whole model. */

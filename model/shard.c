@@ -9,7 +9,7 @@
  * another, or with `alternate` take turns in runs of LKS_GATE_RUN. */
 static const struct {
     int n_roles;
-    lks_role roles[3];
+    lks_role roles[6];
     bool alternate;
 } recipes[LKS_WEIGHT_KINDS] = {
     [LKS_W_EMBEDDING] = {1, {LKS_ROLE_EMBEDDING}, false},
@@ -29,10 +29,18 @@ static const struct {
     [LKS_W_ATTN_OUT_BIAS] = {1, {LKS_ROLE_OUT_BIAS}, false},
     [LKS_W_FFN_NORM] = {1, {LKS_ROLE_FFN_NORM}, false},
     [LKS_W_FFN_NORM_BIAS] = {1, {LKS_ROLE_FFN_NORM_BIAS}, false},
-    [LKS_W_UP] = {2, {LKS_ROLE_GATE, LKS_ROLE_UP}, true},
+    [LKS_W_UP] = {4, {LKS_ROLE_GATE, LKS_ROLE_UP, LKS_ROLE_SHARED_GATE, LKS_ROLE_SHARED_UP}, true},
     [LKS_W_UP_BIAS] = {2, {LKS_ROLE_GATE_BIAS, LKS_ROLE_UP_BIAS}, true},
-    [LKS_W_DOWN] = {1, {LKS_ROLE_DOWN}, false},
+    [LKS_W_DOWN] = {2, {LKS_ROLE_DOWN, LKS_ROLE_SHARED_DOWN}, false},
     [LKS_W_DOWN_BIAS] = {1, {LKS_ROLE_DOWN_BIAS}, false},
+    [LKS_W_SINKS] = {1, {LKS_ROLE_SINKS}, false},
+    [LKS_W_ROUTER] = {1, {LKS_ROLE_ROUTER}, false},
+    [LKS_W_ROUTER_BIAS] = {1, {LKS_ROLE_ROUTER_BIAS}, false},
+    [LKS_W_SHARED_WEIGHT] = {1, {LKS_ROLE_SHARED_WEIGHT}, false},
+    [LKS_W_EXPERT_UP] = {2, {LKS_ROLE_EXPERT_GATE, LKS_ROLE_EXPERT_UP}, true},
+    [LKS_W_EXPERT_UP_BIAS] = {2, {LKS_ROLE_EXPERT_GATE_BIAS, LKS_ROLE_EXPERT_UP_BIAS}, true},
+    [LKS_W_EXPERT_DOWN] = {1, {LKS_ROLE_EXPERT_DOWN}, false},
+    [LKS_W_EXPERT_DOWN_BIAS] = {1, {LKS_ROLE_EXPERT_DOWN_BIAS}, false},
 };
 
 /* A rank's part of an axis: `size` entries from `first`, of which those past `real` are padding. */
@@ -59,6 +67,9 @@ static slice slice_of(const lks_config *config, const lks_shard *shard, int laye
     case LKS_AXIS_HIDDEN:
     case LKS_AXIS_POSITIONS:
     case LKS_AXIS_HEAD:
+    case LKS_AXIS_HEADS:
+    case LKS_AXIS_EXPERTS:
+    case LKS_AXIS_EXPERT_FFN:
         break;
     }
     return (slice){0, whole, whole};
@@ -69,7 +80,8 @@ static slice slice_of(const lks_config *config, const lks_shard *shard, int laye
 static float dummy_scale(const lks_config *config, lks_role role, int layer)
 {
     const lks_role_shape *shape = &lks_roles[role];
-    const unsigned added = LKS_LAYER_NORM | LKS_QKV_BIAS | LKS_ATTN_OUT_BIAS | LKS_FFN_BIAS;
+    const unsigned added =
+        LKS_LAYER_NORM | LKS_QKV_BIAS | LKS_ATTN_OUT_BIAS | LKS_FFN_BIAS | LKS_EXPERT_BIAS;
     const bool is_bias = shape->needs & added;
 
     return is_bias ? 0.1f : sqrtf(3.0f / (float)lks_axis_size(config, layer, shape->columns));
@@ -108,7 +120,7 @@ lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *chec
         const lks_role role = recipes[kind].roles[i];
         const lks_role_shape *shape = &lks_roles[role];
 
-        if (!lks_has_role(config, role))
+        if (!lks_has_role(config, role, layer))
             continue;
         const slice rows = slice_of(config, shard, layer, shape->rows);
         const slice columns = slice_of(config, shard, layer, shape->columns);
@@ -121,7 +133,7 @@ lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *chec
                 .first_column = columns.first,
                 .rows = rows.real,
                 .columns = columns.real,
-                .to_row = run ? i * run : w.rows,
+                .to_row = run ? i % 2 * run : w.rows,
                 .run = run,
                 .scale = dummy_scale(config, role, layer),
                 .scheme = scheme,

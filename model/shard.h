@@ -18,6 +18,8 @@ typedef struct {
 
     int first_ffn, ffn;             /* whole LKS_FFN_TILEs, padding included; ffn may be 0 */
     int ffn_bounds[LKS_LEAVES + 1]; /* n_leaves + 1 columns of LKS_W_DOWN, from 0 */
+
+    int first_expert, experts; /* whole ones; there may be none */
 } lks_layer_shard;
 
 typedef struct {
@@ -57,6 +59,14 @@ typedef enum {
     LKS_W_UP_BIAS,
     LKS_W_DOWN, /* [hidden][ffn] */
     LKS_W_DOWN_BIAS,
+    LKS_W_SINKS,  /* [heads], whole on every rank, as are the next three */
+    LKS_W_ROUTER, /* [experts][hidden] */
+    LKS_W_ROUTER_BIAS,
+    LKS_W_SHARED_WEIGHT, /* [1][hidden]; the shared expert itself is LKS_W_UP and LKS_W_DOWN */
+    LKS_W_EXPERT_UP,     /* These four have a matrix for each of the rank's experts. */
+    LKS_W_EXPERT_UP_BIAS,
+    LKS_W_EXPERT_DOWN,
+    LKS_W_EXPERT_DOWN_BIAS,
 
     LKS_WEIGHT_KINDS,
     LKS_FIRST_LAYER_WEIGHT = LKS_W_ATTN_NORM,
@@ -92,7 +102,7 @@ typedef struct {
     int group, phase;
 
     int n_pieces; /* what they leave uncovered is zero */
-    lks_piece pieces[3];
+    lks_piece pieces[6];
 } lks_weight;
 
 /* `layer` is ignored below LKS_FIRST_LAYER_WEIGHT. An absent weight is all zeros. */

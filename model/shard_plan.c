@@ -1,4 +1,4 @@
-/* Which heads, FFN tiles and tokens a rank holds. */
+/* Which heads, FFN tiles, experts and tokens a rank holds. */
 #include <assert.h>
 
 #include "model/shard.h"
@@ -43,6 +43,9 @@ static lks_layer_shard split_layer(const lks_shard *shard, const lks_layer_type 
         split_attention(shard, &type->mixer, &s);
     s.first_ffn = split_units(shard, tiles, LKS_FFN_TILE, s.ffn_bounds) * LKS_FFN_TILE;
     s.ffn = s.ffn_bounds[shard->n_leaves];
+    s.first_expert = lks_leaf_start(shard->first_leaf, type->ffn.experts.count);
+    s.experts = lks_leaf_start(shard->first_leaf + shard->n_leaves, type->ffn.experts.count) -
+                s.first_expert;
     return s;
 }
 
