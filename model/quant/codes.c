@@ -4,12 +4,10 @@
 #include <math.h>
 #include <pthread.h>
 
-#include "base/half.h"
+#include "base/e4m3.h"
 #include "base/mem.h"
 
-enum { E4M3_SIGN = 0x80, E4M3_NAN = 0x7f };
-
-static const float e4m3_max = 448;
+enum { E4M3_NAN = 0x7f };
 
 /* E4M3's code for each of E2M1's: 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and then their negatives. */
 static const uint8_t widened[16] = {0x00, 0x30, 0x38, 0x3c, 0x40, 0x44, 0x48, 0x4c,
@@ -32,12 +30,11 @@ void lks_codes_free(lks_codes codes)
     free(codes.zeros);
 }
 
-/* Its bits, moved into a float16, have 2^-8 of its value. */
 static float e4m3_value(int code)
 {
-    const uint16_t half = (uint16_t)((code & E4M3_SIGN) << 8 | (code & E4M3_NAN) << 7);
-
-    return (code & E4M3_NAN) == E4M3_NAN ? NAN : lks_f16_to_float(half) * 0x1p8f;
+    return (code & E4M3_NAN) == E4M3_NAN
+               ? NAN
+               : lks_f16_to_float(lks_e4m3_as_f16((uint8_t)code)) * 0x1p8f;
 }
 
 static void make_values(void)
@@ -98,24 +95,15 @@ static int32_t magnitude(float x)
 
 float lks_e4m3_scale(const float *row, int columns)
 {
-    int32_t most = magnitude(e4m3_max * FLT_MIN);
+    int32_t most = magnitude(LKS_E4M3_MAX * FLT_MIN);
 
     for (int c = 0; c < columns; c++)
         most = LKS_MAX(most, magnitude(row[c]));
-    return lks_bf16_to_float(lks_float_to_bf16(lks_bits_float((uint32_t)most) / e4m3_max));
+    return lks_bf16_to_float(lks_float_to_bf16(lks_bits_float((uint32_t)most) / LKS_E4M3_MAX));
 }
 
 void lks_e4m3_quantise(const float *restrict x, float scale, int n, uint8_t *restrict codes)
 {
-    for (int i = 0; i < n; i++) {
-        const float scaled = x[i] / scale;
-        const int32_t size = LKS_MIN(magnitude(scaled), magnitude(e4m3_max));
-        /* Beside 2^14, a float's last bit is worth 2^-9, the step of E4M3's subnormals. */
-        const int32_t subnormal = magnitude(lks_bits_float((uint32_t)size) + 0x1p14f) & 15;
-        const int32_t normal = (size - (120 << 23) + 0x7ffff + (size >> 20 & 1)) >> 20;
-        const int32_t is_small = -(size < magnitude(0x1p-6f));
-
-        codes[i] = (uint8_t)((subnormal & is_small) | (normal & ~is_small) |
-                             (int32_t)(lks_float_bits(scaled) >> 24 & E4M3_SIGN));
-    }
+    for (int i = 0; i < n; i++)
+        codes[i] = lks_float_to_e4m3(x[i] / scale);
 }
