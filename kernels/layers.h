@@ -64,6 +64,7 @@ typedef struct {
     int out_stride;    /* in elements, a multiple of 8 */
     void *scratch;     /* [rows][n] of dtype, for an activation: CUDA may put round(s) here */
     float limit;       /* of LKS_EPILOGUE_GEGELU; may be infinite */
+    void *fp8_scratch; /* lks_fp8_input_bytes, if w has fp8_input */
 } lks_gemm_args;
 
 /* A row-parallel GEMM over a rank's leaves (base/tree.h). Leaf first_leaf + i sums the columns
@@ -78,6 +79,7 @@ typedef struct {
     const void *x;              /* [rows][k] */
     lks_matrix w;               /* n is a multiple of 16, and k may be 0 */
     void *out;                  /* [n_leaves][rows][n] */
+    void *fp8_scratch;          /* as above */
 } lks_row_parallel_gemm_args;
 
 /* Subtrees that tile one aligned subtree. at[i] holds the one that starts at leaf i, or NULL.

@@ -48,6 +48,7 @@ typedef struct {
     int group;          /* a power of two, from 16 up */
     int phase;          /* a multiple of 16 below `group`, for a shard that starts inside one */
     bool narrow_scales; /* the activations' type holds every scale exactly, which is quicker */
+    bool fp8_input;     /* its products round their inputs to FP8, as fp8_input.h says */
 } lks_matrix;
 
 typedef struct {
@@ -87,7 +88,7 @@ LKS_ANY_DEVICE lks_format_traits lks_traits_of(lks_matrix_format format)
 
 static inline lks_matrix lks_dense_matrix(lks_dtype dtype, int n, int k, const void *data)
 {
-    lks_matrix matrix = {LKS_MATRIX_F32, n, k, data, NULL, LKS_WHOLE_ROW, 0, false};
+    lks_matrix matrix = {LKS_MATRIX_F32, n, k, data, NULL, LKS_WHOLE_ROW, 0, false, false};
 
     switch (dtype) {
     case LKS_F32:
@@ -138,13 +139,14 @@ static inline uint64_t lks_matrix_bytes(const lks_matrix *m)
 /* Places within a strip. */
 
 /* Counted in codes; of two 4-bit codes, the first is the low half of its byte. Those are in the
- * order 0, 2, 4, 6, 1, 3, 5, 7 of the operand, so that one mask takes out the two of a register. */
+ * order 0, 2, 4, 6, 1, 3, 5, 7 of the operand, so that one mask takes out the two of a register.
+ * Of 8-bit codes, those of row r come first: each word is then a register for the FP8 wgmma. */
 LKS_ANY_DEVICE int lks_code_index(int bits, int row, int column)
 {
-    const int lane = row % 8 * 4 + column % 8 / 2, reg = row / 8 + column / 8 % 2 * 2;
+    const int lane = row % 8 * 4 + column % 8 / 2, lower = row / 8, right = column / 8 % 2;
 
     return (column / 16 * 32 + lane) * 8 +
-           (bits == 4 ? reg + column % 2 * 4 : 2 * reg + column % 2);
+           (bits == 4 ? lower + 2 * right + column % 2 * 4 : 4 * lower + 2 * right + column % 2);
 }
 
 LKS_ANY_DEVICE int lks_scale_index(int row)

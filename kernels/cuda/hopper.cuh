@@ -51,6 +51,24 @@ __device__ __forceinline__ void barrier_wait(uint32_t barrier, uint32_t parity)
                  : "memory");
 }
 
+/* The same for a wait that only this kernel can end, so after pdl_wait(). It traps if it lasts. */
+__device__ __forceinline__ void barrier_wait_briefly(uint32_t barrier, uint32_t parity)
+{
+    asm volatile("{ .reg .pred p; .reg .b32 tries;\n"
+                 "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+                 "@p bra over;\n"
+                 "mov.b32 tries, 0;\n"
+                 "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+                 "@p bra over;\n"
+                 "add.u32 tries, tries, 1;\n"
+                 "setp.lt.u32 p, tries, 0x1000000;\n"
+                 "@p bra again;\n"
+                 "trap;\n"
+                 "over: }" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
+}
+
 __device__ __forceinline__ void barrier_arrive(uint32_t barrier)
 {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
@@ -119,6 +137,16 @@ __device__ __forceinline__ void load_tile(uint32_t to, const CUtensorMap &map, i
                  : "memory");
 }
 
+/* Both addresses and `bytes` are multiples of 16. */
+__device__ __forceinline__ void load_bytes(uint32_t to, const void *from, int bytes,
+                                           uint32_t barrier)
+{
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1], %2, [%3];" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(barrier)
+                 : "memory");
+}
+
 /* To the same offsets in each block of the cluster. */
 template <int BLOCKS>
 __device__ __forceinline__ void broadcast_tile(uint32_t to, const CUtensorMap &map, int row,
@@ -137,14 +165,16 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap &map)
 
 /* A block of three warpgroups starts with 168 registers a thread. The one that only loads gives
  * most of them to the two that compute. */
+template <int LEFT = 40>
 __device__ __forceinline__ void give_registers()
 {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LEFT));
 }
 
+template <int TOTAL = 232>
 __device__ __forceinline__ void take_registers()
 {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(TOTAL));
 }
 
 /* Describes a swizzled tile to wgmma. A transposed operand of more than 64 columns continues in

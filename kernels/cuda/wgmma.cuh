@@ -31,18 +31,18 @@
 #define LKS_SUMS112 LKS_SUMS96, LKS_AT16(96)
 #define LKS_SUMS128 LKS_SUMS112, LKS_AT16(112)
 
-#define LKS_WGMMA_AS(type, n, sums, flag, operands, ...)                                           \
+#define LKS_WGMMA_AS(k_and_types, n, sums, flag, operands, ...)                                    \
     asm volatile("{ .reg .pred add;\n"                                                             \
                  "setp.ne.b32 add, " flag ", 0;\n"                                                 \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                   \
+                 "wgmma.mma_async.sync.aligned.m64n" #n k_and_types                                \
                  " {" LKS_D##sums "}, " operands "; }"                                             \
                  : LKS_SUMS##sums : "r"(int(accumulate)), __VA_ARGS__)
 
 #define LKS_WGMMA(...)                                                                             \
     if constexpr (is_bf16<T>)                                                                      \
-        LKS_WGMMA_AS("bf16", __VA_ARGS__);                                                         \
+        LKS_WGMMA_AS("k16.f32.bf16.bf16", __VA_ARGS__);                                            \
     else                                                                                           \
-        LKS_WGMMA_AS("f16", __VA_ARGS__)
+        LKS_WGMMA_AS("k16.f32.f16.f16", __VA_ARGS__)
 
 /* a and b in shared memory, each with k along its rows. */
 #define LKS_FROM_SHARED(n, sums, a_at, b_at)                                                       \
@@ -63,6 +63,15 @@
                   "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(TRANSPOSED)));                  \
     }
 
+/* For E4M3, where a is 64x32 and b 32xN. A register has four neighbouring k of one row. */
+#define LKS_FP8(n, sums, a_and_b_at)                                                               \
+    __device__ __forceinline__ void wgmma_fp8(float (&d)[sums], const uint32_t *a, uint64_t b,     \
+                                              bool accumulate)                                     \
+    {                                                                                              \
+        LKS_WGMMA_AS("k32.f32.e4m3.e4m3", n, sums, "%" #sums, a_and_b_at ", add, 1, 1",            \
+                     "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                          \
+    }
+
 namespace lks
 {
 LKS_FROM_SHARED(8, 4, "%5", "%6")
@@ -75,7 +84,16 @@ LKS_FROM_SHARED(160, 80, "%81", "%82")
 LKS_FROM_SHARED(192, 96, "%97", "%98")
 LKS_FROM_SHARED(224, 112, "%113", "%114")
 LKS_FROM_SHARED(256, 128, "%129", "%130")
+LKS_FROM_REGISTERS(8, 4, "{%5,%6,%7,%8}, %9", "%10")
+LKS_FROM_REGISTERS(16, 8, "{%9,%10,%11,%12}, %13", "%14")
+LKS_FROM_REGISTERS(32, 16, "{%17,%18,%19,%20}, %21", "%22")
 LKS_FROM_REGISTERS(64, 32, "{%33,%34,%35,%36}, %37", "%38")
 LKS_FROM_REGISTERS(128, 64, "{%65,%66,%67,%68}, %69", "%70")
+LKS_FROM_REGISTERS(256, 128, "{%129,%130,%131,%132}, %133", "%134")
+LKS_FP8(8, 4, "{%5,%6,%7,%8}, %9")
+LKS_FP8(16, 8, "{%9,%10,%11,%12}, %13")
+LKS_FP8(32, 16, "{%17,%18,%19,%20}, %21")
+LKS_FP8(64, 32, "{%33,%34,%35,%36}, %37")
+LKS_FP8(128, 64, "{%65,%66,%67,%68}, %69")
 } // namespace lks
 // clang-format on

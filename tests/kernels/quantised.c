@@ -146,10 +146,11 @@ static void check_quantised(const quantised_case *c, const format_case *f, lks_d
     matrix (*const run)(const quantised_case *, matrix, lks_matrix, bool) =
         c->unit ? run_row_parallel : run_column_parallel;
     const matrix x = random_matrix(dtype, c->rows, c->k, 1), decoded = poisoned(dtype, c->n, c->k);
-    const lks_matrix w = make_weights(
-        rig.subject,
-        (lks_matrix){f->format, c->n, c->k, NULL, NULL, c->group, c->phase, f->narrow_scales},
-        decoded);
+    const lks_matrix w =
+        make_weights(rig.subject,
+                     (lks_matrix){f->format, c->n, c->k, .group = c->group, .phase = c->phase,
+                                  .narrow_scales = f->narrow_scales},
+                     decoded);
     const matrix want =
         run(c, x, lks_dense_matrix(dtype, c->n, c->k, upload(rig.subject, decoded)), false);
 

@@ -56,15 +56,13 @@ class Decoder
     /* Register 2 * right + lower of the A operand: two neighbouring weights, as a pair of T. */
     __device__ __forceinline__ uint32_t pair(Codes codes, int right, int lower) const
     {
-        uint32_t bits;
+        const float scale = scales[lower];
+        Pair value;
 
         if constexpr (BITS == 4)
-            bits = codes >> 8 * right;
+            value = values(codes >> 8 * right, lower, lower);
         else
-            bits = right ? codes.y : codes.x;
-
-        const Pair value = values(bits, lower);
-        const float scale = scales[lower];
+            value = values(lower ? codes.y : codes.x, right, lower);
 
         if constexpr (NARROW)
             return bit_cast<uint32_t>(__hmul2_rn(value, bit_cast<Pair>(pack<T>(scale, scale))));
@@ -81,20 +79,21 @@ class Decoder
     /* 128 or 1,024, where the mantissa counts in ones: to OR an integer into it is to add it. */
     static constexpr uint32_t MAGIC = IN_BF16 ? 0x43004300 : 0x64006400;
 
-    __device__ __forceinline__ Pair values(uint32_t bits, int lower) const
+    /* Of the first or the second pair of codes in `bits`. */
+    __device__ __forceinline__ Pair values(uint32_t bits, int second, int lower) const
     {
         if constexpr (INTEGER) {
-            bits = BITS == 4 ? masked_or(bits >> 4 * lower, 0x000f000f, MAGIC)
-                             : __byte_perm(bits, MAGIC, lower ? 0x5352 : 0x5150);
+            bits = BITS == 4 ? masked_or(bits >> 4 * second, 0x000f000f, MAGIC)
+                             : __byte_perm(bits, MAGIC, second ? 0x5352 : 0x5150);
             return __hsub2_rn(bit_cast<Pair>(bits), bit_cast<Pair>(zeros[lower]));
         } else if constexpr (FORMAT == LKS_MATRIX_E2M1) {
-            bits = masked_or(bits << (12 - 4 * lower), 0x80008000,
-                             bits << (9 - 4 * lower) & 0x0e000e00);
+            bits = masked_or(bits << (12 - 4 * second), 0x80008000,
+                             bits << (9 - 4 * second) & 0x0e000e00);
             return rebias<1>(bits);
         } else {
             static_assert(FORMAT == LKS_MATRIX_E4M3);
             /* Extends each byte's sign to 16 bits, which __byte_perm cannot. */
-            asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bits) : "r"(lower ? 0xb3a2 : 0x9180));
+            asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bits) : "r"(second ? 0xb3a2 : 0x9180));
             return rebias<7>(bits << 7 & 0xbf80bf80);
         }
     }

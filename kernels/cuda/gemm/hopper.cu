@@ -9,9 +9,8 @@
  * With few tokens the time goes to reading weights, and what matters is that the reading never
  * stops. So a block fills its ring with weights while the kernels that compute its input still run,
  * and lets the next kernel launch a little before its own last load. */
-#include <cudaTypedefs.h>
-
 #include "kernels/cuda/gemm/tiling.cuh"
+#include "kernels/cuda/tensor_map.cuh"
 #include "kernels/cuda/wgmma.cuh"
 
 namespace lks
@@ -314,36 +313,6 @@ __global__ void __cluster_dims__(PAIR) __launch_bounds__(R::THREADS, 1)
     }
 }
 
-/* Boxes of `box_rows` x 64 from a [rows][k] matrix, swizzled. With `look_ahead`, each load also
- * brings the next box along k to L2. */
-void map_matrix(Device &d, CUtensorMap *map, const void *matrix, int rows, int k, int box_rows,
-                bool look_ahead = false)
-{
-    /* Asking the runtime for the function spares a link to the driver, which CPU hosts lack. */
-    static const auto encode = [&] {
-        void *function = nullptr;
-
-#if CUDART_VERSION >= 12050
-        d.ok(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                              cudaEnableDefault),
-             "finding cuTensorMapEncodeTiled");
-#else
-        d.ok(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault),
-             "finding cuTensorMapEncodeTiled");
-#endif
-        return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-    }();
-    const cuuint64_t size[] = {cuuint64_t(k), cuuint64_t(rows)}, pitch[] = {2 * cuuint64_t(k)};
-    const cuuint32_t box[] = {TILE_K, cuuint32_t(box_rows)}, step[] = {1, 1};
-    const auto fetch =
-        look_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
-
-    if (!encode || encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void *>(matrix), size,
-                          pitch, box, step, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                          CU_TENSOR_MAP_SWIZZLE_128B, fetch, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
-        d.fail(LKS_EDEVICE, "cannot describe a %d x %d matrix to TMA", rows, k);
-}
-
 template <class R>
 void launch(Device &d, const Gemm &p, const Tile &tile)
 {
@@ -356,10 +325,10 @@ void launch(Device &d, const Gemm &p, const Tile &tile)
     a.token_tiles = tasks.token_tiles;
     a.column_tiles = tasks.column_tiles;
     a.tasks = tasks.count;
-    map_matrix(d, &a.w, p.w, p.n, p.k, R::GROUPS * TILE_ROWS, R::WIDE);
+    a.w = map_tiles(d, p.w, p.n, p.k, R::GROUPS * TILE_ROWS, R::WIDE);
     if (a.first_share)
-        map_matrix(d, &a.x[0], p.x, p.rows, p.k, a.first_share);
-    map_matrix(d, &a.x[1], p.x, p.rows, p.k, a.tokens - a.first_share);
+        a.x[0] = map_tiles(d, p.x, p.rows, p.k, a.first_share);
+    a.x[1] = map_tiles(d, p.x, p.rows, p.k, a.tokens - a.first_share);
 
     /* The fewest pairs that need no more rounds: equal shares end together. */
     const int pairs = LKS_CEIL_DIV(tasks.count, tasks.rounds);
