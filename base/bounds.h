@@ -8,7 +8,9 @@ enum {
     LKS_MAX_PAGE_SIZE = 256,   /* tokens; a page size is a power of two */
     LKS_MAX_DRAFTS = 8,        /* speculative tokens in one round */
     LKS_MAX_VOCAB = 1 << 20,
-    LKS_MAX_HIDDEN = 16384, /* and a multiple of 16 */
+    LKS_MAX_HIDDEN = 16384,      /* and a multiple of 16 */
+    LKS_MAX_EXPERTS = 512,       /* in one layer */
+    LKS_MAX_ACTIVE_EXPERTS = 16, /* that one token takes there */
 
     LKS_MAX_CONTEXT = 1 << 24,     /* tokens of one sequence */
     LKS_MAX_SEQUENCES = 1 << 16,   /* that have a slot */

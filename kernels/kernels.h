@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "kernels/attention.h"
 #include "kernels/batch.h"
+#include "kernels/experts.h"
 #include "kernels/layers.h"
 #include "kernels/operators.h"
 #include "kernels/peers.h"
@@ -105,6 +106,7 @@ struct lks_kernels {
 
     /* The bytes that these kernels need to work in. */
     size_t (*attention_workspace)(lks_device *dev, const lks_attention_limits *limits);
+    size_t (*experts_workspace)(lks_device *dev, const lks_experts_args *args);
     size_t (*sample_workspace)(lks_device *dev, int max_rows, int vocab);
 
     /* The one kernel with a result, and then all the others. */

@@ -80,6 +80,7 @@ typedef struct {
     lks_matrix w;               /* n is a multiple of 16, and k may be 0 */
     void *out;                  /* [n_leaves][rows][n] */
     void *fp8_scratch;          /* as above */
+    bool leaves_apart;          /* join none */
 } lks_row_parallel_gemm_args;
 
 /* Subtrees that tile one aligned subtree. at[i] holds the one that starts at leaf i, or NULL.

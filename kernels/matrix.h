@@ -49,6 +49,10 @@ typedef struct {
     int phase;          /* a multiple of 16 below `group`, for a shard that starts inside one */
     bool narrow_scales; /* the activations' type holds every scale exactly, which is quicker */
     bool fp8_input;     /* its products round their inputs to FP8, as fp8_input.h says */
+
+    /* A stack holds this many experts' matrices, one after another and each of whole strips. `n`
+     * counts the rows of them all. 0 for any other matrix. */
+    int experts;
 } lks_matrix;
 
 typedef struct {
@@ -88,7 +92,7 @@ LKS_ANY_DEVICE lks_format_traits lks_traits_of(lks_matrix_format format)
 
 static inline lks_matrix lks_dense_matrix(lks_dtype dtype, int n, int k, const void *data)
 {
-    lks_matrix matrix = {LKS_MATRIX_F32, n, k, data, NULL, LKS_WHOLE_ROW, 0, false, false};
+    lks_matrix matrix = {LKS_MATRIX_F32, n, k, data, NULL, LKS_WHOLE_ROW, 0, false, false, 0};
 
     switch (dtype) {
     case LKS_F32:
@@ -134,6 +138,21 @@ static inline uint64_t lks_matrix_bytes(const lks_matrix *m)
         return (uint64_t)m->n * m->k * traits.bits / 8;
     return LKS_CEIL_DIV(m->n, LKS_STRIP_ROWS) *
            (lks_strip_code_bytes(m) + lks_strip_scale_bytes(m));
+}
+
+/* One matrix of a stack. */
+static inline lks_matrix lks_matrix_expert(const lks_matrix *stack, int expert)
+{
+    lks_matrix m = *stack;
+
+    m.n /= stack->experts;
+    m.experts = 0;
+
+    const size_t strips = (size_t)expert * m.n / LKS_STRIP_ROWS;
+    m.data = (const char *)m.data + strips * lks_strip_code_bytes(&m);
+    if (m.scales)
+        m.scales = (const char *)m.scales + strips * lks_strip_scale_bytes(&m);
+    return m;
 }
 
 /* Places within a strip. */

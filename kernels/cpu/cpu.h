@@ -54,6 +54,7 @@ void lks_cpu_free(lks_device *dev, void *memory);
 void *lks_scratch_reserve(lks_scratch *scratch, size_t bytes);
 
 size_t lks_cpu_attention_workspace(lks_device *dev, const lks_attention_limits *limits);
+size_t lks_cpu_experts_workspace(lks_device *dev, const lks_experts_args *args);
 
 /* The kernels. simd/simd.h declares those that are compiled twice. */
 #define LKS_KERNEL(name, arguments) void lks_cpu_##name(lks_device *dev, const arguments *args);

@@ -201,6 +201,7 @@ const lks_kernels *lks_cpu_kernels(void)
         .tune_gemm = tune_gemm,
         .tune_row_parallel_gemm = tune_row_parallel_gemm,
         .attention_workspace = lks_cpu_attention_workspace,
+        .experts_workspace = lks_cpu_experts_workspace,
         .sample_workspace = sample_workspace,
         .row_parallel_gemm = row_parallel_gemm,
 #define LKS_KERNEL(name, arguments) .name = lks_cpu_##name,

@@ -111,6 +111,7 @@ void read(lks_device *dev, const void *memory, size_t bytes);
 bool tune_gemm(lks_device *dev, const lks_gemm_args *args);
 bool tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args);
 size_t attention_workspace(lks_device *dev, const lks_attention_limits *limits);
+size_t experts_workspace(lks_device *dev, const lks_experts_args *args);
 size_t sample_workspace(lks_device *dev, int max_rows, int vocab);
 unsigned row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args);
 #define LKS_KERNEL(name, arguments) void name(lks_device *dev, const arguments *args);

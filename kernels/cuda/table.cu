@@ -259,6 +259,7 @@ extern "C" __attribute__((visibility("default"))) const lks_kernels lks_cuda_tab
     .tune_gemm = lks::tune_gemm,
     .tune_row_parallel_gemm = lks::tune_row_parallel_gemm,
     .attention_workspace = lks::attention_workspace,
+    .experts_workspace = lks::experts_workspace,
     .sample_workspace = lks::sample_workspace,
     .row_parallel_gemm = lks::row_parallel_gemm,
 #define LKS_KERNEL(name, arguments) .name = lks::name,

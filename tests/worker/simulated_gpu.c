@@ -481,6 +481,7 @@ const lks_kernels *simulated_gpu(void)
         .tune_gemm = tune_gemm,
         .tune_row_parallel_gemm = tune_row_parallel_gemm,
         .attention_workspace = cpu->attention_workspace,
+        .experts_workspace = cpu->experts_workspace,
         .sample_workspace = cpu->sample_workspace,
         .row_parallel_gemm = row_parallel_gemm,
 #define LKS_KERNEL(name, arguments) .name = (name),

@@ -239,12 +239,18 @@ LKS_INLINE vec join_leaves(panel_sums *sums, int count, int row, int column, lks
     return nodes[0];
 }
 
+static int most_leaves(const lks_row_parallel_gemm_args *a)
+{
+    return a->leaves_apart ? 1 : LKS_LEAVES;
+}
+
 static void leaves_block(const problem *p, block b, panel_sums *sums)
 {
     const lks_row_parallel_gemm_args *a = p->args;
 
     for (int first = 0, count; first < a->n_leaves; first += count) {
-        count = lks_subtree_leaves(a->first_leaf + first, a->first_leaf + a->n_leaves, LKS_LEAVES);
+        count =
+            lks_subtree_leaves(a->first_leaf + first, a->first_leaf + a->n_leaves, most_leaves(a));
         for (int i = 0; i < count; i++)
             sum_block(p, b, a->bounds[first + i], a->bounds[first + i + 1], sums[i]);
         for (int r = 0; r < b.rows; r++) {
@@ -259,5 +265,5 @@ static void leaves_block(const problem *p, block b, panel_sums *sums)
 unsigned LKS_SIMD(row_parallel_gemm)(lks_cpu *cpu, const lks_row_parallel_gemm_args *a)
 {
     multiply(cpu, (problem){a, leaves_block, a->rows, .w = a->w}, a->x, a->dtype);
-    return lks_subtree_mask(a->first_leaf, a->first_leaf + a->n_leaves, LKS_LEAVES);
+    return lks_subtree_mask(a->first_leaf, a->first_leaf + a->n_leaves, most_leaves(a));
 }
