@@ -15,12 +15,12 @@
 #pragma once
 
 #include "base/bounds.h"
+#include "base/e4m3.h"
 #include "base/tree.h"
 #include "kernels/matrix.h"
 
 enum { LKS_FP8_GROUP = 128 };
 
-#define LKS_E4M3_MAX 448.0f
 #define LKS_FP8_FLOOR 0x1p-64f
 
 /* Whether a matrix may have `fp8_input`. */

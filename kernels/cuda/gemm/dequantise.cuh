@@ -34,6 +34,8 @@ class Decoder
 {
   public:
     static constexpr int BITS = FORMAT == LKS_MATRIX_UINT4 || FORMAT == LKS_MATRIX_E2M1 ? 4 : 8;
+    static constexpr bool INTEGER = FORMAT == LKS_MATRIX_UINT4 || FORMAT == LKS_MATRIX_UINT8;
+    static constexpr int GROUP_BYTES = LKS_STRIP_ROWS * (sizeof(float) + INTEGER);
 
     /* A lane's eight codes of a 16 x 16 block. */
     using Codes = std::conditional_t<BITS == 4, uint32_t, uint2>;
@@ -71,7 +73,6 @@ class Decoder
     }
 
   private:
-    static constexpr bool INTEGER = FORMAT == LKS_MATRIX_UINT4 || FORMAT == LKS_MATRIX_UINT8;
     static constexpr bool IN_BF16 = NARROW && is_bf16<T>;
     static_assert(!IN_BF16 || FORMAT == LKS_MATRIX_UINT4);
     using Pair = std::conditional_t<IN_BF16, __nv_bfloat162, __half2>;

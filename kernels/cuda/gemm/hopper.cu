@@ -19,7 +19,6 @@ namespace
 {
 
 constexpr int SHARED_BYTES = 224 << 10; /* leaves room for a norm to wait beside the block */
-constexpr int BAND = 8;                 /* token tiles; see find_task */
 constexpr int LEAD_K = 1024;            /* what is left to load when the next kernel may launch */
 
 /* Loading past a tensor's edge is slow, so the boxes of x cover exactly the tokens of a tile. The
@@ -74,26 +73,16 @@ struct Ring {
     }
 };
 
-struct Task {
-    TileCoord at;
-    int leaves;
-};
-
-/* Tasks that run at the same time form a band of a few token tiles, so that they share both
- * weights and tokens in L2. */
 template <int GROUPS>
 __device__ Task find_task(const Args &a, int index)
 {
-    const int subtree = index / (a.token_tiles * a.column_tiles);
-    const int tile = index % (a.token_tiles * a.column_tiles);
-    const int band = tile / (BAND * a.column_tiles) * BAND;
-    const int width = min(BAND, a.token_tiles - band), in_band = tile - band * a.column_tiles;
-    const int column = (in_band / width * PAIR + blockIdx.x % PAIR) * GROUPS * TILE_ROWS;
+    const TaskPlace at = place_task(index, a.token_tiles, a.column_tiles);
+    const int column = (at.column_tile * PAIR + blockIdx.x % PAIR) * GROUPS * TILE_ROWS;
     /* The last tile overlaps the one before it, and writes the same bits there. */
-    const int token = min((band + in_band % width) * a.tokens, a.p.rows - a.tokens);
+    const int token = min(at.token_tile * a.tokens, a.p.rows - a.tokens);
+    const int leaf = a.p.subtree[at.subtree];
 
-    return {{a.p.subtree[subtree], column, token, a.tokens},
-            a.p.subtree[subtree + 1] - a.p.subtree[subtree]};
+    return {{leaf, column, token, a.tokens}, a.p.subtree[at.subtree + 1] - leaf};
 }
 
 template <int TILES>

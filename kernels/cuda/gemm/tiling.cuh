@@ -36,6 +36,27 @@ struct Tasks {
     }
 };
 
+struct Task {
+    TileCoord at;
+    int leaves;
+};
+
+struct TaskPlace {
+    int subtree, token_tile, column_tile;
+};
+
+/* Tasks that run at the same time form a band of a few token tiles, so that they share both
+ * weights and tokens in L2. */
+__device__ __forceinline__ TaskPlace place_task(int index, int token_tiles, int column_tiles)
+{
+    constexpr int BAND = 8;
+    const int tile = index % (token_tiles * column_tiles);
+    const int band = tile / (BAND * column_tiles) * BAND;
+    const int width = min(BAND, token_tiles - band), in_band = tile - band * column_tiles;
+
+    return {index / (token_tiles * column_tiles), band + in_band % width, in_band / width};
+}
+
 /* Where the last round of tasks would leave much of the GPU idle, the columns past the full rounds
  * go to a second launch with smaller tiles. */
 struct Schedule {
