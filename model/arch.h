@@ -71,6 +71,7 @@ typedef enum {
 typedef struct {
     lks_axis rows, columns;
     unsigned needs, unless; /* features */
+    bool is_norm;           /* LKS_NORM_PLUS_ONE applies to it */
     bool per_expert;        /* each expert has one, and the ranks split the experts */
 } lks_role_shape;
 
@@ -144,6 +145,7 @@ typedef struct {
 /* Lists end at an entry of zeros. */
 typedef struct lks_arch {
     const char *name, *model_type; /* as config.json has them */
+    const char *wrapper;           /* or NULL; the model_type that has this one as text_config */
     unsigned features;             /* tie_word_embeddings overrides LKS_TIED_HEAD */
     const lks_key_names *keys;     /* [LKS_KEYS]; the family lacks a setting that has no name */
     const lks_switch *switches;    /* or NULL */
@@ -157,7 +159,8 @@ typedef struct lks_arch {
     bool normalise;             /* see LKS_KEY_NORMALISE */
     const int (*unused_ids)[2]; /* or NULL; ranges [first, last] for dummy_token_indices */
 
-    /* A tensor's name is [prefix][layer_prefix N .]name. Only the head never has the prefix. */
+    /* A tensor's name is [prefix][layer_prefix N .]name. The head lacks the prefix, and
+     * model/wrapper.h has others. */
     const char *prefix, *layer_prefix;
     const lks_weight_rule *rules; /* or NULL; [LKS_ROLES], where they differ from Llama's */
     const char *ignored[2];       /* buffers that some checkpoints keep in each layer */

@@ -12,6 +12,7 @@
 #include "model/safetensors.h"
 #include "model/shard.h"
 #include "model/stored.h"
+#include "model/wrapper.h"
 
 struct lks_checkpoint {
     lks_tensor_set set;
@@ -23,7 +24,7 @@ typedef struct {
     lks_checkpoint *checkpoint;
     const lks_config *config;
     const char *dir;
-    const char *prefix; /* the architecture's, or "" for a checkpoint saved without it */
+    const char *prefix; /* the architecture's, a wrapper's, or "" for a save without it */
     bool *used;         /* for each tensor of the set */
 } binder;
 
@@ -32,13 +33,24 @@ static bool starts_with(const char *text, const char *start)
     return strncmp(text, start, strlen(start)) == 0;
 }
 
-static const char *find_prefix(const lks_tensor_set *set, const lks_arch *arch)
+static bool has_layers_under(const lks_tensor_set *set, const lks_arch *arch, const char *prefix)
 {
     for (size_t i = 0; i < set->tensors.count; i++) {
-        if (starts_with(set->tensors.items[i].name, arch->layer_prefix))
-            return "";
+        const char *name = set->tensors.items[i].name;
+
+        if (starts_with(name, prefix) && starts_with(name + strlen(prefix), arch->layer_prefix))
+            return true;
     }
-    return arch->prefix;
+    return false;
+}
+
+static const char *find_prefix(const lks_tensor_set *set, const lks_arch *arch)
+{
+    for (const char *const *prefix = lks_wrapped_prefixes; *prefix; prefix++) {
+        if (has_layers_under(set, arch, *prefix))
+            return *prefix;
+    }
+    return has_layers_under(set, arch, "") ? "" : arch->prefix;
 }
 
 static bool can_be_quantised(lks_role role)
@@ -60,15 +72,28 @@ static const lks_tensor *look_up(const binder *b, lks_role role, int layer,
     return lks_tensor_find(&b->checkpoint->set, name);
 }
 
+/* A head may be named in another style than the layers. To miss it would leave it tied. */
+static const lks_tensor *look_up_head(binder b, char module[LKS_MAX_TENSOR_NAME])
+{
+    const lks_tensor *head = look_up(&b, LKS_ROLE_HEAD, 0, module);
+    char other[LKS_MAX_TENSOR_NAME];
+
+    for (size_t i = 0; !head && lks_wrapped_prefixes[i]; i++) {
+        b.prefix = lks_wrapped_prefixes[i];
+        head = look_up(&b, LKS_ROLE_HEAD, 0, other);
+    }
+    return head;
+}
+
 static lks_status find_tensor(const binder *b, lks_role role, int layer, const lks_tensor **out,
                               lks_error *err)
 {
     char module[LKS_MAX_TENSOR_NAME], head[LKS_MAX_TENSOR_NAME];
 
-    *out = look_up(b, role, layer, module);
+    *out = role == LKS_ROLE_HEAD ? look_up_head(*b, module) : look_up(b, role, layer, module);
     /* Of two tensors that share memory, safetensors' own save_model may keep either name. */
     if (!*out && role == LKS_ROLE_EMBEDDING && (b->config->features & LKS_TIED_HEAD))
-        *out = look_up(b, LKS_ROLE_HEAD, 0, head);
+        *out = look_up_head(*b, head);
     if (*out)
         return LKS_OK;
     return lks_fail(err, LKS_EFORMAT, "%s/%s lacks tensor %s%s, %s", b->dir,

@@ -10,7 +10,7 @@
 #include "model/files.h"
 #include "model/quant/methods.h"
 #include "model/safetensors.h"
-#include "model/settings.h"
+#include "model/wrapper.h"
 
 enum { MAX_HEADS = 1024, MAX_FFN = 1 << 18 };
 
@@ -302,6 +302,8 @@ lks_status lks_config_load_with(const char *dir, const char *overrides, lks_conf
     json_t *root;
     lks_status rc = lks_read_json(path, &root, err);
 
+    if (rc == LKS_OK && lks_unwrap_config(root, err) != LKS_OK)
+        rc = lks_error_wrap(err, "%s", path);
     if (rc == LKS_OK && overrides)
         rc = lks_overrides_apply(root, overrides, err);
     if (rc == LKS_OK && (read_model(root, out, err) != LKS_OK ||

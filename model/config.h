@@ -44,6 +44,7 @@ typedef enum {
     LKS_SINKS = 1 << 17,         /* a logit for each head, which joins the softmax's denominator */
     LKS_EXPERT_BIAS = 1 << 18,   /* the router and the experts' matrices have biases */
     LKS_SHARED_EXPERT = 1 << 19, /* beside the routed ones, and weighted by a sigmoid gate */
+    LKS_NORM_PLUS_ONE = 1 << 20, /* a norm multiplies by 1 + its stored weight */
 } lks_feature;
 
 typedef enum {

@@ -131,11 +131,24 @@ static void apply(json_t *root, json_t *overrides)
     json_object_update(root, overrides);
 }
 
+/* A wrapper's config is its language model's by now, so the fields may be given at either level. */
+static void lift_text_config(json_t *overrides)
+{
+    json_t *text = json_object_get(overrides, "text_config");
+
+    if (!json_is_object(text))
+        return;
+    json_incref(text);
+    json_object_del(overrides, "text_config");
+    json_object_update_new(overrides, text);
+}
+
 lks_status lks_overrides_apply(json_t *root, const char *text, lks_error *err)
 {
     json_t *overrides;
 
     LKS_TRY(lks_parse_json(flag_name, text, strlen(text), &overrides, err));
+    lift_text_config(overrides);
 
     const lks_status rc = check_spelling(root, overrides, err);
 

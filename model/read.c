@@ -123,7 +123,9 @@ lks_status lks_weight_read(const lks_checkpoint *checkpoint, const lks_weight *w
         else
             *digest += copy_piece(&to, lks_checkpoint_stored(checkpoint, piece->tensor), piece);
     }
-    assert(weight->factor == 1 || dtype == LKS_F32);
+    assert((weight->addend == 0 && weight->factor == 1) || dtype == LKS_F32);
+    for (int i = 0; weight->addend != 0 && i < n_rows * weight->columns; i++)
+        ((float *)out)[i] += weight->addend;
     for (int i = 0; weight->factor != 1 && i < n_rows * weight->columns; i++)
         ((float *)out)[i] *= weight->factor;
     return LKS_OK;

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/buf.h"
+#include "model/wrapper.h"
 
 enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100 * 1000 * 1000, MAX_FILES = 4096 };
 
@@ -181,6 +182,8 @@ static lks_status invert_index(json_t *weight_map, json_t *files, lks_error *err
             return lks_fail(err, LKS_EFORMAT,
                             "it puts tensor %s in \"%s\", which is not a file inside the folder",
                             tensor, file ? file : "");
+        if (lks_is_outside_language_model(tensor))
+            continue;
         if (!json_object_get(files, file))
             json_object_set_new(files, file, json_array());
         json_array_append_new(json_object_get(files, file), json_string(tensor));

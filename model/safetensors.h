@@ -59,5 +59,6 @@ lks_status lks_tensor_check_shape(const lks_tensor *t, int rank, const uint64_t 
                                   lks_error *err);
 
 /* Reads the folder's LKS_INDEX_FILE as {file: [tensor names]}, where no file is outside the folder.
- * The caller owns *out, NULL on failure. */
+ * It leaves out what is no part of the language model, so such files are neither downloaded nor
+ * opened. The caller owns *out, NULL on failure. */
 lks_status lks_index_read(const char *dir, json_t **out, lks_error *err);

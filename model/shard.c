@@ -140,6 +140,8 @@ lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *chec
             };
         if (role != LKS_ROLE_EMBEDDING) /* Its rows are looked up, so it is decoded. */
             join_scheme(&w, &scheme, columns.first);
+        if (shape->is_norm && (config->features & LKS_NORM_PLUS_ONE))
+            w.addend = 1;
         w.present = true;
         w.fp32 = shape->columns == LKS_AXIS_NONE || shape->rows == LKS_AXIS_POSITIONS;
         w.rows += rows.size;

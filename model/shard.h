@@ -94,7 +94,7 @@ typedef struct {
     bool fp32;       /* a norm weight, bias or table, which kernels take as FP32 */
     lks_dtype dtype; /* holds it exactly: float32 if `fp32`, else as stored (dummy: the config's) */
     int rows, columns;
-    float factor; /* that its stored values are multiplied by; 1 unless `fp32` */
+    float addend, factor; /* a stored x becomes (addend + x) * factor; 0 and 1 unless `fp32` */
 
     /* What holds all of its pieces exactly. With LKS_CODE_NONE, any quantised ones are decoded.
      * Column c is in group (phase + c) / group. */

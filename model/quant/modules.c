@@ -8,6 +8,7 @@
 #include <pcre2.h>
 
 #include "base/mem.h"
+#include "model/wrapper.h"
 
 enum { MAX_PATTERN_BYTES = 1024, MAX_PATTERN_STEPS = 10000, MAX_PATTERNS = 1 << 16 };
 
@@ -49,8 +50,8 @@ void lks_module_name(const lks_arch *arch, const char *prefix, lks_role role, in
         snprintf(name, LKS_MAX_TENSOR_NAME, "%s%s%d.%.*s", prefix, arch->layer_prefix, layer,
                  length, own);
     else
-        snprintf(name, LKS_MAX_TENSOR_NAME, "%s%.*s", role == LKS_ROLE_HEAD ? "" : prefix, length,
-                 own);
+        snprintf(name, LKS_MAX_TENSOR_NAME, "%s%.*s",
+                 role == LKS_ROLE_HEAD ? lks_head_prefix(prefix) : prefix, length, own);
 }
 
 lks_status lks_scheme_add(lks_config *config, lks_scheme scheme, int *index, lks_error *err)
@@ -120,16 +121,28 @@ static int matches(const matcher *m, const char *name)
     return fnmatch(m->glob, dotted, 0) == 0;
 }
 
-static lks_status assign_matches(lks_config *c, const matcher *m, const char *pattern, int index,
-                                 lks_error *err)
+/* The same for a module, under any of the names that a config may have for it. */
+static int matches_module(const matcher *m, const lks_arch *arch, lks_role role, int layer)
 {
     char name[LKS_MAX_TENSOR_NAME];
 
+    lks_module_name(arch, arch->prefix, role, layer, name);
+
+    int found = matches(m, name);
+    for (size_t i = 0; !found && arch->wrapper && lks_wrapped_prefixes[i]; i++) {
+        lks_module_name(arch, lks_wrapped_prefixes[i], role, layer, name);
+        found = matches(m, name);
+    }
+    return found;
+}
+
+static lks_status assign_matches(lks_config *c, const matcher *m, const char *pattern, int index,
+                                 lks_error *err)
+{
     for (int layer = 0; layer < c->layers; layer++) {
         for (int slot = 0; slot < (layer ? LAYER_MATRICES : LKS_LINEAR_ROLES); slot++) {
-            lks_module_name(c->arch, c->arch->prefix, linear_roles[slot], layer, name);
+            const int found = matches_module(m, c->arch, linear_roles[slot], layer);
 
-            const int found = matches(m, name);
             if (found < 0)
                 return lks_fail(err, LKS_EUNSUPPORTED, "\"%.200s\" takes over %d steps to match",
                                 pattern, MAX_PATTERN_STEPS);
