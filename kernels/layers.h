@@ -45,11 +45,13 @@ typedef enum {
     /* As SWIGLU, but out = round(a * sigmoid(1.702a) * (b + 1)), with a = min(u_gate, limit) and
      * b = clamp(u_up, -limit, limit). An infinite u is not clamped. */
     LKS_EPILOGUE_GEGELU,
+    LKS_EPILOGUE_GELU_MUL, /* As SWIGLU, but out = round(gelu(u_gate) * u_up), the tanh form. */
 } lks_epilogue;
 
 LKS_ANY_DEVICE bool lks_is_gated(lks_epilogue epilogue)
 {
-    return epilogue == LKS_EPILOGUE_SWIGLU || epilogue == LKS_EPILOGUE_GEGELU;
+    return epilogue == LKS_EPILOGUE_SWIGLU || epilogue == LKS_EPILOGUE_GEGELU ||
+           epilogue == LKS_EPILOGUE_GELU_MUL;
 }
 
 /* A column-parallel GEMM: each sum runs over all of k, in an order that k alone fixes. */
@@ -100,6 +102,28 @@ typedef struct {
 
 typedef enum { LKS_NORM_RMS, LKS_NORM_LAYER } lks_norm;
 
+/* The same norm with another weight, for a second reader of the residual stream. */
+typedef struct {
+    const float *weight; /* [hidden] */
+    void *out;           /* [rows][hidden], or NULL for none */
+} lks_extra_norm;
+
+enum { LKS_EXTRA_NORMS = 2 };
+
+/* What a model with norms on both sides of a branch adds to add_norm. All zeros for none. The
+ * branch b, in FP32, goes through these steps, of which only the second is always there:
+ *
+ *     b = b * rstd(b) * inner_weight + sibling[t]
+ *     b = b * rstd(b) * weight
+ *     h = (residual[t] + b) * *layer_scalar                                                      */
+typedef struct {
+    const float *weight;       /* [hidden] */
+    const float *inner_weight; /* [hidden], or NULL */
+    const void *sibling;       /* [][hidden], with inner_weight: a parallel branch's result */
+    const float *layer_scalar; /* or NULL */
+    lks_extra_norm extra[LKS_EXTRA_NORMS];
+} lks_branch_norm;
+
 /* Finishes a row-parallel GEMM and starts the next block. For output row i, with t = gather[i]:
  *
  *     h = residual[t] + (root(parts)[t] + bias)                 in FP32
@@ -123,6 +147,7 @@ typedef struct {
     float *residual;       /* [][hidden] */
     void *out;             /* [rows][hidden] */
     float first_scale;
+    lks_branch_norm branch_norm; /* only with LKS_NORM_RMS, and without `first` */
 } lks_add_norm_args;
 
 /* One layer's paged cache. Element c of head h for the token at offset e of page p is at
@@ -162,4 +187,24 @@ typedef struct {
     lks_kv_cache cache;
     const float *q_norm, *k_norm; /* [head_dim] each, or both NULL */
     float eps;
+    int stride;            /* elements from row to row of qkv, a multiple of 8; 0 if it is dense */
+    bool pairs_halves;     /* the pairs are at (i, i + head_dim / 2), however few of them turn */
+    bool v_norm;           /* with k_norm: each head of v becomes v * rstd */
+    bool v_is_k;           /* qkv has no v, which is k as it is before its norm */
+    const float *q_scales; /* [position], or NULL: a factor of q, once it is rotated */
 } lks_rope_args;
+
+LKS_ANY_DEVICE int64_t lks_qkv_stride(const lks_rope_args *a)
+{
+    const int heads = a->heads.q_heads + (a->v_is_k ? 1 : 2) * a->heads.kv_heads;
+
+    return a->stride ? a->stride : heads * a->heads.head_dim;
+}
+
+/* x = cap * tanh(x / cap), in place. */
+typedef struct {
+    int rows, columns;
+    int64_t stride;
+    float cap;
+    float *x; /* [rows][stride] */
+} lks_soft_cap_args;

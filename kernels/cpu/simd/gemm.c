@@ -210,6 +210,8 @@ static void store_row(const lks_gemm_args *a, block b, int64_t row, const float 
         vec_store(a->out, a->dtype, start + b.column / 2, gate(u[0], u[0]) * u[1]);
     if (a->epilogue == LKS_EPILOGUE_GEGELU)
         vec_store(a->out, a->dtype, start + b.column / 2, gegelu(u[0], u[1], a->limit));
+    if (a->epilogue == LKS_EPILOGUE_GELU_MUL)
+        vec_store(a->out, a->dtype, start + b.column / 2, gelu(u[0]) * u[1]);
 }
 
 static void gemm_block(const problem *p, block b, panel_sums *sums)

@@ -19,7 +19,7 @@ constexpr int THREADS = 128;
 
 __host__ __device__ int lanes_for(int head_dim)
 {
-    return head_dim <= 64 ? 4 : head_dim <= 128 ? 8 : 16;
+    return head_dim <= 64 ? 4 : head_dim <= 128 ? 8 : head_dim <= 256 ? 16 : 32;
 }
 
 /* All lanes must call it. */
@@ -40,6 +40,15 @@ __device__ void normalise(Float8 &x, float rstd, const Float8 norm_weight)
 #pragma unroll
     for (int i = 0; i < 8; i++)
         x.at[i] = x.at[i] * rstd * norm_weight.at[i];
+}
+
+__device__ void scale(Float8 &x, Float8 &y, float factor)
+{
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        x.at[i] *= factor;
+        y.at[i] *= factor;
+    }
 }
 
 template <class T>
@@ -73,11 +82,13 @@ __global__ void __launch_bounds__(THREADS) rotate_and_append(const lks_rope_args
     const int kv_head = head - h.q_heads;
     const bool live = slot >= 0 && kv_head < h.kv_heads && 16 * piece < h.head_dim;
     const bool is_k = live && kv_head >= 0, turns = live && 16 * piece < a.rotary_dim;
-    const int low = turns ? 8 * piece : 16 * piece, high = low + (turns ? a.rotary_dim / 2 : 8);
-    const int first = head * h.head_dim, first_v = first + h.kv_heads * h.head_dim;
+    const int gap = a.pairs_halves ? h.head_dim / 2 : turns ? a.rotary_dim / 2 : 8;
+    const int low = turns || a.pairs_halves ? 8 * piece : 16 * piece, high = low + gap;
+    const int first = head * h.head_dim;
+    const int first_v = a.v_is_k ? first : first + h.kv_heads * h.head_dim;
     const int64_t in_cache = slot / h.page_size * a.cache.page_stride +
                              (kv_head * h.page_size + slot % h.page_size) * h.head_dim;
-    T *qkv = static_cast<T *>(a.qkv) + int64_t(row) * (h.q_heads + 2 * h.kv_heads) * h.head_dim;
+    T *qkv = static_cast<T *>(a.qkv) + row * lks_qkv_stride(&a);
     T *to = is_k ? static_cast<T *>(a.cache.k) + in_cache : qkv + first;
     Float8 cosine, sine;
 
@@ -86,8 +97,10 @@ __global__ void __launch_bounds__(THREADS) rotate_and_append(const lks_rope_args
         const int64_t angles = int64_t(a.positions[row]) * a.rotary_dim;
 
         cosine = float8(a.rope, angles + low);
-        sine = float8(a.rope, angles + high);
+        sine = float8(a.rope, angles + low + a.rotary_dim / 2);
     }
+    const bool scales_q = a.q_scales && live && !is_k;
+    const float q_scale = scales_q ? a.q_scales[a.positions[row]] : 1;
     pdl_wait();
     if (!NORM && !live)
         return;
@@ -96,10 +109,14 @@ __global__ void __launch_bounds__(THREADS) rotate_and_append(const lks_rope_args
         return wanted ? half8(qkv, column) : uint4{};
     };
     const uint4 raw[2] = {load(live, first + low), load(live, first + high)};
-    uint4 v[2] = {load(is_k, first_v + low), load(is_k, first_v + high)};
+    const uint4 raw_v[2] = {load(is_k, first_v + low), load(is_k, first_v + high)};
     Float8 x = biased<T>(raw[0], live ? a.bias : nullptr, first + low);
     Float8 y = biased<T>(raw[1], live ? a.bias : nullptr, first + high);
+    Float8 v_low = biased<T>(raw_v[0], is_k ? a.bias : nullptr, first_v + low);
+    Float8 v_high = biased<T>(raw_v[1], is_k ? a.bias : nullptr, first_v + high);
     const float rstd = NORM ? inverse_rms(x, y, h.head_dim, a.eps) : 1;
+    if (NORM && a.v_norm)
+        scale(v_low, v_high, inverse_rms(v_low, v_high, h.head_dim, a.eps));
     if (!live)
         return;
     if (NORM) {
@@ -115,9 +132,11 @@ __global__ void __launch_bounds__(THREADS) rotate_and_append(const lks_rope_args
         y.at[i] = fmaf(y.at[i], cosine.at[i], x.at[i] * sine.at[i]);
         x.at[i] = turned;
     }
+    if (scales_q)
+        scale(x, y, q_scale);
     if (is_k) {
-        v[0] = pack<T>(biased<T>(v[0], a.bias, first_v + low));
-        v[1] = pack<T>(biased<T>(v[1], a.bias, first_v + high));
+        uint4 v[2] = {pack<T>(v_low), pack<T>(v_high)};
+
         if (!all_finite<T>(v[0]) || !all_finite<T>(v[1])) {
             v[0] = v[1] = {};
             x.at[0] = NAN;

@@ -125,6 +125,8 @@ __global__ void __launch_bounds__(THREADS) activate(const __grid_constant__ Gemm
         finish<T, LKS_EPILOGUE_SWIGLU>(p, p.out, token, column, sums);
     else if (p.epilogue == LKS_EPILOGUE_GEGELU)
         finish<T, LKS_EPILOGUE_GEGELU>(p, p.out, token, column, sums);
+    else if (p.epilogue == LKS_EPILOGUE_GELU_MUL)
+        finish<T, LKS_EPILOGUE_GELU_MUL>(p, p.out, token, column, sums);
     else
         finish<T, LKS_EPILOGUE_GELU>(p, p.out, token, column, sums);
 }

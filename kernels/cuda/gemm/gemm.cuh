@@ -16,7 +16,8 @@ namespace lks
 {
 
 template <lks_epilogue EPILOGUE>
-constexpr bool GATED = EPILOGUE == LKS_EPILOGUE_SWIGLU || EPILOGUE == LKS_EPILOGUE_GEGELU;
+constexpr bool GATED = EPILOGUE == LKS_EPILOGUE_SWIGLU || EPILOGUE == LKS_EPILOGUE_GEGELU ||
+                       EPILOGUE == LKS_EPILOGUE_GELU_MUL;
 
 struct Gemm {
     lks_dtype dtype;
@@ -139,6 +140,11 @@ __device__ __forceinline__ float gate(float x, float y)
     return __fdividef(x, 1.0f + exp2_fast(y * -1.44269504f));
 }
 
+__device__ __forceinline__ float gelu(float x)
+{
+    return gate(x, x * fmaf(x * x, 0.0713548163f, 1.59576912f));
+}
+
 __device__ __forceinline__ float gegelu(float a, float b, float limit)
 {
     a = a > limit && !isinf(a) ? limit : a;
@@ -163,15 +169,16 @@ __device__ __forceinline__ void finish(const Gemm &p, void *out, int token, int 
         Float8 u = biased(0);
 #pragma unroll
         for (float &x : u.at)
-            x = gate(x, x * fmaf(x * x, 0.0713548163f, 1.59576912f));
+            x = gelu(x);
         result = pack<T>(u);
     } else if constexpr (GATED<EPILOGUE>) {
         Float8 u = biased(0);
         const Float8 up = biased(1);
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            u.at[i] = EPILOGUE == LKS_EPILOGUE_SWIGLU ? gate(u.at[i], u.at[i]) * up.at[i]
-                                                      : gegelu(u.at[i], up.at[i], p.limit);
+            u.at[i] = EPILOGUE == LKS_EPILOGUE_SWIGLU     ? gate(u.at[i], u.at[i]) * up.at[i]
+                      : EPILOGUE == LKS_EPILOGUE_GELU_MUL ? gelu(u.at[i]) * up.at[i]
+                                                          : gegelu(u.at[i], up.at[i], p.limit);
         result = pack<T>(u);
     }
     half8(out, token * p.out_stride + (GATED<EPILOGUE> ? column / 2 : column)) = result;
@@ -235,6 +242,8 @@ __device__ __forceinline__ void store_tile(const Gemm &p, TileCoord at,
             finish_staged<T, LKS_EPILOGUE_SWIGLU, MANY ? 2 : 1>(p, staged, staging);
         else if (p.epilogue == LKS_EPILOGUE_GEGELU)
             finish_staged<T, LKS_EPILOGUE_GEGELU, 1>(p, staged, staging);
+        else if (p.epilogue == LKS_EPILOGUE_GELU_MUL)
+            finish_staged<T, LKS_EPILOGUE_GELU_MUL, 1>(p, staged, staging);
         else
             finish_staged<T, LKS_EPILOGUE_GELU, 1>(p, staged, staging);
     }

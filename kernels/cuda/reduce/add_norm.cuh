@@ -63,6 +63,35 @@ struct NormBlock {
     }
 };
 
+/* Calls f(chunk, column) for each eight columns that this thread of a NormBlock holds. */
+template <int CHUNKS, class F>
+__device__ __forceinline__ void each_norm_chunk(int hidden, F f)
+{
+#pragma unroll
+    for (int i = 0; i < CHUNKS; i++) {
+        const int column = 8 * (i * blockDim.x + threadIdx.x);
+
+        if (column < hidden)
+            f(i, column);
+    }
+}
+
+__device__ __forceinline__ Float8 times(Float8 x, float factor)
+{
+#pragma unroll
+    for (float &value : x.at)
+        value *= factor;
+    return x;
+}
+
+__device__ __forceinline__ Float8 times(Float8 x, const Float8 factors)
+{
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        x.at[i] *= factors.at[i];
+    return x;
+}
+
 /* Maths:  see lks_add_norm_args. rstd = 1 / sqrt(mean((h - mean)²) + eps).
  * Launch: a NormBlock for output row `out_row`, with a thread for each 8 * CHUNKS columns. The row
  *         stays in registers between the passes.
@@ -75,15 +104,7 @@ template <class T, int CHUNKS, bool ROOMY, class Wait, class Root>
 __device__ __forceinline__ void add_norm_row(const lks_add_norm_args &a, unsigned out_row,
                                              Wait wait, Root root_at)
 {
-    const auto each_chunk = [&](auto f) {
-#pragma unroll
-        for (int i = 0; i < CHUNKS; i++) {
-            const int column = 8 * (i * blockDim.x + threadIdx.x);
-
-            if (column < a.hidden)
-                f(i, column);
-        }
-    };
+    const auto each_chunk = [&](auto f) { each_norm_chunk<CHUNKS>(a.hidden, f); };
     Float8 h[CHUNKS], norm_weight[CHUNKS];
     const auto load_weight = [&](int i, int column) {
         norm_weight[i] = float8(a.norm_weight, column);
@@ -105,10 +126,7 @@ __device__ __forceinline__ void add_norm_row(const lks_add_norm_args &a, unsigne
             h[i] = float8(a.position_table, int64_t(a.positions[token]) * a.hidden + column);
         else
             h[i] = {};
-        Float8 branch = unpack<T>(root_at(row + column));
-#pragma unroll
-        for (float &x : branch.at)
-            x *= scale;
+        Float8 branch = times(unpack<T>(root_at(row + column)), scale);
         if (a.bias)
             branch += float8(a.bias, column);
         h[i] += branch;
@@ -131,12 +149,71 @@ __device__ __forceinline__ void add_norm_row(const lks_add_norm_args &a, unsigne
     });
     const float rstd = rsqrtf(block_reduce(squares, Sum()) / a.hidden + a.eps);
     each_chunk([&](int i, int column) {
-#pragma unroll
-        for (int j = 0; j < 8; j++)
-            h[i].at[j] = h[i].at[j] * rstd * norm_weight[i].at[j];
+        h[i] = times(times(h[i], rstd), norm_weight[i]);
         if (a.norm_bias)
             h[i] += float8(a.norm_bias, column);
         half8(a.out, int64_t(out_row) * a.hidden + column) = pack<T>(h[i]);
+    });
+}
+
+/* The same with an lks_branch_norm. Each of its sums of squares has that order too. */
+template <class T, int CHUNKS, class Wait, class Root>
+__device__ __forceinline__ void norm_add_norm_row(const lks_add_norm_args &a, unsigned out_row,
+                                                  Wait wait, Root root_at)
+{
+    const lks_branch_norm &n = a.branch_norm;
+    const auto each_chunk = [&](auto f) { each_norm_chunk<CHUNKS>(a.hidden, f); };
+    Float8 b[CHUNKS], old[CHUNKS], weight[CHUNKS];
+    const auto rms_norm = [&](const float *weights) {
+        float squares = 0;
+
+        each_chunk([&](int i, int column) {
+            weight[i] = float8(weights, column); /* in flight during the sum */
+#pragma unroll
+            for (const float x : b[i].at)
+                squares = fmaf(x, x, squares);
+        });
+        const float rstd = rsqrtf(block_reduce(squares, Sum()) / a.hidden + a.eps);
+        each_chunk([&](int i, int) { b[i] = times(b[i], rstd); });
+    };
+    const int64_t token = a.gather ? a.gather[out_row] : out_row, row = token * a.hidden;
+    const float scalar = n.layer_scalar ? *n.layer_scalar : 1;
+
+    each_chunk([&](int, int column) {
+        prefetch_l2(n.weight + column);
+        prefetch_l2(a.norm_weight + column);
+    });
+    wait();
+
+    each_chunk([&](int i, int column) {
+        old[i] = float8(a.residual, row + column);
+        b[i] = unpack<T>(root_at(row + column));
+        if (a.bias)
+            b[i] += float8(a.bias, column);
+    });
+    if (n.inner_weight) {
+        rms_norm(n.inner_weight);
+        each_chunk([&](int i, int column) {
+            b[i] = times(b[i], weight[i]);
+            b[i] += unpack<T>(half8(n.sibling, row + column));
+        });
+    }
+    rms_norm(n.weight);
+    each_chunk([&](int i, int column) {
+        old[i] += times(b[i], weight[i]);
+        b[i] = times(old[i], scalar);
+        if (!a.gather)
+            float8(a.residual, row + column) = b[i];
+    });
+    rms_norm(a.norm_weight);
+    each_chunk([&](int i, int column) {
+        const int64_t at = int64_t(out_row) * a.hidden + column;
+
+        half8(a.out, at) = pack<T>(times(b[i], weight[i]));
+#pragma unroll
+        for (const lks_extra_norm &extra : n.extra)
+            if (extra.out)
+                half8(extra.out, at) = pack<T>(times(b[i], float8(extra.weight, column)));
     });
 }
 

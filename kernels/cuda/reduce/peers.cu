@@ -199,7 +199,7 @@ __device__ __forceinline__ uint4 receive_root(const Exchange &e, uint32_t turn, 
 /* Launch: any number of NormBlocks that can be resident together. All of them send and add, and
  *         then they take the rows in turn.
  * Order:  that of add_norm, whatever the grid. */
-template <class T, int CHUNKS>
+template <class T, int CHUNKS, bool BRANCH_NORM>
 __global__ void __launch_bounds__(MAX_NORM_THREADS, 1)
     reduce_add_norm_rows(const __grid_constant__ Exchange e)
 {
@@ -218,10 +218,22 @@ __global__ void __launch_bounds__(MAX_NORM_THREADS, 1)
          block += blockDim.x * gridDim.x)
         turns[block] = turn;
 #pragma unroll 1
-    for (int row = blockIdx.x; row < e.args.norm.rows; row += gridDim.x)
-        add_norm_row<T, CHUNKS, CHUNKS == 1>(
-            e.args.norm, row, [] {},
-            [&](int64_t index) { return receive_root(e, turn, int(index)); });
+    for (int row = blockIdx.x; row < e.args.norm.rows; row += gridDim.x) {
+        const auto no_wait = [] {};
+        const auto root_at = [&](int64_t index) { return receive_root(e, turn, int(index)); };
+
+        if constexpr (BRANCH_NORM)
+            norm_add_norm_row<T, CHUNKS>(e.args.norm, row, no_wait, root_at);
+        else
+            add_norm_row<T, CHUNKS, CHUNKS == 1>(e.args.norm, row, no_wait, root_at);
+    }
+}
+
+template <int CHUNKS>
+auto kernel_for(const lks_add_norm_args &a)
+{
+    return a.branch_norm.weight ? LKS_FOR_DTYPE(a.dtype, reduce_add_norm_rows<T, CHUNKS, true>)
+                                : LKS_FOR_DTYPE(a.dtype, reduce_add_norm_rows<T, CHUNKS, false>);
 }
 
 } // namespace
@@ -240,10 +252,7 @@ void reduce_add_norm(lks_device *dev, const lks_reduce_add_norm_args *args)
     const int each = args->two_shot ? TWO_SHOT_PACKETS : ONE_SHOT_PACKETS;
     const int wanted = std::max(args->norm.rows, LKS_CEIL_DIV(e.route.packets, each));
     device(dev).launch("reduce_add_norm", {std::min(wanted, most), block.threads},
-                       block.chunks > 1
-                           ? LKS_FOR_DTYPE(args->norm.dtype, reduce_add_norm_rows<T, 2>)
-                           : LKS_FOR_DTYPE(args->norm.dtype, reduce_add_norm_rows<T, 1>),
-                       e);
+                       block.chunks > 1 ? kernel_for<2>(args->norm) : kernel_for<1>(args->norm), e);
 }
 
 } // namespace lks

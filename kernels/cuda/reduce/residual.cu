@@ -1,4 +1,4 @@
-/* The residual stream: embedding, the top of the reduction tree, and norms. */
+/* The residual stream: embedding, the top of the reduction tree, norms and the logits' cap. */
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/reduce/add_norm.cuh"
 
@@ -7,7 +7,7 @@ namespace lks
 namespace
 {
 
-constexpr int THREADS = 256, HALF_TREE = LKS_LEAVES / 2;
+constexpr int THREADS = 256, HALF_TREE = LKS_LEAVES / 2, CAPS_PER_THREAD = 8;
 
 /* Launch: a block for each row. */
 __global__ void __launch_bounds__(THREADS) embed_rows(const lks_embed_args a)
@@ -53,6 +53,32 @@ __global__ void __launch_bounds__(MAX_NORM_THREADS, STEP == HALF_TREE ? MOST_NOR
         [&](int64_t index) { return root<T, STEP>(a.parts, index); });
 }
 
+template <class T, int CHUNKS>
+__global__ void __launch_bounds__(MAX_NORM_THREADS, 1)
+    norm_add_norm_rows(const __grid_constant__ lks_add_norm_args a)
+{
+    pdl_launch_dependents();
+    norm_add_norm_row<T, CHUNKS>(
+        a, blockIdx.x, [] { pdl_wait(); }, [&](int64_t index) { return root<T>(a.parts, index); });
+}
+
+/* Launch: a row of blocks for each row. */
+__global__ void __launch_bounds__(THREADS) cap_rows(const lks_soft_cap_args a)
+{
+    float *row = a.x + blockIdx.x * a.stride, x[CAPS_PER_THREAD];
+    const int first = blockIdx.y * CAPS_PER_THREAD * THREADS + threadIdx.x;
+
+    pdl_launch_dependents();
+    pdl_wait();
+#pragma unroll
+    for (int i = 0; i < CAPS_PER_THREAD; i++)
+        x[i] = first + i * THREADS < a.columns ? row[first + i * THREADS] : 0;
+#pragma unroll
+    for (int i = 0; i < CAPS_PER_THREAD; i++)
+        if (first + i * THREADS < a.columns)
+            row[first + i * THREADS] = a.cap * tanhf(x[i] / a.cap);
+}
+
 } // namespace
 
 void embed(lks_device *dev, const lks_embed_args *args)
@@ -70,6 +96,14 @@ void combine(lks_device *dev, const lks_combine_args *args)
 void add_norm(lks_device *dev, const lks_add_norm_args *args)
 {
     const NormBlock block(args->hidden);
+
+    if (args->branch_norm.weight)
+        return device(dev).launch("add_norm", {args->rows, block.threads},
+                                  block.chunks > 1
+                                      ? LKS_FOR_DTYPE(args->dtype, norm_add_norm_rows<T, 2>)
+                                      : LKS_FOR_DTYPE(args->dtype, norm_add_norm_rows<T, 1>),
+                                  *args);
+
     /* Prefill's usual two parts need so few registers that twice the rows fit. */
     bool halves = args->rows > device(dev).multiprocessors;
 
@@ -80,6 +114,13 @@ void add_norm(lks_device *dev, const lks_add_norm_args *args)
                        : halves         ? LKS_FOR_DTYPE(args->dtype, add_norm_rows<T, 1, HALF_TREE>)
                                         : LKS_FOR_DTYPE(args->dtype, add_norm_rows<T, 1, 1>),
                        *args);
+}
+
+void soft_cap(lks_device *dev, const lks_soft_cap_args *args)
+{
+    const dim3 blocks(args->rows, LKS_CEIL_DIV(args->columns, CAPS_PER_THREAD * THREADS));
+
+    device(dev).launch("soft_cap", {blocks, THREADS}, cap_rows, *args);
 }
 
 } // namespace lks
