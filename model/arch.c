@@ -20,6 +20,26 @@ static const lks_key_names llama_keys[LKS_KEYS] = {LLAMA_KEYS};
 static const lks_key_names windowed_keys[LKS_KEYS] = {
     LLAMA_KEYS, [LKS_KEY_WINDOW] = {"sliding_window"}};
 
+static const lks_key_names qwen_moe_keys[LKS_KEYS] = {
+    LLAMA_KEYS,
+    [LKS_KEY_WINDOW] = {"sliding_window"},
+    [LKS_KEY_EXPERTS] = {"num_local_experts", "num_experts"},
+    [LKS_KEY_TOP_K] = {"num_experts_per_tok"},
+    [LKS_KEY_EXPERT_FFN] = {"moe_intermediate_size"},
+    [LKS_KEY_SHARED_FFN] = {"shared_expert_intermediate_size"},
+    [LKS_KEY_NORMALISE] = {"norm_topk_prob"},
+    [LKS_KEY_DENSE_LAYERS] = {"mlp_only_layers"},
+    [LKS_KEY_EXPERT_STEP] = {"decoder_sparse_step"},
+};
+
+static const lks_key_names mixtral_keys[LKS_KEYS] = {
+    LLAMA_KEYS,
+    [LKS_KEY_WINDOW] = {"sliding_window"},
+    [LKS_KEY_EXPERTS] = {"num_local_experts", "num_experts"},
+    [LKS_KEY_TOP_K] = {"num_experts_per_tok"},
+    [LKS_KEY_EXPERT_FFN] = {"intermediate_size"},
+};
+
 static const lks_weight_rule llama_rules[LKS_ROLES] = {
     [LKS_ROLE_EMBEDDING] = {.name = "embed_tokens.weight"},
     [LKS_ROLE_FINAL_NORM] = {.name = "norm.weight"},
@@ -108,6 +128,53 @@ const lks_arch lks_archs[] = {
             },
         .norm_eps = 1e-6,
         LLAMA_PREFIXES,
+    },
+    {
+        .name = "Qwen3MoeForCausalLM",
+        .model_type = "qwen3_moe",
+        .features = LLAMA | LKS_WINDOW_SWITCH | LKS_QK_NORM,
+        .keys = qwen_moe_keys,
+        .switches =
+            (const lks_switch[]){
+                {"attention_bias", false, LKS_QKV_BIAS | LKS_ATTN_OUT_BIAS},
+                {0},
+            },
+        .norm_eps = 1e-6,
+        .kv_heads = 4,
+        .window = 4096,
+        LLAMA_PREFIXES,
+    },
+    {
+        .name = "Qwen2MoeForCausalLM",
+        .model_type = "qwen2_moe",
+        .features = QWEN | LKS_SHARED_EXPERT,
+        .keys = qwen_moe_keys,
+        .switches =
+            (const lks_switch[]){
+                {"qkv_bias", true, LKS_QKV_BIAS},
+                {"use_sliding_window", false, 0},
+                {0},
+            },
+        .norm_eps = 1e-6,
+        .kv_heads = 16,
+        LLAMA_PREFIXES,
+    },
+    {
+        .name = "MixtralForCausalLM",
+        .model_type = "mixtral",
+        .features = LLAMA,
+        .keys = mixtral_keys,
+        .norm_eps = 1e-5,
+        .rope_theta = 1e6,
+        .kv_heads = 8,
+        LLAMA_PREFIXES,
+        .rules =
+            (const lks_weight_rule[LKS_ROLES]){
+                [LKS_ROLE_ROUTER] = {.name = "block_sparse_moe.gate.weight"},
+                [LKS_ROLE_EXPERT_GATE] = {.name = "block_sparse_moe.experts.w1.weight"},
+                [LKS_ROLE_EXPERT_UP] = {.name = "block_sparse_moe.experts.w3.weight"},
+                [LKS_ROLE_EXPERT_DOWN] = {.name = "block_sparse_moe.experts.w2.weight"},
+            },
     },
     {
         .name = "Phi3ForCausalLM",
@@ -340,4 +407,11 @@ bool lks_has_role(const lks_config *config, lks_role role, int layer)
     return (features & (shape->needs | shape->unless)) == shape->needs &&
            lks_axis_size(config, layer, shape->rows) > 0 &&
            lks_axis_size(config, layer, shape->columns) > 0;
+}
+
+int lks_count_tensors(const lks_config *config, lks_role role, int layer)
+{
+    if (!lks_has_role(config, role, layer) || (layer && role < LKS_FIRST_LAYER_ROLE))
+        return 0;
+    return lks_roles[role].per_expert ? lks_type_of(config, layer)->ffn.experts.count : 1;
 }

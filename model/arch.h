@@ -79,6 +79,13 @@ extern const lks_role_shape lks_roles[LKS_ROLES];
 
 int lks_axis_size(const lks_config *config, int layer, lks_axis axis);
 
+/* A checkpoint may quantise these, but they are decoded as they load: the embedding's rows are
+ * looked up, and the others are small. */
+static inline bool lks_is_decoded(lks_role role)
+{
+    return role == LKS_ROLE_EMBEDDING || role == LKS_ROLE_ROUTER || role == LKS_ROLE_SHARED_WEIGHT;
+}
+
 /* A layer lacks the roles that have an axis of size 0 in it. */
 bool lks_has_role(const lks_config *config, lks_role role, int layer);
 
@@ -90,11 +97,19 @@ static inline uint32_t lks_tensor_number(lks_role role, int layer)
 
 enum { LKS_EXPERT_SHIFT = 20 };
 
-/* Those numbers stand for a layer's first expert. This gives the others'. */
+/* Those numbers stand for a layer's first expert. These go to another's and back. */
 static inline uint32_t lks_expert_tensor(uint32_t tensor, int expert)
 {
     return tensor + ((uint32_t)expert << LKS_EXPERT_SHIFT);
 }
+
+static inline uint32_t lks_first_expert_tensor(uint32_t tensor)
+{
+    return tensor & ((1U << LKS_EXPERT_SHIFT) - 1);
+}
+
+/* How many tensors of this role a layer has: none, one, or one for each expert. */
+int lks_count_tensors(const lks_config *config, lks_role role, int layer);
 
 /* Roles whose rules have the same name share that tensor along `out`, in role order. */
 typedef enum {

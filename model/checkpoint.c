@@ -8,6 +8,7 @@
 
 #include "base/log.h"
 #include "model/arch.h"
+#include "model/expert_tensors.h"
 #include "model/quant/modules.h"
 #include "model/safetensors.h"
 #include "model/shard.h"
@@ -16,7 +17,8 @@
 
 struct lks_checkpoint {
     lks_tensor_set set;
-    lks_stored *stored; /* by tensor number */
+    lks_stored **stored; /* [tensor number][expert]; NULL for a role that the layer lacks */
+    uint32_t n_numbers;
 };
 
 /* What binding roles to tensors needs. */
@@ -55,21 +57,27 @@ static const char *find_prefix(const lks_tensor_set *set, const lks_arch *arch)
 
 static bool can_be_quantised(lks_role role)
 {
-    return role == LKS_ROLE_EMBEDDING || lks_is_linear(role);
+    return lks_is_linear(role) || lks_is_decoded(role);
 }
 
-/* The tensor of a role's weights, or of their codes. Sets `module` to its module's name. */
+/* The tensor of a role's weights in a module, or of their codes. */
+static const lks_tensor *find_in(const binder *b, const char *module, lks_role role)
+{
+    char name[2 * LKS_MAX_TENSOR_NAME];
+
+    if (can_be_quantised(role))
+        return lks_module_weights(&b->checkpoint->set, module);
+    snprintf(name, sizeof name, "%s%s", module,
+             strrchr(lks_arch_rule(b->config->arch, role)->name, '.'));
+    return lks_tensor_find(&b->checkpoint->set, name);
+}
+
+/* The same in the role's own module, whose name it sets. */
 static const lks_tensor *look_up(const binder *b, lks_role role, int layer,
                                  char module[LKS_MAX_TENSOR_NAME])
 {
-    const lks_arch *arch = b->config->arch;
-    char name[2 * LKS_MAX_TENSOR_NAME];
-
-    lks_module_name(arch, b->prefix, role, layer, module);
-    if (can_be_quantised(role))
-        return lks_module_weights(&b->checkpoint->set, module);
-    snprintf(name, sizeof name, "%s%s", module, strrchr(lks_arch_rule(arch, role)->name, '.'));
-    return lks_tensor_find(&b->checkpoint->set, name);
+    lks_module_name(b->config->arch, b->prefix, role, layer, module);
+    return find_in(b, module, role);
 }
 
 /* A head may be named in another style than the layers. To miss it would leave it tied. */
@@ -85,6 +93,15 @@ static const lks_tensor *look_up_head(binder b, char module[LKS_MAX_TENSOR_NAME]
     return head;
 }
 
+static lks_status refuse_missing(const binder *b, const char *module, lks_role role, lks_error *err)
+{
+    return lks_fail(err, LKS_EFORMAT, "%s/%s lacks tensor %s%s, %s", b->dir,
+                    lks_file_exists(b->dir, LKS_WEIGHTS_FILE) ? LKS_WEIGHTS_FILE : LKS_INDEX_FILE,
+                    module, strrchr(lks_arch_rule(b->config->arch, role)->name, '.'),
+                    role == LKS_ROLE_HEAD ? "and config.json does not set tie_word_embeddings"
+                                          : "which config.json calls for");
+}
+
 static lks_status find_tensor(const binder *b, lks_role role, int layer, const lks_tensor **out,
                               lks_error *err)
 {
@@ -94,13 +111,7 @@ static lks_status find_tensor(const binder *b, lks_role role, int layer, const l
     /* Of two tensors that share memory, safetensors' own save_model may keep either name. */
     if (!*out && role == LKS_ROLE_EMBEDDING && (b->config->features & LKS_TIED_HEAD))
         *out = look_up_head(*b, head);
-    if (*out)
-        return LKS_OK;
-    return lks_fail(err, LKS_EFORMAT, "%s/%s lacks tensor %s%s, %s", b->dir,
-                    lks_file_exists(b->dir, LKS_WEIGHTS_FILE) ? LKS_WEIGHTS_FILE : LKS_INDEX_FILE,
-                    module, strrchr(lks_arch_rule(b->config->arch, role)->name, '.'),
-                    role == LKS_ROLE_HEAD ? "and config.json does not set tie_word_embeddings"
-                                          : "which config.json calls for");
+    return *out ? LKS_OK : refuse_missing(b, module, role, err);
 }
 
 /* The rows that the roles below `end` take in the tensor that holds `role`. */
@@ -184,21 +195,62 @@ static lks_status bind_packed(const binder *b, lks_role role, int layer, size_t 
     return LKS_OK;
 }
 
-static lks_status bind_role(const binder *b, lks_role role, int layer, lks_error *err)
+/* Where a role lies in its tensor, whose rows are in groups. */
+typedef struct {
+    const lks_tensor *source;
+    size_t rows, rows_before, groups; /* the second are those of the roles before it */
+    bool transposed;
+} place;
+
+static lks_status find_role(const binder *b, lks_role role, int layer, place *out, lks_error *err)
 {
     const lks_config *c = b->config;
     const lks_layout layout = lks_arch_rule(c->arch, role)->layout;
     const size_t own_rows = (size_t)lks_axis_size(c, layer, lks_roles[role].rows);
-    const size_t groups = count_groups(&lks_type_of(c, layer)->mixer, layout, own_rows);
-    const size_t rows = stacked_rows(c, layer, role, LKS_ROLES);
-    lks_stored *stored = &b->checkpoint->stored[lks_tensor_number(role, layer)];
 
+    *out = (place){.rows = stacked_rows(c, layer, role, LKS_ROLES),
+                   .rows_before = stacked_rows(c, layer, role, role),
+                   .groups = count_groups(&lks_type_of(c, layer)->mixer, layout, own_rows),
+                   .transposed = layout == LKS_TRANSPOSED};
+    return find_tensor(b, role, layer, &out->source, err);
+}
+
+/* An expert's rule gives the layout of gate and up, in case they are fused. */
+static lks_status find_expert(const binder *b, lks_role role, int layer, int expert, place *out,
+                              lks_error *err)
+{
+    const lks_config *c = b->config;
+    const lks_expert_module found =
+        lks_find_expert(&b->checkpoint->set, c, b->prefix, role, layer, expert);
+    const size_t own_rows = (size_t)lks_axis_size(c, layer, lks_roles[role].rows);
+
+    *out = (place){find_in(b, found.module, role), own_rows, 0, 1, found.transposed};
+    if (found.fused) {
+        out->rows = 2 * own_rows;
+        if (role == LKS_ROLE_EXPERT_UP || role == LKS_ROLE_EXPERT_UP_BIAS)
+            out->rows_before = own_rows;
+        if (lks_arch_rule(c->arch, role)->layout == LKS_BY_ROW)
+            out->groups = own_rows;
+    }
+    return out->source ? LKS_OK : refuse_missing(b, found.module, role, err);
+}
+
+static lks_status bind_tensor(const binder *b, lks_role role, int layer, int expert,
+                              lks_stored *stored, lks_error *err)
+{
+    const lks_config *c = b->config;
+    const int own_rows = lks_axis_size(c, layer, lks_roles[role].rows);
+    place at;
+
+    LKS_TRY(lks_roles[role].per_expert ? find_expert(b, role, layer, expert, &at, err)
+                                       : find_role(b, role, layer, &at, err));
     *stored = (lks_stored){
-        .first_row = stacked_rows(c, layer, role, role) / groups,
-        .group_rows = own_rows / groups,
-        .group_step = rows / groups,
-        .tensor = lks_tensor_number(role, layer),
-        .rows = (int)own_rows,
+        .source = at.source,
+        .first_row = at.rows_before / at.groups,
+        .group_rows = own_rows / at.groups,
+        .group_step = at.rows / at.groups,
+        .tensor = lks_expert_tensor(lks_tensor_number(role, layer), expert),
+        .rows = own_rows,
         .columns = lks_axis_size(c, layer, lks_roles[role].columns),
     };
     if (c->quantization.at_load)
@@ -207,11 +259,28 @@ static lks_status bind_role(const binder *b, lks_role role, int layer, lks_error
     cut_into_cells(c, layer, stored->scheme.code ? LKS_AXIS_HIDDEN : lks_roles[role].columns,
                    stored);
 
-    LKS_TRY(find_tensor(b, role, layer, &stored->source, err));
     b->used[stored->source - b->checkpoint->set.tensors.items] = true;
     if (lks_tensor_dtype(stored->source, &stored->dtype))
-        return bind_dense(role, layout == LKS_TRANSPOSED, rows, stored, err);
-    return bind_packed(b, role, layer, rows, stored, err);
+        return bind_dense(role, at.transposed, at.rows, stored, err);
+    return bind_packed(b, role, layer, at.rows, stored, err);
+}
+
+/* A layer's experts become one matrix on the device, so they must be stored alike. */
+static lks_status bind_role(const binder *b, lks_role role, int layer, lks_error *err)
+{
+    const int count = lks_count_tensors(b->config, role, layer);
+    lks_stored *first = lks_alloc((size_t)count, sizeof *first);
+
+    b->checkpoint->stored[lks_tensor_number(role, layer)] = first;
+    for (lks_stored *m = first; m < first + count; m++) {
+        LKS_TRY(bind_tensor(b, role, layer, (int)(m - first), m, err));
+        if (m->dtype != first->dtype || memcmp(&m->scheme, &first->scheme, sizeof m->scheme) != 0)
+            return lks_fail(err, LKS_EUNSUPPORTED,
+                            "%s: tensor %s is not stored as %s is; a layer's experts must all "
+                            "have one type and one quantisation",
+                            m->source->path, m->source->name, first->source->name);
+    }
+    return LKS_OK;
 }
 
 /* A bias or a layer that nothing reads means that the config describes another model. Tensors
@@ -282,7 +351,10 @@ static lks_checkpoint *create(void)
 static lks_status bind_set(lks_checkpoint *c, lks_status rc, const char *dir,
                            const lks_config *config, lks_checkpoint **out, lks_error *err)
 {
-    c->stored = lks_alloc(lks_tensor_number(0, config->layers), sizeof *c->stored);
+    c->n_numbers = lks_tensor_number(0, config->layers);
+    c->stored = lks_alloc(c->n_numbers, sizeof *c->stored);
+    if (rc == LKS_OK)
+        rc = lks_unstack_experts(&c->set, config, find_prefix(&c->set, config->arch), err);
     if (rc == LKS_OK) {
         const binder b = {c, config, dir, find_prefix(&c->set, config->arch),
                           lks_alloc(c->set.tensors.count, sizeof(bool))};
@@ -346,6 +418,8 @@ void lks_checkpoint_close(lks_checkpoint *checkpoint)
     if (!checkpoint)
         return;
     lks_tensor_set_close(&checkpoint->set);
+    for (uint32_t i = 0; i < checkpoint->n_numbers; i++)
+        free(checkpoint->stored[i]);
     free(checkpoint->stored);
     free(checkpoint);
     count_open(-1);
@@ -362,7 +436,7 @@ void lks_checkpoint_drop_pages(const lks_checkpoint *checkpoint)
 
 const lks_stored *lks_checkpoint_stored(const lks_checkpoint *checkpoint, uint32_t tensor)
 {
-    return &checkpoint->stored[tensor];
+    return &checkpoint->stored[lks_first_expert_tensor(tensor)][tensor >> LKS_EXPERT_SHIFT];
 }
 
 lks_file_names lks_checkpoint_files(const lks_checkpoint *checkpoint)
@@ -378,10 +452,10 @@ lks_file_names lks_checkpoint_files(const lks_checkpoint *checkpoint)
 lks_scheme lks_scheme_of(const lks_config *config, const lks_checkpoint *checkpoint, lks_role role,
                          int layer)
 {
-    if (checkpoint)
-        return checkpoint->stored[lks_tensor_number(role, layer)].scheme;
-    return lks_has_role(config, role, layer) ? lks_configured_scheme(config, role, layer)
-                                             : (lks_scheme){0};
+    if (!lks_count_tensors(config, role, layer))
+        return (lks_scheme){0};
+    return checkpoint ? checkpoint->stored[lks_tensor_number(role, layer)]->scheme
+                      : lks_configured_scheme(config, role, layer);
 }
 
 lks_dtype lks_checkpoint_dtype(const lks_config *config, const lks_checkpoint *checkpoint)
@@ -389,9 +463,9 @@ lks_dtype lks_checkpoint_dtype(const lks_config *config, const lks_checkpoint *c
     static const lks_role witnesses[] = {LKS_ROLE_Q, LKS_ROLE_EMBEDDING};
 
     for (size_t i = 0; checkpoint && i < LKS_COUNT(witnesses); i++) {
-        const lks_stored *m = &checkpoint->stored[lks_tensor_number(witnesses[i], 0)];
+        const lks_stored *m = checkpoint->stored[lks_tensor_number(witnesses[i], 0)];
 
-        if (!m->packed.codes)
+        if (m && !m->packed.codes)
             return m->dtype;
     }
     return config->dtype;

@@ -123,6 +123,7 @@ static lks_status read_sizes(const json_t *root, lks_config *c, lks_error *err)
     const lks_arch *arch = c->arch;
     const char *hidden = lks_key_name(root, arch, LKS_KEY_HIDDEN);
     const char *positions = lks_key_name(root, arch, LKS_KEY_POSITIONS);
+    const char *ffn = lks_key_name(root, arch, LKS_KEY_FFN);
 
     LKS_TRY(read_size(root, hidden, 0, LKS_MAX_HIDDEN, &c->hidden, err));
     if (c->hidden % 16 != 0)
@@ -131,8 +132,9 @@ static lks_status read_sizes(const json_t *root, lks_config *c, lks_error *err)
     LKS_TRY(read_heads(root, c, err));
     LKS_TRY(read_size(root, lks_key_name(root, arch, LKS_KEY_LAYERS), 0, LKS_MAX_LAYERS, &c->layers,
                       err));
-    LKS_TRY(read_size(root, lks_key_name(root, arch, LKS_KEY_FFN), arch->ffn_ratio * c->hidden,
-                      MAX_FFN, &c->types[0].ffn.width, err));
+    if (ffn || arch->ffn_ratio) /* Or else it has only experts. */
+        LKS_TRY(read_size(root, ffn, arch->ffn_ratio * c->hidden, MAX_FFN, &c->types[0].ffn.width,
+                          err));
     LKS_TRY(read_size(root, "vocab_size", 0, LKS_MAX_VOCAB, &c->vocab, err));
     if (lks_setting(root, positions) || (c->features & LKS_LEARNED_POSITIONS))
         LKS_TRY(read_size(root, positions, 0, LKS_MAX_CONTEXT, &c->max_positions, err));
@@ -286,6 +288,7 @@ static lks_status read_model(const json_t *root, lks_config *c, lks_error *err)
     LKS_TRY(cap_dual_chunks(root, c, err));
     LKS_TRY(lks_features_read(root, c, err));
     LKS_TRY(lks_masks_read(root, c, err));
+    LKS_TRY(lks_experts_read(root, c, err));
     lks_config_group_layers(c);
     return lks_eos_read(root, c, err);
 }

@@ -150,6 +150,16 @@ static inline bool lks_is_recurrent(const lks_config *config, int layer)
     return lks_type_of(config, layer)->mixer.kind == LKS_DELTA_NET;
 }
 
+/* All the layers that have experts have the same. Zeros if none has. */
+static inline lks_experts lks_experts_of(const lks_config *config)
+{
+    for (int type = 0; type < config->n_types; type++) {
+        if (config->types[type].ffn.experts.count)
+            return config->types[type].ffn.experts;
+    }
+    return (lks_experts){0};
+}
+
 /* Sets the cache groups and the state's spec, from the layers' types. Loading does this. */
 void lks_config_group_layers(lks_config *config);
 

@@ -35,8 +35,8 @@ struct lks_identity {
     lks_config config;
     lks_checkpoint *checkpoint;
     lks_file_names files;
-    hashed_tensor *tensors; /* by number; none for dummy weights */
-    uint32_t n_tensors;
+    LKS_VEC(hashed_tensor) tensors; /* none for dummy weights */
+    size_t *firsts;                 /* by tensor number: where it is, or its first expert */
     LKS_VEC(block) blocks;
     atomic_size_t next;
     _Atomic uint64_t sum;
@@ -82,9 +82,29 @@ static uint64_t hash_schemes(const lks_config *c, const lks_checkpoint *checkpoi
     return hash;
 }
 
-static void add_tensor(lks_identity *identity, const lks_stored *m)
+static void list_tensors(lks_identity *identity)
 {
-    hashed_tensor *tensor = &identity->tensors[m->tensor];
+    const lks_config *c = &identity->config;
+
+    identity->firsts = lks_alloc(lks_tensor_number(0, c->layers), sizeof *identity->firsts);
+    for (int layer = 0; layer < c->layers; layer++) {
+        for (lks_role role = 0; role < LKS_ROLES; role++) {
+            const uint32_t number = lks_tensor_number(role, layer);
+            const int count = lks_count_tensors(c, role, layer);
+
+            identity->firsts[number] = identity->tensors.count;
+            for (int expert = 0; expert < count; expert++)
+                LKS_PUSH(
+                    &identity->tensors,
+                    (hashed_tensor){.stored = *lks_checkpoint_stored(
+                                        identity->checkpoint, lks_expert_tensor(number, expert))});
+        }
+    }
+}
+
+static void cut_into_blocks(lks_identity *identity, hashed_tensor *tensor)
+{
+    const lks_stored *m = &tensor->stored;
     const size_t band_bytes =
         (m->packed.codes ? 1 : lks_dtype_size(m->dtype)) * BAND_ROWS * m->columns;
     /* The rows of a transposed tensor share their pages. */
@@ -92,7 +112,6 @@ static void add_tensor(lks_identity *identity, const lks_stored *m)
                          ? m->rows
                          : BAND_ROWS * (int)LKS_CEIL_DIV(BLOCK_BYTES, band_bytes);
 
-    tensor->stored = *m;
     tensor->sums = lks_alloc(LKS_CEIL_DIV(m->rows, BAND_ROWS), m->n_cells * sizeof *tensor->sums);
     for (int row = 0; row < m->rows; row += rows)
         LKS_PUSH(&identity->blocks, (block){tensor, row, LKS_MIN(row + rows, m->rows)});
@@ -209,12 +228,9 @@ lks_identity *lks_identity_start(const lks_config *config, lks_checkpoint *check
         return identity;
 
     identity->files = lks_checkpoint_files(checkpoint);
-    identity->n_tensors = lks_tensor_number(0, config->layers);
-    identity->tensors = lks_alloc(identity->n_tensors, sizeof *identity->tensors);
-    for (uint32_t i = 0; i < identity->n_tensors; i++) {
-        if (lks_checkpoint_stored(checkpoint, i)->source)
-            add_tensor(identity, lks_checkpoint_stored(checkpoint, i));
-    }
+    list_tensors(identity);
+    for (size_t i = 0; i < identity->tensors.count; i++)
+        cut_into_blocks(identity, &identity->tensors.items[i]);
     while (identity->n_threads < MAX_THREADS &&
            lks_start_thread(&identity->threads[identity->n_threads], hash_blocks, identity,
                             &ignored) == LKS_OK)
@@ -234,8 +250,11 @@ uint64_t lks_identity_get(lks_identity *identity)
     return identity->sum;
 }
 
-static uint64_t piece_digest(const hashed_tensor *tensor, const lks_piece *piece)
+static uint64_t piece_digest(const lks_identity *identity, const lks_piece *piece)
 {
+    const size_t first = identity->firsts[lks_first_expert_tensor(piece->tensor)];
+    const hashed_tensor *tensor =
+        &identity->tensors.items[first + (piece->tensor >> LKS_EXPERT_SHIFT)];
     const lks_stored *m = &tensor->stored;
     const int end = piece->first_row + piece->rows;
     uint64_t sum = 0;
@@ -250,18 +269,30 @@ static uint64_t piece_digest(const hashed_tensor *tensor, const lks_piece *piece
     return sum;
 }
 
+static uint64_t weight_digest(const lks_identity *identity, const lks_weight *weight)
+{
+    uint64_t sum = 0;
+
+    for (int index = 0; index < weight->stack; index++) {
+        const lks_weight w = lks_weight_in_stack(weight, index);
+
+        for (int i = 0; i < w.n_pieces; i++)
+            sum += piece_digest(identity, &w.pieces[i]);
+    }
+    return sum;
+}
+
 uint64_t lks_identity_digest(lks_identity *identity, const lks_shard *shard)
 {
     const lks_config *config = &identity->config;
     uint64_t sum = 0;
 
     lks_identity_get(identity);
-    for (int layer = 0; identity->tensors && layer < config->layers; layer++) {
+    for (int layer = 0; identity->firsts && layer < config->layers; layer++) {
         for (int kind = layer ? LKS_FIRST_LAYER_WEIGHT : 0; kind < LKS_WEIGHT_KINDS; kind++) {
             const lks_weight w = lks_shard_weight(config, NULL, shard, kind, layer);
 
-            for (int i = 0; i < w.n_pieces; i++)
-                sum += piece_digest(&identity->tensors[w.pieces[i].tensor], &w.pieces[i]);
+            sum += weight_digest(identity, &w);
         }
     }
     return sum;
@@ -278,12 +309,13 @@ void lks_identity_destroy(lks_identity *identity)
         return;
     identity->next = identity->blocks.count;
     lks_identity_get(identity);
-    for (uint32_t i = 0; i < identity->n_tensors; i++)
-        free(identity->tensors[i].sums);
+    for (size_t i = 0; i < identity->tensors.count; i++)
+        free(identity->tensors.items[i].sums);
     for (size_t i = 0; i < identity->files.count; i++)
         free(identity->files.items[i]);
     free(identity->files.items);
-    free(identity->tensors);
+    free(identity->tensors.items);
+    free(identity->firsts);
     free(identity->blocks.items);
     free(identity);
 }

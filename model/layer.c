@@ -36,6 +36,11 @@ lks_attention_work lks_count_attention(const lks_mixer *mixer, int64_t first, in
     return work;
 }
 
+double lks_touched_share(const lks_experts *experts, int tokens)
+{
+    return 1 - pow(1 - (double)experts->top_k / experts->count, tokens);
+}
+
 /* With n the largest power of two up to `heads`, the first n slopes fall from 2^(-8/n) to 2^-8, and
  * the others lie halfway between them. */
 float lks_alibi_slope(int head, int heads)

@@ -90,5 +90,8 @@ typedef struct {
 /* For the queries at the positions [first, end) of one sequence. */
 lks_attention_work lks_count_attention(const lks_mixer *mixer, int64_t first, int64_t end);
 
+/* The share of a layer's experts that so many tokens choose, if their routes are spread evenly. */
+double lks_touched_share(const lks_experts *experts, int tokens);
+
 /* `head` counts over all ranks. */
 float lks_alibi_slope(int head, int heads);

@@ -7,7 +7,7 @@
 
 enum { MAX_BLOCK = 1 << 12, MAX_STRIDE = 1 << 16, DEFAULT_FULL_LAYERS = 28 };
 
-static void set_type(lks_config *c, int layer, const lks_layer_type *type)
+void lks_set_layer_type(lks_config *c, int layer, const lks_layer_type *type)
 {
     int i = 0;
 
@@ -29,7 +29,7 @@ static lks_status read_window(const json_t *root, const lks_config *c, int *wind
 
     *window = *first = 0;
     if (!used) {
-        *first = DEFAULT_FULL_LAYERS;
+        *first = c->features & LKS_WINDOW_BY_LAYER ? DEFAULT_FULL_LAYERS : 0;
         LKS_TRY(lks_setting_bool(root, "use_sliding_window", &used, err));
     }
     if (!used)
@@ -77,7 +77,7 @@ static lks_status read_windows(const json_t *root, lks_config *c, lks_layer_type
         if (list)
             LKS_TRY(read_layer_type(list, layer, c, window, &slides, err));
         type.mixer.window = slides && hides ? window : 0;
-        set_type(c, layer, &type);
+        lks_set_layer_type(c, layer, &type);
     }
     return LKS_OK;
 }
@@ -124,7 +124,7 @@ static lks_status read_blocks(const json_t *root, lks_config *c, lks_layer_type 
 
     LKS_TRY(read_sparsity(root, &sparse.mixer, &every, err));
     for (int layer = 0; layer < c->layers; layer++)
-        set_type(c, layer, every && (layer + 1) % every == 0 ? &dense : &sparse);
+        lks_set_layer_type(c, layer, every && (layer + 1) % every == 0 ? &dense : &sparse);
     return LKS_OK;
 }
 

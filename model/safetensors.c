@@ -288,6 +288,24 @@ lks_status lks_tensor_set_open_files(const char *dir, char *const *names, size_t
     return out->tensors.count ? sort_by_name(out, err) : explain_no_weights(dir, err);
 }
 
+lks_status lks_tensor_set_change(lks_tensor_set *set, const lks_tensor_changes *changes,
+                                 lks_error *err)
+{
+    lks_tensor *tensors = set->tensors.items;
+    size_t kept = 0;
+
+    for (size_t i = 0; i < changes->removed.count; i++)
+        tensors[changes->removed.items[i] - tensors].name = NULL;
+    for (size_t i = 0; i < set->tensors.count; i++) {
+        if (tensors[i].name)
+            tensors[kept++] = tensors[i];
+    }
+    set->tensors.count = kept;
+    for (size_t i = 0; i < changes->added.count; i++)
+        LKS_PUSH(&set->tensors, changes->added.items[i]);
+    return sort_by_name(set, err);
+}
+
 void lks_tensor_set_close(lks_tensor_set *set)
 {
     for (size_t i = 0; i < set->files.count; i++) {
@@ -295,6 +313,9 @@ void lks_tensor_set_close(lks_tensor_set *set)
         lks_unmap_file(&set->files.items[i].mapping);
         json_decref(set->files.items[i].header);
     }
+    for (size_t i = 0; i < set->names.count; i++)
+        free(set->names.items[i]);
+    free(set->names.items);
     free(set->files.items);
     free(set->tensors.items);
     *set = (lks_tensor_set){0};

@@ -37,6 +37,7 @@ typedef struct {
 typedef struct {
     LKS_VEC(lks_tensor_file) files;
     LKS_VEC(lks_tensor) tensors; /* sorted by name, each name once */
+    LKS_VEC(char *) names;       /* of the tensors that no header has */
 } lks_tensor_set;
 
 /* Close *out whether or not these succeed. The second reads no index. */
@@ -44,6 +45,15 @@ lks_status lks_tensor_set_open(const char *dir, lks_tensor_set *out, lks_error *
 lks_status lks_tensor_set_open_files(const char *dir, char *const *names, size_t count,
                                      lks_tensor_set *out, lks_error *err);
 void lks_tensor_set_close(lks_tensor_set *set);
+
+typedef struct {
+    LKS_VEC(const lks_tensor *) removed;
+    LKS_VEC(lks_tensor) added;
+} lks_tensor_changes;
+
+/* Pointers to the set's tensors are stale afterwards. Fails if a name is there twice. */
+lks_status lks_tensor_set_change(lks_tensor_set *set, const lks_tensor_changes *changes,
+                                 lks_error *err);
 
 /* NULL if there is none. */
 const lks_tensor *lks_tensor_find(const lks_tensor_set *set, const char *name);

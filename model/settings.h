@@ -39,7 +39,11 @@ lks_status lks_refuse_near_misses(const char *flag, json_t *object, json_t *know
 lks_status lks_eos_read(const json_t *root, lks_config *config, lks_error *err);
 bool lks_config_has_eos(const lks_config *config, double token);
 
+/* Gives a layer this type, which joins the config's unless it is there. */
+void lks_set_layer_type(lks_config *config, int layer, const lks_layer_type *type);
+
 /* These read the whole of config.json, in this order, once the sizes are known. */
 lks_status lks_rope_read(const json_t *root, lks_config *config, lks_error *err);
 lks_status lks_features_read(const json_t *root, lks_config *config, lks_error *err);
 lks_status lks_masks_read(const json_t *root, lks_config *config, lks_error *err);
+lks_status lks_experts_read(const json_t *root, lks_config *config, lks_error *err);

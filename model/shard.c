@@ -63,13 +63,14 @@ static slice slice_of(const lks_config *config, const lks_shard *shard, int laye
         return (slice){s->first_kv_head * d, s->kv_heads * d, s->kv_heads * d};
     case LKS_AXIS_FFN:
         return (slice){s->first_ffn, s->ffn, LKS_MIN(s->ffn, whole - s->first_ffn)};
+    case LKS_AXIS_EXPERT_FFN:
+        return (slice){0, s->expert_ffn, whole};
     case LKS_AXIS_NONE:
     case LKS_AXIS_HIDDEN:
     case LKS_AXIS_POSITIONS:
     case LKS_AXIS_HEAD:
     case LKS_AXIS_HEADS:
     case LKS_AXIS_EXPERTS:
-    case LKS_AXIS_EXPERT_FFN:
         break;
     }
     return (slice){0, whole, whole};
@@ -84,6 +85,10 @@ static float dummy_scale(const lks_config *config, lks_role role, int layer)
         LKS_LAYER_NORM | LKS_QKV_BIAS | LKS_ATTN_OUT_BIAS | LKS_FFN_BIAS | LKS_EXPERT_BIAS;
     const bool is_bias = shape->needs & added;
 
+    /* Random layers make a sequence's tokens ever more alike, and so their routes. A large
+     * embedding keeps them apart. */
+    if (role == LKS_ROLE_EMBEDDING && lks_experts_of(config).count)
+        return 32 / config->embedding_scale;
     return is_bias ? 0.1f : sqrtf(3.0f / (float)lks_axis_size(config, layer, shape->columns));
 }
 
@@ -116,6 +121,8 @@ lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *chec
 
     if (kind < LKS_FIRST_LAYER_WEIGHT)
         layer = 0;
+
+    const lks_layer_shard *part = &shard->types[config->layer[layer].type];
     for (int i = 0; i < recipes[kind].n_roles; i++) {
         const lks_role role = recipes[kind].roles[i];
         const lks_role_shape *shape = &lks_roles[role];
@@ -128,7 +135,8 @@ lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *chec
 
         if (rows.real > 0 && columns.real > 0)
             w.pieces[w.n_pieces++] = (lks_piece){
-                .tensor = lks_tensor_number(role, layer),
+                .tensor = lks_expert_tensor(lks_tensor_number(role, layer),
+                                            shape->per_expert ? part->first_expert : 0),
                 .first_row = rows.first,
                 .first_column = columns.first,
                 .rows = rows.real,
@@ -138,17 +146,29 @@ lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *chec
                 .scale = dummy_scale(config, role, layer),
                 .scheme = scheme,
             };
-        if (role != LKS_ROLE_EMBEDDING) /* Its rows are looked up, so it is decoded. */
+        if (!lks_is_decoded(role))
             join_scheme(&w, &scheme, columns.first);
         if (shape->is_norm && (config->features & LKS_NORM_PLUS_ONE))
             w.addend = 1;
         w.present = true;
-        w.fp32 = shape->columns == LKS_AXIS_NONE || shape->rows == LKS_AXIS_POSITIONS;
+        w.fp32 = shape->columns == LKS_AXIS_NONE || shape->rows == LKS_AXIS_NONE ||
+                 shape->rows == LKS_AXIS_POSITIONS;
+        w.per_expert = shape->per_expert;
+        w.stack = shape->per_expert ? part->experts : 1;
         w.rows += rows.size;
         w.columns = columns.size;
     }
     if (w.present && !w.fp32)
         w.dtype = exact_dtype(checkpoint, &w, lks_checkpoint_dtype(config, checkpoint));
+    return w;
+}
+
+lks_weight lks_weight_in_stack(const lks_weight *weight, int index)
+{
+    lks_weight w = *weight;
+
+    for (int i = 0; i < w.n_pieces; i++)
+        w.pieces[i].tensor = lks_expert_tensor(w.pieces[i].tensor, index);
     return w;
 }
 

@@ -20,6 +20,7 @@ typedef struct {
     int ffn_bounds[LKS_LEAVES + 1]; /* n_leaves + 1 columns of LKS_W_DOWN, from 0 */
 
     int first_expert, experts; /* whole ones; there may be none */
+    int expert_ffn;            /* the width of each, padded to whole LKS_FFN_TILEs */
 } lks_layer_shard;
 
 typedef struct {
@@ -94,6 +95,8 @@ typedef struct {
     bool fp32;       /* a norm weight, bias or table, which kernels take as FP32 */
     lks_dtype dtype; /* holds it exactly: float32 if `fp32`, else as stored (dummy: the config's) */
     int rows, columns;
+    bool per_expert;
+    int stack; /* matrices of that shape, one after another: the rank's experts, or else 1 */
     float addend, factor; /* a stored x becomes (addend + x) * factor; 0 and 1 unless `fp32` */
 
     /* What holds all of its pieces exactly. With LKS_CODE_NONE, any quantised ones are decoded.
@@ -108,6 +111,9 @@ typedef struct {
 /* `layer` is ignored below LKS_FIRST_LAYER_WEIGHT. An absent weight is all zeros. */
 lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *checkpoint,
                             const lks_shard *shard, lks_weight_kind kind, int layer);
+
+/* A weight's pieces are those of the first matrix in its stack. This has those of another. */
+lks_weight lks_weight_in_stack(const lks_weight *weight, int index);
 
 /* Writes all of out[n_rows][weight->columns], padding included, from the weight's rows that start
  * at `first_row`. `checkpoint` is not NULL. Touches only the pages of the files that hold them.

@@ -46,6 +46,7 @@ static lks_layer_shard split_layer(const lks_shard *shard, const lks_layer_type 
     s.first_expert = lks_leaf_start(shard->first_leaf, type->ffn.experts.count);
     s.experts = lks_leaf_start(shard->first_leaf + shard->n_leaves, type->ffn.experts.count) -
                 s.first_expert;
+    s.expert_ffn = LKS_ROUND_UP(type->ffn.experts.width, LKS_FFN_TILE);
     return s;
 }
 

@@ -22,13 +22,16 @@ void lks_stored_copy(const lks_stored *m, int first_row, int rows, int first_col
                    columns * size);
         return;
     }
-    const char *column = lks_stored_at(m, first_row, first_column); /* It has only one group. */
+    const char *column = lks_stored_at(m, first_row, first_column);
+    /* It has only one group, or groups of one row. */
+    const size_t step = size * (m->group_rows == 1 ? m->group_step : 1);
+
     for (size_t c = 0; c < (size_t)columns; c++, column += m->column_step) {
         for (size_t r = 0; r < (size_t)rows; r++) {
             if (size == 4) /* A constant size makes the copy one instruction. */
-                memcpy(out + r * out_step + c * 4, column + r * 4, 4);
+                memcpy(out + r * out_step + c * 4, column + r * step, 4);
             else
-                memcpy(out + r * out_step + c * 2, column + r * 2, 2);
+                memcpy(out + r * out_step + c * 2, column + r * step, 2);
         }
     }
 }

@@ -14,7 +14,7 @@
 
 /* One role's matrix [out][in]. Its rows lie in groups, with other roles' rows between. */
 typedef struct {
-    const lks_tensor *source; /* of its weights or codes; NULL for a role that the model lacks */
+    const lks_tensor *source;                 /* of its weights or codes */
     size_t first_row, group_rows, group_step; /* see lks_stored_row */
     lks_scheme scheme;                        /* as it is stored, or as it is to be quantised */
     lks_packed packed;
@@ -28,7 +28,7 @@ typedef struct {
     int n_cells, cell_bounds[LKS_LEAVES + 1]; /* the columns of a row's cells; some may be empty */
 } lks_stored;
 
-/* `tensor` is an lks_tensor_number. */
+/* `tensor` is an lks_tensor_number, or an lks_expert_tensor, that the model has. */
 const lks_stored *lks_checkpoint_stored(const lks_checkpoint *checkpoint, uint32_t tensor);
 
 /* By the tensors, or for dummy weights by the config. */

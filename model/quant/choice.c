@@ -23,6 +23,7 @@ static const struct {
     {"modelopt", LKS_METHOD_MODELOPT},
     {"modelopt_fp4", LKS_METHOD_MODELOPT},
     {"modelopt_mixed", LKS_METHOD_MODELOPT},
+    {"mxfp4", LKS_METHOD_MXFP4},
 };
 
 static lks_status find_method(const char *name, lks_quant_method *method, lks_error *err)
@@ -36,10 +37,11 @@ static lks_status find_method(const char *name, lks_quant_method *method, lks_er
             return LKS_OK;
         }
     }
-    return lks_fail(err, LKS_EUNSUPPORTED,
-                    "'%.40s' is not supported; fp8 quantises a model as it loads, and "
-                    "checkpoints in fp8, compressed-tensors, awq, gptq or modelopt need no flag",
-                    name);
+    return lks_fail(
+        err, LKS_EUNSUPPORTED,
+        "'%.40s' is not supported; fp8 quantises a model as it loads, and "
+        "checkpoints in fp8, compressed-tensors, awq, gptq, modelopt or mxfp4 need no flag",
+        name);
 }
 
 lks_status lks_quantization_check(const char *name, lks_error *err)
@@ -85,7 +87,8 @@ static int count_matrices(const lks_config *c, const lks_checkpoint *checkpoint,
         for (lks_role role = layer ? LKS_FIRST_LAYER_ROLE : 0; role < LKS_ROLES; role++) {
             const lks_scheme own = lks_scheme_of(c, checkpoint, role, layer);
 
-            count += memcmp(&own, scheme, sizeof own) == 0;
+            if (memcmp(&own, scheme, sizeof own) == 0)
+                count += lks_count_tensors(c, role, layer);
         }
     }
     return count;

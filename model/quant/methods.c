@@ -1,4 +1,4 @@
-/* Finds the method, and reads the three whose settings are flat: fp8, AWQ and GPTQ. */
+/* Finds the method, and reads those whose settings are flat: fp8, MXFP4, AWQ and GPTQ. */
 #include "model/quant/methods.h"
 
 #include <string.h>
@@ -29,6 +29,17 @@ static lks_status read_fp8(const json_t *settings, lks_config *c, lks_error *err
                             err));
     LKS_TRY(lks_read_block_size(settings, "weight_block_size", &scheme, err));
     return assign_all(settings, scheme, c, err);
+}
+
+/* As gpt-oss is published: only the experts are quantised. */
+static lks_status read_mxfp4(const json_t *settings, lks_config *c, lks_error *err)
+{
+    const lks_scheme scheme = {LKS_CODE_E2M1, .block_rows = 1, .group = 32};
+    int index;
+
+    LKS_TRY(lks_scheme_add(c, scheme, &index, err));
+    LKS_TRY(lks_assign(c, "experts", index, err));
+    return lks_assign_list(c, settings, "modules_to_not_convert", 0, err);
 }
 
 static lks_status read_awq(const json_t *settings, lks_config *c, lks_error *err)
@@ -134,6 +145,7 @@ static lks_status read_method(const json_t *settings, lks_config *c, lks_error *
         [LKS_METHOD_AWQ] = read_awq,
         [LKS_METHOD_GPTQ] = read_gptq,
         [LKS_METHOD_MODELOPT] = lks_modelopt_read,
+        [LKS_METHOD_MXFP4] = read_mxfp4,
     };
     const char *names[LKS_METHODS] = {0};
     int index = lks_setting(settings, "quant_algo") ? LKS_METHOD_MODELOPT - 1 : -1;

@@ -14,8 +14,10 @@ enum { MAX_PATTERN_BYTES = 1024, MAX_PATTERN_STEPS = 10000, MAX_PATTERNS = 1 << 
 
 /* The head is in the row of layer 0. */
 static const lks_role linear_roles[LKS_LINEAR_ROLES] = {
-    LKS_ROLE_Q,    LKS_ROLE_K,  LKS_ROLE_V,    LKS_ROLE_OUT,
-    LKS_ROLE_GATE, LKS_ROLE_UP, LKS_ROLE_DOWN, LKS_ROLE_HEAD,
+    LKS_ROLE_Q,           LKS_ROLE_K,           LKS_ROLE_V,           LKS_ROLE_OUT,
+    LKS_ROLE_GATE,        LKS_ROLE_UP,          LKS_ROLE_DOWN,        LKS_ROLE_SHARED_GATE,
+    LKS_ROLE_SHARED_UP,   LKS_ROLE_SHARED_DOWN, LKS_ROLE_EXPERT_GATE, LKS_ROLE_EXPERT_UP,
+    LKS_ROLE_EXPERT_DOWN, LKS_ROLE_HEAD,
 };
 enum { LAYER_MATRICES = LKS_LINEAR_ROLES - 1 };
 
@@ -52,6 +54,17 @@ void lks_module_name(const lks_arch *arch, const char *prefix, lks_role role, in
     else
         snprintf(name, LKS_MAX_TENSOR_NAME, "%s%.*s",
                  role == LKS_ROLE_HEAD ? lks_head_prefix(prefix) : prefix, length, own);
+}
+
+void lks_expert_name(const lks_arch *arch, const char *prefix, lks_role role, int layer, int expert,
+                     char name[LKS_MAX_TENSOR_NAME])
+{
+    char module[LKS_MAX_TENSOR_NAME];
+
+    lks_module_name(arch, prefix, role, layer, module);
+
+    const char *last = strrchr(module, '.');
+    snprintf(name, LKS_MAX_TENSOR_NAME, "%.*s.%d%s", (int)(last - module), module, expert, last);
 }
 
 lks_status lks_scheme_add(lks_config *config, lks_scheme scheme, int *index, lks_error *err)
@@ -121,16 +134,25 @@ static int matches(const matcher *m, const char *name)
     return fnmatch(m->glob, dotted, 0) == 0;
 }
 
+static void name_first_module(const lks_arch *arch, const char *prefix, lks_role role, int layer,
+                              char name[LKS_MAX_TENSOR_NAME])
+{
+    if (lks_roles[role].per_expert)
+        lks_expert_name(arch, prefix, role, layer, 0, name);
+    else
+        lks_module_name(arch, prefix, role, layer, name);
+}
+
 /* The same for a module, under any of the names that a config may have for it. */
 static int matches_module(const matcher *m, const lks_arch *arch, lks_role role, int layer)
 {
     char name[LKS_MAX_TENSOR_NAME];
 
-    lks_module_name(arch, arch->prefix, role, layer, name);
+    name_first_module(arch, arch->prefix, role, layer, name);
 
     int found = matches(m, name);
     for (size_t i = 0; !found && arch->wrapper && lks_wrapped_prefixes[i]; i++) {
-        lks_module_name(arch, lks_wrapped_prefixes[i], role, layer, name);
+        name_first_module(arch, lks_wrapped_prefixes[i], role, layer, name);
         found = matches(m, name);
     }
     return found;
@@ -141,7 +163,10 @@ static lks_status assign_matches(lks_config *c, const matcher *m, const char *pa
 {
     for (int layer = 0; layer < c->layers; layer++) {
         for (int slot = 0; slot < (layer ? LAYER_MATRICES : LKS_LINEAR_ROLES); slot++) {
-            const int found = matches_module(m, c->arch, linear_roles[slot], layer);
+            const lks_role role = linear_roles[slot];
+            /* A tied head may yet be untied. */
+            const bool exists = role == LKS_ROLE_HEAD || lks_has_role(c, role, layer);
+            const int found = exists ? matches_module(m, c->arch, role, layer) : 0;
 
             if (found < 0)
                 return lks_fail(err, LKS_EUNSUPPORTED, "\"%.200s\" takes over %d steps to match",
@@ -153,10 +178,21 @@ static lks_status assign_matches(lks_config *c, const matcher *m, const char *pa
     return LKS_OK;
 }
 
+/* Some lists name each of tens of thousands. */
+static bool names_later_expert(const char *pattern)
+{
+    static const char part[] = ".experts.";
+    const char *number = strstr(pattern, part);
+
+    return number && strncmp(pattern, "re:", 3) != 0 && strspn(number + strlen(part), "123456789");
+}
+
 lks_status lks_assign(lks_config *config, const char *pattern, int index, lks_error *err)
 {
     matcher m = {0};
 
+    if (names_later_expert(pattern))
+        return LKS_OK;
     if (++config->quantization.n_patterns > MAX_PATTERNS)
         return lks_fail(err, LKS_EUNSUPPORTED, "more than %d modules are named", MAX_PATTERNS);
     if (strlen(pattern) > MAX_PATTERN_BYTES)

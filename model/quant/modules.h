@@ -16,6 +16,10 @@ bool lks_is_linear(lks_role role);
 void lks_module_name(const lks_arch *arch, const char *prefix, lks_role role, int layer,
                      char name[LKS_MAX_TENSOR_NAME]);
 
+/* The same for a role that each expert has, such as "model.layers.3.mlp.experts.7.up_proj". */
+void lks_expert_name(const lks_arch *arch, const char *prefix, lks_role role, int layer, int expert,
+                     char name[LKS_MAX_TENSOR_NAME]);
+
 /* Each of these overrules the calls before it. Scheme 0 is dense. */
 
 /* Finds or adds a scheme, and refuses a shape of group that the kernels lack. */
@@ -25,7 +29,7 @@ lks_status lks_scheme_add(lks_config *config, lks_scheme scheme, int *index, lks
 void lks_assign_layers(lks_config *config, int index);
 
 /* `pattern` is "Linear", or "re:" and an expression that matches from a name's start, or a glob
- * that matches whole parts of a name. */
+ * that matches whole parts of a name. A layer's first expert stands for them all. */
 lks_status lks_assign(lks_config *config, const char *pattern, int index, lks_error *err);
 
 /* The same for each pattern in the list `key` of `object`, if it is there. */

@@ -7,6 +7,7 @@ const char *const lks_method_names[LKS_METHODS] = {
     [LKS_METHOD_AWQ] = "awq",
     [LKS_METHOD_GPTQ] = "gptq",
     [LKS_METHOD_MODELOPT] = "modelopt",
+    [LKS_METHOD_MXFP4] = "mxfp4",
 };
 
 lks_code lks_common_code(lks_code a, lks_code b)

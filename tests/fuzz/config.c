@@ -30,7 +30,7 @@ static void check_layer(const lks_config *c, int layer)
     assert(m->window == c->cache_groups[c->layer[layer].cache_group].window && m->window >= 0);
     assert(m->kv_heads > 0 && m->heads % m->kv_heads == 0 && isfinite(m->scale));
     assert(m->rope == LKS_NO_ROPE || c->ropes[m->rope].dim <= m->head_dim);
-    assert(type->ffn.width > 0 && type->norm_eps >= 0);
+    assert((type->ffn.width > 0 || type->ffn.experts.count > 0) && type->norm_eps >= 0);
     assert(lks_count_attention(m, 999, 1000).keys <= 1000);
 }
 

@@ -73,7 +73,7 @@ static void configs_give_each_matrix_its_code(void **state)
             fail_msg("%s: %s", cases[i].settings, err.message);
         for (int layer = 0; layer < config.layers; layer++, *next++ = ' ') {
             for (lks_role role = LKS_FIRST_LAYER_ROLE; role < LKS_ROLES; role++) {
-                if (lks_is_linear(role))
+                if (lks_is_linear(role) && lks_has_role(&config, role, layer))
                     *next++ = letters[lks_configured_scheme(&config, role, layer).code];
             }
         }

@@ -1,6 +1,6 @@
 #include "worker/model/ffn.h"
 
-static lks_epilogue epilogue_of(lks_activation activation)
+lks_epilogue lks_epilogue_of(lks_activation activation)
 {
     switch (activation) {
     case LKS_GELU:
@@ -19,7 +19,7 @@ static lks_gemm_args up_gemm(const lks_model *model, int layer, int rows)
 
     return (lks_gemm_args){
         .dtype = model->setup.dtype,
-        .epilogue = epilogue_of(ffn->activation),
+        .epilogue = lks_epilogue_of(ffn->activation),
         .rows = rows,
         .x = model->space.normed,
         .w = lks_weights_matrix(&model->weights, LKS_W_UP, layer),

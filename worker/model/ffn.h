@@ -3,6 +3,8 @@
 
 #include "worker/model/pass.h"
 
+lks_epilogue lks_epilogue_of(lks_activation activation);
+
 /* Reads the workspace's `normed`. */
 lks_branch lks_run_ffn(const lks_pass *pass, int layer);
 

@@ -1,6 +1,7 @@
 #include "worker/model/forward.h"
 
 #include "worker/model/attention.h"
+#include "worker/model/experts.h"
 #include "worker/model/ffn.h"
 #include "worker/model/head.h"
 
@@ -125,6 +126,17 @@ static void end_residual(const lks_pass *pass, lks_branch branch)
     run_add_norm(pass, args);
 }
 
+static bool has_experts(const lks_model *model, int layer)
+{
+    return lks_type_of(&model->setup.config, layer)->ffn.experts.count > 0;
+}
+
+static lks_branch run_ffn(const lks_pass *pass, int layer)
+{
+    return has_experts(pass->model, layer) ? lks_run_experts(pass, layer)
+                                           : lks_run_ffn(pass, layer);
+}
+
 void lks_forward(const lks_pass *pass)
 {
     const int layers = pass->model->setup.config.layers;
@@ -135,7 +147,7 @@ void lks_forward(const lks_pass *pass)
     for (int layer = 0; layer < layers; layer++) {
         add_norm(pass, lks_run_attention(pass, layer), LKS_W_FFN_NORM, layer);
 
-        const lks_branch ffn = lks_run_ffn(pass, layer);
+        const lks_branch ffn = run_ffn(pass, layer);
         if (layer + 1 < layers)
             add_norm(pass, ffn, LKS_W_ATTN_NORM, layer + 1);
         else if (pass->shape.logit_rows)
@@ -145,17 +157,27 @@ void lks_forward(const lks_pass *pass)
         lks_run_head(pass, lks_logit_block_at(pass, 0));
 }
 
+/* Layers of one type may still be quantised in different ways. */
+static bool is_like_an_earlier_layer(const lks_model *model, int layer)
+{
+    const lks_layer *layers = model->setup.config.layer;
+
+    for (int earlier = 0; earlier < layer; earlier++) {
+        if (layers[earlier].type == layers[layer].type &&
+            lks_weights_alike(&model->weights, earlier, layer))
+            return true;
+    }
+    return false;
+}
+
 void lks_forward_tune(const lks_model *model)
 {
-    const lks_config *config = &model->setup.config;
-    bool tuned[LKS_MAX_LAYER_TYPES] = {0};
-
-    for (int layer = 0; layer < config->layers; layer++) {
-        if (tuned[config->layer[layer].type])
+    for (int layer = 0; layer < model->setup.config.layers; layer++) {
+        if (is_like_an_earlier_layer(model, layer))
             continue;
-        tuned[config->layer[layer].type] = true;
         lks_tune_attention(model, layer);
-        lks_tune_ffn(model, layer);
+        if (!has_experts(model, layer))
+            lks_tune_ffn(model, layer);
     }
     lks_tune_head(model);
 }

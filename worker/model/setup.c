@@ -1,6 +1,7 @@
 #include "worker/model/setup.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 static lks_status check_ranges(const Lks__Wire__Setup *wire, const lks_config *config, int ranks,
                                lks_error *err)
@@ -140,6 +141,34 @@ lks_status lks_setup_read_draft(const Lks__Wire__Setup *wire, const lks_setup *t
     out->max_rows = (int)wire->max_step_tokens + out->max_rounds;
     lks_setup_set_rank(out, 0, 1);
     return LKS_OK;
+}
+
+lks_experts_args lks_setup_experts(const lks_setup *setup, int type)
+{
+    const lks_experts *experts = &setup->config.types[type].ffn.experts;
+    const lks_layer_shard *own = &setup->shard.types[type];
+    const lks_dtype dtype = setup->dtype;
+    const int hidden = setup->config.hidden;
+    lks_experts_args args = {
+        .dtype = dtype,
+        .rows = setup->max_rows,
+        .hidden = hidden,
+        .n_experts = experts->count,
+        .top_k = experts->top_k,
+        .first_leaf = setup->shard.first_leaf,
+        .n_leaves = setup->shard.n_leaves,
+        .router.w = lks_dense_matrix(dtype, experts->count, hidden, NULL),
+        .up = lks_dense_matrix(dtype, own->experts * 2 * own->expert_ffn, hidden, NULL),
+        .down = lks_dense_matrix(dtype, own->experts * hidden, own->expert_ffn, NULL),
+    };
+
+    args.up.experts = args.down.experts = own->experts;
+    if (setup->config.features & LKS_SHARED_EXPERT) {
+        args.shared.up = lks_dense_matrix(dtype, 2 * own->ffn, hidden, NULL);
+        args.shared.down = lks_dense_matrix(dtype, hidden, own->ffn, NULL);
+        memcpy(args.shared.bounds, own->ffn_bounds, sizeof args.shared.bounds);
+    }
+    return args;
 }
 
 lks_drafting lks_drafting_of(const Lks__Wire__Step *step)

@@ -60,6 +60,9 @@ static inline const lks_layer_shard *lks_setup_layer_shard(const lks_setup *setu
 /* For the layers of one type. */
 lks_attention_limits lks_setup_attention_limits(const lks_setup *setup, int type);
 
+/* The shapes of their experts, for the most rows. Its matrices are dense, and have no data. */
+lks_experts_args lks_setup_experts(const lks_setup *setup, int type);
+
 /* The size of a step. The host needs no more than this to queue the forward pass. */
 typedef struct {
     int runs, rows, logit_rows;

@@ -18,10 +18,10 @@ enum {
 
 enum { DATA, SCALES, EXTENTS };
 
-/* Whole rows of one weight. */
+/* Whole rows of one matrix of a weight's stack. */
 typedef struct {
     lks_device_weight *weight;
-    int first_row, rows;
+    int index, first_row, rows;
     size_t offsets[EXTENTS], bytes[EXTENTS]; /* in the block */
     char *out[EXTENTS];                      /* where the threads write them */
     bool wide_scales;                        /* the weight's dtype cannot hold some scale */
@@ -45,10 +45,11 @@ typedef struct {
 } staging;
 
 /* A unit is a row, or a strip if the weight is quantised. */
-static void cut_weight(lks_device_weight *w, slice_list *list)
+static void cut_matrix(lks_device_weight *w, int index, slice_list *list)
 {
     const bool coded = w->source.code;
-    const int unit_rows = coded ? LKS_STRIP_ROWS : 1, units = LKS_CEIL_DIV(w->matrix.n, unit_rows);
+    const int unit_rows = coded ? LKS_STRIP_ROWS : 1,
+              units = LKS_CEIL_DIV(w->source.rows, unit_rows);
     const size_t data =
         coded ? lks_strip_code_bytes(&w->matrix) : w->matrix.k * lks_dtype_size(w->dtype);
     const size_t scales = coded ? lks_strip_scale_bytes(&w->matrix) : 0;
@@ -60,13 +61,15 @@ static void cut_weight(lks_device_weight *w, slice_list *list)
 
     for (int unit = 0; unit < units; unit += most) {
         const int n = LKS_MIN(most, units - unit);
+        const size_t before = (size_t)index * units + unit;
 
         LKS_PUSH(list, (slice){
                            .weight = w,
+                           .index = index,
                            .first_row = unit * unit_rows,
                            .rows = n * unit_rows,
-                           .offsets = {w->offset + unit * data,
-                                       coded ? lks_scales_offset(w) + unit * scales : 0},
+                           .offsets = {w->offset + before * data,
+                                       coded ? lks_scales_offset(w) + before * scales : 0},
                            .bytes = {n * data, n * scales},
                        });
     }
@@ -88,14 +91,14 @@ static bool holds_exactly(lks_dtype dtype, const float *values, size_t n)
     return true;
 }
 
-static lks_status read_strips(const lks_checkpoint *checkpoint, slice *s, uint64_t *digest,
-                              lks_error *err)
+static lks_status read_strips(const lks_checkpoint *checkpoint, const lks_weight *source, slice *s,
+                              uint64_t *digest, lks_error *err)
 {
     const lks_matrix *m = &s->weight->matrix;
     const int groups = lks_matrix_groups(m);
     const lks_codes rows = lks_codes_alloc(s->rows, m->k, groups);
-    const lks_status rc = lks_weight_read_codes(checkpoint, &s->weight->source, s->first_row,
-                                                s->rows, rows, digest, err);
+    const lks_status rc =
+        lks_weight_read_codes(checkpoint, source, s->first_row, s->rows, rows, digest, err);
 
     for (size_t strip = 0, row = 0; rc == LKS_OK && row < (size_t)s->rows;
          strip++, row += LKS_STRIP_ROWS) {
@@ -114,10 +117,11 @@ static lks_status read_slice(const lks_checkpoint *checkpoint, slice *s, uint64_
                              lks_error *err)
 {
     const lks_device_weight *w = s->weight;
+    const lks_weight source = lks_weight_in_stack(&w->source, s->index);
 
-    return w->source.code ? read_strips(checkpoint, s, digest, err)
-                          : lks_weight_read(checkpoint, &w->source, s->first_row, s->rows, w->dtype,
-                                            s->out[DATA], digest, err);
+    return source.code ? read_strips(checkpoint, &source, s, digest, err)
+                       : lks_weight_read(checkpoint, &source, s->first_row, s->rows, w->dtype,
+                                         s->out[DATA], digest, err);
 }
 
 static void *read_slices(void *argument)
@@ -206,8 +210,8 @@ static slice_list cut(lks_weights *weights, bool dummy)
     slice_list list = {0};
 
     for (lks_device_weight *w = weights->items; w < weights->items + weights->count; w++) {
-        if (w->source.code || !dummy)
-            cut_weight(w, &list);
+        for (int index = 0; (w->source.code || !dummy) && index < w->source.stack; index++)
+            cut_matrix(w, index, &list);
     }
     return list;
 }
@@ -218,7 +222,8 @@ static void mark_narrow_scales(const slice_list *list)
         const slice *s = &list->items[i];
         bool *narrow = &s->weight->matrix.narrow_scales;
 
-        *narrow = (s->first_row == 0 || *narrow) && s->weight->source.code && !s->wide_scales;
+        *narrow = (s->offsets[DATA] == s->weight->offset || *narrow) && s->weight->source.code &&
+                  !s->wide_scales;
     }
 }
 

@@ -28,9 +28,9 @@ static lks_matrix matrix_of(const lks_weight *w, lks_dtype dtype)
     };
 
     if (!w->code)
-        return lks_dense_matrix(dtype, w->rows, w->columns, NULL);
+        return lks_dense_matrix(dtype, w->stack * w->rows, w->columns, NULL);
     return (lks_matrix){.format = formats[w->code],
-                        .n = w->rows,
+                        .n = w->stack * w->rows,
                         .k = w->columns,
                         .group = w->group == LKS_WHOLE_AXIS ? LKS_WHOLE_ROW : w->group,
                         .phase = w->phase};
@@ -41,8 +41,9 @@ static lks_device_weight plan_weight(const lks_setup *setup, lks_weight source, 
     /* Float32 arithmetic widens weights as it reads them, so dense ones stay as stored. */
     const bool as_stored = source.fp32 || (setup->dtype == LKS_F32 && !source.code);
     const lks_dtype dtype = as_stored ? source.dtype : setup->dtype;
-    const lks_matrix matrix = matrix_of(&source, dtype);
+    lks_matrix matrix = matrix_of(&source, dtype);
 
+    matrix.experts = source.per_expert ? source.stack : 0;
     return (lks_device_weight){source, dtype, offset, lks_matrix_bytes(&matrix), matrix};
 }
 
@@ -75,12 +76,15 @@ uint64_t lks_weights_shard_bytes(const lks_setup *setup, const lks_checkpoint *c
     return plan.tables_offset;
 }
 
-static void fill_dummy(const lks_weights *weights, lks_device *dev, const lks_device_weight *w)
+static void fill_dummy(const lks_weights *weights, lks_device *dev, const lks_device_weight *w,
+                       int index)
 {
-    const size_t row_bytes = lks_dtype_size(w->dtype) * w->source.columns;
+    const lks_weight source = lks_weight_in_stack(&w->source, index);
+    const size_t row_bytes = lks_dtype_size(w->dtype) * source.columns;
+    char *first_row = weights->memory + w->offset + row_bytes * source.rows * index;
 
-    for (int i = 0; i < w->source.n_pieces; i++) {
-        const lks_piece *piece = &w->source.pieces[i];
+    for (int i = 0; i < source.n_pieces; i++) {
+        const lks_piece *piece = &source.pieces[i];
 
         dev->k->fill(dev, &(lks_fill_args){
                               .dtype = w->dtype,
@@ -89,9 +93,9 @@ static void fill_dummy(const lks_weights *weights, lks_device *dev, const lks_de
                               .first_column = piece->first_column,
                               .rows = piece->rows,
                               .columns = piece->columns,
-                              .scale = piece->scale * w->source.factor,
-                              .out = weights->memory + w->offset + piece->to_row * row_bytes,
-                              .stride = w->source.columns,
+                              .scale = piece->scale * source.factor,
+                              .out = first_row + piece->to_row * row_bytes,
+                              .stride = source.columns,
                               .run = piece->run,
                           });
     }
@@ -127,8 +131,8 @@ lks_status lks_weights_load(lks_weights *weights, lks_device *dev, const lks_set
         w->matrix.data = w->source.present ? weights->memory + w->offset : NULL;
         if (w->source.code)
             w->matrix.scales = weights->memory + lks_scales_offset(w);
-        else if (!checkpoint)
-            fill_dummy(weights, dev, w);
+        for (int index = 0; !checkpoint && !w->source.code && index < w->source.stack; index++)
+            fill_dummy(weights, dev, w, index);
     }
 
     /* A long context has millions of sines, which can be worked out while the files are read. */
@@ -162,6 +166,19 @@ const lks_device_weight *lks_weights_get(const lks_weights *weights, lks_weight_
 lks_matrix lks_weights_matrix(const lks_weights *weights, lks_weight_kind kind, int layer)
 {
     return lks_weights_get(weights, kind, layer)->matrix;
+}
+
+bool lks_weights_alike(const lks_weights *weights, int layer, int other)
+{
+    for (int kind = LKS_FIRST_LAYER_WEIGHT; kind < LKS_WEIGHT_KINDS; kind++) {
+        const lks_matrix a = lks_weights_matrix(weights, kind, layer);
+        const lks_matrix b = lks_weights_matrix(weights, kind, other);
+
+        if (a.format != b.format || a.n != b.n || a.k != b.k || a.group != b.group ||
+            a.narrow_scales != b.narrow_scales || a.fp8_input != b.fp8_input)
+            return false;
+    }
+    return true;
 }
 
 uint64_t lks_weights_step_bytes(const lks_weights *weights)

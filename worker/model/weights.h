@@ -48,6 +48,9 @@ static inline const float *lks_weights_vector(const lks_weights *weights, lks_we
     return lks_weights_get(weights, kind, layer)->matrix.data;
 }
 
+/* Whether two layers' matrices have the same shapes and formats. */
+bool lks_weights_alike(const lks_weights *weights, int layer, int other);
+
 /* What a decode step reads: all but the tables that it only looks rows up in. */
 uint64_t lks_weights_step_bytes(const lks_weights *weights);
 

@@ -111,18 +111,36 @@ static widths widest(const lks_setup *s)
     return most;
 }
 
-static void carve_activations(lks_workspace *w, const lks_setup *s, size_t logit_bytes)
+static size_t expert_bytes(const lks_setup *s, lks_device *dev)
+{
+    size_t most = 0;
+
+    for (int type = 0; type < s->config.n_types; type++) {
+        const lks_experts_args shapes = lks_setup_experts(s, type);
+        const size_t bytes = shapes.n_experts ? dev->k->experts_workspace(dev, &shapes) : 0;
+
+        most = LKS_MAX(most, bytes);
+    }
+    return most;
+}
+
+static void carve_activations(lks_workspace *w, const lks_setup *s, lks_device *dev,
+                              size_t logit_bytes)
 {
     const widths columns = widest(s);
     const size_t rows = s->max_rows, column = rows * lks_dtype_size(s->dtype);
     const size_t embedded = s->config.features & LKS_EMBEDDING_NORM ? s->config.hidden : 0;
     const size_t partials = lks_reduce_partial_bytes(s);
+    const size_t routes = lks_route_stride(s, s->max_rows), experts = expert_bytes(s, dev);
 
     w->residual = carve(w, rows * s->config.hidden, sizeof(float));
     w->normed = carve(w, column, s->config.hidden);
+    w->routes = carve(w, s->config.layers * routes, sizeof(int32_t));
+    w->route_weights = carve(w, routes, sizeof(float));
 
-    const size_t inner = w->bytes, others = column * LKS_MAX(columns.activated, embedded);
-    w->embedded = w->activated = w->qkv = carve(w, column, columns.qkv);
+    const size_t inner = w->bytes;
+    const size_t others = LKS_MAX(column * LKS_MAX(columns.activated, embedded), experts);
+    w->embedded = w->experts = w->activated = w->qkv = carve(w, column, columns.qkv);
     w->attended = carve(w, column, columns.attended);
     w->bytes = LKS_MAX(w->bytes, inner + LKS_ROUND_UP(others, LKS_ALIGNMENT));
 
@@ -153,7 +171,7 @@ lks_workspace lks_workspace_layout(lks_device *dev, const lks_setup *setup, void
     if (!setup->is_draft_model)
         carve_common(&w, setup);
     carve_step(&w, setup);
-    carve_activations(&w, setup, block * logit_row);
+    carve_activations(&w, setup, dev, block * logit_row);
     carve_attention_plans(&w, setup, dev);
     w.sampler = carve(&w, dev->k->sample_workspace(dev, share, setup->scored_vocab), 1);
     if (rejects) {

@@ -3,7 +3,7 @@
  * Two regions serve several buffers in turn, since those are never live together:
  *
  *                 embedding    attention        FFN                       head
- *     inner       embedded     qkv, attended    activated
+ *     inner       embedded     qkv, attended    activated, or experts
  *     wide        partials     partials         scratch, then partials    logits
  */
 #pragma once
@@ -27,8 +27,12 @@ typedef struct {
     void *normed;
     void *embedded; /* the output of LKS_EMBEDDING_NORM */
     void *qkv, *attended, *activated;
+    void *experts; /* their kernel's workspace */
     void *partials, *scratch;
     float *logits; /* [LKS_HEAD_ROWS][shard_tokens] */
+
+    int32_t *routes;      /* [layers][rows][top_k], with lks_route_stride between the layers */
+    float *route_weights; /* [rows][top_k], of one layer */
 
     /* Only other ranks write these two. */
     void *received_partials;
@@ -47,6 +51,12 @@ lks_workspace lks_workspace_layout(lks_device *dev, const lks_setup *setup, void
 
 /* A draft model's layout leaves out what it has in common with the target. This fills that in. */
 void lks_workspace_share(lks_workspace *draft, const lks_workspace *target);
+
+/* In a pass of so many rows. Each layer's routes start at a multiple of 16 bytes. */
+static inline size_t lks_route_stride(const lks_setup *setup, int rows)
+{
+    return LKS_ROUND_UP((size_t)rows * lks_experts_of(&setup->config).top_k, 4);
+}
 
 /* The size of the inbox, and of a staging buffer for it. */
 size_t lks_upload_words(const lks_setup *setup);

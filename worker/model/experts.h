@@ -1,0 +1,7 @@
+/* A layer's FFN, where it is a mixture of experts. */
+#pragma once
+
+#include "worker/model/pass.h"
+
+/* Reads the workspace's `normed`, and leaves the layer's routes there too. */
+lks_branch lks_run_experts(const lks_pass *pass, int layer);
