@@ -169,7 +169,8 @@ static call_fn *plan_attention(bench *b, int seqs, int length, int queries, bool
     for (int i = 0; i < CACHES; i++) {
         uint16_t *cache = random_matrix(b, seqs * pages, 2 * HALF_PAGE);
 
-        args.cache = (lks_kv_cache){cache, cache + HALF_PAGE, (int64_t)2 * HALF_PAGE};
+        args.cache =
+            (lks_kv_cache){cache, cache + HALF_PAGE, .page_stride = (int64_t)2 * HALF_PAGE};
         b->attention[i] = args;
     }
     b->k->attention_plan(b->dev, &args.batch);

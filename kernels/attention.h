@@ -18,6 +18,7 @@ typedef struct {
     lks_heads heads;
     int max_seqs, max_rows, max_kv_len;
     bool shared_prefixes; /* a batch may set its own */
+    bool fp8_cache;       /* the plan is quickest for such a cache, but serves either kind */
 } lks_attention_limits;
 
 /* Which keys j <= p a query at position p sees. All zeros: every one.

@@ -14,6 +14,7 @@
 
 #include "base/bounds.h"
 #include "base/tree.h"
+#include "kernels/kv_cache.h"
 #include "kernels/matrix.h"
 
 /* Sets a block of a matrix to scale * lks_dummy_weight(tensor, first_row + r, first_column + c). */
@@ -150,14 +151,6 @@ typedef struct {
     lks_branch_norm branch_norm; /* only with LKS_NORM_RMS, and without `first` */
 } lks_add_norm_args;
 
-/* One layer's paged cache. Element c of head h for the token at offset e of page p is at
- *     p * page_stride + (h * page_size + e) * head_dim + c
- * in both `k` and `v`. A token's KV slot is p * page_size + e. */
-typedef struct {
-    void *k, *v;
-    int64_t page_stride; /* in elements, a multiple of 8 */
-} lks_kv_cache;
-
 /* A rank's heads. Query head h reads KV head (phase + h) / group, where phase is the rank's first
  * global query head modulo group. */
 typedef struct {
@@ -192,6 +185,7 @@ typedef struct {
     bool v_norm;           /* with k_norm: each head of v becomes v * rstd */
     bool v_is_k;           /* qkv has no v, which is k as it is before its norm */
     const float *q_scales; /* [position], or NULL: a factor of q, once it is rotated */
+    const float *fixed_scales; /* of an FP8 cache: [kv_heads][k, v], or NULL; see lks_kv_scale */
 } lks_rope_args;
 
 LKS_ANY_DEVICE int64_t lks_qkv_stride(const lks_rope_args *a)

@@ -203,7 +203,7 @@ static void run(lks_op_call *call, const void *args)
         return;
     lks_read_args(call, r->args, &a, sizeof a);
     const lks_heads *heads = &l.batch.limits.heads;
-    const lks_kv_cache cache = {(void *)a.k_cache, (void *)a.v_cache, a.page_stride};
+    const lks_kv_cache cache = {(void *)a.k_cache, (void *)a.v_cache, .page_stride = a.page_stride};
     const float scale = (float)(a.scale == 0 ? 1 / sqrt(heads->head_dim) : a.scale);
 
     l.batch.dtype = lks_check_dtype(call, a.dtype);

@@ -173,7 +173,7 @@ static void rope_append(lks_op_call *call, const void *args)
         .positions = a.positions,
         .kv_slots = a.slots ? a.slots : a.positions,
         .qkv = a.qkv,
-        .cache = {a.k_cache, a.v_cache, a.page_stride},
+        .cache = {a.k_cache, a.v_cache, .page_stride = a.page_stride},
         .q_norm = a.q_gain,
         .k_norm = a.k_gain,
         .eps = (float)a.eps,

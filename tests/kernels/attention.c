@@ -16,7 +16,7 @@ typedef struct {
 
 typedef struct {
     lks_mask mask;
-    bool alibi, sinks;
+    bool alibi, sinks, fp8;
 } variant;
 
 static bool sees(const lks_mask *m, int head, int p, int j)
@@ -148,6 +148,9 @@ static sequence some_heads(const sequence *s, int first, int end)
         mask,
         slice(s->slopes, 0, 1, first, end - first),
         slice(s->sinks, 0, 1, first, end - first),
+        {slice(s->fp8.k, 0, n, first_kv * dim / 2, kv_heads * dim / 2),
+         slice(s->fp8.v, 0, n, first_kv * dim / 2, kv_heads * dim / 2),
+         slice(s->fp8.scales, 0, n, (int64_t)2 * first_kv, (int64_t)2 * kv_heads)},
     };
 }
 
@@ -245,6 +248,29 @@ static matrix mixed_sinks(int heads)
     return sinks;
 }
 
+/* Draws codes of every size, and makes `x` what they stand for. `value` says which scales. */
+static matrix random_codes(matrix x, matrix scales, int head_dim, bool value)
+{
+    const matrix codes = poisoned(LKS_BF16, x.rows, x.columns / 2);
+    uint8_t *code = codes.data;
+
+    for (int64_t i = 0; i < x.rows * x.columns; i++) {
+        code[i] = (uint8_t)(random_below(0x7f) | random_below(2) << 7);
+        set(x, 0, i, e4m3_value(code[i]) * get(scales, 0, i / head_dim * 2 + value));
+    }
+    return codes;
+}
+
+static fp8_tokens random_fp8(const sequence *s)
+{
+    const matrix scales = poisoned(s->q.dtype, s->q.rows, (int64_t)2 * s->heads.kv_heads);
+
+    for (int64_t i = 0; i < scales.rows * scales.columns; i++)
+        set(scales, 0, i, (2 + random_float()) / (i % 2 ? 3 : 1) / 448);
+    return (fp8_tokens){random_codes(s->k, scales, s->heads.head_dim, false),
+                        random_codes(s->v, scales, s->heads.head_dim, true), scales};
+}
+
 static void check_attention(const attention_case *c, variant v, lks_dtype dtype)
 {
     const int64_t dim = c->heads.head_dim;
@@ -256,6 +282,7 @@ static void check_attention(const attention_case *c, variant v, lks_dtype dtype)
                   .mask = v.mask,
                   .slopes = v.alibi ? falling_slopes(c->heads.q_heads) : (matrix){0},
                   .sinks = v.sinks ? mixed_sinks(c->heads.q_heads) : (matrix){0}};
+    const fp8_tokens fp8 = v.fp8 ? random_fp8(&s) : (fp8_tokens){0};
     batch whole = {.name = "the whole prefill"};
 
     add_run(&whole, &s, c->length, c->length);
@@ -264,6 +291,8 @@ static void check_attention(const attention_case *c, variant v, lks_dtype dtype)
     /* A GPU also rounds the weights, and a score's own error grows with its size. */
     expect_close("values", s.out, expected_prefill(&s, &whole),
                  (tolerance){2 * e, e + 2e-6 * c->spread});
+    /* All that follows must repeat the bits of the plain cache. */
+    s.fp8 = fp8;
     check_batch(rig.twin, &s, &whole, (layout){.page_size = 16});
     check_layouts(c, &s);
     check_shapes_of_batch(&s);
@@ -304,12 +333,39 @@ void test_attention(void **state)
         {"long heads of 80", LARGE, {3, 3, 1, 0, 80, 0}, 2100, 3, 0},
         {"long heads of 96", LARGE, {5, 2, 4, 1, 96, 0}, 2100, 3, 0},
         {"long heads of 256", LARGE, {4, 2, 2, 0, 256, 0}, 2100, 3, 0},
+        {"long heads of 256 in a group of 6", LARGE, {8, 2, 6, 3, 256, 0}, 700, 3, 0},
+        {"long heads of 512", LARGE, {9, 2, 8, 0, 512, 0}, 1100, 3, 0},
     };
 
     (void)state;
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
         for (lks_dtype dtype = LKS_F32; dtype <= LKS_F16; dtype++)
             run_case(&cases[i], (variant){0}, dtype);
+    }
+    end_cases();
+}
+
+/* Each head size and type has its own kernels on a GPU. */
+void test_attention_fp8(void **state)
+{
+    static const struct {
+        attention_case c;
+        lks_mask mask;
+    } cases[] = {
+        {.c = {"FP8 cache, far", LARGE, {16, 2, 8, 0, 64, 0}, 1300, 2, 31}},
+        {.c = {"FP8 cache, long", LARGE, {3, 3, 1, 0, 80, 0}, 700, 2, 0}},
+        {.c = {"FP8 cache, long", LARGE, {5, 2, 4, 1, 96, 0}, 700, 2, 0}},
+        {.c = {"FP8 cache, long", LARGE, {8, 2, 4, 0, 128, 0}, 2100, 2, 0}},
+        {.c = {"FP8 cache, long", LARGE, {8, 2, 6, 3, 256, 0}, 700, 2, 0}},
+        {.c = {"FP8 cache, long", LARGE, {9, 2, 8, 0, 512, 0}, 700, 2, 0}},
+        {{"FP8 cache, long window", LARGE, {4, 2, 2, 0, 256, 0}, 700, 2, 0}, {.window = 300}},
+        {{"FP8 cache, sparse", LARGE, {4, 1, 4, 0, 128, 0}, 900, 2, 0}, {0, 64, 2, 3, 0, 1, 1}},
+    };
+
+    (void)state;
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        for (lks_dtype dtype = LKS_BF16; dtype <= LKS_F16; dtype++)
+            run_case(&cases[i].c, (variant){cases[i].mask, .fp8 = true}, dtype);
     }
     end_cases();
 }
@@ -332,7 +388,7 @@ void test_attention_variants(void **state)
         lks_heads heads;
         int length;
         lks_mask mask;
-        bool alibi, sinks;
+        bool alibi, sinks, fp8;
     } cases[] = {
         {"window of 1", SMALL, {4, 1, 4, 0, 128, 0}, 70, .mask = {.window = 1}},
         {"window of 2", MEDIUM, {2, 2, 1, 0, 80, 0}, 133, .mask = {.window = 2}},
@@ -384,6 +440,18 @@ void test_attention_variants(void **state)
         {"sinks in a window", SMALL, {8, 1, 8, 0, 64, 0}, 150, {.window = 128}, .sinks = true},
         {"sinks with ALiBi", MEDIUM, {2, 2, 1, 0, 80, 0}, 70, .alibi = true, .sinks = true},
         {"long sinks", LARGE, {16, 2, 8, 0, 64, 0}, 2100, .sinks = true},
+        {"window of 150", LARGE, {4, 2, 2, 0, 512, 0}, 700, .mask = {.window = 150}},
+        {"window of 1024", LARGE, {4, 2, 2, 0, 256, 0}, 1500, .mask = {.window = 1024}},
+        {"FP8 cache", SMALL, {3, 2, 2, 1, 128, 0}, 133, .fp8 = true},
+        {"FP8 cache with ALiBi", SMALL, {2, 2, 1, 0, 80, 0}, 40, .alibi = true, .fp8 = true},
+        {"FP8 cache in a window",
+         SMALL,
+         {4, 1, 4, 0, 64, 0},
+         90,
+         {.window = 37},
+         .sinks = true,
+         .fp8 = true},
+        {"FP8 cache, wide", SMALL, {1, 1, 1, 0, 512, 0}, 20, .fp8 = true},
         {"long ALiBi", LARGE, {4, 4, 1, 0, 80, 0}, 2100, .alibi = true},
         {"long window", LARGE, {8, 2, 4, 0, 128, 0}, 4200, .mask = {.window = 1500}},
         {"long sparse", LARGE, {8, 2, 4, 0, 128, 0}, 4200, .mask = {0, 64, 16, 8, 8, 1, 1}},
@@ -398,7 +466,7 @@ void test_attention_variants(void **state)
     for (size_t i = 0; i < LKS_COUNT(cases); i++)
         run_variant(
             &(attention_case){cases[i].name, cases[i].size, cases[i].heads, cases[i].length, 2, 0},
-            (variant){cases[i].mask, cases[i].alibi, cases[i].sinks}, i);
+            (variant){cases[i].mask, cases[i].alibi, cases[i].sinks, cases[i].fp8}, i);
     end_cases();
 }
 

@@ -2,12 +2,62 @@
 
 enum { SPARE_PAGES = 2, Q_GAP = 24 };
 
+/* A cache on the host. A row is a page, and may end with a gap. */
+typedef struct {
+    int kv_heads, page_size;
+    matrix elements; /* the keys, and then from `values` on the values */
+    int64_t values;
+    matrix scales;
+} paged;
+
 /* A batch as the kernel takes it, on the host. */
 typedef struct {
     int32_t q_start[MAX_RUNS + 1], kv_len[MAX_RUNS], page_start[MAX_RUNS + 1], *pages;
     int max_q_len;
-    matrix q, cache; /* a row of the cache is a page: its keys, its values and perhaps a gap */
+    matrix q;
+    paged cache;
 } arrays;
+
+double e4m3_value(int code)
+{
+    const int exponent = code >> 3 & 15, fraction = code & 7;
+    const double size = exponent ? ldexp(8 + fraction, exponent - 10) : ldexp(fraction, -9);
+
+    return code & 0x80 ? -size : size;
+}
+
+/* What the cache holds of the sequence. Without FP8 there are no scales. */
+static fp8_tokens stored(const sequence *s)
+{
+    return s->fp8.scales.data ? s->fp8 : (fp8_tokens){.k = s->k, .v = s->v};
+}
+
+static paged blank_pages(const sequence *s, int pages, int page_size)
+{
+    const fp8_tokens t = stored(s);
+    const int gap = page_size == 16 ? 0 : 8;
+    paged p = {.kv_heads = s->heads.kv_heads,
+               .page_size = page_size,
+               .elements = poisoned(t.k.dtype, pages, 2 * t.k.columns * page_size + gap)};
+
+    p.values = t.k.columns * page_size;
+    if (t.scales.data)
+        p.scales = poisoned(t.scales.dtype, pages, t.scales.columns * page_size + gap);
+    return p;
+}
+
+/* The pages start at `first_page`. The result has no `k` if the device is too small for that. */
+static lks_kv_cache upload_pages(lks_device *dev, const paged *p, int64_t first_page)
+{
+    char *k = upload_at(dev, p->elements, first_page * p->elements.columns);
+
+    if (!k)
+        return (lks_kv_cache){0};
+    return (lks_kv_cache){k, k + p->values * lks_dtype_size(p->elements.dtype),
+                          p->elements.columns * (p->scales.data ? 2 : 1),
+                          upload_at(dev, p->scales, first_page * p->scales.columns),
+                          p->scales.columns};
+}
 
 void add_run(batch *b, const sequence *s, int rows, int kv_len)
 {
@@ -36,10 +86,69 @@ static void copy_elements(void *to, const void *from, lks_dtype dtype, int64_t c
         ((unsigned char *)to)[(size_t)i * size - 1] ^= 0x80;
 }
 
+typedef enum { TO_PAGE, TO_PAGE_NEGATED, FROM_PAGE } direction;
+
+/* Copies each head of one row of `tokens` to or from a KV slot of `pages`, from `column` on. */
+static void copy_heads(const paged *p, matrix pages, int64_t column, int slot, matrix tokens,
+                       int token, direction way)
+{
+    for (int64_t h = 0; h < p->kv_heads; h++) {
+        const int64_t dim = tokens.columns / p->kv_heads,
+                      within = h * p->page_size + slot % p->page_size;
+        void *in_page = address(pages, slot / p->page_size, column + within * dim);
+        void *in_row = address(tokens, token, h * dim);
+
+        copy_elements(way == FROM_PAGE ? in_row : in_page, way == FROM_PAGE ? in_page : in_row,
+                      tokens.dtype, dim, way == TO_PAGE_NEGATED);
+        for (int64_t i = 0; way == TO_PAGE_NEGATED && p->scales.data && i < dim; i++)
+            ((unsigned char *)in_page)[2 * i] ^= 0x80; /* the other code of each two */
+    }
+}
+
+/* Only the key is ever negated. */
+static void copy_token(const paged *p, int slot, fp8_tokens t, int token, direction way)
+{
+    const direction unchanged = way == FROM_PAGE ? FROM_PAGE : TO_PAGE;
+
+    copy_heads(p, p->elements, 0, slot, t.k, token, way);
+    copy_heads(p, p->elements, p->values, slot, t.v, token, unchanged);
+    if (t.scales.data)
+        copy_heads(p, p->scales, 0, slot, t.scales, token, unchanged);
+}
+
+sequence appended(lks_device *dev, lks_rope_args a, matrix qkv, bool fp8)
+{
+    const lks_heads h = a.heads;
+    const int64_t n = qkv.rows, kv = (int64_t)h.kv_heads * h.head_dim;
+    const int pages = (int)n / h.page_size + SPARE_PAGES;
+    const int32_t *slots = random_order(pages * h.page_size);
+    sequence s = {.heads = h, .k = poisoned(qkv.dtype, n, kv), .v = poisoned(qkv.dtype, n, kv)};
+
+    if (fp8)
+        s.fp8 = (fp8_tokens){poisoned(LKS_BF16, n, kv / 2), poisoned(LKS_BF16, n, kv / 2),
+                             poisoned(qkv.dtype, n, (int64_t)2 * h.kv_heads)};
+
+    paged p = blank_pages(&s, pages, h.page_size);
+    a.dtype = qkv.dtype;
+    a.rows = (int)n;
+    a.positions = upload_bytes(dev, host_alloc((size_t)n, sizeof(int32_t)), n * sizeof(int32_t));
+    a.kv_slots = UPLOAD(dev, slots, n);
+    a.qkv = upload(dev, qkv);
+    a.cache = upload_pages(dev, &p, 0);
+    dev->k->rope_append(dev, &a);
+
+    s.q = slice(download(dev, a.qkv, qkv), 0, n, 0, (int64_t)h.q_heads * h.head_dim);
+    p.elements = download(dev, a.cache.k, p.elements);
+    if (fp8)
+        p.scales = download(dev, a.cache.scales, p.scales);
+    for (int t = 0; t < n; t++)
+        copy_token(&p, slots[t], stored(&s), t, FROM_PAGE);
+    return s;
+}
+
 /* Odd runs have q and k negated. That changes no score, unless a run reads another's pages. */
 static void place_run(const sequence *s, const batch *b, int run, int page_size, const arrays *a)
 {
-    const int64_t dim = s->heads.head_dim, values = s->k.columns * page_size;
     const int rows = b->runs[run].rows, kv_len = b->runs[run].kv_len;
     const int first_key = s->mask.window ? LKS_MAX(0, kv_len - rows + 1 - s->mask.window) : 0;
 
@@ -53,14 +162,8 @@ static void place_run(const sequence *s, const batch *b, int run, int page_size,
     for (int j = first_key; j < kv_len; j++) {
         const int page = a->pages[a->page_start[run] + j / page_size];
 
-        for (int64_t h = 0; h < s->heads.kv_heads; h++) {
-            const int64_t at = (h * page_size + j % page_size) * dim;
-
-            copy_elements(address(a->cache, page, at), address(s->k, j, h * dim), s->q.dtype, dim,
-                          run % 2);
-            copy_elements(address(a->cache, page, values + at), address(s->v, j, h * dim),
-                          s->q.dtype, dim, false);
-        }
+        copy_token(&a->cache, page * page_size + j % page_size, stored(s), j,
+                   run % 2 ? TO_PAGE_NEGATED : TO_PAGE);
     }
 }
 
@@ -79,7 +182,7 @@ static arrays lay_out(const sequence *s, const batch *b, int page_size)
     const int pages = a.page_start[b->n_runs] + SPARE_PAGES;
     a.pages = random_order(pages);
     a.q = poisoned(s->q.dtype, a.q_start[b->n_runs], s->q.columns + Q_GAP);
-    a.cache = poisoned(s->q.dtype, pages, 2 * s->k.columns * page_size + (page_size == 16 ? 0 : 8));
+    a.cache = blank_pages(s, pages, page_size);
     for (int i = 0; i < b->n_runs; i++)
         place_run(s, b, i, page_size, &a);
     return a;
@@ -91,7 +194,8 @@ static lks_attention_batch plan(lks_device *dev, const sequence *s, const batch 
     const int n = b->n_runs, rows = (int)a->q.rows, room = l.roomy ? 3 : 1;
     lks_attention_batch planned = {
         .dtype = s->q.dtype,
-        .limits = {s->heads, room * n, room * rows, room * (int)s->q.rows, b->shares},
+        .limits = {s->heads, room * n, room * rows, room * (int)s->q.rows, b->shares,
+                   s->fp8.scales.data != NULL},
         .mask = s->mask,
         .n_seqs = n,
         .rows = rows,
@@ -114,11 +218,11 @@ static lks_attention_batch plan(lks_device *dev, const sequence *s, const batch 
 matrix run_batch(lks_device *dev, const sequence *s, const batch *b, layout l)
 {
     const arrays host = lay_out(s, b, l.page_size);
-    const int64_t stride = host.cache.columns, first_page = l.far ? l.far / stride : 0;
+    const int64_t first_page = l.far ? l.far / host.cache.elements.columns : 0;
     const matrix blank = poisoned(s->q.dtype, host.q.rows, s->q.columns);
-    char *cache = upload_at(dev, host.cache, first_page * stride);
+    const lks_kv_cache cache = upload_pages(dev, &host.cache, first_page);
 
-    if (!cache)
+    if (!cache.k)
         return (matrix){0};
     for (int i = 0; i < host.page_start[b->n_runs]; i++)
         host.pages[i] += (int32_t)first_page;
@@ -130,7 +234,7 @@ matrix run_batch(lks_device *dev, const sequence *s, const batch *b, layout l)
         .sinks = upload(dev, s->sinks),
         .q = upload(dev, host.q),
         .q_stride = (int)host.q.columns,
-        .cache = {cache, cache + s->k.columns * l.page_size * lks_dtype_size(blank.dtype), stride},
+        .cache = cache,
         .out = upload(dev, blank),
     };
     void *next_layer = l.roomy ? upload(dev, blank) : NULL;

@@ -5,12 +5,19 @@
 
 enum { MAX_RUNS = 420 };
 
+/* Keys and values as an FP8 cache has them. */
+typedef struct {
+    matrix k, v;   /* [length][kv_heads * head_dim / 2], with two codes in each 16-bit element */
+    matrix scales; /* [length][kv_heads * 2] */
+} fp8_tokens;
+
 typedef struct {
     lks_heads heads;
     matrix q, k, v; /* [length][heads * head_dim] */
     matrix out;     /* of the whole prefill */
     lks_mask mask;
     matrix slopes, sinks; /* [1][q_heads] each, or absent */
+    fp8_tokens fp8;       /* if it is there, the cache holds this in place of k and v */
 } sequence;
 
 typedef struct {
@@ -33,6 +40,12 @@ static inline float scale_of(const sequence *s)
 {
     return 1 / sqrtf((float)s->heads.head_dim);
 }
+
+/* From the format's definition. */
+double e4m3_value(int code);
+
+/* Runs rope_append on `qkv`, and returns what it made. `a` has the heads and any options. */
+sequence appended(lks_device *dev, lks_rope_args a, matrix qkv, bool fp8);
 
 /* The last `rows` of the sequence's first `kv_len` tokens. Ignored if there are no such rows. */
 void add_run(batch *b, const sequence *s, int rows, int kv_len);

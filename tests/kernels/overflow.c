@@ -5,35 +5,6 @@
 
 enum { LENGTH = 150, BAD_TOKEN = 70, BAD_HEAD = 1, GROUP = 2, KV_HEADS = 2 };
 
-/* With one token in a page, a row of the cache is a token's keys and then its values. */
-static sequence appended(matrix qkv, int head_dim, lks_mask mask)
-{
-    lks_device *dev = rig.subject;
-    const int64_t kv = (int64_t)KV_HEADS * head_dim;
-    const matrix blank = poisoned(qkv.dtype, LENGTH, 2 * kv);
-    char *cache = upload(dev, blank);
-    int32_t slots[LENGTH];
-
-    for (int t = 0; t < LENGTH; t++)
-        slots[t] = t;
-
-    const lks_rope_args a = {
-        .dtype = qkv.dtype,
-        .rows = LENGTH,
-        .heads = {GROUP * KV_HEADS, KV_HEADS, GROUP, 0, head_dim, 1},
-        .positions = UPLOAD(dev, slots, LENGTH),
-        .kv_slots = UPLOAD(dev, slots, LENGTH),
-        .qkv = upload(dev, qkv),
-        .cache = {cache, cache + kv * lks_dtype_size(qkv.dtype), 2 * kv},
-    };
-    dev->k->rope_append(dev, &a);
-
-    const matrix stored = download(dev, cache, blank);
-    return (sequence){a.heads, slice(qkv, 0, LENGTH, 0, GROUP * kv),
-                      slice(stored, 0, LENGTH, 0, kv), slice(stored, 0, LENGTH, kv, kv),
-                      .mask = mask};
-}
-
 static bool all_finite(matrix m)
 {
     for (int64_t i = 0; i < m.columns; i++) {
@@ -67,15 +38,17 @@ static void check_run(const sequence *clean, const sequence *spoilt, int rows, i
     }
 }
 
-static void check_overflow(lks_dtype dtype, int head_dim, lks_mask mask, double bad)
+static void check_overflow(lks_dtype dtype, int head_dim, lks_mask mask, double bad, bool fp8)
 {
+    const lks_rope_args plain = {.heads = {GROUP * KV_HEADS, KV_HEADS, GROUP, 0, head_dim, 1}};
     const matrix qkv = random_matrix(dtype, LENGTH, (int64_t)(GROUP + 2) * KV_HEADS * head_dim, 1);
-    const sequence clean = appended(qkv, head_dim, mask);
+    sequence clean = appended(rig.subject, plain, qkv, fp8);
 
     set(qkv, BAD_TOKEN, ((GROUP + 1) * KV_HEADS + BAD_HEAD) * head_dim + random_below(head_dim),
         bad);
 
-    const sequence spoilt = appended(qkv, head_dim, mask);
+    sequence spoilt = appended(rig.subject, plain, qkv, fp8);
+    clean.mask = spoilt.mask = mask;
     check_run(&clean, &spoilt, LENGTH, LENGTH);
     check_run(&clean, &spoilt, 5, BAD_TOKEN + 2); /* as a round of drafts */
 }
@@ -85,16 +58,22 @@ void test_overflow(void **state)
     static const struct {
         int head_dim, window;
         double bad;
-    } cases[] = {{128, 0, INFINITY}, {64, 20, NAN}, {80, 0, -INFINITY}};
+        bool fp8;
+    } cases[] = {{128, 0, INFINITY, false},
+                 {64, 20, NAN, false},
+                 {80, 0, -INFINITY, false},
+                 {64, 0, NAN, true},
+                 {96, 20, INFINITY, true}};
 
     (void)state;
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
         for (lks_dtype dtype = LKS_F32; dtype <= LKS_F16; dtype++) {
             if (supported(dtype) &&
-                begin_case(SMALL, "overflow: %g in heads of %d, window %d, %s", cases[i].bad,
-                           cases[i].head_dim, cases[i].window, lks_dtype_name(dtype)))
+                begin_case(SMALL, "overflow: %g in heads of %d, window %d%s, %s", cases[i].bad,
+                           cases[i].head_dim, cases[i].window, cases[i].fp8 ? ", FP8 cache" : "",
+                           lks_dtype_name(dtype)))
                 check_overflow(dtype, cases[i].head_dim, (lks_mask){.window = cases[i].window},
-                               cases[i].bad);
+                               cases[i].bad, cases[i].fp8);
         }
     }
     end_cases();

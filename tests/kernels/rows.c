@@ -268,7 +268,7 @@ static rope_outputs run_rope(lks_device *dev, const rope_inputs *in, int64_t fir
         .positions = UPLOAD(dev, in->positions, rows),
         .kv_slots = UPLOAD(dev, slots, rows),
         .qkv = upload(dev, in->qkv),
-        .cache = {cache, cache + value_offset(heads) * size, in->cache.columns},
+        .cache = {cache, cache + value_offset(heads) * size, .page_stride = in->cache.columns},
         .q_norm = upload(dev, in->q_norm),
         .k_norm = upload(dev, in->k_norm),
         .eps = NORM_EPS,

@@ -29,8 +29,10 @@
     X(test_row_parallel_gemm)                                                                      \
     X(test_quantised)                                                                              \
     X(test_attention)                                                                              \
+    X(test_attention_fp8)                                                                          \
     X(test_attention_variants)                                                                     \
     X(test_attention_sparse_sweep)                                                                 \
+    X(test_fp8_append)                                                                             \
     X(test_overflow)
 
 #define DECLARE_TEST(name) void name(void **state);

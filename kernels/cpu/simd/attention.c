@@ -7,6 +7,7 @@
  *
  * Order: the dot products and the sum of p go by lanes, as in dots.h; each element of the sum of
  *        p[j] v[j] is one chain of FMAs in ascending j. All of it depends on n alone.
+ * FP8:   a few keys or values at a time are decoded, and then read as FP32 ones are.
  * Work:  an item is a tile of the plan. It reads only the keys that its last query sees, and no
  *        query's sums take in a key that it cannot see, not even with a weight of zero. */
 #include "kernels/cpu/plan.h"
@@ -25,12 +26,15 @@ _Static_assert((int)LKS_TILE_QUERIES == (int)LKS_DOT_ROWS,
 
 typedef struct {
     float rows[LKS_TILE_QUERIES][MAX_HEAD_DIM]; /* q, then the sum of p v */
+    float decoded[VALUE_RUN][MAX_HEAD_DIM];
+    const void *run[VALUE_RUN]; /* the keys or values in hand */
     const lks_attention_args *args;
     const lks_cpu_tile *tile;
-    int head_dim;
+    int head_dim, element_bytes;
     int keys;         /* that the last query sees */
     bool cold;        /* this thread's last tile read other keys, so prefetch these */
     int64_t *offsets; /* of each key's and value's first byte */
+    int64_t *scales;  /* in an FP8 cache, the index of each key's scale */
     float *distances; /* each key's position less the last query's */
     float *weights;   /* [queries][stride]: s, then p */
     int64_t stride;
@@ -52,16 +56,18 @@ static void add_keys(state *s, int begin, int end)
 {
     const lks_attention_batch *batch = &s->args->batch;
     const int32_t *pages = batch->pages + batch->page_start[s->tile->seq];
-    const int64_t size = (int64_t)lks_dtype_size(batch->dtype);
+    const lks_kv_cache *cache = &s->args->cache;
     const int page_size = batch->limits.heads.page_size, last = last_position(s);
 
     for (int j = begin, page = begin / page_size; j < end; page++) {
         const int stop = LKS_MIN((page + 1) * page_size, end);
-        int64_t at = pages[page] * s->args->cache.page_stride +
-                     ((int64_t)(s->tile->kv_head - page) * page_size + j) * s->head_dim;
 
-        for (; j < stop; j++, at += s->head_dim) {
-            s->offsets[s->keys] = at * size;
+        for (; j < stop; j++) {
+            const int64_t within = (int64_t)(s->tile->kv_head - page) * page_size + j;
+
+            s->offsets[s->keys] =
+                (pages[page] * cache->page_stride + within * s->head_dim) * s->element_bytes;
+            s->scales[s->keys] = pages[page] * cache->scale_stride + 2 * within;
             s->distances[s->keys++] = (float)(j - last);
         }
     }
@@ -80,10 +86,9 @@ static void locate_keys(state *s)
              last_position(s) + 1);
 }
 
-LKS_INLINE void prefetch_tokens(const state *s, const char *cache, lks_dtype dtype, int first,
-                                int count)
+LKS_INLINE void prefetch_tokens(const state *s, const char *cache, int first, int count)
 {
-    const int bytes = s->head_dim * (int)lks_dtype_size(dtype);
+    const int bytes = s->head_dim * s->element_bytes;
 
     for (int j = first; s->cold && j < LKS_MIN(first + count, s->keys); j++) {
         for (int line = 0; line < bytes; line += LKS_CACHE_LINE)
@@ -91,17 +96,47 @@ LKS_INLINE void prefetch_tokens(const state *s, const char *cache, lks_dtype dty
     }
 }
 
+static const float *decode(const state *s, const uint8_t *codes, int64_t scale_index, float *out)
+{
+    const lks_dtype dtype = s->args->batch.dtype;
+    const char *scales = s->args->cache.scales;
+    uint16_t halves[MAX_HEAD_DIM];
+    float scale;
+
+    lks_convert(&scale, LKS_F32, scales + scale_index * lks_dtype_size(dtype), dtype, 1);
+    for (int c = 0; c < s->head_dim; c++)
+        halves[c] = lks_e4m3_as_f16(codes[c]);
+    for (int c = 0; c < s->head_dim; c += LKS_LANES)
+        vec_store(out, LKS_F32, c, vec_round(vec_load_f16(halves + c) * 0x1p8f * scale, dtype));
+    return out;
+}
+
+/* Sets `run` to `count` keys or values from `first` on. The last stands in for any past it. */
+LKS_INLINE void take_run(state *s, bool values, int first, int count)
+{
+    const lks_kv_cache *cache = &s->args->cache;
+    const uint8_t *from = values ? cache->v : cache->k;
+
+    for (int i = 0; i < count; i++) {
+        const int j = LKS_MIN(first + i, s->keys - 1);
+
+        s->run[i] = from + s->offsets[j];
+        if (cache->scales)
+            s->run[i] = decode(s, s->run[i], s->scales[j] + values, s->decoded[i]);
+    }
+}
+
 LKS_INLINE void score(state *s, lks_dtype dtype, int queries)
 {
-    const char *k = s->args->cache.k;
     lks_dots d = {
         .x = s->rows[0], .x_stride = MAX_HEAD_DIM, .length = s->head_dim, .out_stride = s->stride};
 
     for (int j = 0; j < s->keys; j += LKS_DOT_COLUMNS) {
-        prefetch_tokens(s, k, dtype, j + KEYS_AHEAD, LKS_DOT_COLUMNS);
+        prefetch_tokens(s, s->args->cache.k, j + KEYS_AHEAD, LKS_DOT_COLUMNS);
+        take_run(s, false, j, LKS_DOT_COLUMNS);
         LKS_UNROLL
         for (int c = 0; c < LKS_DOT_COLUMNS; c++)
-            d.w[c] = k + s->offsets[LKS_MIN(j + c, s->keys - 1)];
+            d.w[c] = s->run[c];
         d.out = s->weights + j;
         lks_dot_tile(&d, dtype, queries, LKS_DOT_COLUMNS);
     }
@@ -147,7 +182,7 @@ static float weigh(const state *s, int query)
     return vec_sum(sum) + vec_exp(vec_all(sinks[s->tile->query[query].head] - most * scale))[0];
 }
 
-/* Adds the values from `begin` up to `end` to `width` vectors of `queries` rows. */
+/* Adds the values in hand, from `begin` up to `end`, to `width` vectors of `queries` rows. */
 LKS_INLINE void add_columns(state *s, lks_dtype dtype, int first_query, int queries, int column,
                             int width, int begin, int end)
 {
@@ -161,7 +196,7 @@ LKS_INLINE void add_columns(state *s, lks_dtype dtype, int first_query, int quer
             sums[q][c] = vec_load(s->rows[first_query + q], LKS_F32, column + c * LKS_LANES);
     }
     for (int j = begin; j < end; j++) {
-        const char *value = (const char *)s->args->cache.v + s->offsets[j];
+        const void *value = s->run[j - begin];
 
         LKS_UNROLL
         for (int q = 0; q < queries; q++)
@@ -190,7 +225,8 @@ LKS_INLINE void add_values(state *s, lks_dtype dtype, int first_query, int queri
         const int stop = LKS_MIN(j + VALUE_RUN, end);
         int column = 0;
 
-        prefetch_tokens(s, s->args->cache.v, dtype, j + VALUE_RUN, VALUE_RUN);
+        prefetch_tokens(s, s->args->cache.v, j + VALUE_RUN, VALUE_RUN);
+        take_run(s, true, j, stop - j);
         for (; column + WIDE * LKS_LANES <= s->head_dim; column += WIDE * LKS_LANES)
             add_columns(s, dtype, first_query, queries, column, WIDE, j, stop);
         if (column < s->head_dim)
@@ -198,6 +234,7 @@ LKS_INLINE void add_values(state *s, lks_dtype dtype, int first_query, int queri
     }
 }
 
+/* `dtype` is that of the keys and values in hand. */
 LKS_INLINE void attend(state *s, lks_dtype dtype, int queries)
 {
     const lks_attention_args *a = s->args;
@@ -209,10 +246,10 @@ LKS_INLINE void attend(state *s, lks_dtype dtype, int queries)
             (int64_t)tile->query[q].row * a->q_stride + (int64_t)tile->query[q].head * s->head_dim;
 
         for (int c = 0; c < s->head_dim; c += LKS_LANES)
-            vec_store(s->rows[q], LKS_F32, c, vec_load(a->q, dtype, from + c));
+            vec_store(s->rows[q], LKS_F32, c, vec_load(a->q, a->batch.dtype, from + c));
     }
     score(s, dtype, queries);
-    prefetch_tokens(s, a->cache.v, dtype, 0, VALUE_RUN);
+    prefetch_tokens(s, a->cache.v, 0, VALUE_RUN);
     for (int q = 0; q < queries; q++) {
         totals[q] = weigh(s, q);
         memset(s->rows[q], 0, (size_t)s->head_dim * sizeof(float));
@@ -224,7 +261,7 @@ LKS_INLINE void attend(state *s, lks_dtype dtype, int queries)
 
         add_values(s, dtype, q, 1, keys_of(s, 0), keys_of(s, q));
         for (int c = 0; c < s->head_dim; c += LKS_LANES)
-            vec_store(a->out, dtype, head * s->head_dim + c,
+            vec_store(a->out, a->batch.dtype, head * s->head_dim + c,
                       vec_load(s->rows[q], LKS_F32, c) / totals[q]);
     }
 }
@@ -253,13 +290,15 @@ static void attend_tiles(const void *context, int64_t first, int64_t end, void *
                                         .offsets = scratch,
                                         .stride = (int64_t)padded_keys(plan)};
 
-    s.distances = (float *)(s.offsets + s.stride);
+    s.element_bytes = a->cache.scales ? 1 : (int)lks_dtype_size(a->batch.dtype);
+    s.scales = s.offsets + s.stride;
+    s.distances = (float *)(s.scales + s.stride);
     s.weights = s.distances + s.stride;
     for (const lks_cpu_tile *tile = plan->tiles + first; tile < plan->tiles + end; tile++) {
         s.cold = !s.tile || s.tile->seq != tile->seq || s.tile->kv_head != tile->kv_head;
         s.tile = tile;
         locate_keys(&s);
-        switch (a->batch.dtype) {
+        switch (a->cache.scales ? LKS_F32 : a->batch.dtype) {
         case LKS_F32:
             attend_tile(&s, LKS_F32);
             break;
@@ -276,7 +315,7 @@ static void attend_tiles(const void *context, int64_t first, int64_t end, void *
 void LKS_SIMD(attention)(lks_cpu *cpu, const lks_attention_args *a)
 {
     const lks_cpu_plan *plan = a->batch.workspace;
-    const size_t key_bytes = sizeof(int64_t) + (1 + LKS_TILE_QUERIES) * sizeof(float);
+    const size_t key_bytes = 2 * sizeof(int64_t) + (1 + LKS_TILE_QUERIES) * sizeof(float);
 
     lks_cpu_run(cpu, &(lks_cpu_job){.run = attend_tiles,
                                     .context = a,

@@ -196,11 +196,50 @@ static void store_head(const lks_rope_args *a, const float *head, float scale, v
         vec_store(to, a->dtype, at + i, vec_load(head, LKS_F32, i) * scale);
 }
 
+/* Rounds a head as a plain cache would, writes its codes, and returns their scale. */
+static float quantise_head(const lks_rope_args *a, float *head, const float *fixed, uint8_t *codes)
+{
+    const int head_dim = a->heads.head_dim;
+    uint32_t top = 0; /* As integers, magnitudes keep their order, and NaN is above them all. */
+
+    for (int i = 0; i < head_dim; i += LKS_LANES)
+        vec_store(head, LKS_F32, i, vec_round(vec_load(head, LKS_F32, i), a->dtype));
+    for (int i = 0; i < head_dim; i++)
+        top = LKS_MAX(top, lks_float_bits(fabsf(head[i])));
+
+    const float scale =
+        vec_round(vec_all(lks_kv_scale(a->dtype, lks_bits_float(top), fixed)), a->dtype)[0];
+    for (int i = 0; i < head_dim; i++)
+        codes[i] = lks_float_to_e4m3(head[i] / scale);
+    return scale;
+}
+
+/* Puts a key or a value in the cache. May overwrite `head`. */
+static void append_head(const lks_rope_args *a, int64_t slot, int kv_head, bool value, float *head)
+{
+    const lks_kv_cache *cache = &a->cache;
+    const int64_t page_size = a->heads.page_size, page = slot / page_size;
+    const int64_t within = kv_head * page_size + slot % page_size;
+    const int64_t at = page * cache->page_stride + within * a->heads.head_dim;
+    uint8_t *to = value ? cache->v : cache->k;
+
+    if (!cache->scales) {
+        store_head(a, head, 1, to, at);
+        return;
+    }
+
+    const int64_t scale_at = page * cache->scale_stride + 2 * within + value;
+    const float *fixed = a->fixed_scales ? &a->fixed_scales[2 * kv_head + value] : NULL;
+    const float scale = quantise_head(a, head, fixed, to + at);
+    lks_convert((char *)cache->scales + scale_at * lks_dtype_size(a->dtype), a->dtype, &scale,
+                LKS_F32, 1);
+}
+
 static void rope_rows(const void *context, int64_t first, int64_t end, void *scratch)
 {
     const lks_rope_args *a = context;
     const int q_heads = a->heads.q_heads, kv_heads = a->heads.kv_heads;
-    const int head_dim = a->heads.head_dim, page_size = a->heads.page_size;
+    const int head_dim = a->heads.head_dim;
 
     for (int64_t row = first; row < end; row++) {
         const int64_t slot = a->kv_slots[row];
@@ -214,16 +253,13 @@ static void rope_rows(const void *context, int64_t first, int64_t end, void *scr
                        row * lks_qkv_stride(a) + h * head_dim);
         }
         for (int h = 0; h < kv_heads; h++) {
-            const int64_t at = slot / page_size * a->cache.page_stride +
-                               ((int64_t)h * page_size + slot % page_size) * head_dim;
-
             load_head(a, row, q_heads + h, a->k_norm, scratch);
             rotate_head(a, row, scratch);
-            store_head(a, scratch, 1, a->cache.k, at);
+            append_head(a, slot, h, false, scratch);
             load_head(a, row, q_heads + (a->v_is_k ? 0 : kv_heads) + h, NULL, scratch);
             if (a->v_norm)
                 rms_norm(scratch, head_dim, NULL, a->eps);
-            store_head(a, scratch, 1, a->cache.v, at);
+            append_head(a, slot, h, true, scratch);
         }
     }
 }

@@ -7,6 +7,8 @@
  *
  * Tensor cores multiply a hidden token's value by p = 0, so one that is not finite would spoil rows
  * that cannot see it. It is stored as zeros, with a NaN in its key, whose score a mask replaces. */
+#include <cuda_fp8.h>
+
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/ptx.cuh"
 
@@ -72,8 +74,39 @@ __device__ __forceinline__ bool all_finite(uint4 rounded)
     return zero == 0;
 }
 
+__device__ __forceinline__ uint2 quantise(const Float8 &x, float scale)
+{
+    const auto four = [&](const float *at) {
+        return __nv_fp8x4_e4m3(float4{at[0] / scale, at[1] / scale, at[2] / scale, at[3] / scale})
+            .__x;
+    };
+
+    return {four(x.at), four(x.at + 4)};
+}
+
+/* Writes the codes of a thread's two runs of a head, and returns the head's scale. The threads of
+ * the head call it together. */
+template <class T>
+__device__ __forceinline__ float store_codes(const lks_rope_args &a, const uint4 (&rounded)[2],
+                                             const float *fixed, uint8_t *low, int gap)
+{
+    const int head_dim = a.heads.head_dim, first_lane = threadIdx.x % 32 & -lanes_for(head_dim);
+    const Float8 x = unpack<T>(rounded[0]), y = unpack<T>(rounded[1]);
+    unsigned top = 0; /* As integers, magnitudes keep their order, and NaN is above them all. */
+
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        top = max(top, max(__float_as_uint(fabsf(x.at[i])), __float_as_uint(fabsf(y.at[i]))));
+    top = __reduce_max_sync(ALL_LANES >> (32 - head_dim / 16) << first_lane, top);
+
+    const float scale = float(T(lks_kv_scale(a.dtype, __uint_as_float(top), fixed)));
+    *reinterpret_cast<uint2 *>(low) = quantise(x, scale);
+    *reinterpret_cast<uint2 *>(low + gap) = quantise(y, scale);
+    return scale;
+}
+
 /* All that does not need the GEMM's output comes before the wait. */
-template <class T, bool NORM>
+template <class T, bool NORM, bool FP8>
 __global__ void __launch_bounds__(THREADS) rotate_and_append(const lks_rope_args a)
 {
     const lks_heads &h = a.heads;
@@ -86,8 +119,8 @@ __global__ void __launch_bounds__(THREADS) rotate_and_append(const lks_rope_args
     const int low = turns || a.pairs_halves ? 8 * piece : 16 * piece, high = low + gap;
     const int first = head * h.head_dim;
     const int first_v = a.v_is_k ? first : first + h.kv_heads * h.head_dim;
-    const int64_t in_cache = slot / h.page_size * a.cache.page_stride +
-                             (kv_head * h.page_size + slot % h.page_size) * h.head_dim;
+    const int page = slot / h.page_size, within = kv_head * h.page_size + slot % h.page_size;
+    const int64_t in_cache = page * a.cache.page_stride + within * h.head_dim;
     T *qkv = static_cast<T *>(a.qkv) + row * lks_qkv_stride(&a);
     T *to = is_k ? static_cast<T *>(a.cache.k) + in_cache : qkv + first;
     Float8 cosine, sine;
@@ -141,11 +174,33 @@ __global__ void __launch_bounds__(THREADS) rotate_and_append(const lks_rope_args
             v[0] = v[1] = {};
             x.at[0] = NAN;
         }
+        if constexpr (FP8) {
+            const float *fixed = a.fixed_scales ? a.fixed_scales + 2 * kv_head : nullptr;
+            const auto codes = [&](void *of) {
+                return static_cast<uint8_t *>(of) + in_cache + low;
+            };
+            const float of_k =
+                store_codes<T>(a, {pack<T>(x), pack<T>(y)}, fixed, codes(a.cache.k), gap);
+            const float of_v =
+                store_codes<T>(a, v, fixed ? fixed + 1 : nullptr, codes(a.cache.v), gap);
+
+            if (piece == 0)
+                static_cast<uint32_t *>(a.cache.scales)[page * a.cache.scale_stride / 2 + within] =
+                    pack<T>(of_k, of_v);
+            return;
+        }
         half8(a.cache.v, in_cache + low) = v[0];
         half8(a.cache.v, in_cache + high) = v[1];
     }
     half8(to, low) = pack<T>(x);
     half8(to, high) = pack<T>(y);
+}
+
+template <bool FP8>
+auto kernel_for(const lks_rope_args &a)
+{
+    return a.q_norm ? LKS_FOR_DTYPE(a.dtype, rotate_and_append<T, true, FP8>)
+                    : LKS_FOR_DTYPE(a.dtype, rotate_and_append<T, false, FP8>);
 }
 
 } // namespace
@@ -156,8 +211,7 @@ void rope_append(lks_device *dev, const lks_rope_args *args)
     const int pieces = (h.q_heads + h.kv_heads) * lanes_for(h.head_dim);
 
     device(dev).launch("rope_append", {dim3(args->rows, LKS_CEIL_DIV(pieces, THREADS)), THREADS},
-                       args->q_norm ? LKS_FOR_DTYPE(args->dtype, rotate_and_append<T, true>)
-                                    : LKS_FOR_DTYPE(args->dtype, rotate_and_append<T, false>),
+                       args->cache.scales ? kernel_for<true>(*args) : kernel_for<false>(*args),
                        *args);
 }
 
