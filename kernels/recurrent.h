@@ -1,0 +1,98 @@
+/* The gated delta net (Yang, Kautz and Hatamizadeh, 2024), which mixes a sequence's tokens through
+ * a state of fixed size.
+ *
+ * Prefill and decode run the same recurrence, a token at a time, and a state is stored exactly as
+ * it is held between tokens. So a row's bits, and a state's, depend on the sequence's inputs alone:
+ * not on where it was cut into runs, on the batch, or on the other heads. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "base/dtype.h"
+#include "kernels/state.h"
+
+enum {
+    LKS_CONV_HISTORY = LKS_CONV_TAPS - 1,
+    LKS_DELTA_MATRIX_BYTES = LKS_DELTA_DIM * LKS_DELTA_DIM * 4,
+};
+
+typedef enum { LKS_DELTA_Q, LKS_DELTA_K, LKS_DELTA_V, LKS_DELTA_PARTS } lks_delta_part;
+
+/* Rows that are kept, to be run again once it is known how many of them count. */
+typedef struct {
+    int runs, rows; /* the last `rows` rows of each of the first `runs` runs, unless dropped */
+    int columns;    /* of x, from the first; a multiple of 8 */
+    void *out;      /* [runs][rows][columns] */
+} lks_delta_keep;
+
+/* With D = LKS_DELTA_DIM, a row of x starts with all heads of q, of k and of v, D channels each.
+ * Value head h uses key head h / (value_heads / key_heads). For each token, in FP32:
+ *
+ *     u[t]  = silu(sum over j of taps[j] * x[t - 3 + j])        for each channel
+ *     k     = k / sqrt(sum(k^2) + 1e-6)                         and q likewise, over sqrt(D) too
+ *     beta  = sigmoid(b)
+ *     decay = exp(-exp(a_log) * softplus(a + dt_bias))
+ *     d     = beta * (v - decay * Sᵀk)
+ *     o     = round(decay * Sᵀq + (k·q) d)                      which is Sᵀq for the new S
+ *     S     = decay * S + k dᵀ
+ *     out   = round(o / sqrt(mean(o^2) + eps) * norm_weight * silu(z))
+ *
+ * Rows of `out` that are in no run may get any value. On CUDA the runs and the states are read
+ * early, so a kernel that writes them must be followed by Device::serialize(). */
+typedef struct {
+    lks_dtype dtype;
+    int key_heads, value_heads;
+    int rows, n_runs;
+    int longest_run; /* no run has more tokens */
+    const lks_state_run *runs;
+    lks_state_pool pool;
+    int64_t offset; /* of this layer's part of a state; a multiple of LKS_STATE_TILE */
+
+    const void *x;                /* [rows][stride] */
+    int stride;                   /* in elements, a multiple of 8 */
+    int b_column, a_column;       /* where a row of x has those, one for each value head */
+    const float *taps;            /* [channel][LKS_CONV_TAPS] */
+    const float *a_log, *dt_bias; /* [value_heads] */
+    lks_delta_keep keep;
+
+    void *out;                /* [rows][value_heads][D]; with NULL, the rest is not used */
+    const void *z;            /* [rows][stride], of which the first value_heads * D */
+    const float *norm_weight; /* [D] */
+    float eps;
+    bool sigmoid_gate; /* in place of silu(z) */
+} lks_delta_net_args;
+
+/* Where a row of x has one part of a value head's inputs. */
+LKS_ANY_DEVICE int lks_delta_channel(const lks_delta_net_args *a, int head, int part)
+{
+    const int own = part == LKS_DELTA_V ? head : head / (a->value_heads / a->key_heads);
+
+    return (part * a->key_heads + own) * LKS_DELTA_DIM;
+}
+
+/* A layer's part of a state:
+ *
+ *     S        [value head][column of v][row of k]          FP32
+ *     history  [value head][q, k, v][LKS_CONV_HISTORY][D]   its last rows of x, the oldest first
+ *
+ * Each value head has its own copy of its key head's history, so that heads share nothing. */
+LKS_ANY_DEVICE int64_t lks_delta_column_offset(int head, int column)
+{
+    return (int64_t)head * LKS_DELTA_MATRIX_BYTES + (int64_t)column * LKS_DELTA_DIM * 4;
+}
+
+LKS_ANY_DEVICE int64_t lks_delta_history_offset(int value_heads, int element_bytes, int head,
+                                                int part, int row)
+{
+    const int64_t rows = (head * LKS_DELTA_PARTS + part) * LKS_CONV_HISTORY + row;
+
+    return lks_delta_column_offset(value_heads, 0) + rows * LKS_DELTA_DIM * element_bytes;
+}
+
+static inline int64_t lks_delta_state_bytes(int value_heads, lks_dtype dtype)
+{
+    const int element_bytes = (int)lks_dtype_size(dtype);
+
+    return LKS_ROUND_UP(lks_delta_history_offset(value_heads, element_bytes, value_heads, 0, 0),
+                        LKS_STATE_TILE);
+}
