@@ -5,7 +5,8 @@ pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 # The engine and the built-in scheduler, which do no I/O.
 add_library(lks_engine STATIC
   engine/check.c engine/draft_length.c engine/engine.c engine/finish.c engine/id_map.c
-  engine/masks.c engine/message.c engine/rounds.c engine/sampling.c engine/sequence.c engine/step.c
+  engine/masks.c engine/message.c engine/rounds.c engine/routes.c
+  engine/sampling.c engine/sequence.c engine/step.c
   engine/cache/groups.c engine/cache/pool.c engine/cache/prefix.c engine/replay/rebuild.c
   engine/replay/replay.c engine/replay/script.c scheduler/policy.c scheduler/queue.c
   scheduler/scheduler.c scheduler/shares.c)

@@ -207,6 +207,7 @@ lks_status lks_rank_load(lks_rank *rank, const lks_device_context *context,
     loaded->max_model_len = (uint32_t)(target->setup.max_len - target->setup.max_drafts);
     loaded->budget_bytes = budget.bytes;
     loaded->step_weight_bytes = lks_weights_step_bytes(&target->weights);
+    loaded->expert_bytes = lks_weights_expert_bytes(&target->weights);
     return lks_rank_check(rank, err);
 }
 

@@ -33,15 +33,20 @@ static double tokens_read(const lks_config *c, int context)
     return keys / c->page_layers;
 }
 
-/* The least that all ranks must read in one decode step: their weights and the KV cache. */
+/* The least that all ranks must read in one decode step: their weights and the KV cache. Routes are
+ * taken to be spread evenly. */
 static double decode_bytes(const lks_runtime *rt, lks_bench_row row)
 {
     const double tokens = tokens_read(&rt->model->config, row.tokens);
     const double pages = row.sequences * tokens / rt->capacity.page_size;
+    const lks_experts experts = lks_experts_of(&rt->model->config);
+    const double touched = experts.count ? lks_touched_share(&experts, row.sequences) : 0;
     double bytes = 0;
 
     for (int r = 0; r < rt->n_ranks; r++)
-        bytes += (double)rt->ranks[r].step_weight_bytes + pages * (double)rt->ranks[r].page_bytes;
+        bytes += (double)rt->ranks[r].step_weight_bytes +
+                 touched * (double)rt->ranks[r].expert_bytes +
+                 pages * (double)rt->ranks[r].page_bytes;
     return bytes;
 }
 

@@ -153,6 +153,8 @@ static lks_status add_fork(checker *c, const lks_plan_fork *fork, lks_error *err
         sampling.seed = fork->seed;
     sampling.choice = fork->choice;
     sampling.prompt_logprobs = -1;
+    sampling.routes_start =
+        LKS_MAX(sampling.routes_start, parent->prompt_length + fork->n_output - 1);
     seq = lks_sequence_create(config, fork->id, parent->tokens,
                               parent->prompt_length + fork->n_output, parent->prompt_length,
                               &sampling);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #include "base/bounds.h"
@@ -31,8 +32,17 @@ typedef struct {
     int32_t n_groups;
     int32_t windows[LKS_MAX_CACHE_GROUPS];
 
+    /* A token's routes name route_top_k of n_experts for each layer. All 0 without experts. */
+    int32_t route_layers, route_top_k, n_experts;
+
     lks_speculation speculation;
 } lks_engine_config;
+
+/* Of one token's routes. */
+static inline size_t lks_route_bytes(const lks_engine_config *config)
+{
+    return sizeof(uint16_t) * (size_t)config->route_layers * (size_t)config->route_top_k;
+}
 
 static inline bool lks_has_draft_model(const lks_engine_config *config)
 {

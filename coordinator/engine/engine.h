@@ -50,7 +50,8 @@ typedef struct {
 
 /* A new sequence with the parent's prompt, parameters and first n_output confirmed output tokens.
  * It shares the full pages that the parent had computed of those before this step, copies the
- * partial one, and is left at least one token to compute. It does not score its prompt.
+ * partial one, and is left at least one token to compute. It does not score its prompt, and
+ * has routes from its last token on.
  * If a window of the parent's has left a page behind that it would need, it starts with none. */
 typedef struct {
     uint64_t id, parent;
@@ -158,6 +159,12 @@ typedef struct {
      * comes once and in order. */
     const lks_scored_token *scores;
     int32_t n_scores, first_score;
+
+    /* The experts that the tokens from position first_route on took, best first, and zeros for a
+     * layer without any: [n_routes][route_layers][route_top_k]. Over a sequence's life, each
+     * position that it computes from routes_start on comes once and in order. */
+    const uint16_t *routes;
+    int32_t n_routes, first_route;
 } lks_result;
 
 /* Takes rank 0's report of the oldest step in flight, and gives one result for each run of its
@@ -200,7 +207,8 @@ typedef struct {
 lks_match lks_engine_match_prefix(const lks_engine *engine, const int32_t *tokens, size_t n_tokens,
                                   lks_salt salt);
 
-/* The same for a live sequence that holds no pages. Prompt tokens yet to be scored never match. */
+/* The same for a live sequence that holds no pages. Tokens whose scores or routes are still to
+ * come never match. */
 lks_match lks_engine_match_sequence(const lks_engine *engine, uint64_t id);
 
 /* The pages that a live sequence shares with no other: releasing it makes them available. */

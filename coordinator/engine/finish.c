@@ -1,6 +1,7 @@
 /* Turns rank 0's report into confirmed tokens, cached pages and results. */
 #include <inttypes.h>
 
+#include "coordinator/engine/routes.h"
 #include "coordinator/engine/state.h"
 
 bool lks_report_has_shape(const Lks__Wire__StepDone *done, size_t rows)
@@ -71,7 +72,8 @@ static lks_status check_report(const lks_engine *engine, const lks_flight *fligh
         rows += (size_t)flight->items[i].n_logits + (size_t)flight->items[i].n_drafts;
         rounds += flight->items[i].n_drafts > 0;
     }
-    if (!lks_report_has_shape(done, rows) || done->n_accepted != rounds)
+    if (!lks_report_has_shape(done, rows) || done->n_accepted != rounds ||
+        done->routes.len != lks_routes_bytes(&engine->config, flight))
         return lks_fail(err, LKS_EWORKER,
                         "the report of step %" PRIu64 " does not hold its %zu rows", done->number,
                         rows);
@@ -145,6 +147,7 @@ static void confirm(lks_engine *engine, const lks_flight_run *run, const Lks__Wi
     result->n_drafts = run->n_drafts;
     if (run->n_drafts)
         result->n_accepted = (int32_t)LKS_MIN(done->accepted[run->index], (uint32_t)o.tokens);
+    lks_routes_take(run, done, result);
 
     for (int32_t i = 0; i < o.tokens; i++)
         seq->tokens[seq->length++] = result->tokens[i].token;

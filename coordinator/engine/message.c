@@ -21,7 +21,8 @@ void lks_message_start(lks_message *m)
     m->copy_from.count = m->copy_to.count = 0;
     m->run_slots.count = m->run_tokens.count = m->run_logits.count = m->run_masks.count = 0;
     m->draft_lags.count = m->draft_tokens.count = 0;
-    m->rows = 0;
+    m->routed_runs.count = 0;
+    m->rows = m->route_rows = 0;
 }
 
 void lks_message_admit(lks_message *m, const lks_sequence *seq)
@@ -100,6 +101,12 @@ void lks_message_mask(lks_message *m, int32_t number)
     m->run_masks.items[m->run_masks.count - 1] = (uint32_t)number;
 }
 
+void lks_message_routes(lks_message *m, int32_t rows)
+{
+    push(&m->routed_runs, (int32_t)m->run_slots.count - 1);
+    m->route_rows += rows;
+}
+
 void lks_message_round(lks_message *m, int32_t n_drafts, const lks_speculation *speculation)
 {
     m->step.rounds++;
@@ -156,6 +163,7 @@ Lks__Wire__Step *lks_message_end(lks_message *m, uint64_t number, bool profile)
     LINK(m, run_tokens);
     LINK(m, run_logits);
     LINK(m, run_masks);
+    LINK(m, routed_runs);
     LINK(m, draft_lags);
     LINK(m, draft_tokens);
     return &m->step;
@@ -163,12 +171,12 @@ Lks__Wire__Step *lks_message_end(lks_message *m, uint64_t number, bool profile)
 
 void lks_message_free(lks_message *m)
 {
-    void *buffers[] = {m->admits.items,      m->admit_list.items,   m->stop_ids.items,
-                       m->bias_tokens.items, m->bias_values.items,  m->page_slots.items,
-                       m->page_groups.items, m->page_firsts.items,  m->page_counts.items,
-                       m->pages.items,       m->copy_from.items,    m->copy_to.items,
-                       m->run_slots.items,   m->run_tokens.items,   m->run_logits.items,
-                       m->draft_lags.items,  m->draft_tokens.items, m->run_masks.items};
+    void *buffers[] = {
+        m->admits.items,       m->admit_list.items, m->stop_ids.items,    m->bias_tokens.items,
+        m->bias_values.items,  m->page_slots.items, m->page_groups.items, m->page_firsts.items,
+        m->page_counts.items,  m->pages.items,      m->copy_from.items,   m->copy_to.items,
+        m->run_slots.items,    m->run_tokens.items, m->run_logits.items,  m->draft_lags.items,
+        m->draft_tokens.items, m->run_masks.items,  m->routed_runs.items};
 
     for (size_t i = 0; i < LKS_COUNT(buffers); i++)
         free(buffers[i]);

@@ -17,7 +17,8 @@ typedef struct {
     lks_u32_list copy_from, copy_to;
     lks_u32_list run_slots, run_tokens, run_logits, run_masks;
     lks_u32_list draft_lags, draft_tokens;
-    int32_t rows; /* of logits, so far */
+    lks_u32_list routed_runs;
+    int32_t rows, route_rows; /* of logits and of routes, so far */
 } lks_message;
 
 void lks_message_start(lks_message *message);
@@ -34,6 +35,9 @@ void lks_message_run(lks_message *message, int32_t slot, int32_t n_tokens, int32
 
 /* Gives the last run its entry of Step.run_masks. */
 void lks_message_mask(lks_message *message, int32_t number);
+
+/* Asks for the routes of the last run, which has so many tokens and drafts. */
+void lks_message_routes(lks_message *message, int32_t rows);
 
 /* Makes the last run a round. Rounds come first, so every run before it must be one. */
 void lks_message_round(lks_message *message, int32_t n_drafts, const lks_speculation *speculation);

@@ -113,6 +113,28 @@ static lks_status check_length(size_t n_prompt, int32_t max_tokens, const lks_en
     return LKS_OK;
 }
 
+static lks_status check_routes(const lks_sampling *s, const lks_engine_config *config,
+                               lks_error *err)
+{
+    enum { MOST_BYTES = 128 << 20 }; /* in one step's report: half of what a message may hold */
+    const size_t rounds = (size_t)LKS_MIN(config->max_seqs, config->max_step_tokens);
+    const size_t rows = (size_t)config->max_step_tokens + rounds * config->speculation.tokens;
+
+    if (!s->routed_experts)
+        return LKS_OK;
+    if (!config->n_experts)
+        return lks_fail(err, LKS_EINVAL, "routed_experts needs a model with experts");
+    if (s->routes_start < 0)
+        return lks_fail(err, LKS_EINVAL, "routed_experts cannot start at position %d",
+                        s->routes_start);
+    if (rows * lks_route_bytes(config) > MOST_BYTES)
+        return lks_fail(err, LKS_EINVAL,
+                        "routed_experts needs steps of at most %zu tokens with this model; lower "
+                        "--max-num-batched-tokens",
+                        MOST_BYTES / lks_route_bytes(config));
+    return LKS_OK;
+}
+
 lks_status lks_sampling_check(const lks_sampling *sampling, const int32_t *prompt, size_t n_prompt,
                               const lks_engine_config *config, lks_error *err)
 {
@@ -120,6 +142,7 @@ lks_status lks_sampling_check(const lks_sampling *sampling, const int32_t *promp
     LKS_TRY(check_length(n_prompt, sampling->max_tokens, config, err));
     LKS_TRY(lks_check_token_ids("prompt", prompt, n_prompt, config->vocab, err));
     LKS_TRY_FIELD(err, "stop_token_ids", check_stop_ids(sampling, config, err));
+    LKS_TRY_FIELD(err, "routed_experts", check_routes(sampling, config, err));
     LKS_TRY_FIELD(err, "logit_bias", check_logit_bias(sampling, config->vocab, err));
     if (sampling->cache_salt.size > LKS_MAX_CACHE_SALT)
         return lks_fail_field(err, "cache_salt", LKS_EINVAL,

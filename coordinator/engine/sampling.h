@@ -31,6 +31,8 @@ typedef struct {
     int32_t logprobs;        /* alternatives for each sampled token; -1: none, and no rank */
     int32_t prompt_logprobs; /* alternatives for each prompt token; -1: the prompt is not scored */
     bool processed_logprobs; /* of sampled tokens: under the distribution that was sampled from */
+    bool routed_experts;     /* see lks_result.routes */
+    int32_t routes_start;    /* the first position that has them reported */
     bool ignore_eos;
     const int32_t *stop_token_ids;
     size_t n_stop_token_ids;

@@ -10,14 +10,16 @@ lks_sequence *lks_sequence_create(const lks_engine_config *config, uint64_t id,
     const size_t entries = (size_t)lks_table_length(config, max_length + LKS_MAX_DRAFTS);
     lks_sequence *seq = lks_alloc(1, sizeof *seq);
 
-    *seq = (lks_sequence){.config = config,
-                          .id = id,
-                          .slot = LKS_NO_SLOT,
-                          .prompt_length = prompt_length,
-                          .length = length,
-                          .max_length = max_length,
-                          .next_score = sampling->prompt_logprobs >= 0 ? 1 : prompt_length,
-                          .sampling = lks_sampling_copy(sampling)};
+    *seq =
+        (lks_sequence){.config = config,
+                       .id = id,
+                       .slot = LKS_NO_SLOT,
+                       .prompt_length = prompt_length,
+                       .length = length,
+                       .max_length = max_length,
+                       .next_score = sampling->prompt_logprobs >= 0 ? 1 : prompt_length,
+                       .next_route = sampling->routed_experts ? sampling->routes_start : INT32_MAX,
+                       .sampling = lks_sampling_copy(sampling)};
     /* Left unzeroed, so that room for a long output costs nothing until it is used. */
     seq->tokens = lks_realloc(NULL, (size_t)max_length, sizeof *seq->tokens);
     for (int32_t g = 0; g < config->n_groups; g++)
@@ -62,7 +64,8 @@ lks_prefix lks_sequence_find_prefix(const lks_sequence *seq, const lks_pool *poo
                              ? seq->next_score
                              : LKS_MIN(seq->length, lks_sequence_goal(seq));
 
-    return lks_prefix_find(pool, seq->config, seq->tokens, (next - 1) / seq->config->page_size,
+    return lks_prefix_find(pool, seq->config, seq->tokens,
+                           LKS_MIN(next - 1, seq->next_route) / seq->config->page_size,
                            seq->sampling->cache_salt);
 }
 

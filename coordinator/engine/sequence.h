@@ -29,6 +29,7 @@ typedef struct {
     int32_t draft_lag;  /* of the computed tokens, the last ones that a draft model may lack */
     int32_t lag_before; /* draft_lag, as it was before its latest run */
     int32_t next_score; /* the first prompt position that no step scores; prompt_length if none */
+    int32_t next_route; /* the first position whose routes are yet to be reported, or INT32_MAX */
     int32_t prefix_hit;
 
     /* Each has room for max_length tokens and a round's drafts. */
@@ -71,7 +72,8 @@ static inline int32_t lks_sequence_reach(const lks_sequence *seq, int32_t end, i
     return LKS_MAX(end, LKS_MIN(end + seq->drafts + drafts, most));
 }
 
-/* What a sequence with no pages may take from the cache: nothing that must still give logits. */
+/* What a sequence with no pages may take from the cache: nothing that must still give logits or
+ * routes. */
 lks_prefix lks_sequence_find_prefix(const lks_sequence *seq, const lks_pool *pool);
 
 /* Makes the prefix the sequence's first pages. */

@@ -18,6 +18,9 @@ typedef struct {
     int32_t draft_lag, draft_tokens; /* see Step */
     int32_t index, first_row;        /* among the runs and the rows of the message */
 
+    bool routed;             /* the report has its routes */
+    int32_t first_route_row; /* among those of the report */
+
     bool masked;          /* it samples, under its sequence's constraint or the plan's mask */
     int32_t mask_number;  /* see Step.run_masks */
     uint32_t *given_mask; /* a copy of the plan's, or NULL */

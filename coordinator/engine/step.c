@@ -4,6 +4,7 @@
  * still uses it: the device runs steps in order. */
 #include <assert.h>
 
+#include "coordinator/engine/routes.h"
 #include "coordinator/engine/state.h"
 
 static void vacate(lks_engine *engine, lks_sequence *seq)
@@ -93,6 +94,7 @@ static void start_run(lks_engine *engine, lks_flight_run *run, bool draft_model)
     run->first_row = engine->message.rows;
     lks_message_run(&engine->message, seq->slot, run->n_tokens, run->n_logits);
     lks_message_mask(&engine->message, run->mask_number);
+    lks_routes_ask(&engine->message, run);
     if (run->n_drafts)
         lks_message_round(&engine->message, run->n_drafts, &engine->config.speculation);
     if (draft_model)

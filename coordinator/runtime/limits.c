@@ -69,6 +69,7 @@ lks_status lks_limits_choose(const lks_options *options, const lks_model_files *
                              lks_engine_config *out, lks_error *err)
 {
     const int positions = model->config.max_positions;
+    const lks_experts experts = lks_experts_of(&model->config);
     const lks_speculation speculation = lks_speculation_choose(options);
     const int step_tokens =
         given_or(options->max_num_batched_tokens,
@@ -83,6 +84,9 @@ lks_status lks_limits_choose(const lks_options *options, const lks_model_files *
         .page_size = options->block_size,
         .prefix_caching = !options->no_prefix_caching,
         .n_groups = model->config.n_cache_groups,
+        .route_layers = experts.count ? model->config.layers : 0,
+        .route_top_k = experts.top_k,
+        .n_experts = experts.count,
         .speculation = speculation,
     };
     for (int32_t g = 0; g < out->n_groups; g++)

@@ -18,7 +18,7 @@ typedef struct {
     uint32_t pid;
     int threads;
     bool portable;
-    uint64_t max_pages, page_bytes, weight_bytes, step_weight_bytes; /* see Loaded */
+    uint64_t max_pages, page_bytes, weight_bytes, step_weight_bytes, expert_bytes; /* see Loaded */
     uint64_t budget_bytes;
     int32_t max_model_len;
     uint64_t steps; /* that it has reported */

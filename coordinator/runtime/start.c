@@ -156,6 +156,7 @@ static void take_loaded(lks_rank_info *rank, const Lks__Wire__Loaded *loaded)
     rank->page_bytes = loaded->page_bytes;
     rank->weight_bytes = loaded->weight_bytes;
     rank->step_weight_bytes = loaded->step_weight_bytes;
+    rank->expert_bytes = loaded->expert_bytes;
 }
 
 static lks_status choose_pages(lks_runtime *rt, lks_error *err)

@@ -198,6 +198,19 @@ static bool scores_prompt(const lks_job *job)
     return job == job->prompt->jobs && job->prompt->sampling->prompt_logprobs >= 0;
 }
 
+/* The leading tokens of its prompt that it may take from the cache. Scores and routes
+ * have to be computed, but only the first choice reports the prompt's. */
+static int32_t reusable_tokens(const lks_job *job)
+{
+    const lks_job_prompt *prompt = job->prompt;
+
+    if (scores_prompt(job))
+        return 0;
+    if (job == prompt->jobs && prompt->sampling->routed_experts)
+        return LKS_MIN(prompt->sampling->routes_start, prompt->length - 1);
+    return prompt->length - 1;
+}
+
 /* Whether a running job's windows have yet to pass what a fork at the prompt's end needs. */
 static bool keeps_prompt(const planner *p, const lks_job *job)
 {
@@ -246,9 +259,10 @@ static start plan_start(const planner *p, lks_job *job, lks_job *sibling)
     } else if (sibling) {
         match.tokens = s.length - 1;
         s.parent = sibling;
-    } else if (!scores_prompt(job)) {
-        match = lks_engine_match_prefix(p->policy->engine, prompt->tokens, (size_t)s.length,
-                                        prompt->sampling->cache_salt);
+    } else {
+        match =
+            lks_engine_match_prefix(p->policy->engine, prompt->tokens,
+                                    (size_t)reusable_tokens(job) + 1, prompt->sampling->cache_salt);
     }
     s.computed = match.tokens;
 
@@ -292,7 +306,8 @@ static bool find_leader(const planner *p, lks_job *job, int32_t cached)
 {
     const lks_jobs *leaders = &p->policy->leaders;
 
-    if (!p->config->prefix_caching || job->state != LKS_JOB_NEW || scores_prompt(job))
+    if (!p->config->prefix_caching || job->state != LKS_JOB_NEW ||
+        reusable_tokens(job) < job->prompt->length - 1)
         return false;
     for (size_t i = 0; i < LKS_MIN(leaders->count, MAX_LEADERS_TRIED); i++) {
         const lks_job *leader = leaders->items[leaders->count - 1 - i];
@@ -334,6 +349,8 @@ static void introduce(lks_policy *policy, const lks_job *job, const lks_job *par
     sampling.choice += (uint32_t)lks_job_choice(job);
     if (!scores_prompt(job))
         sampling.prompt_logprobs = -1;
+    if (job != prompt->jobs)
+        sampling.routes_start = LKS_MAX(sampling.routes_start, prompt->length - 1);
     if (parent) {
         LKS_PUSH(&policy->forks, (lks_plan_fork){job->id, parent->id, sampling.seed,
                                                  sampling.choice, .n_output = 0});

@@ -21,6 +21,9 @@ lks_engine_config fake_config(int32_t page_size, int32_t n_pages, int32_t max_se
                                .n_pages = n_pages,
                                .prefix_caching = true,
                                .n_groups = 1,
+                               .route_layers = 2,
+                               .route_top_k = 2,
+                               .n_experts = 1 << 16,
                                .n_eos = 2,
                                .eos = {48, 49}};
 }
@@ -47,6 +50,7 @@ typedef struct {
     LKS_VEC(int32_t) tokens, top_tokens;
     LKS_VEC(float) logprobs, top_logprobs;
     LKS_VEC(uint32_t) finishes, ranks, top_counts, accepted;
+    LKS_VEC(uint64_t) routes;
     bool ranked;
     double seconds;
 } fake_report;
@@ -109,6 +113,7 @@ void fake_device_destroy(fake_device *device)
         free(r->ranks.items);
         free(r->top_counts.items);
         free(r->accepted.items);
+        free(r->routes.items);
     }
     free(device->slots);
     free(device->kv);
@@ -360,6 +365,11 @@ static void check_round(const fake_device *device, const lks_seq *seq, int32_t e
         assert_int_equal(n_drafts, speculation->tokens);
 }
 
+static bool is_routed(const Lks__Wire__Step *step, size_t run)
+{
+    return among((int32_t)run, (const int32_t *)step->routed_runs, step->n_routed_runs);
+}
+
 static void run(fake_device *device, const Lks__Wire__Step *step, size_t i, fake_report *report)
 {
     fake_slot *slot = slot_at(device, step->run_slots[i]);
@@ -367,12 +377,13 @@ static void run(fake_device *device, const Lks__Wire__Step *step, size_t i, fake
     const int32_t n_drafts = i < step->rounds ? (int32_t)step->drafts : 0;
     const int32_t start = slot->seq.computed, end = start + n_tokens;
     const size_t last_row = report->tokens.count + (size_t)n_logits + (size_t)n_drafts;
+    const bool dropped = slot->seq.finish != LKS_RUNNING;
     uint32_t accepted = 0;
 
     assert_true(slot->last_run < device->n_run);
     slot->last_run = device->n_run;
     assert_in_range(n_logits, 0, n_tokens);
-    if (slot->seq.finish == LKS_RUNNING) {
+    if (!dropped) {
         assert_in_range(n_tokens, 1, slot->seq.length - start);
         check_round(device, &slot->seq, end, n_logits, n_drafts);
         for (int32_t g = 0; g < device->config.n_groups; g++)
@@ -397,6 +408,8 @@ static void run(fake_device *device, const Lks__Wire__Step *step, size_t i, fake
         slot->seq.computed = n_drafts ? slot->seq.length - 1 : end;
         fake_drafts.rounds += n_drafts > 0;
     }
+    for (int32_t p = start; is_routed(step, i) && p < end + n_drafts; p++)
+        LKS_PUSH(&report->routes, dropped ? 0 : device->contexts[p]);
     while (report->tokens.count < last_row)
         add_row(report, &(lks_sampled_token){.token = -1});
     if (n_drafts)
@@ -415,6 +428,7 @@ void fake_device_run(fake_device *device, const Lks__Wire__Step *sent)
     assert_in_range(device->n_run - device->n_reported, 1, LKS_MAX_IN_FLIGHT);
     r->tokens.count = r->logprobs.count = r->finishes.count = r->ranks.count = 0;
     r->top_counts.count = r->top_tokens.count = r->top_logprobs.count = r->accepted.count = 0;
+    r->routes.count = 0;
     r->ranked = false;
 
     for (size_t i = 0; i < step->n_admits; i++)
@@ -447,6 +461,8 @@ Lks__Wire__StepDone *fake_device_report(fake_device *device)
     LINK(r, logprobs);
     LINK(r, finishes);
     LINK(r, accepted);
+    r->done.routes =
+        (ProtobufCBinaryData){r->routes.count * sizeof(uint64_t), (uint8_t *)r->routes.items};
     r->done.device_seconds = r->seconds;
     if (r->ranked) {
         LINK(r, ranks);

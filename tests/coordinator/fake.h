@@ -6,6 +6,8 @@
  * tokens are hashes of those entries and of all the sampling parameters. So a page that is stale,
  * missing or wrongly shared changes the output, and so does a parameter that goes astray.
  *
+ * A token's routes are the bytes of the hash of what it sees.
+ *
  * The draft model is the same model, but for a wrong guess now and then. It has a cache of its own,
  * and reads the entries of all groups through the table of group 0. */
 #pragma once
@@ -60,7 +62,7 @@ typedef struct {
     int32_t prompt_length, final_length, final_scores;
     lks_finish_reason final_reason;
 
-    int32_t length, n_scores;
+    int32_t length, n_scores, next_route;
     lks_finish_reason reason;
 } fake_answer;
 

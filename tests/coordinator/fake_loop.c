@@ -69,7 +69,8 @@ void fake_answer_init(fake_answer *a, const lks_engine_config *config, const int
                        .history.entries = lks_alloc(most, sizeof *a->history.entries),
                        .context = lks_alloc(most + 1, sizeof(uint64_t)),
                        .prompt_length = prompt_length,
-                       .length = length};
+                       .length = length,
+                       .next_route = sampling->routed_experts ? sampling->routes_start : INT32_MAX};
     for (int32_t i = 0; i < length; i++)
         append(a, tokens[i]);
     a->final_reason = generate(a);
@@ -100,6 +101,17 @@ static void expect_token(const fake_answer *a, int32_t position, int32_t n_top,
     }
 }
 
+static void take_routes(fake_answer *a, const lks_result *result)
+{
+    assert_int_equal(result->n_routes, LKS_MAX(result->computed - a->next_route, 0));
+    if (result->n_routes == 0)
+        return;
+    assert_int_equal(result->first_route, a->next_route);
+    assert_memory_equal(result->routes, &a->context[a->next_route + 1],
+                        (size_t)result->n_routes * sizeof *a->context);
+    a->next_route = result->computed;
+}
+
 void fake_answer_take(fake_answer *a, const lks_result *result)
 {
     assert_false(result->skipped);
@@ -113,6 +125,7 @@ void fake_answer_take(fake_answer *a, const lks_result *result)
     for (int32_t i = 0; i < result->n_tokens; i++)
         expect_token(a, a->length++, a->sampling->logprobs, &result->tokens[i]);
     assert_int_equal(result->length, a->length);
+    take_routes(a, result);
 
     a->reason = result->finish;
     if (a->reason != LKS_REASON_NONE) {

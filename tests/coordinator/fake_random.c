@@ -102,6 +102,8 @@ void fake_request_random(fake_request *r, uint64_t *random, const lks_engine_con
     s->logprobs = fake_between(random, -1, 2);
     s->prompt_logprobs = fake_one_in(random, 4) ? fake_between(random, 0, 2) : -1;
     s->cache_salt = salts[fake_between(random, 0, LKS_COUNT(salts) - 1)];
+    s->routed_experts = r->n_prompt % 4 == 0;
+    s->routes_start = s->max_tokens % 3 * r->n_prompt * 2 / 3; /* 0, in the prompt, or past it */
     s->stop_token_ids = r->stop_ids;
     s->logit_bias = r->biases;
     if (fake_one_in(random, 3))

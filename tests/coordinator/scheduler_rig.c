@@ -38,8 +38,10 @@ request *submit(rig *r, lks_open_request *open, const int32_t *prompt, int32_t l
 
         q->jobs[q->n].user = q;
         sampling.choice += (uint32_t)q->n;
-        if (q->n > 0)
+        if (q->n > 0) {
             sampling.prompt_logprobs = -1;
+            sampling.routes_start = LKS_MAX(sampling.routes_start, length - 1);
+        }
         *c = (choice){.open = true, .first_update = NEVER, .first_token = NEVER};
         fake_answer_init(&c->answer, &r->config, prompt, length, length, &sampling);
     }

@@ -185,8 +185,9 @@ static int32_t left(const model_seq *s)
 static int32_t cached(const router *r, const model_seq *s)
 {
     const bool scoring = s->next_score < s->answer.prompt_length;
+    const int32_t next = scoring ? s->next_score : goal(s) - s->pending;
 
-    return router_match(r, &s->answer, (scoring ? s->next_score : goal(s) - s->pending) - 1);
+    return router_match(r, &s->answer, LKS_MIN(next - 1, s->answer.next_route));
 }
 
 static void model_add(world *w, uint64_t id, const int32_t *tokens, int32_t length,
@@ -219,6 +220,7 @@ static void model_fork(world *w, const lks_plan_fork *fork)
     sampling.seed = fork->seed;
     sampling.choice = fork->choice;
     sampling.prompt_logprobs = -1;
+    sampling.routes_start = LKS_MAX(sampling.routes_start, length - 1);
     model_add(w, fork->id, parent->answer.tokens, length, parent->answer.prompt_length, &sampling);
     w->seqs[fork->id].computed = w->seqs[fork->id].slid_to = inherited(w, parent, length);
     seen.late_forks += w->seqs[fork->id].computed < LKS_MIN(parent->computed, length - 1);

@@ -189,6 +189,15 @@ uint64_t lks_weights_step_bytes(const lks_weights *weights)
         if (i != LKS_W_EMBEDDING && i != LKS_W_POSITIONS && i != LKS_W_HEAD)
             bytes += weights->items[i].bytes;
     }
+    return bytes - lks_weights_expert_bytes(weights);
+}
+
+uint64_t lks_weights_expert_bytes(const lks_weights *weights)
+{
+    uint64_t bytes = 0;
+
+    for (int i = 0; i < weights->count; i++)
+        bytes += weights->items[i].source.per_expert ? weights->items[i].bytes : 0;
     return bytes;
 }
 

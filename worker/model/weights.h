@@ -51,8 +51,10 @@ static inline const float *lks_weights_vector(const lks_weights *weights, lks_we
 /* Whether two layers' matrices have the same shapes and formats. */
 bool lks_weights_alike(const lks_weights *weights, int layer, int other);
 
-/* What a decode step reads: all but the tables that it only looks rows up in. */
+/* What a decode step reads: all but the experts, and the tables that it only looks rows up in. */
 uint64_t lks_weights_step_bytes(const lks_weights *weights);
+
+uint64_t lks_weights_expert_bytes(const lks_weights *weights);
 
 /* Accepts the zero value. */
 void lks_weights_free(lks_weights *weights);

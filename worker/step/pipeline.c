@@ -5,6 +5,7 @@
 
 #include "worker/step/masks.h"
 #include "worker/step/results.h"
+#include "worker/step/routes.h"
 #include "worker/step/upload.h"
 #include "worker/step/validator.h"
 
@@ -16,6 +17,7 @@ typedef struct {
     uint32_t *round_slots;
     lks_event *start, *end;
     lks_profile profile;
+    lks_routes routes;
     uint64_t number;
     lks_shape shape;
     int rounds, drafts;
@@ -65,6 +67,8 @@ lks_status lks_pipeline_create(const lks_rank *rank, lks_pipeline **out, lks_err
         f->end = dev->k->event_create(dev);
         if (!f->staging || !f->masks || !f->sampled || !f->inputs)
             rc = lks_fail(err, LKS_EFULL, "cannot pin host memory for the steps");
+        if (rc == LKS_OK && rank->context->host->rank == 0)
+            rc = lks_routes_create(&rank->target, &f->routes, err);
     }
     if (rc == LKS_OK)
         rc = dev->k->check(dev, err);
@@ -83,6 +87,7 @@ void lks_pipeline_destroy(lks_pipeline *pipeline)
     lks_waiter_destroy(pipeline->waiter);
     for (flight *f = pipeline->flights; f < pipeline->flights + LKS_MAX_IN_FLIGHT; f++) {
         lks_profile_free(&f->profile, dev);
+        lks_routes_free(&f->routes, dev);
         dev->k->event_destroy(dev, f->start);
         dev->k->event_destroy(dev, f->end);
         dev->k->free_host(dev, f->staging);
@@ -155,6 +160,7 @@ static lks_status queue(const lks_rank *rank, flight *f, const Lks__Wire__Step *
     } else if (pass->shape.runs) {
         lks_step_run(target, &rank->draft, *pass);
     }
+    lks_routes_queue(&f->routes, target, step, pass->shape.rows);
     f->reduce_path =
         pass->shape.runs && pass->group ? lks_pass_reduce_path(pass) : LKS_REDUCE_PLANNED;
     return LKS_OK;
@@ -267,6 +273,7 @@ lks_status lks_pipeline_collect(lks_pipeline *pipeline, bool wait, Lks__Wire__St
             f->inputs, count_inputs(&pipeline->rank->target.setup, f->shape.rows), f->sampled,
             n_sampled);
     lks_profile_report(&f->profile, dev, f->start, done);
+    done->routes = lks_routes_pack(&f->routes, &pipeline->rank->target.setup.config);
     done->number = f->number;
     done->graph = f->graph;
     done->reduce_path = f->reduce_path;

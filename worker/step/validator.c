@@ -269,6 +269,11 @@ lks_status lks_validator_enter(lks_validator *validator, const Lks__Wire__Step *
         (step->n_page_groups && step->n_page_groups != step->n_page_slots) ||
         (step->n_draft_lags && step->n_draft_lags != step->n_run_slots))
         return lks_fail(err, LKS_EFORMAT, "lists that belong together differ in length");
+    for (size_t i = 0; i < step->n_routed_runs; i++) {
+        if (step->routed_runs[i] >= step->n_run_slots ||
+            (i > 0 && step->routed_runs[i] <= step->routed_runs[i - 1]))
+            return lks_fail(err, LKS_EFORMAT, "its routed runs are out of range or of order");
+    }
 
     const char *fault = drafting_fault(validator, step);
 

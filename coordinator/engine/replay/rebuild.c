@@ -12,6 +12,8 @@
 
 #include <assert.h>
 
+#include "coordinator/engine/routes.h"
+
 /* What the steps so far leave in a page. A spare one may be used as scratch. */
 typedef enum { PAGE_SPARE, PAGE_PARTIAL, PAGE_FULL } page_state;
 
@@ -164,6 +166,7 @@ static void redo_step(rebuild *r, const lks_flight *flight)
     redo_resident(r, flight, true);
     redo_resident(r, flight, false);
     last->completes = true;
+    last->engine_route_bytes = lks_routes_bytes(r->config, flight);
     for (size_t i = 0; i < flight->count; i++) {
         last->engine_rows += (size_t)flight->items[i].n_logits + (size_t)flight->items[i].n_drafts;
         last->engine_rounds += flight->items[i].n_drafts > 0;

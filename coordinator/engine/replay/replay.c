@@ -23,6 +23,7 @@ struct lks_replay {
     /* The report of the engine's oldest step, as far as it is known. */
     LKS_VEC(report_row) rows;
     lks_u32_list accepted;
+    LKS_VEC(uint8_t) routes;
     Lks__Wire__StepDone done; /* the last one given out */
 };
 
@@ -67,8 +68,9 @@ static void drop_step(lks_replay *replay)
 
 static void drop_report(Lks__Wire__StepDone *done)
 {
-    void *buffers[] = {done->tokens,     done->logprobs,   done->finishes,     done->ranks,
-                       done->top_counts, done->top_tokens, done->top_logprobs, done->accepted};
+    void *buffers[] = {done->tokens,       done->logprobs,   done->finishes,
+                       done->ranks,        done->top_counts, done->top_tokens,
+                       done->top_logprobs, done->accepted,   done->routes.data};
 
     for (size_t i = 0; i < LKS_COUNT(buffers); i++)
         free(buffers[i]);
@@ -88,6 +90,7 @@ void lks_replay_destroy(lks_replay *replay)
     free(replay->script.items);
     free(replay->rows.items);
     free(replay->accepted.items);
+    free(replay->routes.items);
     free(replay);
 }
 
@@ -156,6 +159,37 @@ static void keep_rows(lks_replay *replay, const lks_script_step *step,
     }
 }
 
+/* A run that was not run again has no result, so its routes are just zeros. */
+static void make_room_for_routes(lks_replay *replay, size_t bytes)
+{
+    if (bytes <= replay->routes.count)
+        return;
+    LKS_RESERVE(&replay->routes, bytes);
+    memset(replay->routes.items + replay->routes.count, 0, bytes - replay->routes.count);
+    replay->routes.count = bytes;
+}
+
+static void keep_routes(lks_replay *replay, const lks_script_step *step, const uint8_t *routes)
+{
+    for (size_t i = 0; i < step->results.count; i++) {
+        const lks_script_result to = step->results.items[i];
+
+        if (to.route_bytes == 0)
+            continue;
+        make_room_for_routes(replay, to.first_route_byte + to.route_bytes);
+        memcpy(replay->routes.items + to.first_route_byte, routes, to.route_bytes);
+        routes += to.route_bytes;
+    }
+}
+
+/* The report takes the buffer over. */
+static void write_routes(lks_replay *replay, size_t bytes)
+{
+    make_room_for_routes(replay, bytes);
+    replay->done.routes = (ProtobufCBinaryData){bytes, replay->routes.items};
+    memset(&replay->routes, 0, sizeof replay->routes);
+}
+
 #define ALLOCATE(done, field, count)                                                               \
     ((done)->n_##field = (count), (done)->field = lks_alloc(count, sizeof *(done)->field))
 
@@ -198,20 +232,24 @@ lks_status lks_replay_take(lks_replay *replay, const Lks__Wire__StepDone *done,
                            Lks__Wire__StepDone **out, lks_error *err)
 {
     const lks_script_step *step = &replay->script.items[replay->n_reported];
-    size_t rows = 0, rounds = 0;
+    size_t rows = 0, rounds = 0, route_bytes = 0;
 
     assert(replay->n_reported < replay->n_sent && !lks_replay_finished(replay));
     *out = NULL;
     for (size_t i = 0; i < step->results.count; i++) {
         rows += step->results.items[i].n_rows;
         rounds += step->results.items[i].is_round;
+        route_bytes += step->results.items[i].route_bytes;
     }
-    if (!lks_report_has_shape(done, rows) || done->n_accepted != rounds)
+    if (!lks_report_has_shape(done, rows) || done->n_accepted != rounds ||
+        done->routes.len != route_bytes)
         return lks_fail(err, LKS_EWORKER, "a report does not hold its %zu rows", rows);
     keep_rows(replay, step, done);
+    keep_routes(replay, step, done->routes.data);
     replay->n_reported++;
     if (step->completes) {
         write_report(replay, step->engine_rows, step->engine_rounds);
+        write_routes(replay, step->engine_route_bytes);
         replay->done.device_seconds = done->device_seconds;
         *out = &replay->done;
     }

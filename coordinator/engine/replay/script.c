@@ -1,5 +1,7 @@
 #include "coordinator/engine/replay/script.h"
 
+#include "coordinator/engine/routes.h"
+
 #include <assert.h>
 
 void lks_script_pack(const Lks__Wire__Step *step, lks_buf *out)
@@ -153,10 +155,14 @@ static void redo_draft(lks_script_writer *w, const lks_flight_run *run)
 
 void lks_script_writer_redo(lks_script_writer *w, const lks_flight_run *run, int32_t slot)
 {
+    const size_t row_bytes = lks_route_bytes(w->config);
+
     if (w->isolate)
         lks_script_writer_flush(w);
     lks_message_run(&w->message, slot, run->n_tokens, run->n_logits);
     lks_message_mask(&w->message, run->mask_number);
+    if (run->routed)
+        lks_message_routes(&w->message, lks_routes_rows(run));
     if (run->n_drafts > 0)
         lks_message_round(&w->message, run->n_drafts, &w->config->speculation);
     if (run->draft_tokens > 0)
@@ -166,5 +172,7 @@ void lks_script_writer_redo(lks_script_writer *w, const lks_flight_run *run, int
              (lks_script_result){.first_row = (size_t)run->first_row,
                                  .n_rows = (size_t)run->n_logits + (size_t)run->n_drafts,
                                  .is_round = run->n_drafts > 0,
-                                 .index = (size_t)run->index});
+                                 .index = (size_t)run->index,
+                                 .first_route_byte = run->first_route_row * row_bytes,
+                                 .route_bytes = lks_routes_rows(run) * row_bytes});
 }

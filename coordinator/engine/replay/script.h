@@ -9,6 +9,7 @@ typedef struct {
     size_t first_row, n_rows;
     bool is_round;
     size_t index; /* among the rounds */
+    size_t first_route_byte, route_bytes;
 } lks_script_result;
 
 typedef struct {
@@ -16,6 +17,7 @@ typedef struct {
     LKS_VEC(lks_script_result) results; /* for each run, if they are the engine's */
     bool completes;                     /* it ends the rerun of one of the engine's steps */
     size_t engine_rows, engine_rounds;  /* in the report of that step */
+    size_t engine_route_bytes;          /* likewise */
     size_t n_runs;
     uint64_t last_id; /* the sequence of its last run */
 } lks_script_step;
