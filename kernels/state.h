@@ -16,7 +16,6 @@
 enum {
     LKS_STATE_TILE = 4096, /* bytes that are contiguous, from any multiple of this */
     LKS_NO_STATE = -1,
-    LKS_MAX_STATE_SAVES = 3, /* copies for the cache that one run can leave */
 };
 
 typedef struct {
