@@ -295,7 +295,7 @@ unsigned gemm_cublaslt(Device &d, const Gemm &whole)
         return found != d.cublaslt->chosen.end() && d.cublaslt->run(d, p, call, found->second);
     };
 
-    if (!d.cublaslt || p.rows < FEWEST_ROWS || !each_call(p, run))
+    if (!d.cublaslt || p.rows < FEWEST_ROWS || !p.out || !each_call(p, run))
         return 0;
     if (whole.activates()) {
         const int threads = p.n / (lks_is_gated(whole.epilogue) ? 16 : 8);

@@ -48,19 +48,18 @@ Gemm describe(const lks_row_parallel_gemm_args &a)
     p.out_stride = p.n;
     p.first_leaf = a.first_leaf;
     p.n_leaves = a.n_leaves;
+    p.leaves_apart = a.leaves_apart;
     std::copy_n(a.bounds, a.n_leaves + 1, p.bounds);
     return p;
 }
 
 template <class Args>
-unsigned run(Device &d, const Args &args)
+unsigned run(Device &d, const Args &args, Gemm p)
 {
-    Gemm p = describe(args);
-
     if (!p.rows || !p.n)
         return p.join(LKS_LEAVES);
     if (lks_traits_of(args.w.format).quantised) {
-        p.w = p.rows >= DECODED_ROWS ? d.decoded.fill(d, p.dtype, args.w) : nullptr;
+        p.w = p.rows >= DECODED_ROWS && !p.grouped() ? d.decoded.fill(d, p.dtype, args.w) : nullptr;
         if (!p.w)
             return gemm_quantised(d, p, args.w);
     } else if (!d.reads_as_is(args.w, args.dtype)) {
@@ -68,7 +67,7 @@ unsigned run(Device &d, const Args &args)
     }
 
     unsigned mask = d.hopper ? gemm_hopper(d, p) : 0;
-    if (!mask)
+    if (!mask && !p.grouped())
         mask = gemm_cublaslt(d, p);
     return mask ? mask : gemm_portable(d, p);
 }
@@ -91,12 +90,21 @@ bool tune(Device &d, const Args &args)
 
 void gemm(lks_device *dev, const lks_gemm_args *args)
 {
-    run(device(dev), *args);
+    run(device(dev), *args, describe(*args));
+}
+
+void grouped_gemm(Device &d, const lks_gemm_args &args, const Grouping &grouping)
+{
+    Gemm p = describe(args);
+
+    p.n /= grouping.experts;
+    p.grouping = grouping;
+    run(d, args, p);
 }
 
 unsigned row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args)
 {
-    return run(device(dev), *args);
+    return run(device(dev), *args, describe(*args));
 }
 
 bool tune_gemm(lks_device *dev, const lks_gemm_args *args)

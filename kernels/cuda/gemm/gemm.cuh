@@ -19,6 +19,47 @@ template <lks_epilogue EPILOGUE>
 constexpr bool GATED = EPILOGUE == LKS_EPILOGUE_SWIGLU || EPILOGUE == LKS_EPILOGUE_GEGELU ||
                        EPILOGUE == LKS_EPILOGUE_GELU_MUL;
 
+/* `count` rows of x and of the output, from `first` on, which all go to one expert. */
+struct alignas(8) ExpertTile {
+    int first;
+    int16_t expert, count;
+};
+
+/* Makes a GEMM a grouped one: `w` is a stack, `n` counts one expert's rows, and a list on the
+ * device says which tokens each expert takes. It has one leaf.
+ *
+ * A kernel may load `tokens` rows from any tile's first, which is a multiple of TILE_ALIGNMENT. It
+ * lets the next one launch only when the list is complete, so that one may call it `settled`. */
+struct Grouping {
+    static constexpr int TILE_ALIGNMENT = 4;
+
+    int experts; /* 0 in any other GEMM */
+    int tokens;  /* the most in a tile */
+    int most_tiles, likely_tiles;
+    bool settled; /* the list may be read before pdl_wait() */
+    const ExpertTile *tiles;
+    const int *n_tiles;
+
+    __device__ __forceinline__ void wait_for_list() const
+    {
+        if (!settled)
+            pdl_wait();
+    }
+
+    /* These two go past L1, which may still hold the last layer's list. */
+    __device__ __forceinline__ int count() const
+    {
+        return __ldcg(n_tiles);
+    }
+
+    __device__ __forceinline__ ExpertTile tile(int index) const
+    {
+        const int2 words = __ldcg(reinterpret_cast<const int2 *>(tiles) + index);
+
+        return {words.x, int16_t(words.y), int16_t(words.y >> 16)};
+    }
+};
+
 struct Gemm {
     lks_dtype dtype;
     lks_epilogue epilogue;
@@ -29,6 +70,8 @@ struct Gemm {
     void *out, *scratch;
     int64_t out_stride;
     int first_leaf, n_leaves, bounds[LKS_LEAVES + 1];
+    bool leaves_apart;
+    Grouping grouping;
 
     /* Subtree i joins the leaves [subtree[i], subtree[i + 1]), counted from first_leaf. */
     int n_subtrees, subtree[LKS_LEAVES + 1];
@@ -36,7 +79,8 @@ struct Gemm {
     /* Joins leaves into subtrees of at most `most`, and returns their mask. */
     unsigned join(int most)
     {
-        const unsigned mask = lks_subtree_mask(first_leaf, first_leaf + n_leaves, most);
+        const unsigned mask =
+            lks_subtree_mask(first_leaf, first_leaf + n_leaves, leaves_apart ? 1 : most);
 
         n_subtrees = 0;
         for (int i = 0; i < n_leaves; i++)
@@ -61,6 +105,23 @@ struct Gemm {
         return part;
     }
 
+    __host__ __device__ bool grouped() const
+    {
+        return grouping.experts > 0;
+    }
+
+    /* How many tokens may meet one weight in a block. */
+    int most_tokens() const
+    {
+        return grouped() ? grouping.tokens : rows;
+    }
+
+    /* Of all the matrices in `w`. */
+    int stack_rows() const
+    {
+        return grouped() ? grouping.experts * n : n;
+    }
+
     bool activates() const
     {
         return epilogue == LKS_EPILOGUE_GELU || lks_is_gated(epilogue);
@@ -74,6 +135,9 @@ unsigned gemm_hopper_fp8(Device &d, const Gemm &p, const lks_matrix &w, void *sc
 unsigned gemm_cublaslt(Device &d, const Gemm &p);
 unsigned gemm_portable(Device &d, Gemm p, int most_leaves = LKS_LEAVES);
 unsigned gemm_quantised(Device &d, const Gemm &p, const lks_matrix &w);
+
+/* `args.w` is a stack, and `args.rows` counts all the rows of x. */
+void grouped_gemm(Device &d, const lks_gemm_args &args, const Grouping &grouping);
 
 /* False if some row counts are left to the portable kernel, for want of an algorithm. */
 bool tune_cublaslt(Device &d, const Gemm &p);
@@ -156,12 +220,12 @@ __device__ __forceinline__ float gegelu(float a, float b, float limit)
  * `column` on: eight of them, or for a gated output eight gates and their eight ups. */
 template <class T, lks_epilogue EPILOGUE>
 __device__ __forceinline__ void finish(const Gemm &p, void *out, int token, int column,
-                                       const uint4 *sums)
+                                       const uint4 *sums, int stack_row = 0)
 {
     const auto biased = [&](int run) {
         Float8 u = unpack<T>(sums[run]);
 
-        return p.bias ? u += float8(p.bias, column + run * LKS_GATE_RUN) : u;
+        return p.bias ? u += float8(p.bias, stack_row + column + run * LKS_GATE_RUN) : u;
     };
     uint4 result = sums[0];
 
@@ -187,6 +251,7 @@ __device__ __forceinline__ void finish(const Gemm &p, void *out, int token, int 
 /* Where four warps' results go. */
 struct TileCoord {
     int leaf, column, token, tokens;
+    int stack_row = 0; /* where the expert starts in a stack of weights, and of biases */
 };
 
 /* Results are transposed through shared memory, this many tokens at a time. */
@@ -210,7 +275,7 @@ __device__ __forceinline__ void finish_staged(const Gemm &p, TileCoord at, const
     for (int t = thread / ACROSS; t < at.tokens; t += 128 / ACROSS)
         finish<T, EPILOGUE>(
             p, out, at.token + t, at.column + column,
-            reinterpret_cast<const uint4 *>(staging + t * STAGED_PITCH + 2 * column));
+            reinterpret_cast<const uint4 *>(staging + t * STAGED_PITCH + 2 * column), at.stack_row);
 }
 
 /* Called by the four warps together, which own `staging` and the named `barrier`. */
@@ -226,7 +291,7 @@ __device__ __forceinline__ void store_tile(const Gemm &p, TileCoord at,
 #pragma unroll 1
     for (int first = 0; first < at.tokens; first += STEP) {
         const TileCoord staged = {at.leaf, at.column, at.token + first,
-                                  min(STEP, at.tokens - first)};
+                                  min(STEP, at.tokens - first), at.stack_row};
 
         sync_named(barrier, 128);
         /* Registers need constant indices, and unrolling the whole loop would bloat the code. */

@@ -73,16 +73,10 @@ struct Ring {
     }
 };
 
-template <int GROUPS>
-__device__ Task find_task(const Args &a, int index)
+template <class R>
+__device__ __forceinline__ TaskWalk<Args> walk_tasks(const Args &a)
 {
-    const TaskPlace at = place_task(index, a.token_tiles, a.column_tiles);
-    const int column = (at.column_tile * PAIR + blockIdx.x % PAIR) * GROUPS * TILE_ROWS;
-    /* The last tile overlaps the one before it, and writes the same bits there. */
-    const int token = min(at.token_tile * a.tokens, a.p.rows - a.tokens);
-    const int leaf = a.p.subtree[at.subtree];
-
-    return {{leaf, column, token, a.tokens}, a.p.subtree[at.subtree + 1] - leaf};
+    return {a, a.p.rows, R::GROUPS * TILE_ROWS};
 }
 
 template <int TILES>
@@ -112,14 +106,15 @@ struct Loader {
     const R ring;
     const int rank = blockIdx.x % PAIR;
     const bool has_share = rank > 0 || a.first_share > 0;
-    const uint64_t policy = l2_policy(a.token_tiles == 1);
+    const uint64_t policy = l2_policy(reads_weights_once(a.p, a.token_tiles));
 
     __device__ __forceinline__ void load_w(TileCoord at, int k, int tiles, int stage) const
     {
         barrier_expect(ring.full(stage), tiles * (R::W_BYTES + a.tokens * SWIZZLE_BYTES));
 #pragma unroll
         for (int i = 0; i < tiles; i++)
-            load_tile(ring.w(stage, i), a.w, at.column, k + i * TILE_K, ring.full(stage), policy);
+            load_tile(ring.w(stage, i), a.w, at.stack_row + at.column, k + i * TILE_K,
+                      ring.full(stage), policy);
     }
 
     __device__ __forceinline__ void load_x(TileCoord at, int k, int tiles, int stage) const
@@ -133,9 +128,8 @@ struct Loader {
     }
 
     /* Starts on the weights of the first stages, and returns how many. */
-    __device__ __forceinline__ int load_early() const
+    __device__ __forceinline__ int load_early(Task task) const
     {
-        const Task task = find_task<R::GROUPS>(a, blockIdx.x / PAIR);
         int stages = 0;
 
         for (int leaf = task.at.leaf; leaf < task.at.leaf + task.leaves; leaf++) {
@@ -152,18 +146,19 @@ struct Loader {
 
     __device__ __forceinline__ void run() const
     {
-        const int pairs = gridDim.x / PAIR;
         RingSlot slot;
 
         if (has_share)
             prefetch_map(a.x[rank]);
-        int early = load_early();
+
+        TaskWalk<Args> tasks = walk_tasks<R>(a);
+        int early = tasks.done() ? 0 : load_early(tasks.task());
         pdl_wait();
 
-        for (int index = blockIdx.x / PAIR; index < a.tasks; index += pairs) {
-            const Task task = find_task<R::GROUPS>(a, index);
+        for (; !tasks.done(); tasks.advance()) {
+            const Task task = tasks.task();
             const int end = task.at.leaf + task.leaves;
-            int lead = index + pairs >= a.tasks ? a.p.bounds[end] - LEAD_K : INT_MAX;
+            int lead = tasks.is_last() ? a.p.bounds[end] - LEAD_K : INT_MAX;
 
             for (int leaf = task.at.leaf; leaf < end; leaf++) {
                 each_stage<R::DEPTH>(a.p.bounds[leaf], a.p.bounds[leaf + 1], [&](int k, int tiles) {
@@ -249,8 +244,8 @@ __device__ __forceinline__ void consume(const Args &a, R ring, int group, char *
     RingSlot slot;
     typename Tree<T, R::TOKENS>::Waiting waiting;
 
-    for (int index = blockIdx.x / PAIR; index < a.tasks; index += gridDim.x / PAIR) {
-        Task task = find_task<R::GROUPS>(a, index);
+    for (TaskWalk<Args> tasks = walk_tasks<R>(a); !tasks.done(); tasks.advance()) {
+        Task task = tasks.task();
 
         task.at.column += group * TILE_ROWS;
         if (a.p.epilogue == LKS_EPILOGUE_F32) {
@@ -314,14 +309,12 @@ void launch(Device &d, const Gemm &p, const Tile &tile)
     a.token_tiles = tasks.token_tiles;
     a.column_tiles = tasks.column_tiles;
     a.tasks = tasks.count;
-    a.w = map_tiles(d, p.w, p.n, p.k, R::GROUPS * TILE_ROWS, R::WIDE);
+    a.w = map_tiles(d, p.w, p.stack_rows(), p.k, R::GROUPS * TILE_ROWS, R::WIDE);
     if (a.first_share)
         a.x[0] = map_tiles(d, p.x, p.rows, p.k, a.first_share);
     a.x[1] = map_tiles(d, p.x, p.rows, p.k, a.tokens - a.first_share);
 
-    /* The fewest pairs that need no more rounds: equal shares end together. */
-    const int pairs = LKS_CEIL_DIV(tasks.count, tasks.rounds);
-    d.launch("a GEMM", {pairs * PAIR, R::THREADS, R::BYTES},
+    d.launch("a GEMM", {tasks.pairs_to_launch(p) * PAIR, R::THREADS, R::BYTES},
              LKS_FOR_DTYPE(p.dtype, hopper_gemm<T, R>), a);
 }
 

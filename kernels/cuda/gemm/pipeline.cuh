@@ -1,12 +1,13 @@
 /* The GEMM on mma.sync, for any kind of weights. See gemm.cuh for the maths and the order.
  *
- * Launch: a block for each (STRIPS x 64 weight rows, TOKENS tokens, subtree). Its operands arrive
- *         through a ring of cp.async stages, which runs on from leaf to leaf. Under PDL the ring
- *         fills with weights while the kernels that compute x still run.
+ * Launch: a block for each (STRIPS x 64 weight rows, TOKENS tokens, subtree); in a grouped GEMM,
+ *         for each tile that there could be. Its operands arrive through a ring of cp.async stages,
+ *         which runs on from leaf to leaf. Under PDL the ring fills with weights while the kernels
+ *         that compute x still run.
  *
  * A kind of weights is a class with these members:
  *     Ring, Args, STAGE_BYTES          Args has the Gemm as `p`
- *     (args, first weight row)         its constructor
+ *     (args, first weight row, end)    its constructor; in a stack, the expert ends at `end`
  *     stage_k()                        the columns in a stage, at most Ring::STAGE_K
  *     load(to, columns)                starts to copy a stage
  *     multiply<T>(from, x, columns, sums) */
@@ -223,6 +224,25 @@ struct Pipeline {
     }
 };
 
+/* The block's tokens, which may be none, and its weight rows. */
+template <class R>
+__device__ __forceinline__ TileCoord place_block(const Gemm &p)
+{
+    if (!p.grouped()) {
+        const int token = blockIdx.x * R::TOKENS;
+
+        return {p.subtree[blockIdx.z], int(blockIdx.y) * R::W_ROWS, token,
+                min(R::TOKENS, p.rows - token)};
+    }
+    p.grouping.wait_for_list();
+
+    const int column_tiles = LKS_CEIL_DIV(p.n, R::W_ROWS), index = blockIdx.x / column_tiles;
+    const ExpertTile tile = p.grouping.tile(index);
+
+    return {0, int(blockIdx.x) % column_tiles * R::W_ROWS, tile.first,
+            index < p.grouping.count() ? tile.count : 0, tile.expert * p.n};
+}
+
 template <class T, class W>
 __global__ void __launch_bounds__(W::Ring::THREADS)
     mma_gemm(const __grid_constant__ typename W::Args args)
@@ -230,17 +250,20 @@ __global__ void __launch_bounds__(W::Ring::THREADS)
     using R = typename W::Ring;
     extern __shared__ __align__(128) char memory[];
     const Gemm &p = args.p;
-    const int first = p.subtree[blockIdx.z], end = p.subtree[blockIdx.z + 1];
-    const int token = blockIdx.x * R::TOKENS, tokens = min(R::TOKENS, p.rows - token);
-    const int column = blockIdx.y * R::W_ROWS;
+    const TileCoord at = place_block<R>(p);
+    const int first = at.leaf, end = p.subtree[blockIdx.z + 1];
     const auto coord = [&](int strip) {
-        return TileCoord{first, column + strip * TILE_ROWS, token + R::quad_start(),
-                         min(tokens - R::quad_start(), R::QUAD_TOKENS)};
+        return TileCoord{first, at.column + strip * TILE_ROWS, at.token + R::quad_start(),
+                         min(at.tokens - R::quad_start(), R::QUAD_TOKENS), at.stack_row};
     };
+
+    if (at.tokens == 0)
+        return pdl_wait(); /* Every block may be idle. */
+
     const int quad = threadIdx.x / 128;
-    const W w(args, column);
+    const W w(args, at.stack_row + at.column, at.stack_row + p.n);
     const Cursor<W> cursor(p, shared_address(memory), w.stage_k(), first, end);
-    Pipeline<W> pipeline = {w, {p.x, p.k, token, tokens}, cursor, cursor};
+    Pipeline<W> pipeline = {w, {p.x, p.k, at.token, at.tokens}, cursor, cursor};
     Tree<T, R::QUAD_TOKENS> trees[R::STRIPS] = {};
     typename Tree<T, R::QUAD_TOKENS>::Waiting waiting[R::STRIPS];
 
@@ -270,7 +293,9 @@ __global__ void __launch_bounds__(W::Ring::THREADS)
 template <class R>
 int most_blocks(const Gemm &p)
 {
-    return LKS_CEIL_DIV(p.rows, R::TOKENS) * LKS_CEIL_DIV(p.n, R::W_ROWS) * p.n_leaves;
+    const int token_tiles = p.grouped() ? p.grouping.most_tiles : LKS_CEIL_DIV(p.rows, R::TOKENS);
+
+    return token_tiles * LKS_CEIL_DIV(p.n, R::W_ROWS) * p.n_leaves;
 }
 
 /* Joins at most `most_leaves` in a block, and returns the mask of the subtrees. */
@@ -285,7 +310,9 @@ unsigned launch_mma_gemm(Device &d, typename W::Args args, int most_leaves, int 
         most_leaves /= 2;
 
     const unsigned mask = p.join(most_leaves);
-    const dim3 blocks(LKS_CEIL_DIV(p.rows, R::TOKENS), LKS_CEIL_DIV(p.n, R::W_ROWS), p.n_subtrees);
+    const dim3 blocks = p.grouped() ? dim3(most_blocks<R>(p))
+                                    : dim3(LKS_CEIL_DIV(p.rows, R::TOKENS),
+                                           LKS_CEIL_DIV(p.n, R::W_ROWS), p.n_subtrees);
 
     d.launch("a GEMM", {blocks, R::THREADS, RING_BYTES<W>}, LKS_FOR_DTYPE(p.dtype, mma_gemm<T, W>),
              args);

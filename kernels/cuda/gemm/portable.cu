@@ -19,8 +19,8 @@ class Dense : public RowLoader<R, R::W_ROWS>
     };
     static constexpr int STAGE_BYTES = Tile::BYTES;
 
-    __device__ __forceinline__ Dense(const Args &a, int first_row)
-        : RowLoader<R, R::W_ROWS>(a.p.w, a.p.k, first_row, a.p.n - first_row)
+    __device__ __forceinline__ Dense(const Args &a, int first_row, int end_row)
+        : RowLoader<R, R::W_ROWS>(a.p.w, a.p.k, first_row, end_row - first_row)
     {
     }
 
@@ -73,9 +73,9 @@ unsigned launch_either(Device &d, const Gemm &p, int most_leaves)
 /* The rings are the best of a search over Llama-3.1-8B's four GEMMs on an H200. */
 unsigned gemm_portable(Device &d, Gemm p, int most_leaves)
 {
-    if (p.rows <= 16)
+    if (p.most_tokens() <= 16)
         return launch_either<Ring<1, 16, 128, 4>, Ring<1, 16, 256, 4>>(d, p, most_leaves);
-    if (p.rows <= 32)
+    if (p.most_tokens() <= 32)
         return launch_either<Ring<1, 32, 128, 4>, Ring<1, 32, 256, 3>>(d, p, most_leaves);
     return launch_either<Ring<2, 64, 128, 2, 2>, Ring<1, 64, 128, 5, 2>>(d, p, most_leaves);
 }

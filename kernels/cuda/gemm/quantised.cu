@@ -44,8 +44,8 @@ class Quantised
         }
     };
 
-    __device__ __forceinline__ Quantised(const Args &a, int first_row)
-        : a(a), first_strip(first_row / LKS_STRIP_ROWS + threadIdx.x / 32),
+    __device__ __forceinline__ Quantised(const Args &a, int first_row, int end_row)
+        : a(a), first_strip(first_row / LKS_STRIP_ROWS + threadIdx.x / 32), end_row(end_row),
           code_pitch(lks_strip_code_bytes(&a.w)), scale_pitch(lks_strip_scale_bytes(&a.w))
     {
     }
@@ -64,7 +64,7 @@ class Quantised
         for (int i = 0; i < R::STRIPS; i++) {
             const int64_t strip = first_strip + 4 * i;
 
-            if (strip * LKS_STRIP_ROWS >= a.p.n)
+            if (strip * LKS_STRIP_ROWS >= end_row)
                 return;
             copy<8 * R::STAGE_K>(slot(to, i), a.w.data,
                                  strip * code_pitch + columns.first * a.column_bytes,
@@ -152,7 +152,7 @@ class Quantised
     }
 
     const Args &a;
-    const int first_strip, code_pitch, scale_pitch;
+    const int first_strip, end_row, code_pitch, scale_pitch;
 };
 
 template <class R>
@@ -167,13 +167,13 @@ unsigned launch(Device &d, const Gemm &p, const lks_matrix &w)
 /* The rings come from a search over Llama-3.1-8B's four GEMMs in 4 bits, on an H100. */
 unsigned gemm_quantised(Device &d, const Gemm &p, const lks_matrix &w)
 {
-    if (p.rows <= 8)
+    if (p.most_tokens() <= 8)
         return launch<Ring<1, 8, 256, 4>>(d, p, w);
-    if (p.rows <= 16)
+    if (p.most_tokens() <= 16)
         return launch<Ring<1, 16, 256, 3>>(d, p, w);
-    if (most_blocks<Ring<2, 64, 128, 3>>(p) < d.multiprocessors)
+    if (p.grouping.tokens <= 32 && most_blocks<Ring<2, 64, 128, 3>>(p) < d.multiprocessors)
         return launch<Ring<1, 32, 256, 3>>(d, p, w);
-    if (p.rows <= 32)
+    if (p.most_tokens() <= 32)
         return launch<Ring<1, 32, 128, 4>>(d, p, w);
     return launch<Ring<2, 64, 128, 3>>(d, p, w);
 }

@@ -19,6 +19,7 @@ double cycles(const Gemm &p, const Tile &tile, int multiprocessors)
 {
     const Tasks tasks(p, tile, multiprocessors);
     const double rows = tile.groups * TILE_ROWS, k = double(p.k) / p.n_subtrees;
+    const int matrices = p.grouped() ? std::min(p.grouping.experts, tasks.token_tiles) : 1;
 
     /* For one k. A block does 2,048 multiply-adds a cycle; each warpgroup reads both operands. */
     const double multiply = rows * tile.tokens / 2048, load = 2 * (rows + tasks.tokens);
@@ -26,7 +27,7 @@ double cycles(const Gemm &p, const Tile &tile, int multiprocessors)
     const double block =
         tasks.rounds * k * std::max({multiply, load / INTO_ONE_BLOCK, shared / IN_SHARED});
     const double l2 = 2 * k * (tasks.columns + tasks.tokens) * tasks.count / FROM_L2;
-    const double memory = 2.0 * p.k * p.n / FROM_MEMORY;
+    const double memory = 2.0 * p.k * p.n * matrices / FROM_MEMORY;
     const double stores = tasks.rounds * (500 + 8 * tasks.tokens);
     const double partials = 4.0 * p.rows * p.n * (p.n_subtrees - 1) / FROM_L2;
 
@@ -43,10 +44,10 @@ Choice choose_tile(const Gemm &p, int multiprocessors)
 {
     Choice best = {0, INFINITY};
 
-    for (size_t i = 0; i < LKS_COUNT(TILES) && TILES[i].tokens < 2 * p.rows + 8; i++) {
+    for (size_t i = 0; i < LKS_COUNT(TILES) && TILES[i].tokens < 2 * p.most_tokens() + 8; i++) {
         const double cost = cycles(p, TILES[i], multiprocessors);
 
-        if (cost < best.cycles)
+        if (cost < best.cycles && TILES[i].tokens >= p.grouping.tokens)
             best = {i, cost};
     }
     return best;
@@ -74,7 +75,7 @@ Schedule choose_schedule(Gemm p, int multiprocessors)
         const int columns = in_full_rounds / (tasks.count / tasks.column_tiles) * tasks.columns;
 
         offer({most, p.n, whole.tile, 0}, whole.cycles);
-        if (columns == 0)
+        if (columns == 0 || p.grouped())
             continue;
         const Choice rest = choose_tile(p.columns(columns, p.n - columns), multiprocessors);
         const double main = cycles(p.columns(0, columns), TILES[whole.tile], multiprocessors);

@@ -21,7 +21,7 @@ constexpr Tile TILES[] = {
 
 constexpr int PAIR = 2; /* blocks in a cluster */
 
-/* A GEMM as tasks for pairs of blocks. */
+/* A GEMM as tasks for pairs of blocks. Of a grouped one's, the host can only guess the number. */
 struct Tasks {
     int columns, column_tiles;
     int token_tiles, tokens; /* the rows are shared out evenly */
@@ -29,12 +29,26 @@ struct Tasks {
 
     Tasks(const Gemm &p, const Tile &tile, int multiprocessors)
         : columns(PAIR * tile.groups * TILE_ROWS), column_tiles(LKS_CEIL_DIV(p.n, columns)),
-          token_tiles(LKS_CEIL_DIV(p.rows, tile.tokens)), tokens(LKS_CEIL_DIV(p.rows, token_tiles)),
+          token_tiles(p.grouped() ? p.grouping.likely_tiles : LKS_CEIL_DIV(p.rows, tile.tokens)),
+          tokens(p.grouped() ? p.grouping.tokens : LKS_CEIL_DIV(p.rows, token_tiles)),
           count(column_tiles * token_tiles * p.n_subtrees), pairs(multiprocessors / PAIR),
           rounds(LKS_CEIL_DIV(count, pairs))
     {
     }
+
+    /* The fewest that need no more rounds: equal shares end together. */
+    int pairs_to_launch(const Gemm &p) const
+    {
+        return p.grouped() ? LKS_MIN(pairs, p.grouping.most_tiles * column_tiles)
+                           : LKS_CEIL_DIV(count, rounds);
+    }
 };
+
+/* Whether no weight is likely to be loaded twice, so that L2 need not keep it. */
+__device__ __forceinline__ bool reads_weights_once(const Gemm &p, int token_tiles)
+{
+    return token_tiles <= max(1, p.grouping.experts + p.grouping.experts / 2);
+}
 
 struct Task {
     TileCoord at;
@@ -56,6 +70,80 @@ __device__ __forceinline__ TaskPlace place_task(int index, int token_tiles, int 
 
     return {index / (token_tiles * column_tiles), band + in_band % width, in_band / width};
 }
+
+/* A block's way through its tasks. `Args` has the Gemm as `p`, and the `tokens`, `token_tiles`,
+ * `column_tiles` and `tasks` of its Tasks. x has `x_rows` rows, and a block takes `block_rows` of
+ * the weights.
+ *
+ * A grouped GEMM's tasks go tile by tile, so that those of one expert run at the same time. */
+template <class Args>
+class TaskWalk
+{
+  public:
+    __device__ __forceinline__ TaskWalk(const Args &a, int x_rows, int block_rows)
+        : a(a), x_rows(x_rows), block_rows(block_rows), count(a.tasks)
+    {
+        if (!a.p.grouped())
+            return;
+        a.p.grouping.wait_for_list();
+        fetch_tile();
+        count = a.p.grouping.count() * a.column_tiles;
+
+        const unsigned last = max(count - 1, 0), rounds = last / pairs + 1;
+        pairs = last / rounds + 1; /* as Tasks::pairs_to_launch() would */
+        if (index >= pairs)
+            count = 0;
+    }
+
+    __device__ __forceinline__ bool done() const
+    {
+        return index >= count;
+    }
+
+    __device__ __forceinline__ bool is_last() const
+    {
+        return index + pairs >= count;
+    }
+
+    __device__ __forceinline__ Task task() const
+    {
+        if (a.p.grouped())
+            return {{0, column(column_tile), tile.first, tile.count, tile.expert * a.p.n}, 1};
+
+        const TaskPlace at = place_task(index, a.token_tiles, a.column_tiles);
+        /* The last tile overlaps the one before it, and writes the same bits there. */
+        const int token = min(at.token_tile * a.tokens, x_rows - a.tokens);
+        const int leaf = a.p.subtree[at.subtree];
+
+        return {{leaf, column(at.column_tile), token, min(a.tokens, a.p.rows - token)},
+                a.p.subtree[at.subtree + 1] - leaf};
+    }
+
+    __device__ __forceinline__ void advance()
+    {
+        index += pairs;
+        if (a.p.grouped() && !done())
+            fetch_tile();
+    }
+
+  private:
+    __device__ __forceinline__ void fetch_tile()
+    {
+        tile = a.p.grouping.tile(unsigned(index) / a.column_tiles);
+        column_tile = unsigned(index) % a.column_tiles;
+    }
+
+    __device__ __forceinline__ int column(int of_pair) const
+    {
+        return (of_pair * PAIR + blockIdx.x % PAIR) * block_rows;
+    }
+
+    const Args &a;
+    const int x_rows, block_rows;
+    int count, index = blockIdx.x / PAIR, pairs = gridDim.x / PAIR;
+    ExpertTile tile = {}; /* these two in a grouped GEMM */
+    int column_tile = 0;
+};
 
 /* Where the last round of tasks would leave much of the GPU idle, the columns past the full rounds
  * go to a second launch with smaller tiles. */
