@@ -1,17 +1,193 @@
-/* A mixture-of-experts layer. */
-#include "kernels/cuda/device.cuh"
+/* Plans a layer of experts, and launches its kernels. The host knows only how many tokens there
+ * are, so a graph of these launches serves any routes. */
+#include "kernels/cuda/experts/experts.cuh"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/fp8_input.h"
 
 namespace lks
 {
-
-size_t experts_workspace(lks_device *, const lks_experts_args *)
+namespace
 {
-    return 0;
+
+/* The widths of the GEMMs' tiles, in tokens. */
+constexpr int NARROWEST = 8, WIDEST = 256, WIDEST_PORTABLE = 64;
+constexpr int WIDTHS[] = {NARROWEST, 16, 32, 64, 96, 128, 160, 192, 224, WIDEST};
+constexpr int TILE_OVERHEAD = 64; /* what a tile costs beside its tokens, counted in tokens */
+
+bool has_tile(const Device &d, const lks_matrix &w, int tokens)
+{
+    if (tokens <= WIDEST_PORTABLE)
+        return true;
+    return d.hopper && !lks_traits_of(w.format).quantised;
 }
 
-void experts(lks_device *dev, const lks_experts_args *)
+/* The cheapest for a busy expert, if routes are spread evenly. It changes no bit. */
+int choose_tile_tokens(const Device &d, const lks_experts_args &a)
 {
-    device(dev).fail(LKS_EUNSUPPORTED, "CUDA has no kernels for experts; pass --device cpu");
+    const double mean = double(a.rows) * a.top_k / a.n_experts;
+    const int busy = std::min(a.rows, int(std::ceil(mean + 2.5 * std::sqrt(mean))));
+    const auto cost = [&](int tokens) {
+        return LKS_CEIL_DIV(busy, tokens) * (tokens + TILE_OVERHEAD);
+    };
+    int best = NARROWEST;
+
+    for (const int tokens : WIDTHS)
+        if (has_tile(d, a.up, tokens) && has_tile(d, a.down, tokens) && cost(tokens) < cost(best))
+            best = tokens;
+    return std::min(best, a.rows);
+}
+
+int routes(const lks_experts_args &a)
+{
+    return a.rows * a.top_k;
+}
+
+/* Each expert's last tile may be short. */
+int most_tiles(const lks_experts_args &a, int tile_tokens)
+{
+    return std::min(routes(a), a.up.experts + routes(a) / tile_tokens);
+}
+
+int likely_tiles(const Experts &a)
+{
+    const double share = double(a.top_k) / a.n_experts, mean = a.rows * share;
+    const double touched = a.up.experts * (1 - std::pow(1 - share, a.rows));
+
+    return int(std::ceil(touched * std::ceil(mean / a.tile_tokens)));
+}
+
+/* With the gaps between experts, and all that the last tile may load. */
+int sorted_rows(const lks_experts_args &a, int tile_tokens)
+{
+    return routes(a) + std::min(routes(a), a.up.experts) * (Grouping::TILE_ALIGNMENT - 1) +
+           LKS_ROUND_UP(tile_tokens, NARROWEST);
+}
+
+/* Points the arrays into the workspace, and returns its size. That never shrinks as rows grow. */
+size_t lay_out(Experts &a)
+{
+    const size_t rows = a.rows, sorted = sorted_rows(a, WIDEST), row_bytes = 2 * a.hidden;
+    const int widest = std::max({a.hidden, a.down.k, a.shared.down.k});
+    size_t used = 0;
+    const auto carve = [&](auto *&array, size_t bytes) {
+        array = reinterpret_cast<std::decay_t<decltype(array)>>(uintptr_t(a.workspace) + used);
+        used += LKS_ROUND_UP(bytes, 256);
+    };
+
+    a.logit_stride = LKS_ROUND_UP(a.n_experts, 8);
+    carve(a.logits, rows * a.logit_stride * sizeof(float));
+    carve(a.place, routes(a) * sizeof(int32_t));
+    carve(a.n_tiles, sizeof(int));
+    carve(a.tiles, routes(a) * sizeof(ExpertTile));
+    carve(a.sorted, sorted * row_bytes);
+    carve(a.activated, 2 * std::max(sorted * a.down.k, rows * a.shared.down.k));
+    carve(a.shared_leaves, a.shared.down.k ? a.n_leaves * rows * row_bytes : 0);
+    carve(a.fp8_scratch, lks_fp8_input_bytes(int(sorted), widest));
+    return used;
+}
+
+Experts describe(const lks_experts_args &args)
+{
+    Experts a = {};
+
+    static_cast<lks_experts_args &>(a) = args;
+    a.first_expert = lks_first_expert(&args);
+    for (int i = 0; i < LKS_LEAVES; i++)
+        a.leaf_end[i] = lks_leaf_start(a.first_leaf + i + 1, a.n_experts) - a.first_expert;
+    return a;
+}
+
+lks_gemm_args product(const Experts &a, const void *x, int rows, const lks_matrix &w, void *out,
+                      int out_stride, lks_epilogue epilogue)
+{
+    lks_gemm_args args = {};
+
+    args.dtype = a.dtype;
+    args.epilogue = epilogue;
+    args.rows = rows;
+    args.x = x;
+    args.w = w;
+    args.out = out;
+    args.out_stride = out_stride;
+    args.limit = a.limit;
+    args.fp8_scratch = a.fp8_scratch;
+    return args;
+}
+
+void run_router(Device &d, const Experts &a)
+{
+    const lks_gemm_args logits =
+        product(a, a.router.x, a.rows, a.router.w, a.logits, a.logit_stride, LKS_EPILOGUE_F32);
+
+    gemm(&d, &logits);
+}
+
+void run_routed(Device &d, const Experts &a)
+{
+    const int rows = sorted_rows(a, a.tile_tokens);
+    lks_gemm_args up = product(a, a.sorted, rows, a.up, a.activated, a.down.k, a.epilogue);
+    Grouping grouping = {a.up.experts,    a.tile_tokens, most_tiles(a, a.tile_tokens),
+                         likely_tiles(a), false,         a.tiles,
+                         a.n_tiles};
+
+    up.bias = a.up_bias;
+    grouped_gemm(d, up, grouping);
+    grouping.settled = true;
+    grouped_gemm(d, product(a, a.activated, rows, a.down, a.sorted, a.hidden, LKS_EPILOGUE_PLAIN),
+                 grouping);
+}
+
+void run_shared(Device &d, const Experts &a)
+{
+    const lks_gemm_args up =
+        product(a, a.x, a.rows, a.shared.up, a.activated, a.shared.down.k, a.epilogue);
+    lks_row_parallel_gemm_args down = {};
+
+    down.dtype = a.dtype;
+    down.rows = a.rows;
+    down.first_leaf = a.first_leaf;
+    down.n_leaves = a.n_leaves;
+    std::copy_n(a.shared.bounds, a.n_leaves + 1, down.bounds);
+    down.x = a.activated;
+    down.w = a.shared.down;
+    down.out = a.shared_leaves;
+    down.fp8_scratch = a.fp8_scratch;
+    down.leaves_apart = true;
+    gemm(&d, &up);
+    row_parallel_gemm(&d, &down);
+}
+
+} // namespace
+
+size_t experts_workspace(lks_device *, const lks_experts_args *args)
+{
+    Experts a = describe(*args);
+
+    return lay_out(a);
+}
+
+void experts(lks_device *dev, const lks_experts_args *args)
+{
+    Device &d = device(dev);
+    Experts a = describe(*args);
+
+    if (!a.rows)
+        return;
+    lay_out(a);
+    a.tile_tokens = choose_tile_tokens(d, a);
+    if (a.shared.down.k)
+        run_shared(d, a);
+    if (a.router.x)
+        run_router(d, a);
+    route_and_sort(d, a);
+    if (a.up.experts)
+        run_routed(d, a);
+    else
+        d.serialize(); /* No grouped GEMM stands between the sort and the sum. */
+    sum_experts(d, a);
 }
 
 } // namespace lks

@@ -1,0 +1,216 @@
+/* Routes tokens, and sorts them by expert.
+ *
+ * Each block of the sort places a run of tokens. It counts all the routes for itself, which costs
+ * less than another kernel would, and leaves no counter in memory that must start at zero. With few
+ * tokens it routes them all for itself too. Atomics decide the order of one expert's rows, which
+ * changes no result. */
+#include "kernels/cuda/experts/top_k.cuh"
+
+namespace lks
+{
+namespace
+{
+
+constexpr int ROUTE_THREADS = 128;
+constexpr int THREADS = LKS_MAX_EXPERTS;                /* of the sort: one for each expert */
+constexpr int FEW_TOKENS = THREADS / 32;                /* a warp routes each */
+constexpr int BATCH = THREADS / LKS_MAX_ACTIVE_EXPERTS; /* tokens: a thread places each route */
+
+__device__ __forceinline__ void store_choice(const Experts &a, int token, Choice choice)
+{
+    const int lane = threadIdx.x % 32;
+
+    if (lane < a.top_k) {
+        a.ids[token * a.top_k + lane] = choice.id;
+        a.weights[token * a.top_k + lane] = choice.weight;
+    }
+}
+
+/* Launch: a warp for each token. */
+template <int EACH>
+__global__ void __launch_bounds__(ROUTE_THREADS) route(const __grid_constant__ Experts a)
+{
+    const int token = (blockIdx.x * ROUTE_THREADS + threadIdx.x) / 32;
+    const TopK<EACH> top_k(a);
+
+    pdl_launch_dependents();
+    pdl_wait();
+    if (token < a.rows)
+        store_choice(a, token, top_k.choose(token));
+}
+
+class Sort
+{
+  public:
+    struct Memory {
+        int next[THREADS]; /* for each expert: the routes of earlier blocks, and then a row */
+        int rest[THREADS]; /* its other routes; and then the places of a batch's routes */
+    };
+
+    const int first, end; /* this block's tokens */
+
+    __device__ __forceinline__ Sort(const Experts &a, Memory &shared)
+        : first(int64_t(blockIdx.x) * a.rows / gridDim.x),
+          end(int64_t(blockIdx.x + 1) * a.rows / gridDim.x), a(a), shared(shared)
+    {
+        shared.next[threadIdx.x] = shared.rest[threadIdx.x] = 0;
+        __syncthreads();
+    }
+
+    /* Starts to read x, so that the first copy need not wait. */
+    __device__ __forceinline__ void read_ahead()
+    {
+        ahead = piece(first, threadIdx.x);
+    }
+
+    __device__ __forceinline__ void count(bool is_earlier, int id) const
+    {
+        const int expert = a.local(id);
+
+        if (expert >= 0)
+            atomicAdd(is_earlier ? &shared.next[expert] : &shared.rest[expert], 1);
+    }
+
+    /* Once all the routes are counted. id_of(route) is asked only about this block's. */
+    template <class F>
+    __device__ __forceinline__ void finish(F id_of)
+    {
+        __syncthreads();
+        share_out_rows();
+#pragma unroll 1
+        for (int token = first; token < end; token += BATCH) {
+            const int tokens = min(BATCH, end - token), route = token * a.top_k + threadIdx.x;
+
+            __syncthreads();
+            if (threadIdx.x < tokens * a.top_k) {
+                const int expert = a.local(id_of(route));
+
+                a.place[route] = shared.rest[threadIdx.x] =
+                    expert < 0 ? -1 : atomicAdd(&shared.next[expert], 1);
+            }
+            __syncthreads();
+            copy(token, tokens);
+        }
+    }
+
+  private:
+    /* Eight elements of x, counted from this token's first. */
+    __device__ __forceinline__ uint4 piece(int token, int index) const
+    {
+        const int64_t at = int64_t(token) * a.hidden + 8 * index;
+
+        return at < int64_t(end) * a.hidden ? half8(a.x, at) : uint4{};
+    }
+
+    /* Gives each expert its rows, and has the first block list their tiles. */
+    __device__ __forceinline__ void share_out_rows() const
+    {
+        const int expert = threadIdx.x, count = shared.next[expert] + shared.rest[expert];
+        const int64_t tiles = LKS_CEIL_DIV(count, a.tile_tokens);
+        int64_t total = 0;
+        const int64_t start =
+            block_offset(tiles << 32 | LKS_ROUND_UP(count, Grouping::TILE_ALIGNMENT), total);
+
+        shared.next[expert] += int(start);
+        if (blockIdx.x > 0)
+            return;
+        if (expert == 0)
+            *a.n_tiles = int(total >> 32);
+#pragma unroll 1
+        for (int i = 0, done = 0; i < tiles; i++, done += a.tile_tokens)
+            a.tiles[(start >> 32) + i] = {int(start) + done, int16_t(expert),
+                                          int16_t(min(a.tile_tokens, count - done))};
+    }
+
+    __device__ __forceinline__ void copy(int token, int tokens)
+    {
+        const int pieces = a.hidden / 8;
+
+        if (token > first)
+            ahead = piece(token, threadIdx.x);
+#pragma unroll 1
+        for (int i = threadIdx.x; i < tokens * pieces; i += THREADS) {
+            const int *places = shared.rest + i / pieces * a.top_k;
+            const uint4 x = ahead;
+
+            ahead = piece(token, i + THREADS);
+#pragma unroll 4
+            for (int j = 0; j < a.top_k; j++)
+                if (places[j] >= 0)
+                    half8(a.sorted, int64_t(places[j]) * a.hidden + i % pieces * 8) = x;
+        }
+    }
+
+    const Experts &a;
+    Memory &shared;
+    uint4 ahead;
+};
+
+/* Launch: up to a block for each multiprocessor. */
+__global__ void __launch_bounds__(THREADS) sort(const __grid_constant__ Experts a)
+{
+    constexpr int IN_FLIGHT = 8;
+    __shared__ Sort::Memory memory;
+    Sort sort(a, memory);
+    const int routes = a.rows * a.top_k;
+
+    pdl_launch_dependents();
+    pdl_wait();
+    sort.read_ahead();
+#pragma unroll 1
+    for (int route = threadIdx.x; route < routes; route += IN_FLIGHT * THREADS) {
+        int ids[IN_FLIGHT];
+
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++)
+            ids[i] = route + i * THREADS < routes ? a.ids[route + i * THREADS] : -1;
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++)
+            sort.count(route + i * THREADS < sort.first * a.top_k, ids[i]);
+    }
+    sort.finish([&](int route) { return a.ids[route]; });
+}
+
+/* Launch: a block for each of FEW_TOKENS or fewer. */
+template <int EACH>
+__global__ void __launch_bounds__(THREADS) route_and_sort_few(const __grid_constant__ Experts a)
+{
+    __shared__ Sort::Memory memory;
+    __shared__ int own_ids[32];
+    const int token = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const TopK<EACH> top_k(a);
+    Sort sort(a, memory);
+
+    pdl_launch_dependents();
+    pdl_wait();
+    sort.read_ahead();
+    if (token < a.rows) {
+        const Choice choice = top_k.choose(token);
+
+        if (lane < a.top_k)
+            sort.count(token < sort.first, choice.id);
+        if (token == sort.first) {
+            own_ids[lane] = choice.id;
+            store_choice(a, token, choice);
+        }
+    }
+    sort.finish([&](int) { return own_ids[lane]; });
+}
+
+} // namespace
+
+void route_and_sort(Device &d, const Experts &a)
+{
+    constexpr int SOME = 4, MANY = LKS_MAX_EXPERTS / 32; /* logits in a lane */
+    const bool many = a.n_experts > 32 * SOME;
+
+    if (a.router.x && a.rows <= FEW_TOKENS)
+        return d.launch("routing", {a.rows, THREADS},
+                        many ? route_and_sort_few<MANY> : route_and_sort_few<SOME>, a);
+    if (a.router.x)
+        d.launch("routing", {LKS_CEIL_DIV(32 * a.rows, ROUTE_THREADS), ROUTE_THREADS},
+                 many ? route<MANY> : route<SOME>, a);
+    d.launch("sorting by expert", {LKS_MIN(a.rows, d.multiprocessors), THREADS}, sort, a);
+}
+
+} // namespace lks
