@@ -1,5 +1,5 @@
 """Writes a checkpoint of seeded random bfloat16 weights for a config. None is zero, since a GPU
-draws less power on zeros and so runs faster."""
+draws less power on zeros and so runs faster. gpt-oss's experts are MXFP4, as it is published."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from . import Failed, Json
 
 Shapes = dict[str, tuple[int, ...]]
 # These are written in seconds, by repeating one block of values. Transformers builds the others.
-LLAMA_LAYOUT = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+LLAMA_LAYOUT = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss")
 SIZES = (
     *("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size"),
     *("num_attention_heads", "num_key_value_heads", "head_dim"),
@@ -23,6 +23,10 @@ SHARDS = 16  # written at once
 BLOCK_VALUES = 1_000_003  # a prime, so that rows differ
 # A value's upper byte. Sizes of 2^-9 to 2^-5, and of 0.5 to 2 in a norm, keep activations near 1.
 WEIGHT_BYTES, NORM_BYTES = b"\x3b\x3c\xbb\xbc", b"\x3f"
+# Random layers make a sequence's tokens ever more alike, and so their routes. An embedding of 8 to
+# 32 keeps them apart.
+LOUD_BYTES = b"\x41\xc1"
+MXFP4_SCALES = bytes([127 - 8, 127 - 7])
 TRANSFORMERS_TIMEOUT = 1800
 
 
@@ -42,12 +46,34 @@ def attention_shapes(config: Json) -> Shapes:
         tensors |= linear(f"self_attn.{name}_proj", count * head_dim, hidden, qkv_bias)
     if config["model_type"].startswith("qwen3"):
         tensors |= {f"self_attn.{name}_norm.weight": (head_dim,) for name in "qk"}
+    if config["model_type"] == "gpt_oss":
+        tensors["self_attn.sinks"] = (heads,)
+    return tensors
+
+
+def count_experts(config: Json) -> int:
+    return int(config.get("num_experts") or config.get("num_local_experts") or 0)
+
+
+def gpt_oss_shapes(config: Json) -> Shapes:
+    hidden, width, count = config["hidden_size"], config["intermediate_size"], count_experts(config)
+    tensors = linear("mlp.router", count, hidden, bias=True)
+    for name, rows, columns in ("gate_up", 2 * width, hidden), ("down", hidden, width):
+        stack = f"mlp.experts.{name}_proj"
+        tensors[f"{stack}_bias"] = (count, rows)
+        if "quantization_config" in config:
+            tensors[f"{stack}_blocks"] = (count, rows, columns // 32, 16)
+            tensors[f"{stack}_scales"] = (count, rows, columns // 32)
+        else:
+            tensors[stack] = (count, columns, rows)
     return tensors
 
 
 def ffn_shapes(config: Json, layer: int) -> Shapes:
+    if config["model_type"] == "gpt_oss":
+        return gpt_oss_shapes(config)
     hidden, bias = config["hidden_size"], config.get("mlp_bias", False)
-    experts = config.get("num_experts") or config.get("num_local_experts")
+    experts = count_experts(config)
     dense = layer in (config.get("mlp_only_layers") or ())
     tensors: Shapes = {}
     if not experts or dense or (layer + 1) % config.get("decoder_sparse_step", 1):
@@ -81,21 +107,41 @@ def random_block(upper_bytes: bytes) -> memoryview:
     return memoryview(2 * block)
 
 
-def write_shard(path: Path, tensors: Shapes, weights: memoryview, norms: memoryview) -> None:
+def random_blocks(config: Json) -> dict[str, memoryview]:
+    """For the tensors whose names end so. The first that fits counts."""
+    codes = random.Random(1).randbytes(2 * BLOCK_VALUES)
+    return {
+        "norm.weight": random_block(NORM_BYTES),
+        "embed_tokens.weight": random_block(LOUD_BYTES if count_experts(config) else WEIGHT_BYTES),
+        "_blocks": memoryview(2 * codes),
+        "_scales": memoryview(2 * codes.translate(MXFP4_SCALES * 128)),
+        "": random_block(WEIGHT_BYTES),
+    }
+
+
+def is_mxfp4(name: str) -> bool:
+    return name.endswith(("_blocks", "_scales"))
+
+
+def count_bytes(name: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * (1 if is_mxfp4(name) else 2)
+
+
+def write_shard(path: Path, tensors: Shapes, blocks: dict[str, memoryview]) -> None:
     header: Json = {}
     size = 0
     for name, shape in tensors.items():
-        end = size + 2 * math.prod(shape)
-        header[name], size = {"dtype": "BF16", "shape": shape, "data_offsets": [size, end]}, end
+        dtype, end = "U8" if is_mxfp4(name) else "BF16", size + count_bytes(name, shape)
+        header[name], size = {"dtype": dtype, "shape": shape, "data_offsets": [size, end]}, end
     text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name, shape in tensors.items():
             start = 2 * random.Random(name).randrange(BLOCK_VALUES)
-            block = (norms if name.endswith("norm.weight") else weights)[start:]
-            for left in range(math.prod(shape), 0, -BLOCK_VALUES):
-                file.write(block[: 2 * min(left, BLOCK_VALUES)])
+            block = next(block for ending, block in blocks.items() if name.endswith(ending))[start:]
+            for left in range(count_bytes(name, shape), 0, -2 * BLOCK_VALUES):
+                file.write(block[: min(left, 2 * BLOCK_VALUES)])
 
 
 def write_llama_layout(config: Json, folder: Path) -> None:
@@ -114,18 +160,20 @@ def write_llama_layout(config: Json, folder: Path) -> None:
         for i in range(count)
     }
     index = {
-        "metadata": {"total_size": sum(2 * math.prod(shape) for _, shape in tensors)},
+        "metadata": {"total_size": sum(count_bytes(*tensor) for tensor in tensors)},
         "weight_map": {name: file for file, shard in shards.items() for name in shard},
     }
     (folder / "model.safetensors.index.json").write_text(json.dumps(index), encoding="utf-8")
-    blocks = random_block(WEIGHT_BYTES), random_block(NORM_BYTES)
+    blocks = random_blocks(config)
     with ThreadPoolExecutor(count) as pool:
-        list(pool.map(lambda file: write_shard(folder / file, shards[file], *blocks), shards))
+        list(pool.map(lambda file: write_shard(folder / file, shards[file], blocks), shards))
 
 
 def write(config: Json, folder: Path) -> int:
     """Into an empty folder. Returns the bytes of the weights."""
-    if "quantization_config" in config:
+    quantization = config.get("quantization_config")
+    mxfp4 = isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
+    if "quantization_config" in config and not (mxfp4 and config.get("model_type") == "gpt_oss"):
         raise Failed("quantised weights are not made up: give a checkpoint, or pass --dummy")
     config = {key: value for key, value in config.items() if key != "dtype"}
     config["torch_dtype"] = "bfloat16"

@@ -14,6 +14,9 @@ PARAMETERS = {
     "llama-3.2-1b": 1_235_814_400,
     "qwen2.5-7b": 7_615_616_512,
     "qwen3-4b": 4_022_468_096,
+    "qwen3-30b-a3b": 30_532_122_624,
+    "qwen3-235b-a22b": 235_093_634_560,
+    "gpt-oss-20b": 20_914_757_184,  # once it is decoded
 }
 SMALL = {"num_hidden_layers": 1, "hidden_size": 56, "intermediate_size": 64, "vocab_size": 20_000}
 
@@ -24,7 +27,8 @@ def config_of(name):
 
 @pytest.mark.parametrize(("name", "count"), PARAMETERS.items())
 def test_a_model_has_its_published_number_of_parameters(name, count):
-    assert sum(map(math.prod, checkpoint.shapes(config_of(name)).values())) == count
+    config = {key: value for key, value in config_of(name).items() if key != "quantization_config"}
+    assert sum(map(math.prod, checkpoint.shapes(config).values())) == count
 
 
 def test_weights_are_seeded_and_never_zero_and_their_rows_differ(tmp_path):
