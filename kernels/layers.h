@@ -132,7 +132,8 @@ typedef struct {
  *
  * Without `gather`, t = i and h is stored back to residual[t]. With `first`, the old residual is
  * not read: position_table[positions[t]] stands for it, or zero if there is no table, and the root
- * is first multiplied by first_scale unless that is 0. */
+ * is first multiplied by first_scale unless that is 0. Then `residual` may be NULL, for a norm
+ * alone. */
 typedef struct {
     lks_dtype dtype;
     lks_norm norm;

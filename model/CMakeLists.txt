@@ -6,7 +6,7 @@ add_library(lks_model STATIC
   arch.c cache_groups.c checkpoint.c config.c expert_tensors.c experts.c
   features.c files.c generation.c identity.c layer.c
   masks.c overrides.c read.c rope.c safetensors.c settings.c shard.c shard_plan.c stored.c
-  wrapper.c
+  gemma.c wrapper.c
   quant/bind.c quant/choice.c quant/codes.c quant/compressed_tensors.c quant/dummy.c quant/fields.c
   quant/methods.c quant/modelopt.c quant/modules.c quant/packed.c quant/rows.c quant/scheme.c)
 # Their loops run over every weight, and -O2 does not vectorise them.

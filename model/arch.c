@@ -1,17 +1,27 @@
 #include "model/arch.h"
 
+#include "model/settings.h"
+
 enum {
     LLAMA = LKS_GATED_FFN | LKS_ROTARY,
     QWEN = LLAMA | LKS_WINDOW_BY_LAYER | LKS_WINDOW_SWITCH,
+    GEMMA = LLAMA | LKS_GELU_MUL_FFN | LKS_QK_NORM | LKS_BRANCH_NORMS | LKS_WINDOW_BY_LAYER |
+            LKS_TIED_HEAD,
     BIASES = LKS_QKV_BIAS | LKS_ATTN_OUT_BIAS | LKS_FFN_BIAS,
 };
 
-#define LLAMA_KEYS                                                                                 \
+#define LLAMA_SIZE_KEYS                                                                            \
     [LKS_KEY_LAYERS] = {"num_hidden_layers"}, [LKS_KEY_HIDDEN] = {"hidden_size"},                  \
     [LKS_KEY_HEADS] = {"num_attention_heads"}, [LKS_KEY_KV_HEADS] = {"num_key_value_heads"},       \
     [LKS_KEY_HEAD_DIM] = {"head_dim"}, [LKS_KEY_FFN] = {"intermediate_size"},                      \
     [LKS_KEY_POSITIONS] = {"max_position_embeddings"}, [LKS_KEY_NORM_EPS] = {"rms_norm_eps"},      \
-    [LKS_KEY_ACTIVATION] = {"hidden_act"}, [LKS_KEY_ROPE_THETA] = {"rope_theta"}
+    [LKS_KEY_ROPE_THETA] = {"rope_theta"}
+
+#define LLAMA_KEYS LLAMA_SIZE_KEYS, [LKS_KEY_ACTIVATION] = {"hidden_act"}
+
+#define GEMMA_KEYS                                                                                 \
+    LLAMA_SIZE_KEYS, [LKS_KEY_ACTIVATION] = {"hidden_activation"},                                 \
+                     [LKS_KEY_WINDOW] = {"sliding_window"}
 
 #define LLAMA_PREFIXES                                                                             \
     .prefix = "model.", .layer_prefix = "layers.", .ignored = {"self_attn.rotary_emb."}
@@ -78,6 +88,35 @@ static const lks_weight_rule llama_rules[LKS_ROLES] = {
     [LKS_ROLE_EXPERT_DOWN] = {.name = "mlp.experts.down_proj.weight"},
     [LKS_ROLE_EXPERT_DOWN_BIAS] = {.name = "mlp.experts.down_proj.bias"},
 };
+
+static const lks_weight_rule gemma_rules[LKS_ROLES] = {
+    [LKS_ROLE_ATTN_POST_NORM] = {.name = "post_attention_layernorm.weight"},
+    [LKS_ROLE_FFN_NORM] = {.name = "pre_feedforward_layernorm.weight"},
+    [LKS_ROLE_FFN_POST_NORM] = {.name = "post_feedforward_layernorm.weight"},
+    [LKS_ROLE_LAYER_SCALAR] = {.name = ".layer_scalar"},
+    [LKS_ROLE_DENSE_POST_NORM] = {.name = "post_feedforward_layernorm_1.weight"},
+    [LKS_ROLE_EXPERTS_NORM] = {.name = "pre_feedforward_layernorm_2.weight"},
+    [LKS_ROLE_EXPERTS_POST_NORM] = {.name = "post_feedforward_layernorm_2.weight"},
+    [LKS_ROLE_ROUTER_NORM] = {.name = "router.scale"},
+    [LKS_ROLE_ROUTER] = {.name = "router.proj.weight"},
+    [LKS_ROLE_EXPERT_SCALES] = {.name = "router.per_expert_scale"},
+    [LKS_ROLE_EXPERT_GATE] = {.name = "experts.gate_proj.weight"},
+    [LKS_ROLE_EXPERT_UP] = {.name = "experts.up_proj.weight"},
+    [LKS_ROLE_EXPERT_DOWN] = {.name = "experts.down_proj.weight"},
+};
+
+/* Google's configs leave out whatever has transformers' default. */
+#define GEMMA_DEFAULTS                                                                             \
+    "\"hidden_size\": 2304, \"intermediate_size\": 9216, \"num_attention_heads\": 8, "
+
+#define GEMMA_FIELDS                                                                               \
+    .norm_eps = 1e-6, .kv_heads = 4, .head_dim = 256, LLAMA_PREFIXES, .rules = gemma_rules
+
+#define GEMMA4_DEFAULTS                                                                            \
+    GEMMA_DEFAULTS                                                                                 \
+        "\"num_hidden_layers\": 30, \"vocab_size\": 262144, \"rope_parameters\": {"                \
+        "\"sliding_attention\": {\"rope_theta\": 1e4}, \"full_attention\": {\"rope_theta\": 1e6, " \
+        "\"rope_type\": \"proportional\", \"partial_rotary_factor\": 0.25}}, "
 
 const lks_arch lks_archs[] = {
     {
@@ -175,6 +214,77 @@ const lks_arch lks_archs[] = {
                 [LKS_ROLE_EXPERT_UP] = {.name = "block_sparse_moe.experts.w3.weight"},
                 [LKS_ROLE_EXPERT_DOWN] = {.name = "block_sparse_moe.experts.w2.weight"},
             },
+    },
+    {
+        .name = "Ministral3ForCausalLM",
+        .model_type = "ministral3",
+        .wrapper = "mistral3",
+        .features = LLAMA,
+        .keys = windowed_keys,
+        .read_layers = lks_ministral3_read,
+        .norm_eps = 1e-5,
+        .kv_heads = 8,
+        .head_dim = 128,
+        LLAMA_PREFIXES,
+    },
+    {
+        .name = "Gemma3ForCausalLM",
+        .model_type = "gemma3_text",
+        .wrapper = "gemma3",
+        .features = GEMMA | LKS_NORM_PLUS_ONE,
+        .keys = (const lks_key_names[LKS_KEYS]){GEMMA_KEYS},
+        .switches =
+            (const lks_switch[]){
+                {"attention_bias", false, LKS_QKV_BIAS | LKS_ATTN_OUT_BIAS},
+                {"use_bidirectional_attention", false, 0},
+                {0},
+            },
+        .read_layers = lks_gemma3_read,
+        .defaults = "{" GEMMA_DEFAULTS "\"num_hidden_layers\": 26, \"vocab_size\": 262208, "
+                    "\"max_position_embeddings\": 131072}",
+        .window = 4096,
+        .overflows_float16 = true,
+        GEMMA_FIELDS,
+    },
+    {
+        .name = "Gemma4ForCausalLM",
+        .model_type = "gemma4_text",
+        .wrapper = "gemma4",
+        .features = GEMMA | LKS_LAYER_SCALAR,
+        .keys =
+            (const lks_key_names[LKS_KEYS]){
+                GEMMA_KEYS,
+                [LKS_KEY_BY_LAYER] = {"per_layer_config"},
+                [LKS_KEY_HAS_EXPERTS] = {"enable_moe_block"},
+                [LKS_KEY_EXPERTS] = {"num_experts"},
+                [LKS_KEY_TOP_K] = {"top_k_experts"},
+                [LKS_KEY_EXPERT_FFN] = {"expert_intermediate_size", "moe_intermediate_size"},
+            },
+        .switches =
+            (const lks_switch[]){
+                {"attention_bias", false, LKS_QKV_BIAS | LKS_ATTN_OUT_BIAS},
+                {"enable_moe_block", false, LKS_PARALLEL_EXPERTS},
+                {0},
+            },
+        .read_layers = lks_gemma4_read,
+        .defaults = "{" GEMMA4_DEFAULTS "\"max_position_embeddings\": 131072, "
+                    "\"hidden_size_per_layer_input\": 256}",
+        .window = 512,
+        GEMMA_FIELDS,
+    },
+    {
+        .name = "Gemma4UnifiedForCausalLM",
+        .model_type = "gemma4_unified_text",
+        .wrapper = "gemma4_unified",
+        .features = GEMMA | LKS_LAYER_SCALAR,
+        .keys =
+            (const lks_key_names[LKS_KEYS]){GEMMA_KEYS, [LKS_KEY_BY_LAYER] = {"per_layer_config"}},
+        .switches =
+            (const lks_switch[]){{"attention_bias", false, LKS_QKV_BIAS | LKS_ATTN_OUT_BIAS}, {0}},
+        .read_layers = lks_gemma4_read,
+        .defaults = "{" GEMMA4_DEFAULTS "\"max_position_embeddings\": 262144}",
+        .window = 1024,
+        GEMMA_FIELDS,
     },
     {
         .name = "Phi3ForCausalLM",
@@ -375,6 +485,15 @@ const lks_role_shape lks_roles[LKS_ROLES] = {
     [LKS_ROLE_EXPERT_UP_BIAS] = {LKS_AXIS_EXPERT_FFN, .needs = LKS_EXPERT_BIAS, .per_expert = true},
     [LKS_ROLE_EXPERT_DOWN] = {LKS_AXIS_HIDDEN, LKS_AXIS_EXPERT_FFN, .per_expert = true},
     [LKS_ROLE_EXPERT_DOWN_BIAS] = {LKS_AXIS_HIDDEN, .needs = LKS_EXPERT_BIAS, .per_expert = true},
+    [LKS_ROLE_ATTN_POST_NORM] = {LKS_AXIS_HIDDEN, .needs = LKS_BRANCH_NORMS, .is_norm = true},
+    [LKS_ROLE_FFN_POST_NORM] = {LKS_AXIS_HIDDEN, .needs = LKS_BRANCH_NORMS, .is_norm = true},
+    [LKS_ROLE_LAYER_SCALAR] = {LKS_AXIS_NONE, .needs = LKS_LAYER_SCALAR},
+    [LKS_ROLE_DENSE_POST_NORM] = {LKS_AXIS_HIDDEN, .needs = LKS_PARALLEL_EXPERTS, .is_norm = true},
+    [LKS_ROLE_EXPERTS_NORM] = {LKS_AXIS_HIDDEN, .needs = LKS_PARALLEL_EXPERTS, .is_norm = true},
+    [LKS_ROLE_EXPERTS_POST_NORM] = {LKS_AXIS_HIDDEN, .needs = LKS_PARALLEL_EXPERTS,
+                                    .is_norm = true},
+    [LKS_ROLE_ROUTER_NORM] = {LKS_AXIS_HIDDEN, .needs = LKS_PARALLEL_EXPERTS},
+    [LKS_ROLE_EXPERT_SCALES] = {LKS_AXIS_EXPERTS, .needs = LKS_PARALLEL_EXPERTS},
 };
 
 int lks_axis_size(const lks_config *config, int layer, lks_axis axis)
@@ -404,6 +523,8 @@ bool lks_has_role(const lks_config *config, lks_role role, int layer)
     const unsigned features =
         config->features & ~(routes ? 0 : LKS_EXPERT_BIAS | LKS_SHARED_EXPERT);
 
+    if ((role == LKS_ROLE_V || role == LKS_ROLE_V_BIAS) && lks_type_of(config, layer)->mixer.v_is_k)
+        return false;
     return (features & (shape->needs | shape->unless)) == shape->needs &&
            lks_axis_size(config, layer, shape->rows) > 0 &&
            lks_axis_size(config, layer, shape->columns) > 0;

@@ -5,6 +5,8 @@
  * make up a rank's weights. Neither knows of the other. */
 #pragma once
 
+#include <jansson.h>
+
 #include "model/config.h"
 
 typedef enum {
@@ -49,6 +51,14 @@ typedef enum {
     LKS_ROLE_EXPERT_UP_BIAS,
     LKS_ROLE_EXPERT_DOWN,
     LKS_ROLE_EXPERT_DOWN_BIAS,
+    LKS_ROLE_ATTN_POST_NORM,
+    LKS_ROLE_FFN_POST_NORM,
+    LKS_ROLE_LAYER_SCALAR,
+    LKS_ROLE_DENSE_POST_NORM,
+    LKS_ROLE_EXPERTS_NORM,
+    LKS_ROLE_EXPERTS_POST_NORM,
+    LKS_ROLE_ROUTER_NORM,
+    LKS_ROLE_EXPERT_SCALES,
 
     LKS_ROLES,
     LKS_FIRST_LAYER_ROLE = LKS_ROLE_ATTN_NORM,
@@ -120,7 +130,7 @@ typedef enum {
 } lks_layout;
 
 typedef struct {
-    const char *name;
+    const char *name; /* module.tensor; the module is empty if it is the layer itself */
     lks_layout layout;
 } lks_weight_rule;
 
@@ -144,6 +154,8 @@ typedef enum {
     LKS_KEY_NORMALISE,    /* without it, a token's weights always add up to 1 */
     LKS_KEY_DENSE_LAYERS, /* a list of layers without experts */
     LKS_KEY_EXPERT_STEP,  /* only the last of every so many layers has experts */
+    LKS_KEY_HAS_EXPERTS,  /* a switch, without which the other keys for experts are ignored */
+    LKS_KEY_BY_LAYER,     /* settings of single layers, for read_layers */
     LKS_KEYS,
 } lks_key;
 
@@ -165,7 +177,11 @@ typedef struct lks_arch {
     const lks_key_names *keys;     /* [LKS_KEYS]; the family lacks a setting that has no name */
     const lks_switch *switches;    /* or NULL */
 
+    /* Or NULL. Gives the layers their RoPE and types, where they differ in more than masks. */
+    lks_status (*read_layers)(const json_t *root, lks_config *config, lks_error *err);
+
     /* For a config that says nothing. */
+    const char *defaults; /* or NULL; a JSON object of settings */
     double norm_eps;
     double rope_theta;          /* 0 for 10,000 */
     int kv_heads, head_dim;     /* 0 for as many as the heads, and their share of `hidden` */
@@ -173,6 +189,8 @@ typedef struct lks_arch {
     int window;                 /* but a null one is none */
     bool normalise;             /* see LKS_KEY_NORMALISE */
     const int (*unused_ids)[2]; /* or NULL; ranges [first, last] for dummy_token_indices */
+
+    bool overflows_float16; /* its trained activations are too large for that */
 
     /* A tensor's name is [prefix][layer_prefix N .]name. The head lacks the prefix, and
      * model/wrapper.h has others. */

@@ -62,11 +62,12 @@ static lks_status find_arch(const json_t *root, const lks_arch **out, lks_error 
 }
 
 /* Settings of any family that would have transformers compute or load something else. */
-static lks_status refuse_unusual(const json_t *root, lks_error *err)
+static lks_status refuse_unusual(const json_t *root, const lks_arch *arch, lks_error *err)
 {
     const char *weights = LKS_WEIGHTS_FILE;
 
-    if (json_object_size(lks_setting(root, "per_layer_config")) > 0)
+    if (json_object_size(lks_setting(root, "per_layer_config")) > 0 &&
+        !arch->keys[LKS_KEY_BY_LAYER][0])
         return lks_fail(err, LKS_EUNSUPPORTED, "per_layer_config is not supported");
     LKS_TRY(lks_setting_string(root, "transformers_weights", &weights, err));
     if (strcmp(weights, LKS_WEIGHTS_FILE) != 0 && strcmp(weights, LKS_INDEX_FILE) != 0)
@@ -84,6 +85,14 @@ static lks_status read_size(const json_t *root, const char *key, int fallback, i
     *size = fallback;
     LKS_TRY(lks_setting_int(root, key, 1, most, size, err));
     return *size ? LKS_OK : lks_fail(err, LKS_EFORMAT, "%s is missing", key);
+}
+
+lks_status lks_check_head_size(int d, lks_error *err)
+{
+    if (d != 64 && d != 80 && d != 96 && d != 128 && d != 256 && d != 512)
+        return lks_fail(err, LKS_EUNSUPPORTED,
+                        "head size %d is not supported; 64, 80, 96, 128, 256 and 512 are", d);
+    return LKS_OK;
 }
 
 static lks_status read_heads(const json_t *root, lks_config *c, lks_error *err)
@@ -109,13 +118,8 @@ static lks_status read_heads(const json_t *root, lks_config *c, lks_error *err)
                         c->hidden, heads, m->heads);
     LKS_TRY(read_size(root, head_dim, own_head_dim ? own_head_dim : c->hidden / m->heads,
                       LKS_MAX_HIDDEN, &m->head_dim, err));
-
-    const int d = m->head_dim;
-    if (d != 64 && d != 80 && d != 96 && d != 128 && d != 256 && d != 512)
-        return lks_fail(err, LKS_EUNSUPPORTED,
-                        "head size %d is not supported; 64, 80, 96, 128, 256 and 512 are", d);
-    m->scale = (float)(1 / sqrt(d));
-    return LKS_OK;
+    m->scale = (float)(1 / sqrt(m->head_dim));
+    return lks_check_head_size(m->head_dim, err);
 }
 
 static lks_status read_sizes(const json_t *root, lks_config *c, lks_error *err)
@@ -172,6 +176,8 @@ static lks_activation activation_of(const lks_config *c)
 {
     if (!(c->features & LKS_GATED_FFN))
         return LKS_GELU;
+    if (c->features & LKS_GELU_MUL_FFN)
+        return LKS_GELU_MUL;
     return c->features & LKS_GATED_GELU ? LKS_GEGELU : LKS_SWIGLU;
 }
 
@@ -182,8 +188,9 @@ static lks_status check_activation(const json_t *root, const lks_config *c, lks_
     static const char *const gelu[] = {"gelu_new",  "gelu_pytorch_tanh", "gelu_python_tanh",
                                        "gelu_fast", "gelu_accurate",     NULL};
     static const char *const gegelu[] = {"gegelu", NULL};
-    const char *const *gated = c->features & LKS_GATED_GELU ? gegelu : silu;
-    const char *const *names = c->features & LKS_GATED_FFN ? gated : gelu;
+    static const char *const *const names_of[] = {
+        [LKS_GELU] = gelu, [LKS_SWIGLU] = silu, [LKS_GEGELU] = gegelu, [LKS_GELU_MUL] = gelu};
+    const char *const *names = names_of[activation_of(c)];
     const char *key = lks_key_name(root, c->arch, LKS_KEY_ACTIVATION), *name = names[0];
 
     LKS_TRY(lks_setting_string(root, key, &name, err));
@@ -265,10 +272,34 @@ static lks_status cap_dual_chunks(const json_t *root, lks_config *c, lks_error *
     return LKS_OK;
 }
 
-static lks_status read_model(const json_t *root, lks_config *c, lks_error *err)
+static lks_status add_defaults(json_t *root, const lks_arch *arch, lks_error *err)
 {
-    LKS_TRY(refuse_unusual(root, err));
+    json_t *defaults;
+
+    if (!arch->defaults)
+        return LKS_OK;
+    LKS_TRY(lks_parse_json(arch->name, arch->defaults, strlen(arch->defaults), &defaults, err));
+    json_object_update_missing_new(root, defaults);
+    return LKS_OK;
+}
+
+static lks_status read_layers(const json_t *root, lks_config *c, lks_error *err)
+{
+    if (c->arch->read_layers) {
+        LKS_TRY(c->arch->read_layers(root, c, err));
+        return cap_dual_chunks(root, c, err);
+    }
+    if (c->features & LKS_ROTARY)
+        LKS_TRY(lks_rope_read(root, c, &c->types[0].mixer, err));
+    LKS_TRY(cap_dual_chunks(root, c, err));
+    return lks_masks_read(root, c, err);
+}
+
+static lks_status read_model(json_t *root, lks_config *c, lks_error *err)
+{
     LKS_TRY(find_arch(root, &c->arch, err));
+    LKS_TRY(refuse_unusual(root, c->arch, err));
+    LKS_TRY(add_defaults(root, c->arch, err));
     c->architecture = c->arch->name;
     c->features = c->arch->features;
     LKS_TRY(read_switches(root, c, err));
@@ -283,11 +314,8 @@ static lks_status read_model(const json_t *root, lks_config *c, lks_error *err)
     type->norm_eps = (float)eps;
     type->ffn.activation = activation_of(c);
     type->mixer.rope = LKS_NO_ROPE;
-    if (c->features & LKS_ROTARY)
-        LKS_TRY(lks_rope_read(root, c, err));
-    LKS_TRY(cap_dual_chunks(root, c, err));
     LKS_TRY(lks_features_read(root, c, err));
-    LKS_TRY(lks_masks_read(root, c, err));
+    LKS_TRY(read_layers(root, c, err));
     LKS_TRY(lks_experts_read(root, c, err));
     lks_config_group_layers(c);
     return lks_eos_read(root, c, err);
@@ -331,6 +359,11 @@ lks_status lks_refuse_adapter(const char *dir, lks_error *err)
                     "save the model after merge_and_unload(). If the weights have it merged in "
                     "already, or you want them without it, pass --ignore-adapter",
                     dir);
+}
+
+bool lks_config_overflows_float16(const lks_config *config)
+{
+    return config->arch->overflows_float16;
 }
 
 void lks_config_warn(const char *dir, const lks_config *config)

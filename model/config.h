@@ -18,8 +18,8 @@ enum {
     LKS_MAX_EOS_IDS = LKS_MAX_STOP_IDS / 2,
     LKS_MAX_UNUSED_IDS = 512,
     LKS_MAX_SUPPRESSED_IDS = 4096,
-    LKS_MAX_ROPES = 1,
-    LKS_MAX_ROPE_PAIRS = 128,
+    LKS_MAX_ROPES = 2,
+    LKS_MAX_ROPE_PAIRS = 256,
 };
 
 /* Code branches on these, never on an architecture's name. */
@@ -45,6 +45,10 @@ typedef enum {
     LKS_EXPERT_BIAS = 1 << 18,   /* the router and the experts' matrices have biases */
     LKS_SHARED_EXPERT = 1 << 19, /* beside the routed ones, and weighted by a sigmoid gate */
     LKS_NORM_PLUS_ONE = 1 << 20, /* a norm multiplies by 1 + its stored weight */
+    LKS_GELU_MUL_FFN = 1 << 21,  /* the gated FFN's activation is LKS_GELU_MUL */
+    LKS_BRANCH_NORMS = 1 << 22,  /* each branch is normed again before it joins the residual */
+    LKS_LAYER_SCALAR = 1 << 23,  /* each layer ends by scaling the whole residual */
+    LKS_PARALLEL_EXPERTS = 1 << 24, /* beside the dense FFN; each has its own norms */
 } lks_feature;
 
 typedef enum {
@@ -53,14 +57,18 @@ typedef enum {
     LKS_ROPE_LLAMA3,
     LKS_ROPE_YARN,
     LKS_ROPE_LONGROPE,
+    LKS_ROPE_PROPORTIONAL, /* the whole head's pairs and frequencies, but only the first turn */
 } lks_rope_type;
 
 typedef struct {
     int dim; /* the rotated part of a head */
+    int head_dim;
     lks_rope_type type;
     double theta, factor, original_positions;
     double low_freq_factor, high_freq_factor; /* llama3 */
     double ramp_start, ramp_end;              /* yarn: the pairs over which `factor` sets in */
+
+    double query_beta; /* see lks_query_scale; 0 for none */
 
     /* Longrope has a short and a long table. The other types have only the first. */
     bool is_long;
@@ -92,7 +100,8 @@ typedef struct {
     int vocab;                /* rows of the embedding; the tokenizer may have fewer tokens */
     int max_positions;        /* 0 if the config names none */
     int dual_chunk_positions; /* what it claims with dual chunk attention, if more; else 0 */
-    float embedding_scale, logit_scale; /* 1 without LKS_MUP */
+    float embedding_scale, logit_scale; /* 1 for none */
+    float logit_cap;                    /* a logit l becomes cap * tanh(l / cap); 0 for none */
     lks_dtype dtype;                    /* as the config declares it, else float32 */
 
     lks_quantization quantization;
@@ -131,6 +140,9 @@ lks_status lks_config_load_with(const char *dir, const char *overrides, lks_conf
 /* Fails if `dir` holds a PEFT adapter, which transformers would apply, and Lockstep cannot. */
 #define LKS_ADAPTER_FILE "adapter_config.json"
 lks_status lks_refuse_adapter(const char *dir, lks_error *err);
+
+/* Whether the family's published models have activations that are too large for float16. */
+bool lks_config_overflows_float16(const lks_config *config);
 
 /* Warns of what a user could take the loaded file to say, and it does not. */
 void lks_config_warn(const char *dir, const lks_config *config);
@@ -173,6 +185,9 @@ void lks_config_fit_rope(lks_config *config, int context);
 
 /* The radians by which a pair turns from one position to the next. */
 float lks_rope_frequency(const lks_rope *rope, int pair);
+
+/* What multiplies the query at this position. */
+float lks_query_scale(const lks_rope *rope, int position);
 
 /* Fills table[positions][rope->dim] with each position's cosines, then its sines. A row does not
  * depend on `positions`. */

@@ -61,8 +61,11 @@ lks_status lks_experts_read(const json_t *root, lks_config *config, lks_error *e
     bool dense[LKS_MAX_LAYERS] = {0};
     lks_experts experts = {0};
     int shared_width = 0;
+    bool has_experts = !lks_key_name(root, config->arch, LKS_KEY_HAS_EXPERTS);
 
-    if (!lks_key_name(root, config->arch, LKS_KEY_EXPERTS))
+    LKS_TRY(lks_setting_bool(root, lks_key_name(root, config->arch, LKS_KEY_HAS_EXPERTS),
+                             &has_experts, err));
+    if (!has_experts || !lks_key_name(root, config->arch, LKS_KEY_EXPERTS))
         return LKS_OK;
     LKS_TRY(read_shape(root, config, &experts, err));
     LKS_TRY(read_dense_layers(root, config, dense, err));
@@ -76,7 +79,8 @@ lks_status lks_experts_read(const json_t *root, lks_config *config, lks_error *e
 
         if (!dense[layer]) {
             type.ffn.experts = experts;
-            type.ffn.width = shared_width;
+            if (!(config->features & LKS_PARALLEL_EXPERTS))
+                type.ffn.width = shared_width;
         }
         lks_set_layer_type(config, layer, &type);
     }

@@ -46,18 +46,20 @@ struct lks_identity {
 
 static uint64_t hash_rope(const lks_rope *rope, uint64_t hash)
 {
+    const double others[] = {rope->amplitudes[rope->is_long], rope->type == LKS_ROPE_PROPORTIONAL,
+                             rope->query_beta, rope->query_beta > 0 ? rope->original_positions : 0};
     float frequencies[LKS_MAX_ROPE_PAIRS] = {0};
 
     for (int pair = 0; pair < rope->dim / 2; pair++)
         frequencies[pair] = lks_rope_frequency(rope, pair);
     hash = XXH3_64bits_withSeed(frequencies, sizeof frequencies, hash);
-    return XXH3_64bits_withSeed(&rope->amplitudes[rope->is_long], sizeof(double), hash);
+    return XXH3_64bits_withSeed(others, sizeof others, hash);
 }
 
 static uint64_t hash_maths(const lks_config *c, lks_dtype dtype)
 {
     const double numbers[] = {
-        c->features, c->hidden, c->vocab, c->embedding_scale, c->logit_scale, dtype,
+        c->features, c->hidden, c->vocab, c->embedding_scale, c->logit_scale, c->logit_cap, dtype,
     };
     uint64_t hash = XXH3_64bits(numbers, sizeof numbers);
 

@@ -33,13 +33,16 @@ typedef struct {
     float scale; /* of the scores */
     int window;  /* position p sees only the keys j > p - window; 0 for all */
     lks_sparsity sparsity;
-    int rope; /* which of the config's tables, or LKS_NO_ROPE */
+    int rope;   /* which of the config's tables, or LKS_NO_ROPE */
+    int v_norm; /* 1 if each head of V has an RMS norm, with no weight */
+    int v_is_k; /* 1 if there is no projection for V, which starts as K does */
 } lks_mixer;
 
 typedef enum {
     LKS_GELU, /* its tanh form, and no gate */
     LKS_SWIGLU,
     LKS_GEGELU,
+    LKS_GELU_MUL, /* tanh GELU of the gate, times up */
 } lks_activation;
 
 /* A router gives each token its `top_k` best experts, which are gated FFNs. All zeros for none. */

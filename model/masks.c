@@ -62,21 +62,32 @@ static lks_status read_layer_type(const json_t *list, int layer, const lks_confi
     return LKS_OK;
 }
 
+lks_status lks_window_read(const json_t *root, const lks_config *c, int *window,
+                           bool slides[LKS_MAX_LAYERS], lks_error *err)
+{
+    const json_t *list = lks_setting(root, "layer_types");
+    int first;
+
+    LKS_TRY(read_window(root, c, window, &first, err));
+    for (int layer = 0; layer < c->layers; layer++) {
+        slides[layer] = layer >= first;
+        if (list)
+            LKS_TRY(read_layer_type(list, layer, c, *window, &slides[layer], err));
+    }
+    if (*window >= (c->max_positions ? c->max_positions : LKS_MAX_CONTEXT))
+        *window = 0;
+    return LKS_OK;
+}
+
 static lks_status read_windows(const json_t *root, lks_config *c, lks_layer_type type,
                                lks_error *err)
 {
-    const json_t *list = lks_setting(root, "layer_types");
-    int window, first;
+    bool slides[LKS_MAX_LAYERS];
+    int window;
 
-    LKS_TRY(read_window(root, c, &window, &first, err));
-
-    const bool hides = window < (c->max_positions ? c->max_positions : LKS_MAX_CONTEXT);
+    LKS_TRY(lks_window_read(root, c, &window, slides, err));
     for (int layer = 0; layer < c->layers; layer++) {
-        bool slides = layer >= first;
-
-        if (list)
-            LKS_TRY(read_layer_type(list, layer, c, window, &slides, err));
-        type.mixer.window = slides && hides ? window : 0;
+        type.mixer.window = slides[layer] ? window : 0;
         lks_set_layer_type(c, layer, &type);
     }
     return LKS_OK;

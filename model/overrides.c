@@ -118,6 +118,19 @@ static void remove_scaling(json_t *root)
     }
 }
 
+/* Neither of these says which type of layer it is for. */
+static lks_status check_rope_by_layer_type(const json_t *root, const json_t *overrides,
+                                           lks_error *err)
+{
+    if (lks_setting(lks_setting(root, "rope_parameters"), "full_attention") &&
+        (json_object_get(overrides, "rope_scaling") || lks_setting(overrides, "rope_theta")))
+        return lks_fail(err, LKS_EINVAL,
+                        "%s: this model has a RoPE for each type of layer, so give all of "
+                        "rope_parameters, with full_attention and sliding_attention",
+                        flag_name);
+    return LKS_OK;
+}
+
 static void apply(json_t *root, json_t *overrides)
 {
     if (json_object_get(overrides, rope_objects[0]) || json_object_get(overrides, rope_objects[1]))
@@ -150,8 +163,10 @@ lks_status lks_overrides_apply(json_t *root, const char *text, lks_error *err)
     LKS_TRY(lks_parse_json(flag_name, text, strlen(text), &overrides, err));
     lift_text_config(overrides);
 
-    const lks_status rc = check_spelling(root, overrides, err);
+    lks_status rc = check_spelling(root, overrides, err);
 
+    if (rc == LKS_OK)
+        rc = check_rope_by_layer_type(root, overrides, err);
     if (rc == LKS_OK)
         apply(root, overrides);
     json_decref(overrides);

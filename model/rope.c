@@ -24,12 +24,12 @@ static lks_status require(const json_t *object, const char *key, double *value, 
     return lks_setting_number(object, key, least, most, value, err);
 }
 
-static lks_status read_original(const json_t *root, const json_t *scaling, lks_config *config,
-                                lks_error *err)
+static lks_status read_original(const json_t *root, const json_t *scaling, const lks_config *config,
+                                lks_rope *rope, lks_error *err)
 {
     static const char key[] = "original_max_position_embeddings";
     const json_t *object = lks_setting(root, key) ? root : scaling;
-    double *original = &config->ropes[0].original_positions;
+    double *original = &rope->original_positions;
 
     *original = config->max_positions;
     LKS_TRY(lks_setting_number(object, key, 2, LKS_MAX_CONTEXT, original, err));
@@ -56,9 +56,9 @@ static double yarn_amplitude(const lks_rope *rope, double weight)
     return rope->factor <= 1 ? 1 : 0.1 * weight * log(rope->factor) + 1;
 }
 
-static lks_status read_yarn(const json_t *scaling, lks_config *config, lks_error *err)
+static lks_status read_yarn(const json_t *scaling, lks_config *config, lks_rope *rope,
+                            lks_error *err)
 {
-    lks_rope *rope = &config->ropes[0];
     double fast = 32, slow = 1, weight = 0, divisor = 0;
     bool truncate = true;
 
@@ -149,7 +149,7 @@ static lks_status read_type(const json_t *scaling, lks_rope_type *type, lks_erro
     static const char *const names[] = {
         [LKS_ROPE_DEFAULT] = "default",   [LKS_ROPE_LINEAR] = "linear",
         [LKS_ROPE_LLAMA3] = "llama3",     [LKS_ROPE_YARN] = "yarn",
-        [LKS_ROPE_LONGROPE] = "longrope",
+        [LKS_ROPE_LONGROPE] = "longrope", [LKS_ROPE_PROPORTIONAL] = "proportional",
     };
     const char *name;
 
@@ -165,8 +165,8 @@ static lks_status read_type(const json_t *scaling, lks_rope_type *type, lks_erro
         }
     }
     return lks_fail(err, LKS_EUNSUPPORTED,
-                    "RoPE type \"%s\" is not supported; default, dynamic, linear, llama3, yarn and "
-                    "longrope are",
+                    "RoPE type \"%s\" is not supported; default, dynamic, linear, llama3, yarn, "
+                    "longrope and proportional are",
                     name);
 }
 
@@ -254,39 +254,39 @@ static lks_status find_scaling(const json_t *root, const json_t **out, lks_error
 }
 
 static lks_status read_scaling(const json_t *root, const json_t *scaling, lks_config *config,
-                               lks_error *err)
+                               lks_rope *rope, lks_error *err)
 {
-    lks_rope *rope = &config->ropes[0];
-
-    LKS_TRY(read_type(scaling, &rope->type, err));
     if (rope->type == LKS_ROPE_DEFAULT) {
         LKS_TRY(check_unscaled(scaling, config, err));
         return lks_setting_number(root, lks_key_name(root, config->arch, LKS_KEY_ROPE_FACTOR),
                                   least, most, &rope->factor, err);
     }
+    if (rope->type == LKS_ROPE_PROPORTIONAL)
+        return lks_setting_number(scaling, "factor", least, most, &rope->factor, err);
     if (rope->type == LKS_ROPE_LINEAR)
         return require(scaling, "factor", &rope->factor, err);
 
-    LKS_TRY(read_original(root, scaling, config, err));
+    LKS_TRY(read_original(root, scaling, config, rope, err));
     if (rope->type == LKS_ROPE_LLAMA3 || lks_setting(scaling, "factor") || !config->max_positions)
         LKS_TRY(require(scaling, "factor", &rope->factor, err));
     else
         rope->factor = config->max_positions / rope->original_positions;
     if (rope->type == LKS_ROPE_LLAMA3)
         return read_llama3(scaling, rope, err);
-    return rope->type == LKS_ROPE_YARN ? read_yarn(scaling, config, err)
+    return rope->type == LKS_ROPE_YARN ? read_yarn(scaling, config, rope, err)
                                        : read_longrope(scaling, rope, err);
 }
 
-lks_status lks_rope_read(const json_t *root, lks_config *config, lks_error *err)
+lks_status lks_rope_read(const json_t *root, lks_config *config, lks_mixer *mixer, lks_error *err)
 {
     const json_t *scaling;
     const char *theta = lks_key_name(root, config->arch, LKS_KEY_ROPE_THETA);
-    lks_rope *rope = &config->ropes[0];
+    lks_rope *rope = &config->ropes[config->n_ropes];
     double partial = 1;
 
     LKS_TRY(find_scaling(root, &scaling, err));
-    *rope = (lks_rope){.theta = usual_theta, .factor = 1, .amplitudes = {1}};
+    *rope = (lks_rope){
+        .head_dim = mixer->head_dim, .theta = usual_theta, .factor = 1, .amplitudes = {1}};
     if (config->arch->rope_theta > 0)
         rope->theta = config->arch->rope_theta;
     const json_t *const outer_then_inner[] = {root, scaling};
@@ -296,10 +296,11 @@ lks_status lks_rope_read(const json_t *root, lks_config *config, lks_error *err)
         LKS_TRY(lks_setting_number(object, theta, 1, most, &rope->theta, err));
         LKS_TRY(lks_setting_number(object, "partial_rotary_factor", 0, 1, &partial, err));
     }
-    config->n_ropes = 1;
-    config->types[0].mixer.rope = 0;
-    rope->dim = (int)(config->types[0].mixer.head_dim * partial);
-    if (partial != 1 && !(config->features & LKS_PARTIAL_ROTARY))
+    LKS_TRY(read_type(scaling, &rope->type, err));
+    mixer->rope = config->n_ropes++;
+    rope->dim = (int)(mixer->head_dim * partial);
+    if (partial != 1 && !(config->features & LKS_PARTIAL_ROTARY) &&
+        rope->type != LKS_ROPE_PROPORTIONAL)
         return lks_fail(err, LKS_EUNSUPPORTED, "partial_rotary_factor %g is not supported for %s",
                         partial, config->architecture);
     if (rope->dim == 0 || rope->dim % 16 != 0)
@@ -307,7 +308,28 @@ lks_status lks_rope_read(const json_t *root, lks_config *config, lks_error *err)
                         "partial_rotary_factor %g rotates %d of a head's values, but that must be "
                         "a positive multiple of 16",
                         partial, rope->dim);
-    return read_scaling(root, scaling, config, err);
+    return read_scaling(root, scaling, config, rope, err);
+}
+
+/* Ministral 3's queries grow with each multiple of the original context. */
+lks_status lks_ministral3_read(const json_t *root, lks_config *config, lks_error *err)
+{
+    static const char beta[] = "llama_4_scaling_beta";
+    lks_rope *rope = &config->ropes[0];
+    const json_t *scaling;
+
+    LKS_TRY(lks_rope_read(root, config, &config->types[0].mixer, err));
+    LKS_TRY(find_scaling(root, &scaling, err));
+    if (!lks_setting(scaling, beta))
+        return lks_fail(err, LKS_EFORMAT, "the RoPE scaling has no %s", beta);
+    LKS_TRY(lks_setting_number(scaling, beta, 0, most_amplitude, &rope->query_beta, err));
+    LKS_TRY(read_original(root, scaling, config, rope, err));
+    return lks_masks_read(root, config, err);
+}
+
+float lks_query_scale(const lks_rope *rope, int position)
+{
+    return (float)(1 + rope->query_beta * log(1 + floor(position / rope->original_positions)));
 }
 
 void lks_config_fit_rope(lks_config *config, int context)
@@ -344,8 +366,9 @@ static float yarn_frequency(const lks_rope *rope, int pair, float slowness)
 
 float lks_rope_frequency(const lks_rope *rope, int pair)
 {
+    const int dim = rope->type == LKS_ROPE_PROPORTIONAL ? rope->head_dim : rope->dim;
     /* In double and then rounded, so that the C library's last bit does not matter. */
-    const double theta = (float)rope->theta, exponent = (float)(2 * pair) / (float)rope->dim;
+    const double theta = (float)rope->theta, exponent = (float)(2 * pair) / (float)dim;
     const float slowness = (float)pow(theta, exponent);
 
     switch (rope->type) {
@@ -357,6 +380,7 @@ float lks_rope_frequency(const lks_rope *rope, int pair)
         return 1 / (rope->pair_factors[rope->is_long][pair] * slowness);
     case LKS_ROPE_DEFAULT:
     case LKS_ROPE_LINEAR:
+    case LKS_ROPE_PROPORTIONAL:
         return 1 / slowness / (float)rope->factor;
     }
     abort();

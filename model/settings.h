@@ -43,7 +43,18 @@ bool lks_config_has_eos(const lks_config *config, double token);
 void lks_set_layer_type(lks_config *config, int layer, const lks_layer_type *type);
 
 /* These read the whole of config.json, in this order, once the sizes are known. */
-lks_status lks_rope_read(const json_t *root, lks_config *config, lks_error *err);
 lks_status lks_features_read(const json_t *root, lks_config *config, lks_error *err);
+lks_status lks_rope_read(const json_t *root, lks_config *config, lks_mixer *mixer, lks_error *err);
 lks_status lks_masks_read(const json_t *root, lks_config *config, lks_error *err);
 lks_status lks_experts_read(const json_t *root, lks_config *config, lks_error *err);
+
+/* The window, which is 0 if it hides nothing, and the layers that have it. */
+lks_status lks_window_read(const json_t *root, const lks_config *config, int *window,
+                           bool slides[LKS_MAX_LAYERS], lks_error *err);
+
+lks_status lks_check_head_size(int head_dim, lks_error *err);
+
+/* For lks_arch's read_layers. */
+lks_status lks_gemma3_read(const json_t *root, lks_config *config, lks_error *err);
+lks_status lks_gemma4_read(const json_t *root, lks_config *config, lks_error *err);
+lks_status lks_ministral3_read(const json_t *root, lks_config *config, lks_error *err);

@@ -41,6 +41,14 @@ static const struct {
     [LKS_W_EXPERT_UP_BIAS] = {2, {LKS_ROLE_EXPERT_GATE_BIAS, LKS_ROLE_EXPERT_UP_BIAS}, true},
     [LKS_W_EXPERT_DOWN] = {1, {LKS_ROLE_EXPERT_DOWN}, false},
     [LKS_W_EXPERT_DOWN_BIAS] = {1, {LKS_ROLE_EXPERT_DOWN_BIAS}, false},
+    [LKS_W_ATTN_POST_NORM] = {1, {LKS_ROLE_ATTN_POST_NORM}, false},
+    [LKS_W_FFN_POST_NORM] = {1, {LKS_ROLE_FFN_POST_NORM}, false},
+    [LKS_W_LAYER_SCALAR] = {1, {LKS_ROLE_LAYER_SCALAR}, false},
+    [LKS_W_DENSE_POST_NORM] = {1, {LKS_ROLE_DENSE_POST_NORM}, false},
+    [LKS_W_EXPERTS_NORM] = {1, {LKS_ROLE_EXPERTS_NORM}, false},
+    [LKS_W_EXPERTS_POST_NORM] = {1, {LKS_ROLE_EXPERTS_POST_NORM}, false},
+    [LKS_W_ROUTER_NORM] = {1, {LKS_ROLE_ROUTER_NORM}, false},
+    [LKS_W_EXPERT_SCALES] = {1, {LKS_ROLE_EXPERT_SCALES}, false},
 };
 
 /* A rank's part of an axis: `size` entries from `first`, of which those past `real` are padding. */
@@ -111,13 +119,19 @@ static void join_scheme(lks_weight *w, const lks_scheme *scheme, int first_colum
     w->phase = w->code && w->group != LKS_WHOLE_AXIS ? first_column & (w->group - 1) : 0;
 }
 
+static float factor_of(const lks_config *config, lks_weight_kind kind)
+{
+    if (kind == LKS_W_FINAL_NORM || kind == LKS_W_FINAL_NORM_BIAS)
+        return config->logit_scale;
+    return kind == LKS_W_ROUTER_NORM ? (float)(1 / sqrt(config->hidden)) : 1;
+}
+
 lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *checkpoint,
                             const lks_shard *shard, lks_weight_kind kind, int layer)
 {
     const int run =
         recipes[kind].alternate && (config->features & LKS_GATED_FFN) ? LKS_GATE_RUN : 0;
-    const bool before_head = kind == LKS_W_FINAL_NORM || kind == LKS_W_FINAL_NORM_BIAS;
-    lks_weight w = {.factor = before_head ? config->logit_scale : 1};
+    lks_weight w = {.factor = factor_of(config, kind)};
 
     if (kind < LKS_FIRST_LAYER_WEIGHT)
         layer = 0;

@@ -48,7 +48,7 @@ typedef enum {
 
     LKS_W_ATTN_NORM, /* From here on, one for each layer. */
     LKS_W_ATTN_NORM_BIAS,
-    LKS_W_QKV, /* [(q_heads + 2 * kv_heads) * head_dim][hidden] */
+    LKS_W_QKV, /* [(q_heads + 2 * kv_heads) * head_dim][hidden]; no V if that is K */
     LKS_W_QKV_BIAS,
     LKS_W_Q_NORM, /* [head_dim], as is LKS_W_K_NORM */
     LKS_W_K_NORM,
@@ -68,6 +68,14 @@ typedef enum {
     LKS_W_EXPERT_UP_BIAS,
     LKS_W_EXPERT_DOWN,
     LKS_W_EXPERT_DOWN_BIAS,
+    LKS_W_ATTN_POST_NORM,
+    LKS_W_FFN_POST_NORM,
+    LKS_W_LAYER_SCALAR,
+    LKS_W_DENSE_POST_NORM, /* This and the next four are for LKS_PARALLEL_EXPERTS. */
+    LKS_W_EXPERTS_NORM,
+    LKS_W_EXPERTS_POST_NORM,
+    LKS_W_ROUTER_NORM,   /* It carries the router's 1 / sqrt(hidden). */
+    LKS_W_EXPERT_SCALES, /* [experts]: factors of the routing weights */
 
     LKS_WEIGHT_KINDS,
     LKS_FIRST_LAYER_WEIGHT = LKS_W_ATTN_NORM,

@@ -27,11 +27,11 @@ static lks_status parse_dtype(const char *name, bool cuda, lks_dtype *out, lks_e
     return LKS_OK;
 }
 
-static lks_dtype default_dtype(lks_dtype stored, bool cuda)
+static lks_dtype default_dtype(const lks_config *config, lks_dtype stored, bool cuda)
 {
     if (!cuda)
         return LKS_F32;
-    return stored == LKS_F32 ? LKS_BF16 : stored;
+    return stored == LKS_F32 || lks_config_overflows_float16(config) ? LKS_BF16 : stored;
 }
 
 static lks_status parse_date(const char *text, struct tm *out, lks_error *err)
@@ -228,6 +228,9 @@ lks_status lks_model_files_open(const lks_options *options, const lks_launcher *
         LKS_TRY(lks_model_files_set_date(out, options->chat_template_date, err));
     LKS_TRY(find_folders(options, out, err));
     LKS_TRY(load_configs(options, out, err));
+    if (!dtype_is_auto(options) && out->dtype == LKS_F16 && lks_config_overflows_float16(config))
+        return lks_fail(err, LKS_EUNSUPPORTED, "%s overflows in float16; use --dtype bfloat16",
+                        config->architecture);
 
     /* Here, before anything lowers it: neither free memory nor a draft may choose the maths. */
     const int32_t context =
@@ -237,7 +240,7 @@ lks_status lks_model_files_open(const lks_options *options, const lks_launcher *
     if (!options->dummy_weights)
         LKS_TRY(lks_checkpoint_open(out->dir, &out->config, &checkpoint, err));
     if (dtype_is_auto(options))
-        out->dtype = default_dtype(lks_checkpoint_dtype(config, checkpoint), cuda);
+        out->dtype = default_dtype(config, lks_checkpoint_dtype(config, checkpoint), cuda);
     lks_quantization_log("model", config, checkpoint);
     out->identity = lks_identity_start(config, checkpoint);
 

@@ -49,8 +49,8 @@ void lks_module_name(const lks_arch *arch, const char *prefix, lks_role role, in
     const int length = (int)(strrchr(own, '.') - own);
 
     if (role >= LKS_FIRST_LAYER_ROLE)
-        snprintf(name, LKS_MAX_TENSOR_NAME, "%s%s%d.%.*s", prefix, arch->layer_prefix, layer,
-                 length, own);
+        snprintf(name, LKS_MAX_TENSOR_NAME, "%s%s%d%s%.*s", prefix, arch->layer_prefix, layer,
+                 length ? "." : "", length, own);
     else
         snprintf(name, LKS_MAX_TENSOR_NAME, "%s%.*s",
                  role == LKS_ROLE_HEAD ? lks_head_prefix(prefix) : prefix, length, own);

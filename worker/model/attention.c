@@ -77,7 +77,8 @@ static void rope_append(const lks_pass *pass, int layer, int qkv_width)
     const lks_model *model = pass->model;
     const lks_config *config = &model->setup.config;
     const lks_layer *at = &config->layer[layer];
-    const int rope = config->types[at->type].mixer.rope;
+    const lks_mixer *mixer = &config->types[at->type].mixer;
+    const int rope = mixer->rope;
     const lks_rope_args args = {
         .dtype = model->setup.dtype,
         .rows = pass->shape.rows,
@@ -92,6 +93,10 @@ static void rope_append(const lks_pass *pass, int layer, int qkv_width)
         .q_norm = lks_weights_vector(&model->weights, LKS_W_Q_NORM, layer),
         .k_norm = lks_weights_vector(&model->weights, LKS_W_K_NORM, layer),
         .eps = config->types[at->type].norm_eps,
+        .pairs_halves = rope != LKS_NO_ROPE && config->ropes[rope].type == LKS_ROPE_PROPORTIONAL,
+        .v_norm = mixer->v_norm,
+        .v_is_k = mixer->v_is_k,
+        .q_scales = rope == LKS_NO_ROPE ? NULL : model->weights.tables.query_scales[rope],
     };
     const lks_cost cost = {.bytes = 2 * lks_activation_bytes(pass, args.rows, qkv_width)};
 
@@ -141,8 +146,8 @@ lks_branch lks_run_attention(const lks_pass *pass, int layer)
         rope_append(pass, layer, qkv.w.n);
         attend(pass, layer, qkv.w.n);
     }
-    return (lks_branch){lks_run_row_parallel_gemm(pass, "attention_out", &output),
-                        lks_weights_vector(&model->weights, LKS_W_ATTN_OUT_BIAS, layer)};
+    return (lks_branch){.parts = lks_run_row_parallel_gemm(pass, "attention_out", &output),
+                        .bias = lks_weights_vector(&model->weights, LKS_W_ATTN_OUT_BIAS, layer)};
 }
 
 void lks_tune_attention(const lks_model *model, int layer)

@@ -9,7 +9,9 @@ static lks_experts_args experts_args(const lks_model *model, int layer, int rows
     lks_experts_args args = lks_setup_experts(&model->setup, model->setup.config.layer[layer].type);
 
     args.rows = rows;
-    args.x = args.router.x = model->space.normed;
+    args.x = model->space.expert_input;
+    args.router.x = model->space.router_input;
+    args.router.scale = lks_weights_vector(w, LKS_W_EXPERT_SCALES, layer);
     args.live = model->space.step.kv_slots[0];
     args.router.w = lks_weights_matrix(w, LKS_W_ROUTER, layer);
     args.router.bias = lks_weights_vector(w, LKS_W_ROUTER_BIAS, layer);

@@ -3,5 +3,5 @@
 
 #include "worker/model/pass.h"
 
-/* Reads the workspace's `normed`, and leaves the layer's routes there too. */
+/* Reads the workspace's inputs for them, and leaves the layer's routes there too. */
 lks_branch lks_run_experts(const lks_pass *pass, int layer);

@@ -9,6 +9,8 @@ lks_epilogue lks_epilogue_of(lks_activation activation)
         return LKS_EPILOGUE_SWIGLU;
     case LKS_GEGELU:
         return LKS_EPILOGUE_GEGELU;
+    case LKS_GELU_MUL:
+        return LKS_EPILOGUE_GELU_MUL;
     }
     abort();
 }
@@ -46,8 +48,8 @@ lks_branch lks_run_ffn(const lks_pass *pass, int layer)
 
     if (up.w.n)
         lks_run_gemm(pass, "ffn_up", &up);
-    return (lks_branch){lks_run_row_parallel_gemm(pass, "ffn_down", &down),
-                        lks_weights_vector(&model->weights, LKS_W_DOWN_BIAS, layer)};
+    return (lks_branch){.parts = lks_run_row_parallel_gemm(pass, "ffn_down", &down),
+                        .bias = lks_weights_vector(&model->weights, LKS_W_DOWN_BIAS, layer)};
 }
 
 void lks_tune_ffn(const lks_model *model, int layer)

@@ -59,8 +59,11 @@ static lks_add_norm_args add_norm_args(const lks_pass *pass, lks_branch branch,
         .eps = lks_type_of(config, layer)->norm_eps,
         .parts = branch.parts,
         .bias = branch.bias,
+        .branch_norm = branch.norm,
         .norm_weight = lks_weights_vector(&model->weights, norm, layer),
-        .norm_bias = lks_weights_vector(&model->weights, lks_norm_bias_of(norm), layer),
+        .norm_bias = config->features & LKS_LAYER_NORM
+                         ? lks_weights_vector(&model->weights, lks_norm_bias_of(norm), layer)
+                         : NULL,
         .residual = model->space.residual,
         .out = model->space.normed,
     };
@@ -95,6 +98,18 @@ static lks_branch norm_embedding(const lks_pass *pass, lks_branch embedding)
     return (lks_branch){.parts = {{args.out}}};
 }
 
+/* Gemma was trained with its scale rounded to the activations' type. muP's multiplier was not. */
+static float embedding_scale(const lks_setup *setup)
+{
+    float scale = setup->config.embedding_scale, narrow;
+
+    if (!(setup->config.features & LKS_MUP)) {
+        lks_convert(&narrow, setup->dtype, &scale, LKS_F32, 1);
+        lks_convert(&scale, LKS_F32, &narrow, setup->dtype, 1);
+    }
+    return scale;
+}
+
 /* The first layer's add_norm, which starts the residual stream. */
 static void start_residual(const lks_pass *pass)
 {
@@ -107,7 +122,7 @@ static void start_residual(const lks_pass *pass)
 
     lks_add_norm_args args = add_norm_args(pass, branch, LKS_W_ATTN_NORM, 0);
     args.first = true;
-    args.first_scale = config->embedding_scale;
+    args.first_scale = embedding_scale(&model->setup);
     args.position_table = lks_weights_vector(&model->weights, LKS_W_POSITIONS, 0);
     args.positions = model->space.step.positions;
     if (config->features & LKS_EMBEDDING_NORM) /* Every rank has all of that branch. */
@@ -131,10 +146,54 @@ static bool has_experts(const lks_model *model, int layer)
     return lks_type_of(&model->setup.config, layer)->ffn.experts.count > 0;
 }
 
+static bool has_dense_ffn(const lks_model *model, int layer)
+{
+    return !has_experts(model, layer) || (model->setup.config.features & LKS_PARALLEL_EXPERTS);
+}
+
+/* The norms of the attention's result, and of what comes after it beside the dense FFN. */
+static lks_branch with_attention_norms(const lks_model *model, lks_branch branch, int layer)
+{
+    const lks_weights *w = &model->weights;
+
+    branch.norm.weight = lks_weights_vector(w, LKS_W_ATTN_POST_NORM, layer);
+    if (model->setup.config.features & LKS_PARALLEL_EXPERTS) {
+        branch.norm.extra[0] = (lks_extra_norm){lks_weights_vector(w, LKS_W_EXPERTS_NORM, layer),
+                                                model->space.expert_input};
+        branch.norm.extra[1] = (lks_extra_norm){lks_weights_vector(w, LKS_W_ROUTER_NORM, layer),
+                                                model->space.router_input};
+    }
+    return branch;
+}
+
+/* Each of the two is normed before they meet, so each has a reduction of its own. */
+static lks_branch run_ffn_and_experts(const lks_pass *pass, int layer)
+{
+    const lks_model *model = pass->model;
+    lks_add_norm_args dense =
+        add_norm_args(pass, lks_run_ffn(pass, layer), LKS_W_DENSE_POST_NORM, layer);
+
+    dense.first = true;
+    dense.residual = NULL;
+    dense.out = model->space.dense_output;
+    run_add_norm(pass, dense);
+
+    lks_branch experts = lks_run_experts(pass, layer);
+    experts.norm.inner_weight = lks_weights_vector(&model->weights, LKS_W_EXPERTS_POST_NORM, layer);
+    experts.norm.sibling = dense.out;
+    return experts;
+}
+
 static lks_branch run_ffn(const lks_pass *pass, int layer)
 {
-    return has_experts(pass->model, layer) ? lks_run_experts(pass, layer)
-                                           : lks_run_ffn(pass, layer);
+    const lks_model *model = pass->model;
+    lks_branch branch = !has_experts(model, layer)    ? lks_run_ffn(pass, layer)
+                        : has_dense_ffn(model, layer) ? run_ffn_and_experts(pass, layer)
+                                                      : lks_run_experts(pass, layer);
+
+    branch.norm.weight = lks_weights_vector(&model->weights, LKS_W_FFN_POST_NORM, layer);
+    branch.norm.layer_scalar = lks_weights_vector(&model->weights, LKS_W_LAYER_SCALAR, layer);
+    return branch;
 }
 
 void lks_forward(const lks_pass *pass)
@@ -145,7 +204,9 @@ void lks_forward(const lks_pass *pass)
     lks_plan_attention(pass);
     start_residual(pass);
     for (int layer = 0; layer < layers; layer++) {
-        add_norm(pass, lks_run_attention(pass, layer), LKS_W_FFN_NORM, layer);
+        const lks_branch mixed = lks_run_attention(pass, layer);
+
+        add_norm(pass, with_attention_norms(pass->model, mixed, layer), LKS_W_FFN_NORM, layer);
 
         const lks_branch ffn = run_ffn(pass, layer);
         if (layer + 1 < layers)
@@ -176,7 +237,7 @@ void lks_forward_tune(const lks_model *model)
         if (is_like_an_earlier_layer(model, layer))
             continue;
         lks_tune_attention(model, layer);
-        if (!has_experts(model, layer))
+        if (has_dense_ffn(model, layer))
             lks_tune_ffn(model, layer);
     }
     lks_tune_head(model);

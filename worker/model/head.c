@@ -27,6 +27,18 @@ static lks_gemm_args head_gemm(const lks_model *model, int first, int rows)
     };
 }
 
+static void cap_logits(const lks_pass *pass, const lks_gemm_args *head)
+{
+    const lks_soft_cap_args args = {.rows = head->rows,
+                                    .columns = head->w.n,
+                                    .stride = head->out_stride,
+                                    .cap = pass->model->setup.config.logit_cap,
+                                    .x = head->out};
+    const lks_cost cost = {.bytes = 2 * sizeof(float) * args.rows * args.columns};
+
+    LKS_LAUNCH(pass, "soft_cap", soft_cap, &args, cost);
+}
+
 static void share_logits(const lks_pass *pass, lks_logit_block block)
 {
     const lks_model *model = pass->model;
@@ -56,6 +68,8 @@ void lks_run_head(const lks_pass *pass, lks_logit_block block)
 
     if (args.w.n)
         lks_run_gemm(pass, "head", &args);
+    if (args.w.n && pass->model->setup.config.logit_cap > 0)
+        cap_logits(pass, &args);
     if (pass->model->setup.shard.ranks > 1)
         share_logits(pass, block);
 }

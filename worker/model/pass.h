@@ -31,6 +31,7 @@ typedef struct {
 typedef struct {
     lks_partials parts;
     const float *bias; /* or NULL */
+    lks_branch_norm norm;
 } lks_branch;
 
 /* An operation is an NVTX range, and a line of the profile. `name` is static. */

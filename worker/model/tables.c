@@ -17,8 +17,11 @@ lks_tables lks_tables_layout(const lks_setup *setup, void *memory)
     const bool suppresses = c->n_suppressed || setup->vocab < setup->scored_vocab;
     lks_tables t = {.memory = memory};
 
-    for (int i = 0; i < c->n_ropes; i++)
+    for (int i = 0; i < c->n_ropes; i++) {
         t.ropes[i] = carve(&t, sizeof(float) * setup->max_len * c->ropes[i].dim);
+        if (c->ropes[i].query_beta > 0)
+            t.query_scales[i] = carve(&t, sizeof(float) * setup->max_len);
+    }
     for (int type = 0; (c->features & LKS_ALIBI) && type < c->n_types; type++)
         t.slopes[type] = carve(&t, sizeof(float) * setup->shard.types[type].q_heads);
     t.unused = carve(&t, c->n_unused ? token_set : 0);
@@ -46,8 +49,11 @@ void lks_tables_fill(const lks_setup *setup, const lks_tables *t)
     const lks_config *c = &setup->config;
 
     memset(t->memory, 0, t->bytes);
-    for (int i = 0; i < c->n_ropes; i++)
+    for (int i = 0; i < c->n_ropes; i++) {
         lks_rope_table(&c->ropes[i], setup->max_len, t->ropes[i]);
+        for (int position = 0; t->query_scales[i] && position < setup->max_len; position++)
+            t->query_scales[i][position] = lks_query_scale(&c->ropes[i], position);
+    }
     for (int type = 0; type < c->n_types; type++) {
         const lks_layer_shard *shard = &setup->shard.types[type];
 

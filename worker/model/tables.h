@@ -8,6 +8,7 @@ typedef struct {
     char *memory;
     size_t bytes;
     float *ropes[LKS_MAX_ROPES];
+    float *query_scales[LKS_MAX_ROPES];               /* by position */
     float *slopes[LKS_MAX_LAYER_TYPES];               /* ALiBi's, of the rank's query heads */
     uint32_t *unused, *suppressed, *suppressed_first; /* as lks_sample_args has them */
 } lks_tables;

@@ -134,7 +134,12 @@ static void carve_activations(lks_workspace *w, const lks_setup *s, lks_device *
     const size_t routes = lks_route_stride(s, s->max_rows), experts = expert_bytes(s, dev);
 
     w->residual = carve(w, rows * s->config.hidden, sizeof(float));
-    w->normed = carve(w, column, s->config.hidden);
+    w->expert_input = w->router_input = w->normed = carve(w, column, s->config.hidden);
+    if (s->config.features & LKS_PARALLEL_EXPERTS) {
+        w->expert_input = carve(w, column, s->config.hidden);
+        w->router_input = carve(w, column, s->config.hidden);
+        w->dense_output = carve(w, column, s->config.hidden);
+    }
     w->routes = carve(w, s->config.layers * routes, sizeof(int32_t));
     w->route_weights = carve(w, routes, sizeof(float));
 

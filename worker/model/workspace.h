@@ -25,7 +25,9 @@ typedef struct {
 
     float *residual;
     void *normed;
-    void *embedded; /* the output of LKS_EMBEDDING_NORM */
+    void *expert_input, *router_input; /* `normed`, unless they have norms of their own */
+    void *dense_output; /* the normed result of a dense FFN that runs beside experts */
+    void *embedded;     /* the output of LKS_EMBEDDING_NORM */
     void *qkv, *attended, *activated;
     void *experts; /* their kernel's workspace */
     void *partials, *scratch;

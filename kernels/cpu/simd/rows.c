@@ -102,7 +102,7 @@ static float add_row(const lks_add_norm_args *a, int64_t t, const float *b, floa
 {
     const bool from_zero = a->first && !a->position_table;
     const float scalar = a->branch_norm.layer_scalar ? *a->branch_norm.layer_scalar : 1;
-    const float *old = a->residual + t * a->hidden;
+    const float *old = a->first ? NULL : a->residual + t * a->hidden;
     vec sum = vec_all(0);
 
     if (a->first && a->position_table)
@@ -139,7 +139,7 @@ static void add_norm_rows(const void *context, int64_t first, int64_t end, void 
 
     for (int64_t i = first; i < end; i++) {
         const int64_t t = a->gather ? a->gather[i] : i;
-        float *h = a->gather ? scratch : a->residual + i * a->hidden;
+        float *h = a->gather || !a->residual ? scratch : a->residual + i * a->hidden;
 
         load_branch(a, t, scratch);
         if (a->branch_norm.weight)

@@ -130,7 +130,7 @@ __device__ __forceinline__ void add_norm_row(const lks_add_norm_args &a, unsigne
         if (a.bias)
             branch += float8(a.bias, column);
         h[i] += branch;
-        if (!a.gather)
+        if (!a.gather && a.residual)
             float8(a.residual, row + column) = h[i];
 #pragma unroll
         for (const float x : h[i].at)
