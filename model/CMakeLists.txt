@@ -4,7 +4,8 @@ pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 
 add_library(lks_model STATIC
   arch.c cache_groups.c checkpoint.c config.c expert_tensors.c experts.c
-  features.c files.c generation.c identity.c layer.c
+  features.c files.c generation.c gpt_oss.c
+  identity.c layer.c
   masks.c overrides.c read.c rope.c safetensors.c settings.c shard.c shard_plan.c stored.c
   gemma.c wrapper.c
   quant/bind.c quant/choice.c quant/codes.c quant/compressed_tensors.c quant/dummy.c quant/fields.c

@@ -114,9 +114,9 @@ static const lks_weight_rule gemma_rules[LKS_ROLES] = {
 
 #define GEMMA4_DEFAULTS                                                                            \
     GEMMA_DEFAULTS                                                                                 \
-        "\"num_hidden_layers\": 30, \"vocab_size\": 262144, \"rope_parameters\": {"                \
-        "\"sliding_attention\": {\"rope_theta\": 1e4}, \"full_attention\": {\"rope_theta\": 1e6, " \
-        "\"rope_type\": \"proportional\", \"partial_rotary_factor\": 0.25}}, "
+    "\"num_hidden_layers\": 30, \"vocab_size\": 262144, \"rope_parameters\": {"                    \
+    "\"sliding_attention\": {\"rope_theta\": 1e4}, \"full_attention\": {\"rope_theta\": 1e6, "     \
+    "\"rope_type\": \"proportional\", \"partial_rotary_factor\": 0.25}}, "
 
 const lks_arch lks_archs[] = {
     {
@@ -287,6 +287,50 @@ const lks_arch lks_archs[] = {
         GEMMA_FIELDS,
     },
     {
+        /* Its activation is always the same, whatever hidden_act says. */
+        .name = "GptOssForCausalLM",
+        .model_type = "gpt_oss",
+        .features = LLAMA | LKS_WINDOW_BY_LAYER | LKS_GATED_GELU | LKS_SINKS | LKS_EXPERT_BIAS,
+        .keys =
+            (const lks_key_names[LKS_KEYS]){
+                [LKS_KEY_LAYERS] = {"num_hidden_layers"},
+                [LKS_KEY_HIDDEN] = {"hidden_size"},
+                [LKS_KEY_HEADS] = {"num_attention_heads"},
+                [LKS_KEY_KV_HEADS] = {"num_key_value_heads"},
+                [LKS_KEY_HEAD_DIM] = {"head_dim"},
+                [LKS_KEY_POSITIONS] = {"max_position_embeddings"},
+                [LKS_KEY_NORM_EPS] = {"rms_norm_eps"},
+                [LKS_KEY_ROPE_THETA] = {"rope_theta"},
+                [LKS_KEY_WINDOW] = {"sliding_window"},
+                [LKS_KEY_LIMIT] = {"swiglu_limit"},
+                [LKS_KEY_EXPERTS] = {"num_local_experts", "num_experts"},
+                [LKS_KEY_TOP_K] = {"num_experts_per_tok"},
+                [LKS_KEY_EXPERT_FFN] = {"intermediate_size"},
+            },
+        .switches =
+            (const lks_switch[]){
+                {"attention_bias", true, LKS_QKV_BIAS | LKS_ATTN_OUT_BIAS},
+                {0},
+            },
+        .read_layers = lks_gpt_oss_read,
+        .defaults = "{\"swiglu_limit\": 7}",
+        .norm_eps = 1e-5,
+        .rope_theta = 150000,
+        .kv_heads = 8,
+        .head_dim = 64,
+        .window = 128,
+        LLAMA_PREFIXES,
+        .rules =
+            (const lks_weight_rule[LKS_ROLES]){
+                [LKS_ROLE_ROUTER] = {.name = "mlp.router.weight"},
+                [LKS_ROLE_ROUTER_BIAS] = {.name = "mlp.router.bias"},
+                [LKS_ROLE_EXPERT_GATE] = {"mlp.experts.gate_proj.weight", LKS_BY_ROW},
+                [LKS_ROLE_EXPERT_UP] = {"mlp.experts.up_proj.weight", LKS_BY_ROW},
+                [LKS_ROLE_EXPERT_GATE_BIAS] = {"mlp.experts.gate_proj.bias", LKS_BY_ROW},
+                [LKS_ROLE_EXPERT_UP_BIAS] = {"mlp.experts.up_proj.bias", LKS_BY_ROW},
+            },
+    },
+    {
         .name = "Phi3ForCausalLM",
         .model_type = "phi3",
         .features = LLAMA | LKS_PARTIAL_ROTARY,
@@ -320,6 +364,7 @@ const lks_arch lks_archs[] = {
                 [LKS_KEY_ACTIVATION] = {"hidden_act"},
                 [LKS_KEY_ROPE_THETA] = {"rope_embedding_base"},
                 [LKS_KEY_ROPE_FACTOR] = {"rope_position_scale"},
+                [LKS_KEY_LIMIT] = {"gegelu_limit"},
             },
         .norm_eps = 1e-5,
         .rope_theta = 1e6,

@@ -147,6 +147,7 @@ typedef enum {
     LKS_KEY_ROPE_THETA,
     LKS_KEY_ROPE_FACTOR, /* of linear scaling, where the config has no rope_scaling */
     LKS_KEY_WINDOW,
+    LKS_KEY_LIMIT, /* of LKS_GEGELU */
     LKS_KEY_EXPERTS,
     LKS_KEY_TOP_K,
     LKS_KEY_EXPERT_FFN,

@@ -26,10 +26,11 @@ static lks_status read_mup(const json_t *root, lks_config *c, lks_error *err)
 
 static lks_status read_gegelu(const json_t *root, lks_config *c, lks_error *err)
 {
+    const char *key = lks_key_name(root, c->arch, LKS_KEY_LIMIT);
     double limit = INFINITY;
 
-    LKS_TRY(lks_setting_present(root, "gegelu_limit", err));
-    LKS_TRY(lks_setting_number(root, "gegelu_limit", least, most, &limit, err));
+    LKS_TRY(lks_setting_present(root, key, err));
+    LKS_TRY(lks_setting_number(root, key, least, most, &limit, err));
     c->types[0].ffn.limit = (float)limit;
     return LKS_OK;
 }

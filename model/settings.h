@@ -55,6 +55,7 @@ lks_status lks_window_read(const json_t *root, const lks_config *config, int *wi
 lks_status lks_check_head_size(int head_dim, lks_error *err);
 
 /* For lks_arch's read_layers. */
+lks_status lks_gpt_oss_read(const json_t *root, lks_config *config, lks_error *err);
 lks_status lks_gemma3_read(const json_t *root, lks_config *config, lks_error *err);
 lks_status lks_gemma4_read(const json_t *root, lks_config *config, lks_error *err);
 lks_status lks_ministral3_read(const json_t *root, lks_config *config, lks_error *err);

@@ -119,10 +119,12 @@ static void attend(const lks_pass *pass, int layer, int qkv_width)
 {
     const lks_model *model = pass->model;
     const lks_layer *at = &model->setup.config.layer[layer];
+    const float *sinks = lks_weights_vector(&model->weights, LKS_W_SINKS, layer);
     const lks_attention_args args = {
         .batch = batch_of(pass, at->type, at->cache_group),
         .scale = model->setup.config.types[at->type].mixer.scale,
         .slopes = model->weights.tables.slopes[at->type],
+        .sinks = sinks ? sinks + model->setup.shard.types[at->type].first_q_head : NULL,
         .q = model->space.qkv,
         .q_stride = qkv_width,
         .cache = lks_kv_pool_layer(&model->kv_pool, at->cache_layer),
