@@ -17,7 +17,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import expert_checkpoints
 import numpy as np
+from expert_checkpoints import Experts, Spec
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -44,6 +46,7 @@ class Variant:
     tied: bool = False
     files: int = 1
     prefix: str = "model."
+    experts: Experts | None = None
     config: Json = field(default_factory=dict)  # merged into config.json
 
     # For the accuracy tests. The longest prompt crosses pages, attention spans and a prefill chunk.
@@ -123,6 +126,16 @@ PHI3_SMALL_128K = changed(
     rope_scaling=longrope(64, type="su", short_mscale=1.05, long_mscale=1.2),
 )
 WINDOWED = {"use_sliding_window": True, "sliding_window": 48}
+# Its leaves have one or two experts, which are not whole tiles wide.
+QWEN3_MOE = Variant("qwen3_moe", 3, heads=4, ffn=200, experts=Experts(12, 3, 40, dense_layers=(1,)))
+# As in the published models, down_proj is square. The limit is low enough to matter.
+GPT_OSS = changed(
+    Variant("gpt_oss", biases=True, experts=Experts(16, 4, 128, "transposed")),
+    sliding_window=48,
+    swiglu_limit=1.5,
+    rope_theta=150000,
+    rope_scaling=YARN | {"factor": 8.0, "truncate": False},
+)
 
 FAMILIES = {
     "mistral": Variant("mistral", heads=4, config={"sliding_window": 200}),
@@ -160,6 +173,16 @@ FAMILIES = {
     ),
     "phi3small-short": replace(PHI3_SMALL_128K, **BELOW),
     "phi3small-long": replace(PHI3_SMALL_128K, **ABOVE),
+    "qwen3_moe": changed(QWEN3_MOE, norm_topk_prob=True),
+    # Some leaves have no expert, and gate_up_proj is square.
+    "qwen3_moe-stacked": changed(
+        replace(QWEN3_MOE, layers=2, experts=Experts(5, 2, 64, "stacked")), **WINDOWED
+    ),
+    "qwen2_moe-shared": Variant(
+        "qwen2_moe", heads=2, ffn=100, experts=Experts(10, 4, 32, shared=200, dense_layers=(0,))
+    ),
+    "mixtral-1-layer": Variant("mixtral", 1, heads=2, experts=Experts(8, 2, 96, "mixtral")),
+    "gpt_oss": GPT_OSS,
 }
 
 # The first variant of each family but Llama and GPT-2.
@@ -189,10 +212,6 @@ VARIANTS = {
 } | FAMILIES
 
 
-# name, shape, mean, standard deviation
-Spec = tuple[str, tuple[int, ...], float, float]
-
-
 def _linear(
     v: Variant, name: str, n_out: int, n_in: int, gain: float = 1, *, bias: bool = False
 ) -> Iterator[Spec]:
@@ -214,16 +233,21 @@ def _table(v: Variant, name: str, rows: int) -> Spec:
 
 def _llama_layer(v: Variant, at: str) -> Iterator[Spec]:
     q, kv = v.heads * v.head_dim, v.kv_heads * v.head_dim
-    qkv_bias, ffn_bias = v.biases or v.family == "qwen2", v.biases and v.family == "llama"
+    qkv_bias, ffn_bias = v.biases or v.family.startswith("qwen2"), v.biases and v.family == "llama"
     yield from _norm(v, at + "input_layernorm")
     yield from _linear(v, at + "self_attn.q_proj", q, v.hidden, 1.5, bias=qkv_bias)
     yield from _linear(v, at + "self_attn.k_proj", kv, v.hidden, 1.5, bias=qkv_bias)
     yield from _linear(v, at + "self_attn.v_proj", kv, v.hidden, bias=qkv_bias)
-    if v.family == "qwen3":
+    if v.family == "gpt_oss":
+        yield at + "self_attn.sinks", (v.heads,), 3, 2
+    if v.family in ("qwen3", "qwen3_moe"):
         yield at + "self_attn.q_norm.weight", (v.head_dim,), 1.5, 0.3
         yield at + "self_attn.k_norm.weight", (v.head_dim,), 1.5, 0.3
     yield from _linear(v, at + "self_attn.o_proj", v.hidden, q, bias=v.biases)
     yield from _norm(v, at + "post_attention_layernorm")
+    if v.experts and int(at.split(".")[-2]) not in v.experts.dense_layers:
+        yield from expert_checkpoints.specs(v.family, v.experts, at, v.hidden)
+        return
     yield from _linear(v, at + "mlp.gate_proj", v.ffn, v.hidden, bias=ffn_bias)
     yield from _linear(v, at + "mlp.up_proj", v.ffn, v.hidden, bias=ffn_bias)
     yield from _linear(v, at + "mlp.down_proj", v.hidden, v.ffn, bias=ffn_bias)
@@ -294,6 +318,10 @@ LAYOUTS = {
     "mistral": Layout("MistralForCausalLM"),
     "qwen2": Layout("Qwen2ForCausalLM"),
     "qwen3": Layout("Qwen3ForCausalLM"),
+    "qwen2_moe": Layout("Qwen2MoeForCausalLM"),
+    "qwen3_moe": Layout("Qwen3MoeForCausalLM"),
+    "mixtral": Layout("MixtralForCausalLM"),
+    "gpt_oss": Layout("GptOssForCausalLM"),
     "phi3": Layout(
         "Phi3ForCausalLM",
         fused="input_layernorm self_attn.qkv_proj self_attn.o_proj "
@@ -337,7 +365,8 @@ def make_config(v: Variant) -> Json:
         "tie_word_embeddings": v.tied,
         "torch_dtype": v.dtype,
     }
-    return names | layout.settings(v) | common | v.config
+    experts = expert_checkpoints.settings(v.family, v.experts) if v.experts else {}
+    return names | layout.settings(v) | experts | common | v.config
 
 
 def tensor_specs(v: Variant) -> Iterator[Spec]:

@@ -15,6 +15,7 @@ from pathlib import Path
 import checkpoints
 import numpy as np
 from checkpoints import Array, Json, Variant
+from expert_checkpoints import Experts
 
 Tensors = dict[str, Array]
 E4M3 = np.array(
@@ -123,6 +124,10 @@ def fp8_tensors(m: Matrix) -> Tensors:
     return {"weight": m.codes.view("V1")} | scalars
 
 
+def mxfp4_tensors(m: Matrix) -> Tensors:
+    return {"blocks": pack(m.codes, 4, "uint8").reshape(len(m.codes), -1, 16), "scales": m.scales}
+
+
 def compressed_tensors(m: Matrix) -> Tensors:
     s = m.scheme
     out = {"weight_scale": m.scales if s.rows else m.scales.reshape(1)}
@@ -225,6 +230,9 @@ NVFP4 = Scheme("float", 4, 16, scales="e4m3")
 INT4 = Scheme("int", 4, 128)
 RAGGED = replace(MODEL, heads=9, kv_heads=3, hidden=144, ffn=600, biases=True)  # partial groups
 V = checkpoints.VARIANTS
+MOE = replace(V["qwen3_moe"], layers=2, hidden=256, experts=Experts(5, 2, 160), dtype="bfloat16")
+ROUTERS: dict[str, Scheme | None] = {"gate$": None}
+MXFP4 = Scheme("float", 4, 32, scales="e8m0")
 ONE = np.ones((), np.float32)
 BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
@@ -247,7 +255,7 @@ FORMATS = {
     "ct-int8": compressed("pack-quantized", Scheme("int", 8, 128, symmetric=False)),
     "ct-w8a8": compressed("int-quantized", Scheme("int", 8, symmetric=False)),
     "ct-nvfp4": compressed("nvfp4-pack-quantized", NVFP4),
-    "ct-mxfp4": compressed("mxfp4-pack-quantized", Scheme("float", 4, 32, scales="e8m0")),
+    "ct-mxfp4": compressed("mxfp4-pack-quantized", MXFP4),
     "ct-mxfp8": compressed("mxfp8-quantized", Scheme("float", 8, 32, scales="e8m0")),
     # Q, K and V, or gate and up, differ in their groups, in their codes, or in kind.
     "ct-mixed": compressed(
@@ -293,10 +301,42 @@ FORMATS = {
         modelopt_tensors,
         {"0.self_attn": None, LAYERS: NVFP4},
     ),
+    "experts-fp8-block": Format(BLOCKS, fp8_tensors, ROUTERS | {LAYERS: FP8_BLOCK}, MOE),
+    "experts-fp8-stacked": Format(
+        BLOCKS,
+        fp8_tensors,
+        ROUTERS | {LAYERS: FP8_BLOCK},
+        replace(MOE, experts=Experts(5, 2, 128, "stacked")),
+    ),
+    "experts-gptq": gptq(4, 32, False, V["qwen2_moe-shared"]),  # The routers are quantised too.
+    "experts-nvfp4": Format(
+        {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head", "*mlp.gate"]},
+        modelopt_tensors,
+        ROUTERS | {LAYERS: NVFP4},
+        MOE,
+    ),
+    "experts-mxfp4": Format(
+        {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
+        mxfp4_tensors,
+        {"_proj_bias": None, "experts": MXFP4},
+        replace(V["gpt_oss"], dtype="bfloat16"),
+    ),
 }
 
 # Between them they have each of the kernels' formats, with narrow scales and wide ones.
 ONE_OF_EACH = ["fp8-block", "ct-fp8-channel", "ct-int4", "ct-int8", "ct-nvfp4", "awq", "ct-mixed"]
+
+
+def quantise_module(f: Format, scheme: Scheme, values: Array) -> tuple[Tensors, Array]:
+    """The tensors of one matrix, and that matrix decoded."""
+    experts = f.model.experts
+    transposed = f.model.family == "gpt2" or (experts and experts.layout == "transposed")
+    turn = np.transpose if transposed else np.asarray
+    # Rows and columns of different sizes make a scale from the wrong place show.
+    w = turn(widen(values))
+    w = w * np.outer(*(1 + np.sin(np.arange(n, dtype=np.float32) / 37) / 2 for n in w.shape))
+    matrix = quantise(w, scheme, divides=f.store is not modelopt_tensors)
+    return f.store(matrix), turn(matrix.decoded)
 
 
 def make_tensors(f: Format, seed: int = 0) -> tuple[Tensors, Tensors]:
@@ -308,14 +348,15 @@ def make_tensors(f: Format, seed: int = 0) -> tuple[Tensors, Tensors]:
         scheme = next((s for key, s in f.schemes.items() if re.search(key, module)), None)
         if values.ndim < 2 or scheme is None:
             stored[name] = values
-            continue
-        turn = np.transpose if f.model.family == "gpt2" else np.asarray
-        # Rows and columns of different sizes make a scale from the wrong place show.
-        w = turn(widen(values))
-        w = w * np.outer(*(1 + np.sin(np.arange(n, dtype=np.float32) / 37) / 2 for n in w.shape))
-        matrix = quantise(w, scheme, divides=f.store is not modelopt_tensors)
-        stored |= {f"{module}.{part}": x for part, x in f.store(matrix).items()}
-        twin[name] = turn(matrix.decoded)
+        elif values.ndim == 2:
+            parts, twin[name] = quantise_module(f, scheme, values)
+            stored |= {f"{module}.{part}": x for part, x in parts.items()}
+        else:  # A stack of experts is no module, so its parts' names continue its own.
+            experts = [quantise_module(f, scheme, matrix) for matrix in values]
+            twin[name] = np.stack([decoded for _, decoded in experts])
+            for part in experts[0][0]:
+                stack = np.stack([parts[part] for parts, _ in experts])
+                stored[f"{name}_{part}".replace("_weight", "")] = stack
     return stored, twin
 
 

@@ -102,7 +102,8 @@ def load_seeded(variant: checkpoints.Variant, folder: Path) -> Any:
     if variant.family == "phi3small":
         return Phi3Small(folder, torch.float32, "cpu")
     model = load(folder)
-    model.save_pretrained(folder / "saved")
+    stacked = variant.experts and variant.experts.layout == "stacked"
+    model.save_pretrained(folder / "saved", save_original_format=not stacked)
     prefix = "" if variant.prefix else model.base_model_prefix + "."
     given = {prefix + name: shape for name, shape, *_ in checkpoints.tensor_specs(variant)}
     saved = load_file(folder / "saved" / "model.safetensors")

@@ -95,6 +95,16 @@ def test_transformers_decodes_fp8_in_blocks(source, same_bits, tmp_path):
     same_bits(folder, compress.save(model.state_dict(), source, tmp_path))
 
 
+def test_transformers_decodes_mxfp4(same_bits, tmp_path):
+    folder = quantised.write("experts-mxfp4", tmp_path / "model")
+    settings = transformers.Mxfp4Config(dequantize=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16, quantization_config=settings
+    )
+    source = checkpoints.write(quantised.FORMATS["experts-mxfp4"].model, tmp_path / "source")
+    same_bits(folder, compress.save(model.state_dict(), source, tmp_path))
+
+
 def test_auto_round_packs_and_decodes_gptq(source, same_bits, tmp_path):
     subprocess.run([sys.executable, pack_gptq.__file__, source, tmp_path], check=True)
     for case in pack_gptq.CASES:

@@ -1,0 +1,142 @@
+"""What mixtures of experts need besides accuracy and `verify`: see test_accuracy.py,
+test_families.py and test_quantised.py for those."""
+
+import json
+import re
+from dataclasses import replace
+
+import checkpoints
+import numpy as np
+import pytest
+import quantised
+from expert_checkpoints import Experts
+
+SMALL = replace(checkpoints.VARIANTS["qwen3_moe"], layers=1, heads=1, kv_heads=1, vocab=300)
+FEW_PAGES = "--num-gpu-blocks-override", 64, "--max-num-seqs", 4, "--max-model-len", 256
+AT = "model.layers.0.mlp.experts."
+
+
+def answer(lockstep, folder, *flags):
+    request = {"prompt": checkpoints.prompt_ids(300, 40), "max_tokens": 3, "prompt_logprobs": 0}
+    return lockstep.generate(folder, [request | {"seed": 1}], *FEW_PAGES, *flags)[0]
+
+
+def write(folder, model, tensors):
+    return quantised.write_folder(folder, model, checkpoints.make_config(model), tensors)
+
+
+def stacked(tensors, count, turn=np.asarray):
+    def matrices(*names):
+        rows = ([tensors[f"{AT}{e}.{name}_proj.weight"] for name in names] for e in range(count))
+        return np.stack([turn(np.concatenate(parts)) for parts in rows])
+
+    others = {name: values for name, values in tensors.items() if not name.startswith(AT)}
+    return others | {
+        AT + "gate_up_proj": matrices("gate", "up"),
+        AT + "down_proj": matrices("down"),
+    }
+
+
+@pytest.mark.parametrize("width", [64, 128], ids=["gate_up is square", "down is square"])
+def test_every_layout_gives_the_same_bits_and_fingerprint(lockstep, tmp_path, width):
+    model = replace(SMALL, experts=Experts(5, 2, width))
+    tensors = checkpoints.make_tensors(model)
+    layouts = [tensors, stacked(tensors, 5), stacked(tensors, 5, np.transpose)]
+    first, *others = (
+        answer(lockstep, write(tmp_path / str(i), model, layout))
+        for i, layout in enumerate(layouts)
+    )
+    assert others == [first, first]
+
+
+def test_one_weight_of_the_last_expert_is_in_the_fingerprint(lockstep, tmp_path):
+    tensors = checkpoints.make_tensors(SMALL)
+    before = answer(lockstep, write(tmp_path, SMALL, tensors))
+    tensors[AT + "11.down_proj.weight"][-1, -1] += 1
+    assert answer(lockstep, write(tmp_path, SMALL, tensors))["fingerprint"] != before["fingerprint"]
+
+
+def test_quantising_at_load_rounds_the_experts_and_leaves_the_router(lockstep, tmp_path):
+    model = replace(checkpoints.VARIANTS["gpt_oss"], layers=1, vocab=300)
+    tensors = checkpoints.make_tensors(model)
+
+    def rounded(matrix):
+        return quantised.quantise(matrix, quantised.FP8_ROW).decoded
+
+    decoded = {name: rounded(w) for name, w in tensors.items() if name.endswith("_proj.weight")}
+    for name in AT + "gate_up_proj", AT + "down_proj":
+        decoded[name] = np.stack([rounded(matrix.T).T for matrix in tensors[name]])
+    folder, twin = write(tmp_path / "a", model, tensors), tmp_path / "b"
+    found = answer(lockstep, folder, "--dtype", "bfloat16", "-q", "fp8", "--tp", 2)
+    wanted = answer(lockstep, write(twin, model, tensors | decoded), "--dtype", "bfloat16")
+    assert found.pop("fingerprint") != wanted.pop("fingerprint")
+    assert found == wanted
+
+
+@pytest.mark.parametrize("name", ["experts-mxfp4", "experts-gptq"])
+def test_dummy_weights_ignore_the_rank_count(lockstep, tmp_path, name):
+    f = quantised.FORMATS[name]
+    config = checkpoints.make_config(f.model) | {"quantization_config": f.config}
+    checkpoints.write_json(tmp_path / "config.json", config)
+    flags = "--load-format", "dummy", "--skip-tokenizer-init", "--tp"
+    assert answer(lockstep, tmp_path, *flags, 1) == answer(lockstep, tmp_path, *flags, 3)
+
+
+def without(name):
+    return lambda tensors: {key: values for key, values in tensors.items() if key != AT + name}
+
+
+def with_tensor(name, like, dtype=np.float32):
+    return lambda tensors: tensors | {AT + name: tensors[AT + like].astype(dtype)}
+
+
+UP = "7.up_proj.weight"
+BAD_TENSORS = {
+    "an expert is missing": (without(UP), f"lacks tensor {AT}{UP}"),
+    "an expert too many": (with_tensor("12.up_proj.weight", UP), "12.up_proj.weight has no place"),
+    "an expert of another type": (with_tensor(UP, UP, np.float16), f"{UP} is not stored as"),
+    "a short stack": (lambda tensors: stacked(tensors, 11), "does not stack the 12 experts"),
+    "two layouts at once": (lambda tensors: tensors | stacked(tensors, 12), "has no place"),
+    "a stack of other matrices": (
+        lambda tensors: stacked(tensors, 12, lambda matrix: matrix[:, 1:]),
+        "gate_up_proj[0].weight has shape [80, 127], but config.json calls for [80, 128]",
+    ),
+}
+
+
+@pytest.mark.parametrize(("change", "message"), BAD_TENSORS.values(), ids=BAD_TENSORS)
+def test_tensors_that_do_not_fit_are_refused_by_name(lockstep, tmp_path, change, message):
+    folder = write(tmp_path, SMALL, change(checkpoints.make_tensors(SMALL)))
+    assert message in lockstep.run("generate", folder, "Hi", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("qwen3_moe", {"num_experts": None}, "num_local_experts is missing"),
+        ("qwen3_moe", {"num_experts": 513}, "num_experts is 513, but must be from 1 to 512"),
+        ("qwen3_moe", {"num_experts_per_tok": 13}, "is 13, but must be from 1 to 12"),
+        ("qwen3_moe", {"mlp_only_layers": [0.5]}, r"mlp_only_layers\[0\] is not a layer's"),
+        ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step is 0"),
+        ("qwen2_moe-shared", {"use_sliding_window": True}, "use_sliding_window = true is not"),
+        ("gpt_oss", {"swiglu_alpha": 1}, "swiglu_alpha is 1, but"),
+        ("gpt_oss", {"rope_scaling": None}, "rope_scaling is missing"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_by_name(lockstep, tmp_path, name, settings, message):
+    config = checkpoints.make_config(checkpoints.VARIANTS[name]) | settings
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert re.search(message, lockstep.run("generate", tmp_path, "Hi", status=1).stderr)
+
+
+@pytest.mark.slow
+def test_bench_counts_only_the_experts_that_a_step_touches(lockstep, tmp_path):
+    model = replace(SMALL, experts=Experts(16, 4, 64))
+    checkpoints.write_json(tmp_path / "config.json", checkpoints.make_config(model))
+    flags = ["--rows", "decode:1x2,decode:2x1", "--breakdown", "--output", "-", *FEW_PAGES]
+    flags += ["--load-format", "dummy", "--skip-tokenizer-init", "--dtype", "bfloat16"]
+    one, two = json.loads(lockstep.run("bench", tmp_path, *flags).stdout)["rows"]
+    expert = 3 * 64 * model.hidden  # Of a second token's four, three are new on average.
+    assert two["bytes"] - one["bytes"] == pytest.approx(3 * 2 * expert)
+    flops = next(op["flops"] for op in two["operations"] if op["name"] == "experts")
+    assert flops == 2 * 2 * (4 * expert + 16 * model.hidden)
