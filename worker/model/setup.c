@@ -92,8 +92,11 @@ lks_attention_limits lks_setup_attention_limits(const lks_setup *setup, int type
         .page_size = setup->page_size,
     };
 
-    return (lks_attention_limits){heads, setup->max_seqs, setup->max_rows, setup->max_len,
-                                  setup->shares_prefixes[type]};
+    return (lks_attention_limits){.heads = heads,
+                                  .max_seqs = setup->max_seqs,
+                                  .max_rows = setup->max_rows,
+                                  .max_kv_len = setup->max_len,
+                                  .shared_prefixes = setup->shares_prefixes[type]};
 }
 
 static lks_status take_config(const Lks__Wire__Model *model, lks_config *out, lks_error *err)
