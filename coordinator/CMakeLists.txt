@@ -7,6 +7,7 @@ add_library(lks_engine STATIC
   engine/check.c engine/draft_length.c engine/engine.c engine/finish.c engine/id_map.c
   engine/masks.c engine/message.c engine/rounds.c engine/routes.c
   engine/sampling.c engine/sequence.c engine/step.c
+  engine/recurrent.c engine/saves.c engine/cache/saved.c
   engine/cache/groups.c engine/cache/pool.c engine/cache/prefix.c engine/replay/rebuild.c
   engine/replay/replay.c engine/replay/script.c scheduler/policy.c scheduler/queue.c
   scheduler/scheduler.c scheduler/shares.c)

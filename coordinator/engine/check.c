@@ -2,7 +2,7 @@
  * rest of the plan can name them, and takes them out again on a refusal. */
 #include <inttypes.h>
 
-#include "coordinator/engine/state.h"
+#include "coordinator/engine/recurrent.h"
 
 #define SEQUENCE "sequence %" PRIu64
 
@@ -62,6 +62,7 @@ static lks_status check_vacated(checker *c, const char *verb, const uint64_t *id
 
         LKS_TRY(claim(c, verb, ids[i], &seq, err));
         c->slots.have += seq->slot != LKS_NO_SLOT;
+        c->pages.have += seq->slot != LKS_NO_SLOT ? lks_charged_state_pages(seq->config) : 0;
         for (int32_t g = 0; g < seq->config->n_groups; g++)
             for (int32_t j = seq->held.behind[g]; j < seq->held.length; j++)
                 c->pages.have += lks_pool_try(c->engine->pool, seq->tables[g][j], -1);
@@ -138,7 +139,7 @@ static lks_status check_parent(const checker *c, const lks_plan_fork *fork,
 static lks_status add_fork(checker *c, const lks_plan_fork *fork, lks_error *err)
 {
     const lks_engine_config *config = &c->engine->config;
-    const lks_sequence *parent = lks_engine_find(c->engine, fork->parent);
+    lks_sequence *parent = lks_engine_find(c->engine, fork->parent);
     lks_sampling sampling;
     lks_sequence *seq;
 
@@ -162,6 +163,8 @@ static lks_status add_fork(checker *c, const lks_plan_fork *fork, lks_error *err
     seq->computed = LKS_MIN(parent->computed, seq->length - 1);
     if (!lks_can_run_from(config, &parent->held, seq->computed))
         seq->computed = 0;
+    seq->state.parent = parent;
+    seq->state.copies_parent = lks_recurrent_is_at(parent, seq->computed);
     /* It shares the full pages, and needs its own copy of a partial one. */
     spend(&c->pages, seq,
           lks_pages_needed(config, seq->computed / config->page_size, seq->computed));
@@ -196,10 +199,12 @@ static lks_status check_run(checker *c, const lks_plan_run *asked, lks_flight_ru
     *run = (lks_flight_run){.seq = seq, .start = seq->computed};
     if (lks_sequence_left(seq) == 0 || seq->poisoned)
         return LKS_OK;
-    if (seq->computed == 0) {
+    if (lks_sequence_is_empty(seq)) {
         run->prefix = lks_sequence_find_prefix(seq, c->engine->pool);
         run->start = run->prefix.pages.length * seq->config->page_size;
     }
+    if (seq->config->state_pages && seq->slot == LKS_NO_SLOT)
+        lks_recurrent_find_source(c->engine, run);
     run->n_tokens = LKS_MIN(asked->n_tokens, lks_sequence_goal(seq) - run->start);
     choose_logits(run);
     run->masked = run->samples && (seq->sampling->constraint ||
@@ -208,6 +213,7 @@ static lks_status check_run(checker *c, const lks_plan_run *asked, lks_flight_ru
     if (seq->slot == LKS_NO_SLOT) {
         spend(&c->slots, seq, 1);
         spend(&c->sent, seq, seq->length);
+        spend(&c->pages, seq, lks_charged_state_pages(seq->config));
     }
     return LKS_OK;
 }
@@ -217,7 +223,8 @@ static void spend_pages(checker *c, const lks_flight_run *run)
     const lks_sequence *seq = run->seq;
     const int32_t reach = lks_sequence_reach(seq, run->start + run->n_tokens, run->n_drafts);
     /* A fork or a prefix hit of this plan does not hold its pages yet. */
-    const int32_t length = LKS_MAX(seq->held.length, lks_table_length(seq->config, run->start));
+    const int32_t length = LKS_MAX(
+        seq->held.length, lks_table_length(seq->config, LKS_MAX(run->start, seq->computed)));
 
     for (lks_prefix_cursor hit = lks_prefix_pages(seq->config, &run->prefix);
          lks_prefix_next(&hit);)
@@ -292,9 +299,7 @@ lks_status lks_engine_check(lks_engine *engine, const lks_plan *plan, lks_flight
         .sent = {.what = "tokens in sequences that take a slot",
                  .status = LKS_EFULL,
                  .have = lks_max_sent_tokens(&engine->config)},
-        .pages = {.what = "pages",
-                  .status = LKS_EFULL,
-                  .have = lks_pool_count(engine->pool).available},
+        .pages = {.what = "pages", .status = LKS_EFULL, .have = lks_engine_available_pages(engine)},
         .live = {.what = "more live sequences",
                  .status = LKS_EFULL,
                  .have = LKS_MAX_LIVE_SEQUENCES - (int64_t)engine->sequences.count},
@@ -314,6 +319,9 @@ lks_status lks_engine_check(lks_engine *engine, const lks_plan *plan, lks_flight
             take_back(engine, plan->forks[i].id);
     } else if (flight) {
         flight->count = plan->n_runs;
+        engine->spare_pages =
+            c.pages.have - c.pages.need +
+            lks_reserved_pages(&engine->config, (int32_t)(c.slots.have - c.slots.need));
     }
     return rc;
 }

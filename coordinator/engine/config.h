@@ -35,6 +35,12 @@ typedef struct {
     /* A token's routes name route_top_k of n_experts for each layer. All 0 without experts. */
     int32_t route_layers, route_top_k, n_experts;
 
+    /* Recurrent state (recurrent.h), which goes with one cache group and no window. */
+    int32_t state_pages;   /* that one state takes; 0 if the model has none */
+    int32_t state_spacing; /* a saved state must spare this many tokens: whole pages */
+    /* Every slot's state is set aside, so that a scheduler need count only pages and slots. */
+    bool reserves_states;
+
     lks_speculation speculation;
 } lks_engine_config;
 
@@ -47,4 +53,11 @@ static inline size_t lks_route_bytes(const lks_engine_config *config)
 static inline bool lks_has_draft_model(const lks_engine_config *config)
 {
     return config->speculation.tokens > 0 && config->speculation.model;
+}
+
+/* A draft model may fall behind, and the engine has it catch up (rounds.c). Beside recurrent state
+ * it follows every run instead, as only the workers need know: see Step.draft_follows. */
+static inline bool lks_draft_may_lag(const lks_engine_config *config)
+{
+    return lks_has_draft_model(config) && !config->state_pages;
 }

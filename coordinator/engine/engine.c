@@ -18,6 +18,24 @@ static lks_status check_windows(const lks_engine_config *config, lks_error *err)
     return LKS_OK;
 }
 
+static lks_status check_states(const lks_engine_config *config, lks_error *err)
+{
+    const int64_t slots = config->reserves_states ? config->max_seqs : 1;
+
+    if (!config->state_pages)
+        return LKS_OK;
+    if (config->n_groups > 1 || config->windows[0])
+        return lks_fail(err, LKS_EUNSUPPORTED,
+                        "a model cannot have both recurrent layers and a sliding window");
+    if (config->state_pages < 0 || slots * config->state_pages >= config->n_pages)
+        return lks_fail(err, LKS_EINVAL, "the cache's %d pages cannot hold its recurrent states",
+                        config->n_pages);
+    if (config->state_spacing < 1 || config->state_spacing % config->page_size)
+        return lks_fail(err, LKS_EINVAL, "saved states must be whole pages apart, not %d tokens",
+                        config->state_spacing);
+    return LKS_OK;
+}
+
 static lks_status check_config(const lks_engine_config *config, lks_error *err)
 {
     const struct {
@@ -43,6 +61,7 @@ static lks_status check_config(const lks_engine_config *config, lks_error *err)
     if (config->page_size & (config->page_size - 1))
         return lks_fail(err, LKS_EINVAL, "--block-size must be a power of two, not %d",
                         config->page_size);
+    LKS_TRY(check_states(config, err));
     return check_windows(config, err);
 }
 
@@ -60,7 +79,7 @@ lks_status lks_engine_create(const lks_engine_config *config, lks_engine **out, 
         if (config->eos[i] >= 0 && config->eos[i] < config->vocab)
             engine->config.eos[engine->config.n_eos++] = config->eos[i];
     lks_draft_length_init(&engine->draft_length, config->speculation.tokens);
-    engine->pool = lks_pool_create(config->n_pages, config->page_size);
+    engine->pool = lks_pool_create(config->n_pages, config->page_size, config->state_pages);
     engine->free_slots = lks_alloc((size_t)config->max_seqs, sizeof *engine->free_slots);
     for (int32_t slot = config->max_seqs - 1; slot >= 0; slot--)
         engine->free_slots[engine->n_free_slots++] = slot;
@@ -85,6 +104,8 @@ void lks_engine_destroy(lks_engine *engine)
     lks_message_free(&engine->message);
     lks_pool_destroy(engine->pool);
     free(engine->free_slots);
+    free(engine->pinned.items);
+    free(engine->save_orders.items);
     free(engine->results.items);
     free(engine->rows.items);
     free(engine);
@@ -145,9 +166,12 @@ lks_match lks_engine_match_prefix(const lks_engine *engine, const int32_t *token
     const int32_t page_size = engine->config.page_size;
     const int32_t length = (int32_t)LKS_MIN(n_tokens, (size_t)engine->config.max_model_len);
     const int32_t max_pages = LKS_MAX(length - 1, 0) / page_size;
+    const lks_prefix prefix =
+        lks_prefix_find(engine->pool, &engine->config, tokens, max_pages, salt);
+    lks_match match = describe_prefix(engine, prefix);
 
-    return describe_prefix(engine,
-                           lks_prefix_find(engine->pool, &engine->config, tokens, max_pages, salt));
+    match.saves_shared = lks_shared_save_position(&engine->config, &prefix, length) > 0;
+    return match;
 }
 
 lks_match lks_engine_match_sequence(const lks_engine *engine, uint64_t id)
@@ -156,10 +180,21 @@ lks_match lks_engine_match_sequence(const lks_engine *engine, uint64_t id)
                            lks_sequence_find_prefix(lks_engine_find(engine, id), engine->pool));
 }
 
+bool lks_engine_keeps_prompt(const lks_engine *engine, uint64_t id)
+{
+    const lks_sequence *seq = lks_engine_find(engine, id);
+    const lks_saved_state *point = seq->state.fork_point;
+    const int32_t position = seq->prompt_length - 1;
+
+    if (!engine->config.state_pages)
+        return lks_can_run_from(&engine->config, &seq->held, position);
+    return seq->computed <= position || (lks_saved_exists(point) && point->position == position);
+}
+
 int32_t lks_engine_own_pages(const lks_engine *engine, uint64_t id)
 {
     const lks_sequence *seq = lks_engine_find(engine, id);
-    int32_t own = 0;
+    int32_t own = seq->state.pages ? lks_charged_state_pages(&engine->config) : 0;
 
     for (int32_t g = 0; g < engine->config.n_groups; g++)
         for (int32_t i = seq->held.behind[g]; i < seq->held.length; i++)
@@ -177,6 +212,8 @@ lks_engine_load lks_engine_get_load(const lks_engine *engine)
     load.used_pages = engine->config.n_pages - pages.available;
     load.available_pages = pages.available;
     load.cached_pages = pages.cached;
+    load.favoured_pages = pages.favoured;
+    load.cached_states = pages.cached_states;
     load.evictions = pages.evictions;
     return load;
 }
@@ -185,8 +222,8 @@ lks_page_counts lks_engine_whole_pages(const lks_engine *engine)
 {
     const lks_engine_config *config = &engine->config;
     const lks_pool_counts pool = lks_pool_count(engine->pool);
-    const int32_t total = lks_whole_pages(config, config->n_pages);
-    const int32_t available = lks_whole_pages(config, pool.available);
+    const int32_t total = lks_total_pages(config);
+    const int32_t available = lks_whole_pages(config, lks_engine_available_pages(engine));
 
     return (lks_page_counts){.total = total,
                              .used = total - available,
@@ -203,7 +240,7 @@ int64_t lks_engine_backlog(const lks_engine *engine)
         const int32_t left = lks_sequence_left(seq);
 
         tokens += left;
-        if (left > 0 && seq->computed == 0)
+        if (left > 0 && lks_sequence_is_empty(seq))
             tokens -= (int64_t)lks_sequence_find_prefix(seq, engine->pool).pages.length *
                       engine->config.page_size;
     }

@@ -52,7 +52,8 @@ typedef struct {
  * It shares the full pages that the parent had computed of those before this step, copies the
  * partial one, and is left at least one token to compute. It does not score its prompt, and
  * has routes from its last token on.
- * If a window of the parent's has left a page behind that it would need, it starts with none. */
+ * If a window of the parent's has left a page behind that it would need, it starts with none.
+ * With recurrent state it may have to compute more: see recurrent.h. */
 typedef struct {
     uint64_t id, parent;
     uint64_t seed;
@@ -70,6 +71,12 @@ typedef struct {
     int32_t n_tokens;
 } lks_plan_run;
 
+/* What a scheduler knows of a run's future, by which recurrent states are saved (saves.h). */
+typedef struct {
+    int32_t shared_prefix; /* a waiting prompt begins with this many of its tokens: whole pages */
+    bool forks;            /* it will be forked at its prompt's end */
+} lks_save_hint;
+
 /* A scheduler's choices for one step, applied in the order of the fields. All is borrowed for the
  * call. A sequence is released, preempted or run, once at most; a parent may only run. */
 typedef struct {
@@ -79,6 +86,7 @@ typedef struct {
     const lks_plan_fork *forks;
     const lks_plan_run *runs;
     const uint32_t *const *masks; /* NULL, or for each run NULL or the tokens that it may sample */
+    const lks_save_hint *hints;   /* NULL, or one for each run */
     size_t n_releases, n_preempts, n_admits, n_forks, n_runs;
     bool profile; /* see Step.profile */
     bool bounded; /* hold it to LKS_MAX_LIVE_SEQUENCES and LKS_MAX_LIVE_TOKENS */
@@ -101,7 +109,8 @@ typedef struct {
  *
  * with lks_sequence_info.lookahead more tokens for a run that reaches its sequence's end, and is
  * never short if the total is within available_pages plus the pages that only its released
- * and preempted sequences hold. Only plans lower available_pages.
+ * and preempted sequences hold. Only plans lower available_pages. A run that takes a slot also
+ * needs lks_charged_state_pages.
  *
  * *step is the message for the workers, valid until the next call. It is NULL if the plan only
  * releases and admits: such a plan is not in flight, and is taken at any time. */
@@ -201,6 +210,7 @@ bool lks_engine_next_sequence(const lks_engine *engine, size_t *cursor, lks_sequ
 typedef struct {
     int32_t tokens;     /* a sequence that started now would not compute these */
     int32_t idle_pages; /* of the pages that it would hold, those now available */
+    bool saves_shared;  /* it would save a recurrent state where it leaves what is cached */
 } lks_match;
 
 /* How much of a prompt is cached: whole pages, short of its last token. Changes nothing. */
@@ -210,6 +220,10 @@ lks_match lks_engine_match_prefix(const lks_engine *engine, const int32_t *token
 /* The same for a live sequence that holds no pages. Tokens whose scores or routes are still to
  * come never match. */
 lks_match lks_engine_match_sequence(const lks_engine *engine, uint64_t id);
+
+/* Whether a fork at a live sequence's prompt's end could start there, now or once that is computed.
+ */
+bool lks_engine_keeps_prompt(const lks_engine *engine, uint64_t id);
 
 /* The pages that a live sequence shares with no other: releasing it makes them available. */
 int32_t lks_engine_own_pages(const lks_engine *engine, uint64_t id);
@@ -222,6 +236,8 @@ typedef struct {
     int32_t used_pages;      /* held by sequences */
     int32_t available_pages; /* all the others: free, or cached and evictable */
     int32_t cached_pages;    /* held or not */
+    int32_t favoured_pages;  /* available, but best left alone: see cache/saved.h */
+    int32_t cached_states;
 
     /* Totals since the start. */
     uint64_t steps;
@@ -230,6 +246,7 @@ typedef struct {
     uint64_t preemptions, forks, evictions;
     uint64_t queried_tokens, hit_tokens; /* of the prefix cache, when a sequence first runs */
     uint64_t computed_tokens, sampled_tokens;
+    uint64_t state_copies; /* into sequences that took a slot */
 } lks_engine_load;
 
 lks_engine_load lks_engine_get_load(const lks_engine *engine);
@@ -254,5 +271,6 @@ void lks_engine_listen(lks_engine *engine, lks_cache_listener *listener, void *c
 uint64_t lks_engine_snapshot(const lks_engine *engine, int32_t api_key,
                              lks_cache_listener *listener, void *context);
 
-/* Empties the cache. Sequences keep the pages that they hold, and those are not cached again. */
+/* Empties the cache, of saved states too. Sequences keep the pages that they hold, and those are
+ * not cached again. */
 void lks_engine_clear_cache(lks_engine *engine);

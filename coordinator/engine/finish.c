@@ -2,7 +2,7 @@
 #include <inttypes.h>
 
 #include "coordinator/engine/routes.h"
-#include "coordinator/engine/state.h"
+#include "coordinator/engine/saves.h"
 
 bool lks_report_has_shape(const Lks__Wire__StepDone *done, size_t rows)
 {
@@ -113,7 +113,7 @@ static void settle_pages(lks_engine *engine, lks_sequence *seq, int32_t end)
     const lks_engine_config *config = &engine->config;
     /* Under rejection sampling the output depends on the drafts, so a page is cached only once the
      * draft model has its KV too. */
-    const bool needs_drafted = config->speculation.rejection && lks_has_draft_model(config);
+    const bool needs_drafted = config->speculation.rejection && lks_draft_may_lag(config);
     const int32_t lag = seq->in_flight > 1 ? seq->lag_before : seq->draft_lag;
 
     if (seq->finish != LKS_REASON_NONE) { /* The device drops its run in the next step. */
@@ -163,6 +163,8 @@ static void confirm(lks_engine *engine, const lks_flight_run *run, const Lks__Wi
         return; /* It was preempted meanwhile. */
     seq->computed += gained;
     settle_pages(engine, seq, end);
+    if (!o.nonfinite)
+        lks_saves_publish(engine, run, end - result->n_computed, end);
 }
 
 static void count_round(lks_draft_stats *stats, const lks_result *result)
@@ -177,6 +179,8 @@ void lks_flight_run_end(const lks_flight_run *run)
     lks_sequence *seq = run->seq;
 
     free(run->given_mask);
+    for (int kind = 0; kind < LKS_SAVE_KINDS; kind++)
+        lks_saved_release(run->saves[kind]);
     seq->pending -= run->samples;
     seq->drafts -= run->n_drafts;
     if (--seq->in_flight == 0 && seq->released)

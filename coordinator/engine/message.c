@@ -11,14 +11,22 @@ static void push(lks_u32_list *list, int32_t value)
     list->items[list->count++] = (uint32_t)value;
 }
 
-void lks_message_start(lks_message *m)
+static void push_state(lks_u32_list *list, const lks_engine_config *config, const int32_t *pages)
+{
+    for (int32_t i = 0; i < config->state_pages; i++)
+        push(list, pages[i]);
+}
+
+void lks_message_start(lks_message *m, const lks_engine_config *config)
 {
     lks__wire__step__init(&m->step);
+    m->step.draft_follows = lks_has_draft_model(config) && !lks_draft_may_lag(config);
     m->admits.count = m->admit_list.count = 0;
     m->stop_ids.count = m->bias_tokens.count = m->bias_values.count = 0;
     m->page_slots.count = m->page_groups.count = 0;
     m->page_firsts.count = m->page_counts.count = m->pages.count = 0;
-    m->copy_from.count = m->copy_to.count = 0;
+    m->copy_from.count = m->copy_to.count = m->state_from.count = m->state_to.count = 0;
+    m->state_pages.count = m->save_runs.count = m->save_positions.count = m->save_pages.count = 0;
     m->run_slots.count = m->run_tokens.count = m->run_logits.count = m->run_masks.count = 0;
     m->draft_lags.count = m->draft_tokens.count = 0;
     m->routed_runs.count = 0;
@@ -56,6 +64,8 @@ void lks_message_admit(lks_message *m, const lks_sequence *seq)
         (size_t)lks_sampling_stop_ids(s, config, m->stop_ids.items + m->stop_ids.count, &n_stop);
     admit.n_stop = (uint32_t)n_stop;
     m->stop_ids.count += admit.n_stop_ids;
+    admit.n_state_pages = (size_t)config->state_pages;
+    push_state(&m->state_pages, config, seq->state.pages);
     LKS_PUSH(&m->admits, admit);
 }
 
@@ -77,6 +87,21 @@ void lks_message_copy(lks_message *m, int32_t from, int32_t to)
 {
     push(&m->copy_from, from);
     push(&m->copy_to, to);
+}
+
+void lks_message_copy_state(lks_message *m, const lks_engine_config *config, const int32_t *from,
+                            const int32_t *to)
+{
+    push_state(&m->state_from, config, from);
+    push_state(&m->state_to, config, to);
+}
+
+void lks_message_save_state(lks_message *m, const lks_engine_config *config, int32_t run,
+                            const lks_saved_state *state)
+{
+    push(&m->save_runs, run);
+    push(&m->save_positions, state->position);
+    push_state(&m->save_pages, config, state->pages);
 }
 
 void lks_message_run(lks_message *m, int32_t slot, int32_t n_tokens, int32_t n_logits)
@@ -132,6 +157,8 @@ static void link_admits(lks_message *m)
 
         admit->stop_ids = m->stop_ids.items + stops;
         stops += admit->n_stop_ids;
+        if (admit->n_state_pages > 0)
+            admit->state_pages = m->state_pages.items + i * admit->n_state_pages;
         if (admit->n_bias_tokens > 0) {
             admit->bias_tokens = m->bias_tokens.items + biases;
             admit->bias_values = m->bias_values.items + biases;
@@ -159,6 +186,11 @@ Lks__Wire__Step *lks_message_end(lks_message *m, uint64_t number, bool profile)
     LINK(m, pages);
     LINK(m, copy_from);
     LINK(m, copy_to);
+    LINK(m, state_from);
+    LINK(m, state_to);
+    LINK(m, save_runs);
+    LINK(m, save_positions);
+    LINK(m, save_pages);
     LINK(m, run_slots);
     LINK(m, run_tokens);
     LINK(m, run_logits);
@@ -176,7 +208,9 @@ void lks_message_free(lks_message *m)
         m->bias_values.items,  m->page_slots.items, m->page_groups.items, m->page_firsts.items,
         m->page_counts.items,  m->pages.items,      m->copy_from.items,   m->copy_to.items,
         m->run_slots.items,    m->run_tokens.items, m->run_logits.items,  m->draft_lags.items,
-        m->draft_tokens.items, m->run_masks.items,  m->routed_runs.items};
+        m->draft_tokens.items, m->run_masks.items,  m->routed_runs.items, m->state_pages.items,
+        m->state_from.items,   m->state_to.items,   m->save_runs.items,   m->save_positions.items,
+        m->save_pages.items};
 
     for (size_t i = 0; i < LKS_COUNT(buffers); i++)
         free(buffers[i]);

@@ -32,6 +32,7 @@ void lks_sequence_destroy(lks_sequence *seq)
 {
     for (int32_t g = 0; g < seq->config->n_groups; g++)
         free(seq->tables[g]);
+    free(seq->state.pages);
     free(seq->tokens);
     if (seq->constraint_state)
         seq->sampling->constraint->free_state(seq->constraint_state);

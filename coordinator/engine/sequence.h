@@ -4,16 +4,33 @@
  *     each page table   [ published | written, or to be by a step in flight ]    up to `computed`
  *                       [ behind | held                                     ]    with a window
  *
- * Invariants: a page that is shared or cached is full, so that no run writes it. Two sequences that
- * hold the same page of group 0 also share all that both hold before it there. */
+ * Invariants: a page that is shared or cached is full, so that no run changes it. Two sequences
+ * that hold the same page of group 0 also share all that both hold before it there. */
 #pragma once
 
 #include "coordinator/engine/cache/prefix.h"
+#include "coordinator/engine/cache/saved.h"
 #include "coordinator/engine/engine.h"
 
 enum { LKS_NO_SLOT = -1 };
 
+typedef struct lks_sequence lks_sequence;
+
+/* See recurrent.h and saves.h. All zeros if the model has no recurrent layers. */
 typedef struct {
+    int32_t *pages; /* [state_pages] while it has a slot, and otherwise NULL */
+
+    /* Its references to saved states. Each may be NULL, or lost. */
+    lks_saved_state *fork_point, *at_prompt_end, *latest;
+    int32_t saved_to;      /* where it started, or last saved a state that it does not supersede */
+    int32_t shared_prefix; /* see lks_shared_save_position */
+
+    /* Only while the plan that forks it is checked and applied. */
+    lks_sequence *parent;
+    bool copies_parent; /* whose own state is the one that it needs */
+} lks_sequence_state;
+
+struct lks_sequence {
     const lks_engine_config *config;
     uint64_t id;
     uint64_t plan; /* the latest plan to release, preempt or run it */
@@ -39,6 +56,7 @@ typedef struct {
     int32_t synced;    /* leading entries that the device's tables have right */
     int32_t marked;    /* leading entries whose pages have been marked as drafted */
     bool uncacheable;  /* its pages predate a clearing of the cache, and stay out of it */
+    lks_sequence_state state;
 
     bool has_run;
     bool poisoned;     /* it is blamed for killing the workers: see lks_engine_poison */
@@ -47,7 +65,7 @@ typedef struct {
     lks_sampling *sampling;
     void *constraint_state; /* see lks_constraint.narrow */
     double mask_seconds;    /* see lks_sequence_info */
-} lks_sequence;
+};
 
 /* Copies the tokens and the parameters, which lks_sampling_check has passed. Borrows `config`. */
 lks_sequence *lks_sequence_create(const lks_engine_config *config, uint64_t id,
@@ -56,6 +74,12 @@ lks_sequence *lks_sequence_create(const lks_engine_config *config, uint64_t id,
 
 /* Does not touch the pool. */
 void lks_sequence_destroy(lks_sequence *seq);
+
+/* Whether its next run starts with what the prefix cache has. */
+static inline bool lks_sequence_is_empty(const lks_sequence *seq)
+{
+    return seq->computed == 0 && seq->held.length == 0;
+}
 
 /* Where computing must stop until another token is sampled. */
 int32_t lks_sequence_goal(const lks_sequence *seq);

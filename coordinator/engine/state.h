@@ -1,10 +1,25 @@
 /* The engine's private state. check.c checks a plan, step.c applies it, finish.c takes its report,
- * and engine.c answers questions. rounds.c adds speculation to a plan, and masks.c its masks. */
+ * and engine.c answers questions. rounds.c adds speculation to a plan, masks.c its masks, and
+ * recurrent.c and saves.c its recurrent states. */
 #pragma once
 
 #include "coordinator/engine/draft_length.h"
 #include "coordinator/engine/id_map.h"
 #include "coordinator/engine/message.h"
+
+/* See saves.h. When pages are short, the first have them. */
+typedef enum {
+    LKS_SAVE_SHARED,
+    LKS_SAVE_FORK,
+    LKS_SAVE_PROMPT,
+    LKS_SAVE_LATEST,
+    LKS_SAVE_KINDS
+} lks_save_kind;
+
+typedef struct {
+    int32_t run; /* among those of the message */
+    const lks_saved_state *state;
+} lks_save_order;
 
 /* One run of a plan, from its check to its report. */
 typedef struct {
@@ -20,6 +35,9 @@ typedef struct {
 
     bool routed;             /* the report has its routes */
     int32_t first_route_row; /* among those of the report */
+
+    lks_saved_state *source;                /* to start from, until the plan is applied; or NULL */
+    lks_saved_state *saves[LKS_SAVE_KINDS]; /* references, or NULL */
 
     bool masked;          /* it samples, under its sequence's constraint or the plan's mask */
     int32_t mask_number;  /* see Step.run_masks */
@@ -49,6 +67,12 @@ struct lks_engine {
     lks_masked_runs masked[LKS_MAX_IN_FLIGHT];      /* likewise */
     lks_draft_length draft_length;
     lks_message message;
+
+    /* While a plan is applied. */
+    int64_t spare_pages;               /* available, and not needed by it */
+    LKS_VEC(lks_saved_state *) pinned; /* references to those that it writes */
+    LKS_VEC(lks_save_order) save_orders;
+
     LKS_VEC(lks_result) results;
     LKS_VEC(lks_scored_token) rows; /* of the latest report; the results point into these */
 };
@@ -71,6 +95,13 @@ static inline lks_draft_stats *lks_engine_draft_stats(lks_engine *engine, uint64
 static inline lks_sequence *lks_engine_find(const lks_engine *engine, uint64_t id)
 {
     return lks_id_map_get(&engine->sequences, id);
+}
+
+/* Those that a plan may take. */
+static inline int32_t lks_engine_available_pages(const lks_engine *engine)
+{
+    return lks_pool_count(engine->pool).available -
+           lks_reserved_pages(&engine->config, engine->n_free_slots);
 }
 
 /* Makes a sequence unknown, without destroying it. */

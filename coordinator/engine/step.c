@@ -4,11 +4,13 @@
  * still uses it: the device runs steps in order. */
 #include <assert.h>
 
+#include "coordinator/engine/recurrent.h"
 #include "coordinator/engine/routes.h"
-#include "coordinator/engine/state.h"
+#include "coordinator/engine/saves.h"
 
 static void vacate(lks_engine *engine, lks_sequence *seq)
 {
+    lks_recurrent_drop(engine, seq);
     lks_sequence_drop_pages(seq, engine->pool);
     if (seq->slot != LKS_NO_SLOT)
         engine->free_slots[engine->n_free_slots++] = seq->slot;
@@ -83,7 +85,7 @@ static void start_run(lks_engine *engine, lks_flight_run *run, bool draft_model)
     engine->load.chunked_prefills += seq->computed < lks_sequence_goal(seq);
     seq->next_score += run->n_logits - run->samples;
     seq->pending += run->samples;
-    if (lks_has_draft_model(&engine->config))
+    if (lks_draft_may_lag(&engine->config))
         seq->draft_lag += run->n_tokens - run->draft_tokens + (run->n_drafts > 0);
 
     lks_sequence_grow(seq, engine->pool, lks_sequence_reach(seq, seq->computed, run->n_drafts));
@@ -104,14 +106,21 @@ static void start_run(lks_engine *engine, lks_flight_run *run, bool draft_model)
 static void start_step(lks_engine *engine, const lks_plan *plan, lks_flight *flight)
 {
     lks_draft_stats *stats = lks_engine_draft_stats(engine, engine->load.steps + 1);
-    const bool draft_model = lks_has_draft_model(&engine->config) && stats->drafts > 0;
+    const bool draft_model = lks_draft_may_lag(&engine->config) && stats->drafts > 0;
+    const bool recurrent = engine->config.state_pages > 0;
     bool decodes = false, prefills = false;
 
     lks_flight_list_masked(flight, plan, engine->config.vocab,
                            &engine->masked[(engine->load.steps + 1) % LKS_MAX_IN_FLIGHT]);
     share_pages(engine, plan, flight);
+    if (recurrent)
+        lks_recurrent_pin_sources(engine, plan, flight);
     for (size_t i = 0; i < plan->n_forks; i++)
         copy_partial_pages(engine, &plan->forks[i]);
+    if (recurrent) {
+        lks_recurrent_load(engine, flight);
+        lks_saves_for_waiting_forks(engine, plan);
+    }
     stats->catches_up = draft_model && lks_rounds_plan_model(engine, flight);
     for (size_t i = 0; i < flight->count; i++) {
         lks_flight_run *run = &flight->items[i];
@@ -133,6 +142,8 @@ static void start_step(lks_engine *engine, const lks_plan *plan, lks_flight *fli
         else
             prefills = true;
     }
+    if (recurrent)
+        lks_saves_order(engine, plan, flight);
     engine->load.mixed_steps += decodes && prefills;
     engine->load.forks += plan->n_forks;
 }
@@ -156,7 +167,7 @@ lks_status lks_engine_step(lks_engine *engine, const lks_plan *plan, Lks__Wire__
     if (!is_step)
         return LKS_OK;
 
-    lks_message_start(&engine->message);
+    lks_message_start(&engine->message, &engine->config);
     start_step(engine, plan, flight);
     engine->load.in_flight++;
     *step = lks_message_end(&engine->message, ++engine->load.steps, plan->profile);

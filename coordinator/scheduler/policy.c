@@ -11,6 +11,8 @@
 
 #include <assert.h>
 
+#include "coordinator/engine/cache/prefix.h"
+
 enum {
     /* A job starts only if all could then grow by this many tokens. Filling the cache to the brim
      * would preempt it again before it had repaid its prefill. */
@@ -94,8 +96,8 @@ static void note_pages(const planner *p, lks_job *job, const lks_footprint *held
 
     for (int32_t g = 0; g < p->config->n_groups; g++)
         output.behind[g] = LKS_MAX(in_prompt, held->behind[g]);
-    job->pages = (int32_t)lks_pages_held(p->config, held) + e.pages;
-    job->output_pages = (int32_t)lks_pages_held(p->config, &output);
+    job->pages = (int32_t)lks_pages_held(p->config, held) + e.pages + p->config->state_pages;
+    job->output_pages = (int32_t)lks_pages_held(p->config, &output) + p->config->state_pages;
 }
 
 static void give_token(planner *p, lks_job *job)
@@ -169,6 +171,7 @@ static void claim_pages(planner *p)
         job->claimed = runs ? need : 0;
         job->headroom = runs ? headroom_for(p, job, e.reach) : need;
         job->forked = false;
+        job->awaited = 0;
         p->pages -= job->claimed;
         p->headroom += job->headroom;
         note_pages(p, job, &info.held, e);
@@ -211,13 +214,13 @@ static int32_t reusable_tokens(const lks_job *job)
     return prompt->length - 1;
 }
 
-/* Whether a running job's windows have yet to pass what a fork at the prompt's end needs. */
+/* Whether a running job has, or will have, what a fork at the prompt's end needs. */
 static bool keeps_prompt(const planner *p, const lks_job *job)
 {
     lks_sequence_info info;
 
     return !lks_engine_sequence(p->policy->engine, job->id, &info) ||
-           lks_can_run_from(p->config, &info.held, info.prompt_length - 1);
+           lks_engine_keeps_prompt(p->policy->engine, job->id);
 }
 
 /* A running choice for the same prompt, if the prompt has a full page to share. */
@@ -268,7 +271,8 @@ static start plan_start(const planner *p, lks_job *job, lks_job *sibling)
 
     const lks_footprint shared = lks_footprint_at(p->config, s.computed);
     const extent e = furthest(p, &shared, s.length, lookahead);
-    const int32_t pages = e.pages + match.idle_pages;
+    const int32_t pages =
+        e.pages + match.idle_pages + (1 + match.saves_shared) * p->config->state_pages;
 
     s.length = e.length;
     job->reserved = LKS_MIN(pages + headroom_for(p, job, s.length), p->most_held);
@@ -288,7 +292,10 @@ static int32_t shared_tokens(const planner *p, const lks_job *job, const lks_job
     while (end + page <= most &&
            memcmp(a->tokens + end, b->tokens + end, (size_t)page * sizeof *a->tokens) == 0)
         end += page;
-    if (end == cached || !lks_salt_equal(a->sampling->cache_salt, b->sampling->cache_salt) ||
+    if (p->config->state_pages) /* Only a saved state gives a hit, and none is saved for less. */
+        end = LKS_MIN(end, lks_prompt_save_position(p->config, b->length));
+    if (end - cached < LKS_MAX(p->config->state_spacing, 1) ||
+        !lks_salt_equal(a->sampling->cache_salt, b->sampling->cache_salt) ||
         memcmp(a->tokens, b->tokens, (size_t)cached * sizeof *a->tokens) != 0)
         return 0;
     return end;
@@ -301,6 +308,17 @@ static bool may_lead(const lks_job *leader, const lks_job *job)
            !lks_goes_before(job->request->standing, leader->standing);
 }
 
+/* Has the leader save its recurrent state for the job, unless it is past that already. */
+static void await(const planner *p, lks_job *leader, const lks_job *job)
+{
+    lks_sequence_info info;
+
+    if (!p->config->state_pages ||
+        (lks_engine_sequence(p->policy->engine, leader->id, &info) && info.computed >= job->shared))
+        return;
+    leader->awaited = leader->awaited ? LKS_MIN(leader->awaited, job->shared) : job->shared;
+}
+
 /* Looks for an earlier job that is about to cache more of this one's prompt. */
 static bool find_leader(const planner *p, lks_job *job, int32_t cached)
 {
@@ -310,11 +328,12 @@ static bool find_leader(const planner *p, lks_job *job, int32_t cached)
         reusable_tokens(job) < job->prompt->length - 1)
         return false;
     for (size_t i = 0; i < LKS_MIN(leaders->count, MAX_LEADERS_TRIED); i++) {
-        const lks_job *leader = leaders->items[leaders->count - 1 - i];
+        lks_job *leader = leaders->items[leaders->count - 1 - i];
 
         job->shared = may_lead(leader, job) ? shared_tokens(p, job, leader, cached) : 0;
         if (job->shared > leader->confirmed) {
             job->leader = leader->id;
+            await(p, leader, job);
             return true;
         }
     }
@@ -323,10 +342,12 @@ static bool find_leader(const planner *p, lks_job *job, int32_t cached)
 
 static bool still_led(const planner *p, lks_job *job)
 {
-    const lks_job *leader = job->leader ? lks_id_map_get(&p->policy->jobs, job->leader) : NULL;
+    lks_job *leader = job->leader ? lks_id_map_get(&p->policy->jobs, job->leader) : NULL;
 
-    if (leader && may_lead(leader, job) && leader->confirmed < job->shared)
+    if (leader && may_lead(leader, job) && leader->confirmed < job->shared) {
+        await(p, leader, job);
         return true;
+    }
     job->leader = 0;
     return false;
 }
@@ -476,15 +497,23 @@ static void start_jobs(planner *p)
     }
 }
 
+static void add_run(lks_policy *policy, const lks_job *job, int32_t tokens)
+{
+    const lks_job *last = job->prompt->jobs + job->prompt->n - 1;
+
+    LKS_PUSH(&policy->runs, (lks_plan_run){job->id, tokens});
+    LKS_PUSH(&policy->hints, (lks_save_hint){job->awaited, .forks = last->state == LKS_JOB_NEW});
+}
+
 static void list_runs(lks_policy *policy)
 {
     for (size_t i = 0; i < policy->running.count; i++)
         if (policy->running.items[i]->left == 1)
-            LKS_PUSH(&policy->runs, (lks_plan_run){policy->running.items[i]->id, 1});
+            add_run(policy, policy->running.items[i], 1);
     for (size_t i = 0; i < policy->shares.prefills.count; i++) {
         const lks_job *job = policy->shares.prefills.items[i];
 
-        LKS_PUSH(&policy->runs, (lks_plan_run){job->id, job->tokens});
+        add_run(policy, job, job->tokens);
     }
 }
 
@@ -499,6 +528,13 @@ void lks_policy_init(lks_policy *policy, const lks_engine *engine)
                                       .step_tokens = config->max_step_tokens}};
 }
 
+/* The states of shared prefixes are not given to new jobs. A state's worth more keeps the running
+ * ones from growing into them before the next one ends. */
+static int32_t headroom_for_states(const lks_engine_config *config, const lks_engine_load *load)
+{
+    return load->favoured_pages ? load->favoured_pages + config->state_pages : 0;
+}
+
 lks_plan lks_policy_plan(lks_policy *policy)
 {
     const lks_engine_config *config = lks_engine_get_config(policy->engine);
@@ -510,11 +546,13 @@ lks_plan lks_policy_plan(lks_policy *policy)
                  .tokens = config->max_step_tokens,
                  .slots = policy->shares.slots - (int32_t)policy->running.count,
                  .pages = load.available_pages,
-                 .most_held = lks_pages_to_reach(config, &(lks_footprint){0}, longest),
+                 .most_held =
+                     lks_pages_to_reach(config, &(lks_footprint){0}, longest) + config->state_pages,
+                 .headroom = headroom_for_states(config, &load),
                  .sendable = lks_max_sent_tokens(config)};
 
     policy->preempts.count = policy->admits.count = policy->samplings.count = 0;
-    policy->forks.count = policy->runs.count = 0;
+    policy->forks.count = policy->runs.count = policy->hints.count = 0;
     policy->leaders.count = policy->started.count = policy->deferred.count = 0;
     policy->passed_over.count = 0;
     lks_shares_rank(&policy->shares, &policy->queue, &policy->running, p.step);
@@ -532,6 +570,7 @@ lks_plan lks_policy_plan(lks_policy *policy)
                       .forks = policy->forks.items,
                       .n_forks = policy->forks.count,
                       .runs = policy->runs.items,
+                      .hints = policy->hints.items,
                       .n_runs = policy->runs.count};
 }
 
@@ -541,7 +580,8 @@ void lks_policy_free(lks_policy *policy)
         policy->running.items,  policy->passed_over.items,   policy->preempts.items,
         policy->admits.items,   policy->samplings.items,     policy->forks.items,
         policy->runs.items,     policy->leaders.items,       policy->started.items,
-        policy->deferred.items, policy->shares.ranked.items, policy->shares.prefills.items};
+        policy->deferred.items, policy->shares.ranked.items, policy->shares.prefills.items,
+        policy->hints.items};
 
     for (size_t i = 0; i < LKS_COUNT(buffers); i++)
         free(buffers[i]);

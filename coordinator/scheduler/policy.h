@@ -19,7 +19,8 @@ typedef struct {
     LKS_VEC(lks_sampling) samplings; /* one for each admit */
     LKS_VEC(lks_plan_fork) forks;
     LKS_VEC(lks_plan_run) runs;
-    lks_jobs leaders; /* running or starting, with a prompt that is not all confirmed */
+    LKS_VEC(lks_save_hint) hints; /* one for each run */
+    lks_jobs leaders;             /* running or starting, with a prompt that is not all confirmed */
     lks_jobs started, deferred;
     LKS_VEC(lks_open_request *) passed_over;
 } lks_policy;

@@ -61,6 +61,7 @@ typedef struct lks_job {
     int32_t in_share;          /* of the tokens that it wants, those within its request's share */
     int32_t claimed, headroom; /* pages that it takes, and that are kept for it to grow */
     bool forked;               /* it is a parent */
+    int32_t awaited;           /* the shortest prefix of its that a job waits for, or 0 */
 
     /* A new job that waits for the job `leader` to confirm `shared` tokens, which both begin with.
      * It keeps `reserved` pages from later jobs meanwhile. */

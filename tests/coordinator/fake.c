@@ -1,7 +1,5 @@
 /* The device of fake.h. */
-#include "tests/coordinator/fake.h"
-
-#include "tests/coordinator/fake_model.h"
+#include "tests/coordinator/fake_device.h"
 #include "tests/unit.h"
 
 _Static_assert((int)LKS_REASON_NONE == (int)LKS_RUNNING &&
@@ -38,41 +36,6 @@ lks_engine *fake_engine(const lks_engine_config *config)
     return engine;
 }
 
-typedef struct {
-    lks_seq seq;
-    uint64_t key;
-    int32_t *tokens, *tables[LKS_MAX_CACHE_GROUPS];
-    uint64_t last_run; /* a step's number */
-} fake_slot;
-
-typedef struct {
-    Lks__Wire__StepDone done;
-    LKS_VEC(int32_t) tokens, top_tokens;
-    LKS_VEC(float) logprobs, top_logprobs;
-    LKS_VEC(uint32_t) finishes, ranks, top_counts, accepted;
-    LKS_VEC(uint64_t) routes;
-    bool ranked;
-    double seconds;
-} fake_report;
-
-typedef struct {
-    uint64_t step;
-    bool written;
-} page_use;
-
-struct fake_device {
-    lks_engine_config config;
-    int32_t max_pages;
-    fake_slot *slots;
-    uint64_t *kv;         /* [n_pages][page_size] */
-    uint64_t *draft_kv;   /* [n_pages][page_size][n_groups] */
-    fake_history history; /* of the present run */
-    uint64_t *contexts;   /* of the present run, by position */
-    page_use *uses;
-    uint64_t n_run, n_reported;
-    fake_report reports[LKS_MAX_IN_FLIGHT];
-};
-
 fake_draft_counts fake_drafts;
 
 fake_device *fake_device_create(const lks_engine_config *config)
@@ -89,7 +52,11 @@ fake_device *fake_device_create(const lks_engine_config *config)
     device->history.entries = lks_alloc((size_t)max_len, sizeof *device->history.entries);
     device->contexts = lks_alloc((size_t)max_len, sizeof(uint64_t));
     device->uses = lks_alloc((size_t)config->n_pages, sizeof *device->uses);
+    device->entry_uses = lks_alloc(kv_slots, sizeof *device->entry_uses);
+    for (which_model model = TARGET; model <= DRAFT; model++)
+        device->states[model] = lks_alloc((size_t)max_len + 1, sizeof(uint64_t));
     for (int32_t i = 0; i < config->max_seqs; i++) {
+        device->slots[i].state_pages = lks_alloc((size_t)config->state_pages + 1, sizeof(uint32_t));
         device->slots[i].tokens = lks_alloc((size_t)max_len, sizeof(int32_t));
         for (int32_t g = 0; g < config->n_groups; g++)
             device->slots[i].tables[g] = lks_alloc((size_t)device->max_pages, sizeof(int32_t));
@@ -101,6 +68,7 @@ void fake_device_destroy(fake_device *device)
 {
     for (int32_t i = 0; i < device->config.max_seqs; i++) {
         free(device->slots[i].tokens);
+        free(device->slots[i].state_pages);
         for (int32_t g = 0; g < device->config.n_groups; g++)
             free(device->slots[i].tables[g]);
     }
@@ -121,6 +89,9 @@ void fake_device_destroy(fake_device *device)
     free(device->history.entries);
     free(device->contexts);
     free(device->uses);
+    free(device->entry_uses);
+    free(device->states[TARGET]);
+    free(device->states[DRAFT]);
     free(device);
 }
 
@@ -139,8 +110,6 @@ static int32_t page_at(const fake_device *device, const fake_slot *slot, int32_t
         fail_msg("entry %d of group %d names page %d", entry, group, page);
     return page;
 }
-
-typedef enum { TARGET, DRAFT } which_model;
 
 static uint64_t *entry_at(const fake_device *device, which_model model, const fake_slot *slot,
                           int32_t group, int32_t position)
@@ -182,6 +151,9 @@ static void admit(fake_device *device, const Lks__Wire__Admit *a)
     slot->key = hash_floats(slot->key, floats, LKS_COUNT(floats));
     for (size_t i = 0; i < a->n_bias_tokens; i++)
         slot->key = hash_floats(mix(slot->key, (uint64_t)a->bias_tokens[i]), &a->bias_values[i], 1);
+    assert_int_equal(a->n_state_pages, device->config.state_pages);
+    for (size_t i = 0; i < a->n_state_pages; i++)
+        slot->state_pages[i] = a->state_pages[i];
     memcpy(slot->tokens, a->tokens, a->n_tokens * sizeof(int32_t));
     for (int32_t g = 0; g < device->config.n_groups; g++)
         memset(slot->tables[g], 0xff, (size_t)device->max_pages * sizeof(int32_t));
@@ -227,19 +199,49 @@ static void copy_pages(fake_device *device, const Lks__Wire__Step *step)
     }
 }
 
-/* Runs are concurrent on a real device, so a page that one writes is no other's. */
+void fake_use_page(fake_device *device, uint32_t page, bool writes)
+{
+    page_use *use = &device->uses[page];
+
+    assert_false(use->step == device->n_run && (use->written || writes));
+    *use = (page_use){device->n_run, writes};
+}
+
+/* Runs are concurrent on a real device, so a page that one writes is no other's. With recurrent
+ * state a fork writes shared pages again, and read_entry and write_entry see that it changes none.
+ */
 static void use_pages(fake_device *device, const fake_slot *slot, int32_t group, int32_t end)
 {
     const int32_t page_size = device->config.page_size;
 
     for (int32_t i = first_seen(&device->config, group, slot->seq.computed) / page_size;
-         i * page_size < end; i++) {
-        const bool writes = (i + 1) * page_size > slot->seq.computed;
-        page_use *use = &device->uses[page_at(device, slot, group, i)];
+         i * page_size < end; i++)
+        fake_use_page(device, (uint32_t)page_at(device, slot, group, i),
+                      (i + 1) * page_size > slot->seq.computed && !device->config.state_pages);
+}
 
-        assert_false(use->step == device->n_run && (use->written || writes));
-        *use = (page_use){device->n_run, writes};
+static uint64_t read_entry(fake_device *device, which_model model, const fake_slot *slot,
+                           const uint64_t *entry)
+{
+    if (model == TARGET && device->config.state_pages) {
+        entry_use *use = &device->entry_uses[entry - device->kv];
+
+        assert_false(use->changed_in == device->n_run && use->changer != slot);
+        use->read_in = device->n_run;
     }
+    return *entry;
+}
+
+static void write_entry(fake_device *device, which_model model, const fake_slot *slot,
+                        uint64_t *entry, uint64_t value)
+{
+    if (model == TARGET && device->config.state_pages && *entry != value) {
+        entry_use *use = &device->entry_uses[entry - device->kv];
+
+        assert_false(use->read_in == device->n_run);
+        *use = (entry_use){.changed_in = device->n_run, .changer = slot};
+    }
+    *entry = value;
 }
 
 static void add_row(fake_report *report, const lks_sampled_token *sampled)
@@ -267,12 +269,16 @@ static uint64_t compute(fake_device *device, which_model model, const fake_slot 
     for (int32_t g = 0; g < config->n_groups; g++) {
         history->all_before[g] = 0;
         for (int32_t p = first_seen(config, g, start); p < start; p++)
-            remember(history, g, p, *entry_at(device, model, slot, g, p));
+            remember(history, g, p,
+                     read_entry(device, model, slot, entry_at(device, model, slot, g, p)));
     }
+    history->state = fake_load_state(device, model, slot);
     for (int32_t p = start; p < end; p++) {
         context = device->contexts[p] = forward(config, history, p, slot->tokens[p]);
+        device->states[model][p + 1] = history->state;
         for (int32_t g = 0; g < config->n_groups; g++)
-            *entry_at(device, model, slot, g, p) = history->entries[p][g];
+            write_entry(device, model, slot, entry_at(device, model, slot, g, p),
+                        history->entries[p][g]);
     }
     return context;
 }
@@ -312,10 +318,16 @@ static uint64_t propose(fake_device *device, fake_slot *slot, const Lks__Wire__S
 
         if (p > length && step->n_draft_tokens > 0)
             context = compute(device, DRAFT, slot, p - 1, p);
-        else if (step->n_draft_tokens == 0) /* N-grams that know the target's mind. */
-            context = compute(device, TARGET, slot, slot->seq.computed, p);
+        else if (step->n_draft_tokens == 0) /* N-grams know the target's mind. */
+            context =
+                compute(device, step->draft_follows ? DRAFT : TARGET, slot, slot->seq.computed, p);
+        if (p == length)
+            first = context;
         slot->tokens[p] = context % 10 < 2 ? 0 : sample_at(device, slot, p, context);
     }
+    if (step->draft_follows)
+        compute(device, DRAFT, slot, slot->seq.computed,
+                slot->seq.computed + (int32_t)step->run_tokens[i] + n_drafts);
     return first;
 }
 
@@ -375,7 +387,7 @@ static void run(fake_device *device, const Lks__Wire__Step *step, size_t i, fake
     fake_slot *slot = slot_at(device, step->run_slots[i]);
     const int32_t n_tokens = (int32_t)step->run_tokens[i], n_logits = (int32_t)step->run_logits[i];
     const int32_t n_drafts = i < step->rounds ? (int32_t)step->drafts : 0;
-    const int32_t start = slot->seq.computed, end = start + n_tokens;
+    const int32_t start = slot->seq.computed, end = start + n_tokens, length = slot->seq.length;
     const size_t last_row = report->tokens.count + (size_t)n_logits + (size_t)n_drafts;
     const bool dropped = slot->seq.finish != LKS_RUNNING;
     uint32_t accepted = 0;
@@ -402,10 +414,13 @@ static void run(fake_device *device, const Lks__Wire__Step *step, size_t i, fake
 
             add_row(report, &sampled);
             accepted += drafted && p + 1 < end + n_drafts;
-            if (n_drafts > 0 && p == end - 1 && step->n_draft_tokens > 0 && drafts_exactly(device))
+            if (n_drafts > 0 && p == end - 1 && (step->n_draft_tokens > 0 || step->draft_follows) &&
+                drafts_exactly(device))
                 assert_int_equal(draft_context, context);
         }
-        slot->seq.computed = n_drafts ? slot->seq.length - 1 : end;
+        slot->seq.computed = slot->seq.length > length ? slot->seq.length - 1 : end + n_drafts;
+        if (device->config.state_pages)
+            fake_store_states(device, step, i, start);
         fake_drafts.rounds += n_drafts > 0;
     }
     for (int32_t p = start; is_routed(step, i) && p < end + n_drafts; p++)
@@ -435,6 +450,7 @@ void fake_device_run(fake_device *device, const Lks__Wire__Step *sent)
         admit(device, step->admits[i]);
     set_pages(device, step);
     copy_pages(device, step);
+    fake_copy_states(device, step);
     for (size_t i = 0; i < step->n_run_slots; i++) {
         run(device, step, i, r);
         n_tokens += step->run_tokens[i];

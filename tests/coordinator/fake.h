@@ -8,6 +8,9 @@
  *
  * A token's routes are the bytes of the hash of what it sees.
  *
+ * With state_pages, the model also has a recurrent state: a hash of all the tokens so far, which
+ * is spread over the state's pages and goes into every entry.
+ *
  * The draft model is the same model, but for a wrong guess now and then. It has a cache of its own,
  * and reads the entries of all groups through the table of group 0. */
 #pragma once
@@ -24,7 +27,7 @@ lks_engine *fake_engine(const lks_engine_config *config);
 /* After this token, the logits of some later position are not finite. It is never sampled. */
 enum { FAKE_OVERFLOW = 47 };
 
-/* The device: fake.c. */
+/* The device: fake.c, and fake_state.c for its recurrent states. */
 
 typedef struct fake_device fake_device;
 
@@ -50,6 +53,7 @@ Lks__Wire__StepDone *fake_device_report(fake_device *device);
 typedef struct {
     uint64_t (*entries)[LKS_MAX_CACHE_GROUPS]; /* by position */
     uint64_t all_before[LKS_MAX_CACHE_GROUPS]; /* the hash of each group's entries so far */
+    uint64_t state;                            /* the recurrent one */
 } fake_history;
 
 /* A request, and what has come back for it so far. */
@@ -87,8 +91,9 @@ bool fake_one_in(uint64_t *state, int32_t n);
 /* Any kind of speculation, with 1 to LKS_MAX_DRAFTS tokens. */
 lks_speculation fake_speculation(uint64_t *random);
 
-/* One cache group without a window, one with, or several groups with any windows. */
-typedef enum { FAKE_FULL, FAKE_WINDOWED, FAKE_MIXED } fake_layout;
+/* One cache group without a window, one with, several groups with any windows, or the first with
+ * recurrent state. */
+typedef enum { FAKE_FULL, FAKE_WINDOWED, FAKE_MIXED, FAKE_RECURRENT } fake_layout;
 
 /* Sets the cache groups, with windows of up to `widest`. */
 void fake_groups_random(lks_engine_config *config, uint64_t *random, fake_layout layout,
@@ -104,6 +109,9 @@ typedef void fake_game(uint64_t seed, fake_layout layout, lks_speculation specul
 
 /* Plays each seed with some speculation and layout. */
 void fake_play_with_speculation(fake_game *play, uint64_t n_seeds);
+
+/* Plays each seed with recurrent state, and every other one with some speculation. */
+void fake_play_with_state(fake_game *play, uint64_t n_seeds);
 
 /* Random requests, which fit the configuration and often begin alike. */
 typedef struct {

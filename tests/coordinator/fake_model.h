@@ -57,6 +57,10 @@ static inline uint64_t forward(const lks_engine_config *config, fake_history *h,
 
     for (int32_t g = 1; g < config->n_groups; g++)
         context = extend(context, seen_before(config, h, g, position));
+    if (config->state_pages) {
+        h->state = mix(h->state, (uint64_t)token);
+        context = extend(context, h->state << 1);
+    }
     for (int32_t g = 0; g < config->n_groups; g++)
         remember(h, g, position, kv_entry(context + (uint64_t)g, token));
     return extend(context, h->entries[position][0]);

@@ -47,6 +47,16 @@ void fake_groups_random(lks_engine_config *config, uint64_t *random, fake_layout
         windows[g] = fake_one_in(random, 5) ? windows[g - 1] : fake_between(random, 1, widest);
 }
 
+static void add_state(lks_engine_config *config, uint64_t *random)
+{
+    config->state_pages = fake_between(random, 1, 5);
+    config->state_spacing =
+        config->page_size * fake_between(random, 1, config->page_size < 4 ? 8 : 2);
+    config->reserves_states = fake_one_in(random, 2);
+    config->n_pages += config->state_pages *
+                       (config->reserves_states ? config->max_seqs : fake_between(random, 1, 12));
+}
+
 lks_engine_config fake_config_random(uint64_t *random, int32_t most_seqs, fake_layout layout,
                                      lks_speculation speculation)
 {
@@ -62,6 +72,8 @@ lks_engine_config fake_config_random(uint64_t *random, int32_t most_seqs, fake_l
     config.n_pages = LKS_CEIL_DIV(fake_between(random, 40 * config.n_groups, most), page_size);
     config.prefix_caching = caching;
     config.speculation = speculation;
+    if (layout == FAKE_RECURRENT)
+        add_state(&config, random);
     return config;
 }
 
@@ -73,6 +85,14 @@ void fake_play_with_speculation(fake_game *play, uint64_t n_seeds)
 
     for (uint64_t seed = 1; seed <= n_seeds; seed++)
         play(seed, layouts[seed % LKS_COUNT(layouts)], fake_speculation(&random));
+}
+
+void fake_play_with_state(fake_game *play, uint64_t n_seeds)
+{
+    uint64_t random = 2;
+
+    for (uint64_t seed = 1; seed <= n_seeds; seed++)
+        play(seed, FAKE_RECURRENT, seed % 2 ? fake_speculation(&random) : (lks_speculation){0});
 }
 
 static void random_prompt(fake_request *r, uint64_t *random, int32_t most)

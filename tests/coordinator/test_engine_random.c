@@ -3,38 +3,10 @@
  * Every result must equal the plain loop's. A twin engine gets only the plans that were accepted,
  * and must write the same messages: so a refusal leaves no trace, even in the order of eviction.
  * A router follows the cache's events, and must predict every hit. */
-#include <xxhash.h>
-
-#include "tests/coordinator/fake.h"
+#include "tests/coordinator/engine_model.h"
 #include "tests/unit.h"
 
-enum { N_IDS = 12, UNKNOWN_ID = 99 };
-
-typedef struct {
-    bool live, has_slot, has_run;
-    uint64_t life; /* tells apart the sequences that have had this id */
-    int32_t computed, pending, next_score, prefix_hit;
-    int32_t slid_to; /* it holds no page that lies behind the windows of this position */
-    fake_answer answer;
-} model_seq;
-
-typedef struct {
-    uint64_t id, life;
-    int32_t n_tokens, end;
-    bool samples;
-} model_run;
-
-typedef struct {
-    model_run runs[N_IDS];
-    size_t n_runs;
-} model_flight;
-
-typedef struct {
-    const lks_engine_config *config;
-    /* A page is named by its hash plus its group. */
-    uint64_t hashes[FAKE_MAX_PAGES], parents[FAKE_MAX_PAGES], number;
-    int32_t count;
-} router;
+enum { UNKNOWN_ID = 99 };
 
 typedef struct {
     lks_plan plan;
@@ -44,319 +16,6 @@ typedef struct {
     lks_plan_run runs[N_IDS + 2];
     fake_request requests[N_IDS + 1];
 } draft;
-
-typedef struct {
-    uint64_t random, lives;
-    lks_engine_config config;
-    lks_engine *engine, *twin;
-    fake_device *device;
-    router router;
-    model_seq seqs[N_IDS];
-    model_flight flights[LKS_MAX_IN_FLIGHT];
-    int32_t in_flight;
-} world;
-
-/* What the whole test saw, to show that it reached each case. */
-static struct {
-    int hits, copies, dropped, nonfinite, resumed_scoring, short_of_pages, rewrites, faults;
-    int hits_past_gaps, late_forks, longer_than_cache, gained;
-} seen;
-
-/* A group's leading pages that have none of the window of `position`, nor of the page's worth
- * before it. A draft model may start a token before a run. */
-static int32_t pages_behind(const lks_engine_config *config, int32_t group, int32_t position)
-{
-    const int32_t window = config->windows[group], page_size = config->page_size;
-    int32_t n = 0;
-
-    position -= lks_has_draft_model(config);
-    while (window && (n + 1) * page_size - 1 <= position - window &&
-           (n + 2) * page_size <= position)
-        n++;
-    return n;
-}
-
-/* The router. */
-
-static int32_t router_find(const router *r, uint64_t hash)
-{
-    for (int32_t i = 0; i < r->count; i++)
-        if (r->hashes[i] == hash)
-            return i;
-    return -1;
-}
-
-static uint64_t page_hash(const router *r, const int32_t *tokens, uint64_t before)
-{
-    return XXH3_64bits_withSeed(tokens, (size_t)r->config->page_size * sizeof *tokens, before);
-}
-
-static void router_apply(void *context, const lks_cache_event *event)
-{
-    router *r = context;
-    const uint64_t name = event->hash + (uint64_t)event->group;
-    const int32_t at = router_find(r, name);
-    const bool keeps_parent = event->group == 0 && r->config->windows[0] == 0;
-
-    if (event->kind == LKS_CACHE_CLEARED) {
-        r->count = 0;
-    } else if (event->kind == LKS_CACHE_STORED) {
-        assert_int_equal(at, -1);
-        assert_int_equal(event->hash, page_hash(r, event->tokens, event->parent_hash));
-        assert_true(event->first || !keeps_parent || router_find(r, event->parent_hash) >= 0);
-        r->hashes[r->count] = name;
-        r->parents[r->count++] = event->parent_hash + (uint64_t)event->group;
-    } else {
-        assert_true(at >= 0);
-        for (int32_t i = 0; i < r->count && keeps_parent; i++)
-            assert_int_not_equal(r->parents[i], event->hash);
-        r->hashes[at] = r->hashes[--r->count];
-        r->parents[at] = r->parents[r->count];
-    }
-}
-
-static void router_listen(void *context, const lks_cache_event *event)
-{
-    assert_int_equal(event->number, ++((router *)context)->number);
-    router_apply(context, event);
-}
-
-static int32_t router_match(const router *r, const fake_answer *a, int32_t most)
-{
-    const lks_salt salt = a->sampling->cache_salt;
-    uint64_t hash = salt.size > 0 ? XXH3_64bits(salt.data, salt.size) : 0;
-    const int32_t page_size = r->config->page_size;
-    int32_t hit = 0, missing[LKS_MAX_CACHE_GROUPS] = {0}; /* the last such page, from 1 */
-
-    for (int32_t n = 1; n * page_size <= most; n++) {
-        bool complete = true, gap = false;
-
-        hash = page_hash(r, a->tokens + (size_t)(n - 1) * (size_t)page_size, hash);
-        for (int32_t g = 0; g < r->config->n_groups; g++) {
-            if (router_find(r, hash + (uint64_t)g) < 0)
-                missing[g] = n;
-            complete &= missing[g] <= pages_behind(r->config, g, n * page_size);
-            gap |= missing[g] > 0;
-        }
-        if (complete) {
-            hit = n * page_size;
-            seen.hits_past_gaps += gap;
-        }
-    }
-    return hit;
-}
-
-static void check_snapshot(const world *w)
-{
-    router fresh = {.config = &w->config};
-
-    assert_int_equal(lks_engine_snapshot(w->engine, 0, router_apply, &fresh), w->router.number);
-    assert_int_equal(fresh.count, w->router.count);
-    for (int32_t i = 0; i < fresh.count; i++)
-        assert_true(router_find(&w->router, fresh.hashes[i]) >= 0);
-}
-
-/* The model. */
-
-static int32_t pages(const world *w, int32_t tokens)
-{
-    return LKS_CEIL_DIV(tokens, w->config.page_size);
-}
-
-static int32_t goal(const model_seq *s)
-{
-    const fake_answer *a = &s->answer;
-
-    if (a->sampling->max_tokens == 0 && a->sampling->prompt_logprobs >= 0 && a->length > 1)
-        return a->length - 1;
-    return a->length + s->pending;
-}
-
-static int32_t left(const model_seq *s)
-{
-    const fake_answer *a = &s->answer;
-    const int32_t output = a->length + s->pending - a->prompt_length;
-
-    if (a->reason != LKS_REASON_NONE || (output > 0 && output == a->sampling->max_tokens))
-        return 0;
-    return goal(s) - s->computed;
-}
-
-static int32_t cached(const router *r, const model_seq *s)
-{
-    const bool scoring = s->next_score < s->answer.prompt_length;
-    const int32_t next = scoring ? s->next_score : goal(s) - s->pending;
-
-    return router_match(r, &s->answer, LKS_MIN(next - 1, s->answer.next_route));
-}
-
-static void model_add(world *w, uint64_t id, const int32_t *tokens, int32_t length,
-                      int32_t prompt_length, const lks_sampling *sampling)
-{
-    model_seq *s = &w->seqs[id];
-
-    *s = (model_seq){.live = true, .life = ++w->lives};
-    s->next_score = sampling->prompt_logprobs >= 0 ? 1 : prompt_length;
-    fake_answer_init(&s->answer, &w->config, tokens, length, prompt_length, sampling);
-}
-
-/* What a fork of `length` tokens starts with. */
-static int32_t inherited(const world *w, const model_seq *parent, int32_t length)
-{
-    const int32_t computed = LKS_MIN(parent->computed, length - 1);
-
-    for (int32_t g = 0; g < w->config.n_groups; g++)
-        if (pages_behind(&w->config, g, computed) < pages_behind(&w->config, g, parent->slid_to))
-            return 0;
-    return computed;
-}
-
-static void model_fork(world *w, const lks_plan_fork *fork)
-{
-    const model_seq *parent = &w->seqs[fork->parent];
-    const int32_t length = parent->answer.prompt_length + fork->n_output;
-    lks_sampling sampling = *parent->answer.sampling;
-
-    sampling.seed = fork->seed;
-    sampling.choice = fork->choice;
-    sampling.prompt_logprobs = -1;
-    sampling.routes_start = LKS_MAX(sampling.routes_start, length - 1);
-    model_add(w, fork->id, parent->answer.tokens, length, parent->answer.prompt_length, &sampling);
-    w->seqs[fork->id].computed = w->seqs[fork->id].slid_to = inherited(w, parent, length);
-    seen.late_forks += w->seqs[fork->id].computed < LKS_MIN(parent->computed, length - 1);
-}
-
-static model_run model_start(world *w, const router *before, const lks_plan_run *asked)
-{
-    model_seq *s = &w->seqs[asked->id];
-    model_run run = {.id = asked->id, .life = s->life};
-
-    if (left(s) == 0)
-        return run;
-    if (s->computed == 0) {
-        s->computed = s->slid_to = cached(before, s);
-        seen.hits += s->computed > 0;
-        seen.resumed_scoring += s->next_score > 1 && s->next_score < s->answer.prompt_length;
-    }
-    if (!s->has_run)
-        s->prefix_hit = s->computed;
-    run.n_tokens = LKS_MIN(asked->n_tokens, left(s));
-    run.end = s->computed += run.n_tokens;
-    run.samples = s->answer.sampling->max_tokens > 0 && run.end == goal(s);
-    s->pending += run.samples;
-    s->next_score = LKS_MAX(s->next_score, LKS_MIN(run.end + 1, s->answer.prompt_length));
-    s->has_slot = s->has_run = true;
-    return run;
-}
-
-static void model_apply(world *w, const router *before, const lks_plan *plan, bool flies)
-{
-    for (size_t i = 0; i < plan->n_releases; i++) {
-        fake_answer_free(&w->seqs[plan->releases[i]].answer);
-        w->seqs[plan->releases[i]] = (model_seq){0};
-    }
-    for (size_t i = 0; i < plan->n_preempts; i++) {
-        w->seqs[plan->preempts[i]].computed = w->seqs[plan->preempts[i]].slid_to = 0;
-        w->seqs[plan->preempts[i]].has_slot = false;
-    }
-    for (const lks_plan_admit *a = plan->admits; a < plan->admits + plan->n_admits; a++)
-        model_add(w, a->id, a->prompt, (int32_t)a->n_prompt, (int32_t)a->n_prompt, a->sampling);
-    for (size_t i = 0; i < plan->n_forks; i++)
-        model_fork(w, &plan->forks[i]);
-    if (flies) {
-        model_flight *flight = &w->flights[w->in_flight++];
-
-        for (flight->n_runs = 0; flight->n_runs < plan->n_runs; flight->n_runs++)
-            flight->runs[flight->n_runs] = model_start(w, before, &plan->runs[flight->n_runs]);
-    }
-}
-
-/* The drafts that a round kept move the sequence on, and its run in the step behind. */
-static void model_gain(world *w, model_run *run, int32_t gained)
-{
-    model_flight *behind = &w->flights[1];
-
-    run->n_tokens += gained;
-    run->end += gained;
-    w->seqs[run->id].computed += w->seqs[run->id].has_slot ? gained : 0;
-    for (size_t i = 0; w->in_flight > 1 && i < behind->n_runs; i++)
-        behind->runs[i].end += behind->runs[i].life == run->life ? gained : 0;
-    seen.gained += gained;
-}
-
-static void model_finish(world *w, model_run *run, const lks_result *result)
-{
-    model_seq *s = &w->seqs[run->id];
-
-    assert_int_equal(result->id, run->id);
-    if (s->life != run->life || s->answer.reason != LKS_REASON_NONE || run->n_tokens == 0) {
-        assert_true(result->skipped && result->n_tokens == 0 && result->n_scores == 0);
-        seen.dropped += s->life == run->life && run->n_tokens > 0;
-    } else {
-        fake_answer_take(&s->answer, result);
-        assert_in_range(result->n_accepted, LKS_MAX(result->n_tokens - 1, 0),
-                        LKS_MIN(result->n_tokens, result->n_drafts));
-        model_gain(w, run, LKS_MAX(result->n_tokens - 1, 0));
-        assert_int_equal(result->n_computed, run->n_tokens);
-        assert_int_equal(result->computed, run->end);
-        assert_int_equal(result->prefix_hit, s->prefix_hit);
-        if (result->finish != LKS_REASON_NONE && s->has_slot)
-            s->computed = run->end;
-        if (s->has_slot)
-            s->slid_to = LKS_MAX(s->slid_to, run->end - 1);
-        seen.longer_than_cache += pages(w, run->end) * w->config.n_groups > w->config.n_pages;
-        seen.nonfinite += result->finish == LKS_REASON_NONFINITE;
-    }
-    if (s->life == run->life)
-        s->pending -= run->samples;
-}
-
-static void check_pages(const world *w, const model_seq *s, int32_t held)
-{
-    const int32_t n_groups = w->config.n_groups;
-
-    for (int32_t g = 0; g < n_groups; g++)
-        held += pages_behind(&w->config, g, s->slid_to);
-    assert_in_range(held, n_groups * pages(w, s->computed),
-                    n_groups * pages(w, s->computed + 2 * w->config.speculation.tokens));
-}
-
-static void check_state(const world *w)
-{
-    const lks_engine_load load = lks_engine_get_load(w->engine);
-    const lks_engine_load twin = lks_engine_get_load(w->twin);
-    int32_t live = 0, listed = 0, slots = 0, held = 0, own = 0;
-    int64_t backlog = 0;
-    lks_sequence_info info;
-
-    for (const model_seq *s = w->seqs; s < w->seqs + N_IDS; s++)
-        live += s->live;
-    for (size_t cursor = 0; lks_engine_next_sequence(w->engine, &cursor, &info); listed++) {
-        const model_seq *s = &w->seqs[info.id];
-
-        assert_true(info.id < N_IDS && s->live);
-        assert_int_equal(info.length, s->answer.length);
-        assert_memory_equal(info.tokens, s->answer.tokens, (size_t)info.length * sizeof(int32_t));
-        assert_int_equal(info.finish, s->answer.reason);
-        assert_int_equal(info.has_slot, s->has_slot);
-        assert_int_equal(info.computed, s->computed);
-        assert_int_equal(info.left, left(s));
-        if (info.finish == LKS_REASON_NONE)
-            check_pages(w, s, info.n_pages);
-        slots += s->has_slot;
-        held += info.n_pages;
-        own += lks_engine_own_pages(w->engine, info.id);
-        backlog += left(s) - (left(s) > 0 && s->computed == 0 ? cached(&w->router, s) : 0);
-    }
-    assert_true(listed == live && load.sequences == live && load.used_slots == slots);
-    assert_in_range(load.used_pages, own, held);
-    assert_int_equal(load.cached_pages, w->router.count);
-    assert_int_equal(lks_engine_backlog(w->engine), backlog);
-    assert_true(load.available_pages == twin.available_pages && load.steps == twin.steps &&
-                load.hit_tokens == twin.hit_tokens && load.preemptions == twin.preemptions);
-}
-
-/* The random scheduler. */
 
 typedef struct {
     int32_t tokens, slots, pages; /* still to spend; whole pages, by the documented worst case */
@@ -378,6 +37,7 @@ static void maybe_run(world *w, draft *d, allowance *a, uint64_t id, int32_t len
     if (no_op)
         return;
     a->slots -= !s->has_slot;
+    a->pages -= s->has_slot ? 0 : lks_charged_state_pages(&w->config);
 
     const int32_t lookahead = (1 + s->pending) * w->config.speculation.tokens;
 
@@ -419,7 +79,8 @@ static bool draft_plan(world *w, draft *d)
 {
     const lks_engine_load load = lks_engine_get_load(w->engine);
     allowance a = {w->config.max_step_tokens, w->config.max_seqs - load.used_slots,
-                   load.available_pages / w->config.n_groups};
+                   lks_engine_whole_pages(w->engine).available};
+    const bool is_full = a.pages < 3;
     const int32_t first = fake_between(&w->random, 0, N_IDS - 1);
     bool vacated[N_IDS] = {false};
 
@@ -431,7 +92,7 @@ static bool draft_plan(world *w, draft *d)
             continue;
         if (fake_one_in(&w->random, s->answer.reason != LKS_REASON_NONE ? 3 : 60))
             d->releases[d->plan.n_releases++] = id;
-        else if (fake_one_in(&w->random, load.available_pages < 3 * w->config.n_groups ? 5 : 25))
+        else if (fake_one_in(&w->random, is_full ? 5 : 25))
             d->preempts[d->plan.n_preempts++] = id;
         else
             continue;
@@ -527,7 +188,7 @@ static void try_a_plan(world *w)
         expect_same_message(step, twin_step);
         fake_device_run(w->device, step);
     }
-    model_apply(w, &before, &d.plan, flies);
+    model_apply(w, &before, &d.plan, step);
 }
 
 static void take_a_report(world *w)
@@ -557,7 +218,7 @@ static void release_all(world *w)
         lks_error err;
 
         assert_int_equal(lks_engine_step(w->engine, &plan, &step, &err), LKS_OK);
-        model_apply(w, &w->router, &plan, false);
+        model_apply(w, &w->router, &plan, NULL);
     }
     assert_int_equal(lks_engine_get_load(w->engine).available_pages, w->config.n_pages);
     assert_int_equal(lks_engine_get_load(w->engine).used_slots, 0);
@@ -584,8 +245,8 @@ static void play(uint64_t seed, fake_layout layout, lks_speculation speculation)
             lks_engine_clear_cache(w.twin);
         }
         if (fake_one_in(&w.random, 50))
-            check_snapshot(&w);
-        check_state(&w);
+            router_check_snapshot(&w.router, w.engine);
+        model_check(&w);
     }
     assert_true(w.config.prefix_caching || w.router.count == 0);
     release_all(&w);
@@ -606,11 +267,13 @@ static void random_plans_match_the_model(void **state)
 
 static void play_with_windows(fake_layout layout)
 {
+    router_hits_past_gaps = 0;
     memset(&seen, 0, sizeof seen);
     for (uint64_t seed = 1; seed <= 100; seed++)
         play(seed, layout, (lks_speculation){0});
     assert_true(seen.hits > 100 && seen.copies > 100 && seen.resumed_scoring > 100);
-    assert_true(seen.hits_past_gaps > 100 && seen.late_forks > 100 && seen.longer_than_cache > 100);
+    assert_true(router_hits_past_gaps > 100 && seen.late_forks > 100 &&
+                seen.longer_than_cache > 100);
 }
 
 static void random_plans_match_the_model_with_a_window(void **state)
@@ -634,6 +297,17 @@ static void random_plans_match_the_model_with_speculation(void **state)
     assert_true(seen.nonfinite > 100 && seen.short_of_pages > 100 && fake_drafts.catch_ups > 100);
 }
 
+/* With states set aside, the page rule that surely fits is the one for a model without any. */
+static void random_plans_match_the_model_with_recurrent_state(void **state)
+{
+    (void)state;
+    memset(&seen, 0, sizeof seen);
+    fake_play_with_state(play, 80);
+    assert_true(seen.gained > 1000 && seen.hits > 1000 && seen.copies > 100 && seen.dropped > 100);
+    assert_true(seen.forks_from_parents > 100 && seen.forks_from_saved > 100);
+    assert_true(seen.forks_set_back > 100 && seen.nonfinite > 100 && seen.short_of_pages > 100);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -641,6 +315,7 @@ int main(void)
         cmocka_unit_test(random_plans_match_the_model_with_a_window),
         cmocka_unit_test(random_plans_match_the_model_with_cache_groups),
         cmocka_unit_test(random_plans_match_the_model_with_speculation),
+        cmocka_unit_test(random_plans_match_the_model_with_recurrent_state),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -133,7 +133,7 @@ static void check_counts(const world *w)
 
 static void random_use_matches_the_model(void **state)
 {
-    world w = {.pool = lks_pool_create(N_PAGES, 1), .random = 1};
+    world w = {.pool = lks_pool_create(N_PAGES, 1, 0), .random = 1};
 
     (void)state;
     for (int turn = 0; turn < 100000; turn++) {
@@ -174,7 +174,7 @@ static void hashes_are_those_that_a_router_computes(void **state)
 
     (void)state;
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
-        lks_pool *pool = lks_pool_create(2, 4);
+        lks_pool *pool = lks_pool_create(2, 4, 0);
         int32_t page = LKS_NO_PAGE;
         uint64_t hash = 0;
 
@@ -194,7 +194,7 @@ static void equal_hashes_are_not_a_hit(void **state)
 {
     static const int32_t first[] = {1, 2, 3, 4}, second[] = {5, 6, 7, 8};
     const lks_page_key twin = {NULL, {(const char *)first, sizeof first, 0}, second};
-    lks_pool *pool = lks_pool_create(3, 4);
+    lks_pool *pool = lks_pool_create(3, 4, 0);
     int32_t page = lks_pool_take(pool);
     uint64_t hash = 0;
 
@@ -232,7 +232,7 @@ static void nodes_outlive_their_pages_within_a_bound(void **state)
 {
     const int32_t token = 7;
     const lks_page_key start = {.tokens = &token};
-    lks_pool *pool = lks_pool_create(8, 1);
+    lks_pool *pool = lks_pool_create(8, 1, 0);
 
     (void)state;
     slide_over(pool, token, 100);

@@ -102,7 +102,7 @@ static void start_device(world *w)
 
     assert_int_equal(after.available_pages, before.available_pages);
     assert_int_equal(after.used_slots, before.used_slots);
-    assert_int_equal(after.cached_pages, 0);
+    assert_int_equal(after.cached_pages + after.cached_states, 0);
     play_replay(w);
 }
 
@@ -351,6 +351,15 @@ static void rounds_survive_faults(void **state)
     assert_true(seen.redone_rounds > 100);
 }
 
+static void recurrent_states_survive_faults(void **state)
+{
+    (void)state;
+    memset(&seen, 0, sizeof seen);
+    fake_play_with_state(play, SEEDS);
+    expect_common_cases();
+    assert_true(seen.redone_rounds > 100);
+}
+
 /* Cases that random plans seldom reach. Sequence i is seqs[i], and samples one token. */
 
 static void open_world(world *w, int32_t n_pages, int32_t window)
@@ -467,6 +476,7 @@ int main(void)
         cmocka_unit_test(results_survive_faults_with_a_window),
         cmocka_unit_test(results_survive_faults_with_cache_groups),
         cmocka_unit_test(rounds_survive_faults),
+        cmocka_unit_test(recurrent_states_survive_faults),
         cmocka_unit_test(shared_pages_are_computed_once),
         cmocka_unit_test(a_fork_shares_a_page_that_a_run_in_flight_fills),
         cmocka_unit_test(windows_fill_the_whole_pool),

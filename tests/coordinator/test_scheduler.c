@@ -36,6 +36,11 @@ static int32_t start_any(rig *r, uint64_t random, fake_layout layout, bool specu
     config.prefix_caching = !fake_one_in(&random, 5);
     fake_groups_random(&config, &random, layout, 60);
     config.n_pages = config.n_groups * n_pages + fake_between(&random, 0, config.n_groups - 1);
+    if (layout == FAKE_RECURRENT) {
+        config.state_pages = fake_between(&random, 1, 8);
+        config.state_spacing = page_size * fake_between(&random, 1, 4);
+        config.n_pages += config.state_pages * fake_between(&random, 1, 16);
+    }
     if (speculates)
         config.speculation = fake_speculation(&random);
     start(r, config);
@@ -71,7 +76,7 @@ static void play_many(fake_layout layout, bool speculates)
 {
     lks_engine_load sum = {0};
 
-    for (uint64_t seed = 1; seed <= 300; seed++) {
+    for (uint64_t seed = 1; seed <= (layout == FAKE_RECURRENT ? 120 : 300); seed++) {
         const lks_engine_load load = play(seed, layout, speculates);
 
         sum.preemptions += load.preemptions;
@@ -102,6 +107,13 @@ static void random_traffic_matches_the_plain_loop_with_speculation(void **state)
     play_many(FAKE_MIXED, true);
 }
 
+static void random_traffic_matches_the_plain_loop_with_recurrent_state(void **state)
+{
+    (void)state;
+    play_many(FAKE_RECURRENT, false);
+    play_many(FAKE_RECURRENT, true);
+}
+
 static bool any_open(const rig *r, size_t n_requests)
 {
     for (size_t i = 0; i < n_requests; i++)
@@ -118,7 +130,7 @@ static void nothing_starves_in_random_traffic(void **state)
     (void)state;
     for (uint64_t seed = 1; seed <= 100; seed++) {
         rig r;
-        const int32_t n_keys = start_any(&r, seed, (fake_layout)(seed % 3), seed % 4 == 0);
+        const int32_t n_keys = start_any(&r, seed, (fake_layout)(seed % 4), seed % 5 == 0);
         int most_steps = LKS_PATIENCE;
 
         for (int i = 0; i < 5; i++)
@@ -467,6 +479,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_traffic_matches_the_plain_loop),
         cmocka_unit_test(random_traffic_matches_the_plain_loop_with_speculation),
+        cmocka_unit_test(random_traffic_matches_the_plain_loop_with_recurrent_state),
         cmocka_unit_test(nothing_starves_in_random_traffic),
         cmocka_unit_test(a_window_runs_more_tokens_than_the_cache_holds),
         cmocka_unit_test(a_repeated_prompt_recomputes_its_last_page),

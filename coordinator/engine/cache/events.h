@@ -13,7 +13,14 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-typedef enum { LKS_CACHE_STORED, LKS_CACHE_EVICTED, LKS_CACHE_CLEARED } lks_cache_event_kind;
+typedef enum {
+    LKS_CACHE_STORED,
+    LKS_CACHE_EVICTED,
+    LKS_CACHE_CLEARED,
+    /* Of the recurrent state at a page's end. It is stored after the page, and evicted before. */
+    LKS_CACHE_STATE_STORED,
+    LKS_CACHE_STATE_EVICTED,
+} lks_cache_event_kind;
 
 typedef struct {
     int32_t api_key;

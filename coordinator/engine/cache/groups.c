@@ -50,9 +50,16 @@ static int64_t most_in_flight(const lks_engine_config *config)
     return LKS_MAX_IN_FLIGHT * ((int64_t)config->max_step_tokens + config->speculation.tokens);
 }
 
+/* The most that the page tables of one sequence can hold. */
+static int64_t table_pages(const lks_engine_config *config)
+{
+    return config->n_pages - lks_reserved_pages(config, config->max_seqs) -
+           lks_charged_state_pages(config);
+}
+
 int64_t lks_write_limit(const lks_engine_config *config, const lks_footprint *held)
 {
-    const int64_t room = config->n_pages - lks_pages_held(config, held);
+    const int64_t room = table_pages(config) - lks_pages_held(config, held);
     int64_t length = held->length + room / config->n_groups;
 
     for (int32_t g = 0; g < config->n_groups; g++)
@@ -72,7 +79,7 @@ int32_t lks_pages_to_reach(const lks_engine_config *config, const lks_footprint 
 
         pages -= LKS_MAX(unfreed - most_held(config, g, most_in_flight(config)), 0);
     }
-    return (int32_t)LKS_MIN(pages, config->n_pages - lks_pages_held(config, held));
+    return (int32_t)LKS_MIN(pages, table_pages(config) - lks_pages_held(config, held));
 }
 
 /* Whether tables of this length fit the pool, for a sequence that computes a token at a time. */
@@ -82,7 +89,7 @@ static bool fits_alone(const lks_engine_config *config, int64_t length)
 
     for (int32_t g = 0; g < config->n_groups; g++)
         pages += LKS_MIN(length, most_held(config, g, 1 + config->speculation.tokens));
-    return pages <= config->n_pages;
+    return pages <= table_pages(config);
 }
 
 int32_t lks_cache_room(const lks_engine_config *config)

@@ -45,6 +45,25 @@ static inline int32_t lks_whole_pages_up(const lks_engine_config *config, int32_
     return LKS_CEIL_DIV(pages, config->n_groups);
 }
 
+/* The pages that are set aside for the recurrent states of this many slots. Users never see them.
+ */
+static inline int32_t lks_reserved_pages(const lks_engine_config *config, int32_t slots)
+{
+    return config->reserves_states ? slots * config->state_pages : 0;
+}
+
+/* The pages that a sequence's recurrent state takes from those that a scheduler counts. */
+static inline int32_t lks_charged_state_pages(const lks_engine_config *config)
+{
+    return config->reserves_states ? 0 : config->state_pages;
+}
+
+/* The whole pages that users are told of. */
+static inline int32_t lks_total_pages(const lks_engine_config *config)
+{
+    return lks_whole_pages(config, config->n_pages - lks_reserved_pages(config, config->max_seqs));
+}
+
 /* The leading entries of a group's table that a run from `position` on does not read. */
 int32_t lks_pages_behind(const lks_engine_config *config, int32_t group, int32_t position);
 

@@ -5,47 +5,27 @@
 #include <xxhash.h>
 
 #include "base/mem.h"
-#include "coordinator/engine/id_map.h"
+#include "coordinator/engine/cache/pool_private.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tokens are hashed as they lie");
 
-typedef struct {
-    int32_t holders;
-    int32_t older, newer; /* neighbours in the idle ring */
-    int32_t trial_holders;
-    uint64_t trial;        /* the one that trial_holders belongs to */
-    lks_prefix_node *node; /* NULL unless it is cached */
-    int32_t group;         /* in which it is cached */
-    bool drafted;
-} page_info;
-
-struct lks_pool {
-    int32_t n_pages, page_size;
-    page_info *pages; /* and one more, the head of the idle ring: its `newer` is the oldest */
-    int32_t *free;    /* a stack */
-    int32_t n_free, n_idle, n_cached;
-    /* These own the nodes. In one table, a key could probe another's with colliding hashes. */
-    lks_id_map by_hash[LKS_MAX_API_KEYS];
-    int64_t n_bare; /* nodes with no page */
-    uint64_t trial, evictions, n_events[LKS_MAX_API_KEYS];
-    lks_cache_listener *listener;
-    void *context;
-};
-
 static void empty_idle_ring(lks_pool *pool)
 {
-    page_info *head = &pool->pages[pool->n_pages];
+    lks_page_info *head = &pool->pages[pool->n_pages];
 
     head->older = head->newer = pool->n_pages;
     pool->n_idle = 0;
 }
 
-lks_pool *lks_pool_create(int32_t n_pages, int32_t page_size)
+lks_pool *lks_pool_create(int32_t n_pages, int32_t page_size, int32_t state_pages)
 {
     lks_pool *pool = lks_alloc(1, sizeof *pool);
 
     pool->n_pages = n_pages;
     pool->page_size = page_size;
+    pool->state_pages = state_pages;
+    for (size_t status = 0; status < LKS_COUNT(pool->saved); status++)
+        TAILQ_INIT(&pool->saved[status]);
     pool->pages = lks_alloc((size_t)n_pages + 1, sizeof *pool->pages);
     pool->free = lks_alloc((size_t)n_pages, sizeof *pool->free);
     for (int32_t page = n_pages - 1; page >= 0; page--)
@@ -70,6 +50,7 @@ void lks_pool_destroy(lks_pool *pool)
 {
     if (!pool)
         return;
+    lks_saved_free_all(pool);
     free_nodes(pool);
     free(pool->pages);
     free(pool->free);
@@ -78,8 +59,13 @@ void lks_pool_destroy(lks_pool *pool)
 
 lks_pool_counts lks_pool_count(const lks_pool *pool)
 {
-    return (lks_pool_counts){.available = pool->n_free + pool->n_idle,
+    const int32_t idle = pool->n_idle + pool->n_saved[LKS_SAVED_IDLE] * pool->state_pages;
+    const int32_t favoured = pool->n_saved[LKS_SAVED_FAVOURED] * pool->state_pages;
+
+    return (lks_pool_counts){.available = pool->n_free + idle + favoured,
+                             .favoured = favoured,
                              .cached = pool->n_cached,
+                             .cached_states = pool->n_cached_states,
                              .evictions = pool->evictions};
 }
 
@@ -90,7 +76,7 @@ static uint64_t map_id(const lks_pool *pool, uint64_t hash)
     return hash * ((uintptr_t)pool | 1);
 }
 
-static void announce(lks_pool *pool, lks_cache_event event)
+void lks_pool_announce(lks_pool *pool, lks_cache_event event)
 {
     event.number = ++pool->n_events[event.api_key];
     if (pool->listener)
@@ -99,8 +85,9 @@ static void announce(lks_pool *pool, lks_cache_event event)
 
 static void join_idle(lks_pool *pool, int32_t page)
 {
-    page_info *head = &pool->pages[pool->n_pages], *info = &pool->pages[page];
+    lks_page_info *head = &pool->pages[pool->n_pages], *info = &pool->pages[page];
 
+    info->idle_since = ++pool->clock;
     info->older = head->older;
     info->newer = pool->n_pages;
     pool->pages[head->older].newer = page;
@@ -110,7 +97,7 @@ static void join_idle(lks_pool *pool, int32_t page)
 
 static void leave_idle(lks_pool *pool, int32_t page)
 {
-    const page_info *info = &pool->pages[page];
+    const lks_page_info *info = &pool->pages[page];
 
     pool->pages[info->older].newer = info->newer;
     pool->pages[info->newer].older = info->older;
@@ -133,10 +120,8 @@ static void prune(lks_pool *pool, lks_prefix_node *node)
 }
 
 /* Frees the page longest idle. */
-static void evict(lks_pool *pool)
+static void evict_page(lks_pool *pool)
 {
-    assert(pool->n_idle > 0);
-
     const int32_t page = pool->pages[pool->n_pages].newer;
     lks_prefix_node *node = pool->pages[page].node;
     const lks_cache_event event = {.api_key = node->api_key,
@@ -144,6 +129,7 @@ static void evict(lks_pool *pool)
                                    .hash = node->hash,
                                    .group = pool->pages[page].group};
 
+    lks_saved_leave_node(node);
     leave_idle(pool, page);
     pool->pages[page].node = NULL;
     pool->free[pool->n_free++] = page;
@@ -152,7 +138,23 @@ static void evict(lks_pool *pool)
     prune(pool, node);
     pool->n_cached--;
     pool->evictions++;
-    announce(pool, event);
+    lks_pool_announce(pool, event);
+}
+
+/* Frees the page or the saved state longest idle, or failing those a favoured state. */
+static void evict(lks_pool *pool)
+{
+    const lks_page_info *page = &pool->pages[pool->pages[pool->n_pages].newer];
+    lks_saved_state *state = TAILQ_FIRST(&pool->saved[LKS_SAVED_IDLE]);
+
+    if (pool->n_idle > 0 && (!state || page->idle_since < state->idle_since)) {
+        evict_page(pool);
+        return;
+    }
+    if (!state)
+        state = TAILQ_FIRST(&pool->saved[LKS_SAVED_FAVOURED]);
+    assert(state);
+    lks_saved_evict(state);
 }
 
 static bool has_too_many_nodes(const lks_pool *pool)
@@ -174,24 +176,28 @@ int32_t lks_pool_take(lks_pool *pool)
 
 void lks_pool_hold(lks_pool *pool, int32_t page)
 {
-    page_info *info = &pool->pages[page];
+    lks_page_info *info = &pool->pages[page];
 
     assert(info->holders > 0 || info->node);
-    if (info->holders++ == 0)
-        leave_idle(pool, page);
+    if (info->holders++ > 0)
+        return;
+    leave_idle(pool, page);
+    lks_saved_follow_page(info->node);
 }
 
 void lks_pool_drop(lks_pool *pool, int32_t page)
 {
-    page_info *info = &pool->pages[page];
+    lks_page_info *info = &pool->pages[page];
 
     assert(info->holders > 0);
     if (--info->holders > 0)
         return;
-    if (info->node)
-        join_idle(pool, page);
-    else
+    if (!info->node) {
         pool->free[pool->n_free++] = page;
+        return;
+    }
+    lks_saved_follow_page(info->node);
+    join_idle(pool, page);
 }
 
 void lks_pool_mark_drafted(lks_pool *pool, int32_t page)
@@ -216,7 +222,7 @@ void lks_pool_start_trial(lks_pool *pool)
 
 int32_t lks_pool_try(lks_pool *pool, int32_t page, int32_t holders)
 {
-    page_info *info = &pool->pages[page];
+    lks_page_info *info = &pool->pages[page];
     const int32_t before = info->trial == pool->trial ? info->trial_holders : info->holders;
 
     info->trial = pool->trial;
@@ -317,7 +323,7 @@ lks_prefix_node *lks_pool_insert(lks_pool *pool, lks_page_key key)
 
 void lks_pool_store(lks_pool *pool, lks_prefix_node *node, int32_t group, int32_t page)
 {
-    page_info *info = &pool->pages[page];
+    lks_page_info *info = &pool->pages[page];
 
     assert(info->holders > 0 && !info->node && node->pages[group] == LKS_NO_PAGE);
     info->node = node;
@@ -325,7 +331,7 @@ void lks_pool_store(lks_pool *pool, lks_prefix_node *node, int32_t group, int32_
     node->pages[group] = page;
     pool->n_bare -= node->n_pages++ == 0;
     pool->n_cached++;
-    announce(pool, stored_event(pool, page));
+    lks_pool_announce(pool, stored_event(pool, page));
 }
 
 lks_prefix_node *lks_pool_node(const lks_pool *pool, int32_t page)
@@ -335,8 +341,9 @@ lks_prefix_node *lks_pool_node(const lks_pool *pool, int32_t page)
 
 void lks_pool_clear(lks_pool *pool)
 {
+    lks_saved_clear(pool);
     for (int32_t page = 0; page < pool->n_pages; page++) {
-        page_info *info = &pool->pages[page];
+        lks_page_info *info = &pool->pages[page];
 
         if (info->node && info->holders == 0)
             pool->free[pool->n_free++] = page;
@@ -347,7 +354,8 @@ void lks_pool_clear(lks_pool *pool)
     /* Past the first, a key with no events has never had a page, and may not exist. */
     for (int32_t api_key = 0; api_key < LKS_MAX_API_KEYS; api_key++)
         if (api_key == 0 || pool->n_events[api_key] > 0)
-            announce(pool, (lks_cache_event){.api_key = api_key, .kind = LKS_CACHE_CLEARED});
+            lks_pool_announce(pool,
+                              (lks_cache_event){.api_key = api_key, .kind = LKS_CACHE_CLEARED});
 }
 
 void lks_pool_listen(lks_pool *pool, lks_cache_listener *listener, void *context)
@@ -361,6 +369,19 @@ static int32_t page_before(const lks_pool *pool, int32_t page)
     const lks_prefix_node *parent = pool->pages[page].node->parent;
 
     return parent ? parent->pages[pool->pages[page].group] : LKS_NO_PAGE;
+}
+
+static void tell_of_page(const lks_pool *pool, int32_t page, lks_cache_listener *listener,
+                         void *context)
+{
+    const lks_saved_state *state = pool->pages[page].node->state;
+    lks_cache_event event = stored_event(pool, page);
+
+    listener(context, &event);
+    if (!state)
+        return;
+    event = lks_saved_event(state);
+    listener(context, &event);
 }
 
 uint64_t lks_pool_snapshot(const lks_pool *pool, int32_t api_key, lks_cache_listener *listener,
@@ -378,11 +399,8 @@ uint64_t lks_pool_snapshot(const lks_pool *pool, int32_t api_key, lks_cache_list
             told[up] = true;
             path[depth++] = up;
         }
-        while (depth > 0) {
-            const lks_cache_event event = stored_event(pool, path[--depth]);
-
-            listener(context, &event);
-        }
+        while (depth > 0)
+            tell_of_page(pool, path[--depth], listener, context);
     }
     free(told);
     free(path);

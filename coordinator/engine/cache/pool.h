@@ -8,7 +8,9 @@
  * just before. A node has at most one page for each cache group, and each is evicted by itself: the
  * one longest idle goes first. Under full attention, whoever holds a page holds its ancestors and
  * drops them after it, so leaves go first. With a sliding window, a node may lose all its pages. It
- * then stays for as long as it has children, since a hit compares every token from the start. */
+ * then stays for as long as it has children, since a hit compares every token from the start.
+ *
+ * Saved recurrent states (saved.h) take pages too, and a node may have one. */
 #pragma once
 
 #include "base/bounds.h"
@@ -25,11 +27,13 @@ static inline int64_t lks_max_bare_nodes(int32_t n_pages)
 }
 
 typedef struct lks_pool lks_pool;
+typedef struct lks_saved_state lks_saved_state;
 
 /* The pool owns it. One with no held page is valid until a page is next taken. */
 typedef struct lks_prefix_node {
     struct lks_prefix_node *parent;      /* NULL at a sequence's start */
     int32_t pages[LKS_MAX_CACHE_GROUPS]; /* or LKS_NO_PAGE */
+    lks_saved_state *state;              /* after its last token, or NULL */
     int32_t n_pages, children;
     uint64_t hash;
     int32_t api_key;
@@ -37,14 +41,16 @@ typedef struct lks_prefix_node {
     int32_t tokens[]; /* [page_size], and then the salt */
 } lks_prefix_node;
 
-lks_pool *lks_pool_create(int32_t n_pages, int32_t page_size);
+lks_pool *lks_pool_create(int32_t n_pages, int32_t page_size, int32_t state_pages);
 
 /* Accepts NULL. */
 void lks_pool_destroy(lks_pool *pool);
 
 typedef struct {
-    int32_t available; /* free or idle */
-    int32_t cached;
+    int32_t available; /* free, idle, or of saved states that are not pinned */
+    int32_t favoured;  /* of those, the ones of favoured states */
+    int32_t cached;    /* with keys and values */
+    int32_t cached_states;
     uint64_t evictions;
 } lks_pool_counts;
 
@@ -88,7 +94,7 @@ void lks_pool_store(lks_pool *pool, lks_prefix_node *node, int32_t group, int32_
 /* NULL if the page is not cached. */
 lks_prefix_node *lks_pool_node(const lks_pool *pool, int32_t page);
 
-/* Leaves no page cached. Idle pages become free. */
+/* Leaves no page cached, and no state saved. Idle pages become free. */
 void lks_pool_clear(lks_pool *pool);
 
 /* See lks_engine_listen and lks_engine_snapshot. */

@@ -1,5 +1,7 @@
 #include "coordinator/engine/cache/prefix.h"
 
+enum { MOST_REWRITTEN = 32 }; /* tokens at a prompt's end */
+
 lks_prefix lks_prefix_find(const lks_pool *pool, const lks_engine_config *config,
                            const int32_t *tokens, int32_t max_length, lks_salt salt)
 {
@@ -16,12 +18,30 @@ lks_prefix lks_prefix_find(const lks_pool *pool, const lks_engine_config *config
         for (int32_t g = 0; g < config->n_groups; g++)
             if (node->pages[g] == LKS_NO_PAGE)
                 cached.behind[g] = cached.length;
-        if (lks_can_run_from(config, &cached, cached.length * config->page_size)) {
+        if ((!config->state_pages || node->state) &&
+            lks_can_run_from(config, &cached, cached.length * config->page_size)) {
             hit = cached.length * config->page_size;
             last = node;
         }
     }
-    return (lks_prefix){lks_footprint_at(config, hit), last};
+    return (lks_prefix){lks_footprint_at(config, hit), last, cached.length};
+}
+
+int32_t lks_prompt_save_position(const lks_engine_config *config, int32_t prompt_length)
+{
+    const int32_t margin = LKS_MAX(LKS_MIN(config->state_spacing / 4, MOST_REWRITTEN), 1);
+
+    return LKS_MAX(prompt_length - margin, 0) / config->page_size * config->page_size;
+}
+
+int32_t lks_shared_save_position(const lks_engine_config *config, const lks_prefix *prefix,
+                                 int32_t prompt_length)
+{
+    const int32_t hit = prefix->pages.length * config->page_size;
+    const int32_t position =
+        LKS_MIN(prefix->known * config->page_size, lks_prompt_save_position(config, prompt_length));
+
+    return config->state_pages && position - hit >= config->state_spacing ? position : 0;
 }
 
 lks_prefix_cursor lks_prefix_pages(const lks_engine_config *config, const lks_prefix *prefix)

@@ -2,7 +2,8 @@
  *
  *   1. Runs in flight whose sequences were preempted since. They have no pages, so they come while
  *      every page is still empty.
- *   2. The KV of each sequence that holds pages, up to its first run in flight.
+ *   2. The KV of each sequence that holds pages, up to its first run in flight. With recurrent
+ *      state, each is computed from its start, as none is saved any more.
  *   3. The slots.
  *   4. The other runs in flight, step by step.
  *
@@ -35,6 +36,7 @@ typedef struct {
     page_list scratch;                     /* spare pages that no ring has yet */
     page_list rings[LKS_MAX_CACHE_GROUPS]; /* the pages that each table goes round */
     page_list tables[LKS_MAX_CACHE_GROUPS];
+    page_list state; /* if it has no pages of its own for that */
 } rebuild;
 
 static const lks_flight *flight_at(const rebuild *r, int32_t age)
@@ -52,13 +54,13 @@ static void find_scratch(rebuild *r, int64_t most)
             LKS_PUSH(&r->scratch, page);
 }
 
-static void extend_ring(rebuild *r, int32_t group, size_t n_pages)
+static void take_scratch(rebuild *r, page_list *list, size_t n_pages)
 {
     assert(n_pages <= r->scratch.count);
     for (; n_pages > 0; n_pages--) {
         const int32_t page = r->scratch.items[--r->scratch.count];
 
-        LKS_PUSH(&r->rings[group], page);
+        LKS_PUSH(list, page);
     }
 }
 
@@ -69,7 +71,7 @@ static void share_scratch(rebuild *r, const lks_footprint *kept)
         taken = false;
         for (int32_t g = 0; g < r->config->n_groups && r->scratch.count > 0; g++) {
             if (kept->behind[g] > 0) {
-                extend_ring(r, g, 1);
+                take_scratch(r, &r->rings[g], 1);
                 taken = true;
             }
         }
@@ -108,6 +110,8 @@ static int32_t compute_in_rings(rebuild *r, const lks_sequence *seq, const lks_f
     }
     copy.held = (lks_footprint){.length = kept->length};
     copy.computed = 0;
+    if (!copy.state.pages)
+        copy.state.pages = r->state.items;
     lks_script_writer_compute(&r->writer, &copy, end, periods);
     return copy.slot;
 }
@@ -129,10 +133,12 @@ static void redo_preempted_run(rebuild *r, const lks_flight_run *run)
     /* A draft model that is catching up writes further back. */
     kept.behind[0] = LKS_MIN(kept.behind[0], (start - run->draft_lag) / config->page_size);
     find_scratch(r, lks_pages_held(config, &kept) + lks_pages_needed(config, kept.length, end) +
-                        ample_scratch(r));
+                        ample_scratch(r) + config->state_pages);
     kept.length = lks_table_length(config, end);
     for (int32_t g = 0; g < config->n_groups; g++)
-        extend_ring(r, g, (size_t)(kept.length - kept.behind[g]));
+        take_scratch(r, &r->rings[g], (size_t)(kept.length - kept.behind[g]));
+    r->state.count = 0;
+    take_scratch(r, &r->state, (size_t)config->state_pages);
 
     const int32_t slot = compute_in_rings(r, run->seq, &kept, start);
 
@@ -215,7 +221,7 @@ static int32_t first_missing(const rebuild *r, const holder *h)
 
 static void compute_pages(rebuild *r, const holder *h)
 {
-    const int32_t first = first_missing(r, h);
+    const int32_t first = r->config->state_pages ? 0 : first_missing(r, h);
     int32_t periods[LKS_MAX_CACHE_GROUPS];
     lks_sequence copy = *h->seq;
 
@@ -319,6 +325,7 @@ void lks_rebuild_script(lks_engine *engine, int32_t device_pages, bool isolate, 
     lks_script_writer_close(&r.writer);
     free(r.pages);
     free(r.scratch.items);
+    free(r.state.items);
     for (size_t g = 0; g < LKS_MAX_CACHE_GROUPS; g++) {
         free(r.rings[g].items);
         free(r.tables[g].items);

@@ -42,8 +42,13 @@ static void forget_cache(lks_engine *engine)
 {
     lks_sequence *seq;
 
-    for (size_t cursor = 0; (seq = lks_id_map_next(&engine->sequences, &cursor));)
+    for (size_t cursor = 0; (seq = lks_id_map_next(&engine->sequences, &cursor));) {
         seq->published = 0;
+        /* A fork that has yet to run has lost the recurrent state that it would start from. It
+         * keeps its pages, and writes them from the start. */
+        if (engine->config.state_pages && seq->slot == LKS_NO_SLOT)
+            seq->computed = 0;
+    }
     lks_pool_clear(engine->pool);
 }
 

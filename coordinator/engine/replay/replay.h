@@ -1,8 +1,9 @@
 /* Brings an empty device to the state that an engine believes it has. It does no I/O.
  *
  * A replay is a list of steps, fixed when it is made. They compute the KV of every page that a
- * sequence holds, fill the slots, and run the steps in flight again. Of their reports it makes the
- * ones that the engine waits for. The engine may be used meanwhile, as if the device were slow. */
+ * sequence holds and its recurrent state, fill the slots, and run the steps in flight again. Of
+ * their reports it makes the ones that the engine waits for. The engine may be used meanwhile, as
+ * if the device were slow. */
 #pragma once
 
 #include "coordinator/engine/engine.h"

@@ -20,7 +20,7 @@ lks_script_writer lks_script_writer_open(const lks_engine_config *config, int32_
                            .used = lks_alloc((size_t)device_pages, sizeof(size_t)),
                            .written = lks_alloc((size_t)device_pages, sizeof(size_t))};
 
-    lks_message_start(&w.message);
+    lks_message_start(&w.message, config);
     return w;
 }
 
@@ -36,7 +36,7 @@ void lks_script_writer_end(lks_script_writer *w)
 {
     lks_script_pack(lks_message_end(&w->message, w->redone, false), &w->step.packed);
     LKS_PUSH(w->script, w->step);
-    lks_message_start(&w->message);
+    lks_message_start(&w->message, w->config);
     w->step = (lks_script_step){0};
     w->tokens = w->sent = 0;
 }
@@ -135,7 +135,7 @@ void lks_script_writer_compute(lks_script_writer *w, lks_sequence *seq, int32_t 
         assert(stop > seq->computed);
         use_pages(w, seq, stop);
         lks_message_run(&w->message, seq->slot, stop - seq->computed, 0);
-        if (lks_has_draft_model(w->config))
+        if (lks_draft_may_lag(w->config))
             lks_message_draft(&w->message, 0, stop - seq->computed);
         count_run(w, seq->id, stop - seq->computed);
         seq->computed = stop;
