@@ -35,6 +35,11 @@ LKS_ANY_DEVICE int lks_fp8_block_start(const lks_matrix *w, int column)
     return column - (w->phase + column) % LKS_FP8_GROUP;
 }
 
+LKS_ANY_DEVICE int lks_fp8_group_end(const lks_matrix *w, int column, int leaf_end)
+{
+    return LKS_MIN(lks_fp8_block_start(w, column) + LKS_FP8_GROUP, leaf_end);
+}
+
 /* What a product of so many rows and columns needs to keep its q and s in. */
 static inline size_t lks_fp8_input_bytes(int rows, int k)
 {

@@ -31,6 +31,7 @@ typedef struct {
     char name[128];  /* the device model, and any library version that the bits depend on */
     void *stream;    /* the cudaStream_t; NULL on the CPU */
     char bus_id[32]; /* a GPU's PCI address, as /sys has it; or empty */
+    bool fp8_inputs; /* its GEMMs take matrices that have fp8_input */
 } lks_device;
 
 typedef struct {

@@ -116,7 +116,8 @@ static void join_scheme(lks_weight *w, const lks_scheme *scheme, int first_colum
 {
     w->code = w->present ? lks_common_code(w->code, scheme->code) : scheme->code;
     w->group = w->present ? LKS_MIN(w->group, scheme->group) : scheme->group;
-    w->phase = w->code && w->group != LKS_WHOLE_AXIS ? first_column & (w->group - 1) : 0;
+    w->phase = w->code ? first_column & (w->group - 1) : 0;
+    w->calls_for_fp8_input = scheme->input_bits == 8 && (!w->present || w->calls_for_fp8_input);
 }
 
 static float factor_of(const lks_config *config, lks_weight_kind kind)

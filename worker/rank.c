@@ -51,12 +51,34 @@ static uint64_t allocated_bytes(const lks_model *model)
     return model->weights.bytes + model->space.bytes;
 }
 
+/* A CPU gains nothing from FP8 activations, so it rounds them only when told to. */
+static lks_status choose_inputs(const lks_device *dev, uint32_t asked, lks_inputs *out,
+                                lks_error *err)
+{
+    if (asked > LKS_INPUTS_FP8)
+        return lks_fail(err, LKS_EINVAL, "the coordinator named an unknown type of activations");
+    if (asked == LKS_INPUTS_FP8 && !dev->fp8_inputs)
+        return lks_fail(err, LKS_EUNSUPPORTED,
+                        "--activation-dtype fp8 needs a Hopper GPU, without --portable-kernels");
+    *out = asked == LKS_INPUTS_FP8 || (dev->fp8_inputs && !dev->k->host_memory)
+               ? asked
+               : LKS_INPUTS_UNQUANTISED;
+    return LKS_OK;
+}
+
+static int count_fp8_products(const lks_rank *rank)
+{
+    return lks_weights_fp8_products(&rank->target.weights) +
+           lks_weights_fp8_products(&rank->draft.weights);
+}
+
 static lks_status plan_models(lks_rank *rank, const Lks__Wire__Setup *wire, lks_error *err)
 {
     const lks_device_context *context = rank->context;
     lks_setup *setup = &rank->target.setup;
 
     LKS_TRY(lks_setup_read(wire, context->host->rank, context->host->ranks, setup, err));
+    LKS_TRY(choose_inputs(context->dev, wire->inputs, &setup->inputs, err));
     LKS_TRY(
         lks_model_plan(&rank->target, context->dev, wire->dummy_weights ? NULL : wire->model, err));
     if (context->dev->k->graph_begin && !wire->enforce_eager)
@@ -66,6 +88,11 @@ static lks_status plan_models(lks_rank *rank, const Lks__Wire__Setup *wire, lks_
          lks_model_plan(&rank->draft, context->dev, wire->dummy_weights ? NULL : wire->draft,
                         err) != LKS_OK))
         return lks_error_wrap(err, "the draft model");
+    if (setup->inputs == LKS_INPUTS_FP8 && !count_fp8_products(rank))
+        return lks_fail(
+            err, LKS_EUNSUPPORTED,
+            "--activation-dtype fp8 needs FP8 weights, with scales for whole rows or for blocks of "
+            "128 columns; --quantization fp8 makes them from a dense model");
     return LKS_OK;
 }
 
@@ -196,6 +223,7 @@ lks_status lks_rank_load(lks_rank *rank, const lks_device_context *context,
     loaded->digest = target->weights.digest;
     loaded->draft_digest = draft->weights.digest;
     loaded->threads = (uint32_t)context->threads;
+    loaded->fp8_products = (uint32_t)count_fp8_products(rank);
     loaded->portable = wire->portable;
     loaded->page_bytes = lks_kv_pool_page_bytes(&target->setup);
     if (target->setup.has_draft_model)

@@ -337,6 +337,10 @@ static const lks_flag table[] = {
     {"quantization", "q", "METHOD", set_quantization, AT(options.quantization), 0,
      RULE("the checkpoint's"), MODELS, "Model",
      "fp8 quantises a dense model's weights as they load; a quantised checkpoint needs no flag"},
+    {"activation-dtype", NULL, "auto|fp8|model", lks_set_choice, AT(options.activation_dtype), 0,
+     DEFAULT("auto"), MODELS, "Model",
+     "what FP8 weights are multiplied by; auto is fp8 on Hopper if the checkpoint calls for it, "
+     "and model is --dtype"},
     {"load-format", NULL, "auto|safetensors|dummy", set_dummy, AT(options.dummy_weights), 0,
      DEFAULT("auto"), MODELS, "Model", "dummy makes up the weights, for timing"},
     {"ignore-adapter", NULL, NULL, lks_set_switch, AT(options.ignore_adapter), 0, NONE, MODELS,

@@ -347,6 +347,8 @@ static void change_kernels(const verifier *v, lks_options *options)
     if (speculates(v))
         options->accept = "match";
     options->portable_kernels = !v->options.portable_kernels;
+    if (!v->rank.fp8_products) /* or Hopper's own kernels might take them up */
+        options->activation_dtype = "model";
 }
 
 static bool note_kernels(const verifier *v, const lks_runtime *rt, lks_buf *evidence)
@@ -496,7 +498,10 @@ static lks_status run_other_groups(verifier *v, lks_error *err)
     const change kernels = {"portable kernels", change_kernels, note_kernels, speculate_in_graphs};
 
     LKS_TRY(run_group(v, settings, LKS_COUNT(settings), err));
-    LKS_TRY(run_group(v, &kernels, 1, err));
+    if (v->launcher->cuda && v->rank.fp8_products)
+        print_row(kernels.name, "skipped", "they have no FP8 activations");
+    else
+        LKS_TRY(run_group(v, &kernels, 1, err));
     if (!v->sizes)
         print_row("other ranks", "skipped",
                   v->launcher->max_ranks == 1 ? "there is one GPU: pass --share-gpu to test them"

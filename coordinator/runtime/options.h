@@ -16,6 +16,7 @@ typedef struct {
     const char *download_dir;         /* --download-dir */
     const char *dtype;                /* --dtype */
     const char *quantization;         /* --quantization */
+    const char *activation_dtype;     /* NULL is auto */
     bool dummy_weights;               /* --load-format dummy */
     bool ignore_adapter;              /* --ignore-adapter */
     bool skip_tokenizer_init;         /* --skip-tokenizer-init */

@@ -27,6 +27,13 @@ static Lks__Wire__Model describe_model(char *dir, const lks_config *config,
     return model;
 }
 
+static lks_inputs inputs_of(const char *activation_dtype)
+{
+    if (!activation_dtype || strcmp(activation_dtype, "auto") == 0)
+        return LKS_INPUTS_AS_CALLED_FOR;
+    return strcmp(activation_dtype, "fp8") == 0 ? LKS_INPUTS_FP8 : LKS_INPUTS_UNQUANTISED;
+}
+
 lks_status lks_runtime_send_setup(lks_runtime *rt, lks_error *err)
 {
     const lks_options *options = &rt->state->options;
@@ -40,6 +47,7 @@ lks_status lks_runtime_send_setup(lks_runtime *rt, lks_error *err)
     setup.dummy_weights = options->dummy_weights;
     setup.cuda = rt->launcher->cuda;
     setup.dtype = rt->model->dtype;
+    setup.inputs = inputs_of(options->activation_dtype);
     setup.threads = (uint32_t)options->threads;
     setup.share_gpu = options->share_gpu;
     setup.portable = options->portable_kernels;
@@ -150,6 +158,7 @@ static void take_loaded(lks_rank_info *rank, const Lks__Wire__Loaded *loaded)
 {
     rank->threads = (int)loaded->threads;
     rank->portable = loaded->portable;
+    rank->fp8_products = (int)loaded->fp8_products;
     rank->max_pages = loaded->max_pages;
     rank->max_model_len = (int32_t)loaded->max_model_len;
     rank->budget_bytes = loaded->budget_bytes;
@@ -233,6 +242,7 @@ void lks_runtime_set_fingerprint(lks_runtime *rt)
     lks_buf facts = {0};
 
     lks_buf_printf(&facts, "%s\n%s\n", lks_build_id, rt->device);
+    lks_buf_printf(&facts, "FP8 products %d\n", rt->ranks[0].fp8_products);
     lks_model_files_describe(rt->model, &facts);
     snprintf(rt->fingerprint, sizeof rt->fingerprint, "fp_%016" PRIx64,
              (uint64_t)XXH3_64bits(facts.data, facts.size));
@@ -263,6 +273,13 @@ void lks_runtime_log(const lks_runtime *rt)
     lks_info("weights %.2f GB, KV cache %.2f GB (%d tokens), context %d",
              1e-9 * (double)weight_bytes, 1e-9 * (double)page_bytes * c->n_pages,
              lks_whole_pages(c, c->n_pages) * c->page_size, c->max_model_len);
+    if (rt->ranks[0].fp8_products)
+        lks_info(
+            "activations are FP8 for %d matrices, with a scale for each token and 128 columns; "
+            "--activation-dtype model keeps them in %s",
+            rt->ranks[0].fp8_products, lks_dtype_name(rt->model->dtype));
+    else if (lks_has_fp8_weights(&rt->model->config.quantization))
+        lks_info("activations are not quantised");
     if (rt->launcher->cuda && rt->n_ranks > 1)
         log_reduce_plan(&rt->reduce_plan);
     lks_generation_log(&rt->model->config);

@@ -43,6 +43,12 @@ typedef struct {
 /* Returns when every item is done. */
 void lks_cpu_run(lks_cpu *cpu, const lks_cpu_job *job);
 
+/* fp8_input.c */
+
+/* Takes one row of x to its q, in place. The group that starts at column c gets scales[c / 16].
+ * `bounds` are those of the leaves, from 0 to w->k. */
+void lks_cpu_round_to_fp8(const lks_matrix *w, const int *bounds, float *x, float *scales);
+
 /* memory.c */
 
 void lks_cpu_memory(lks_device *dev, size_t *free_bytes, size_t *total_bytes);

@@ -57,6 +57,7 @@ static lks_status open_device(const lks_device_options *options, lks_device **ou
 
     lks_cpu *cpu = lks_alloc(1, sizeof *cpu);
     cpu->device.k = lks_cpu_kernels();
+    cpu->device.fp8_inputs = true;
     describe(cpu->device.name, sizeof cpu->device.name);
     cpu->simd = choose_simd(options->portable);
     cpu->threads = options->threads;

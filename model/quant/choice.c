@@ -53,7 +53,8 @@ lks_status lks_quantization_check(const char *name, lks_error *err)
 
 lks_status lks_quantization_choose(lks_config *config, const char *name, lks_error *err)
 {
-    const lks_scheme by_row = {LKS_CODE_E4M3, .block_rows = 1, .group = LKS_WHOLE_AXIS};
+    const lks_scheme by_row = {LKS_CODE_E4M3, .block_rows = 1, .group = LKS_WHOLE_AXIS,
+                               .input_bits = 8};
     lks_quantization *q = &config->quantization;
     lks_quant_method method;
     int index;
@@ -108,15 +109,17 @@ void lks_quantization_log(const char *whose, const lks_config *config,
             continue;
         lks_buf_printf(&text, "%s%d of ", text.size ? ", " : "", count);
         lks_scheme_describe(&q->schemes[i], &text);
-        input_bits = LKS_MAX(input_bits, q->schemes[i].input_bits);
+        if (q->schemes[i].code != LKS_CODE_E4M3)
+            input_bits = LKS_MAX(input_bits, q->schemes[i].input_bits);
     }
     if (text.size)
         lks_info("the %s's matrices are quantised %s%s: %s", whose,
                  q->at_load ? "as they load" : "with ",
                  q->at_load ? "" : lks_method_names[q->method], text.data);
     if (input_bits && input_bits < 16)
-        lks_info("the %s's config calls for %d-bit activations; they are not quantised", whose,
-                 input_bits);
+        lks_info("the %s's config calls for %d-bit activations with weights that are not FP8; "
+                 "those activations are not quantised",
+                 whose, input_bits);
     if (q->fp8_cache)
         lks_info("the %s's config calls for a quantised KV cache; it is not quantised", whose);
     lks_buf_free(&text);

@@ -32,3 +32,12 @@ void lks_scheme_describe(const lks_scheme *s, lks_buf *out)
     else
         lks_buf_printf(out, " in blocks of %d x %d", s->block_rows, s->group);
 }
+
+bool lks_has_fp8_weights(const lks_quantization *q)
+{
+    for (int i = 1; i <= q->n_schemes; i++) {
+        if (q->schemes[i].code == LKS_CODE_E4M3)
+            return true;
+    }
+    return false;
+}

@@ -35,6 +35,13 @@ typedef struct {
     int input_bits;   /* of the activations that it calls for; 0 if they are not quantised */
 } lks_scheme;
 
+/* --activation-dtype: the products whose inputs are rounded to FP8. Their weights must be FP8. */
+typedef enum {
+    LKS_INPUTS_UNQUANTISED,   /* none */
+    LKS_INPUTS_AS_CALLED_FOR, /* by a scheme's input_bits */
+    LKS_INPUTS_FP8,           /* all that can be */
+} lks_inputs;
+
 /* quant_method in config.json. */
 typedef enum {
     LKS_UNQUANTISED,
@@ -85,6 +92,8 @@ static inline int lks_groups_in(int group, int first, int columns)
 {
     return columns ? (first + columns - 1) / group - first / group + 1 : 0;
 }
+
+bool lks_has_fp8_weights(const lks_quantization *q);
 
 /* The narrowest code that has the values of both, or LKS_CODE_NONE. */
 lks_code lks_common_code(lks_code a, lks_code b);

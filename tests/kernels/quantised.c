@@ -1,5 +1,7 @@
 /* GEMMs of quantised weights. Each must give the bits of the same weights decoded beforehand, which
- * this file does for itself, from each format's definition. */
+ * this file does for itself, from each format's definition. With an FP8 input, each must be
+ * close to a float64 product of the rounded x. */
+#include "kernels/fp8_input.h"
 #include "tests/kernels/tests.h"
 
 typedef struct {
@@ -89,6 +91,14 @@ static lks_matrix make_weights(lks_device *dev, lks_matrix m, matrix decoded)
     return m;
 }
 
+/* All NaNs. */
+static void *fp8_scratch(matrix x)
+{
+    const size_t bytes = lks_fp8_input_bytes((int)x.rows, (int)x.columns);
+
+    return upload_bytes(rig.subject, memset(host_alloc(bytes, 1), 0xff, bytes), bytes);
+}
+
 static matrix run_column_parallel(const quantised_case *c, matrix x, lks_matrix w, bool tune)
 {
     lks_device *dev = rig.subject;
@@ -100,7 +110,8 @@ static matrix run_column_parallel(const quantised_case *c, matrix x, lks_matrix 
                        .rows = (int)x.rows,
                        .w = w,
                        .out_stride = stride,
-                       .scratch = upload(dev, poisoned(x.dtype, x.rows, stride))};
+                       .scratch = upload(dev, poisoned(x.dtype, x.rows, stride)),
+                       .fp8_scratch = w.fp8_input ? fp8_scratch(x) : NULL};
 
     if (tune) {
         a.x = upload(dev, x);
@@ -123,7 +134,8 @@ static matrix run_row_parallel(const quantised_case *c, matrix x, lks_matrix w, 
                                     .x = upload(dev, x),
                                     .w = w,
                                     .out =
-                                        upload(dev, poisoned(x.dtype, LKS_LEAVES * x.rows, c->n))};
+                                        upload(dev, poisoned(x.dtype, LKS_LEAVES * x.rows, c->n)),
+                                    .fp8_scratch = w.fp8_input ? fp8_scratch(x) : NULL};
     lks_combine_args combine = {.dtype = x.dtype, .count = x.rows * c->n, .out = upload(dev, root)};
 
     for (int i = 0; i <= LKS_LEAVES; i++)
@@ -140,19 +152,14 @@ static matrix run_row_parallel(const quantised_case *c, matrix x, lks_matrix w, 
     return download(dev, combine.out, root);
 }
 
-static void check_quantised(const quantised_case *c, const format_case *f, lks_dtype dtype)
+static matrix run(const quantised_case *c, matrix x, lks_matrix w, bool tune)
+{
+    return (c->unit ? run_row_parallel : run_column_parallel)(c, x, w, tune);
+}
+
+static void expect_in_any_batch(const quantised_case *c, matrix x, lks_matrix w, matrix want)
 {
     static const int batches[] = {1, 9, 17, 33, 64, 130};
-    matrix (*const run)(const quantised_case *, matrix, lks_matrix, bool) =
-        c->unit ? run_row_parallel : run_column_parallel;
-    const matrix x = random_matrix(dtype, c->rows, c->k, 1), decoded = poisoned(dtype, c->n, c->k);
-    const lks_matrix w =
-        make_weights(rig.subject,
-                     (lks_matrix){f->format, c->n, c->k, .group = c->group, .phase = c->phase,
-                                  .narrow_scales = f->narrow_scales},
-                     decoded);
-    const matrix want =
-        run(c, x, lks_dense_matrix(dtype, c->n, c->k, upload(rig.subject, decoded)), false);
 
     for (size_t i = 0; i < LKS_COUNT(batches) && batches[i] < c->rows; i++)
         expect_same(label("%d rows", batches[i]),
@@ -160,6 +167,126 @@ static void check_quantised(const quantised_case *c, const format_case *f, lks_d
                     slice(want, 0, batches[i], 0, want.columns));
     expect_same("all rows", run(c, x, w, false), want);
     expect_same("all rows, tuned", run(c, x, w, true), want);
+}
+
+static lks_matrix shape_of(const quantised_case *c, lks_matrix_format format)
+{
+    return (lks_matrix){format, c->n, c->k, .group = c->group, .phase = c->phase};
+}
+
+static void check_quantised(const quantised_case *c, const format_case *f, lks_dtype dtype)
+{
+    const matrix x = random_matrix(dtype, c->rows, c->k, 1), decoded = poisoned(dtype, c->n, c->k);
+    lks_matrix w = shape_of(c, f->format);
+
+    w.narrow_scales = f->narrow_scales;
+    w = make_weights(rig.subject, w, decoded);
+    expect_in_any_batch(
+        c, x, w,
+        run(c, x, lks_dense_matrix(dtype, c->n, c->k, upload(rig.subject, decoded)), false));
+}
+
+/* By search. A tie goes to the even code. */
+static double nearest_e4m3(float x)
+{
+    int code = 0;
+
+    for (int step = 64; step; step /= 2)
+        code += code + step < 127 && value_of(LKS_MATRIX_E4M3, code + step) <= fabsf(x) ? step : 0;
+
+    const double below = value_of(LKS_MATRIX_E4M3, code);
+    const double above = value_of(LKS_MATRIX_E4M3, LKS_MIN(code + 1, 126));
+    const double past_middle = fabsf(x) - (below + above) / 2;
+    return copysign(past_middle > 0 || (past_middle == 0 && code % 2) ? above : below, x);
+}
+
+static bool starts_group(const quantised_case *c, int column)
+{
+    for (int i = 0; c->unit && i < LKS_LEAVES; i++) {
+        if (column == lks_leaf_start(i, c->k / c->unit) * c->unit)
+            return true;
+    }
+    return column == c->k || (c->phase + column) % 128 == 0;
+}
+
+/* One token's sums in float64, from x as FP8 holds it. */
+static void fp8_reference(const quantised_case *c, matrix x, int row, matrix w, matrix out)
+{
+    double *held = host_alloc(c->k, sizeof *held);
+
+    for (int first = 0, end = 1; first < c->k; first = end++) {
+        float top = fabsf((float)get(x, row, first));
+
+        for (; !starts_group(c, end); end++)
+            top = fmaxf(top, fabsf((float)get(x, row, end)));
+        for (int i = first; i < end && top > 0; i++)
+            held[i] = nearest_e4m3((float)get(x, row, i) * (448 / top)) * top / 448;
+    }
+    for (int i = 0; i < c->n; i++) {
+        double sum = 0;
+
+        for (int j = 0; j < c->k; j++)
+            sum += held[j] * get(w, i, j);
+        set(out, 0, i, sum);
+    }
+}
+
+static void check_fp8_input(const quantised_case *c, lks_dtype dtype)
+{
+    const matrix x = random_matrix(dtype, c->rows, c->k, 1),
+                 decoded = poisoned(LKS_F32, c->n, c->k);
+    const matrix want = poisoned(dtype, 1, c->n);
+    lks_matrix w = make_weights(rig.subject, shape_of(c, LKS_MATRIX_E4M3), decoded);
+
+    /* Tokens and runs of columns differ in size, so that a scale from elsewhere would show. */
+    for (int r = 0; r < c->rows; r++) {
+        for (int first = 0; first < c->k; first += 16) {
+            const double size = r == 2 ? 0 : ldexp(1 + random_float() / 2, -random_below(3));
+
+            for (int i = first; i < first + 16; i++)
+                set(x, r, i, get(x, r, i) * size);
+        }
+    }
+    if (c->rows > 3)
+        set(x, 3, 5, NAN);
+    w.fp8_input = true;
+
+    const matrix got = run(c, x, w, false);
+    for (int r = 0; c->epilogue == LKS_EPILOGUE_PLAIN && r < c->rows; r += 1 + r / 3) {
+        if (r == 3) {
+            if (!isnan(get(got, r, 0)))
+                report("a NaN in x was lost");
+            continue;
+        }
+        fp8_reference(c, x, r, decoded, want);
+        /* Without x's rounding, sums would be off by about 0.01. */
+        expect_close(label("row %d", r), slice(got, r, 1, 0, c->n), want,
+                     (tolerance){2 * epsilon(dtype), 1e-3 + (c->unit ? epsilon(dtype) : 0)});
+    }
+    expect_in_any_batch(c, x, w, got);
+}
+
+static void check_fp8_inputs(void)
+{
+    static const quantised_case cases[] = {
+        {"the least", SMALL, LKS_EPILOGUE_PLAIN, 1, 16, 16, 128, 0, 0},
+        {"blocks", SMALL, LKS_EPILOGUE_PLAIN, 70, 80, 592, 128, 0, 0},
+        {"a scale a row", MEDIUM, LKS_EPILOGUE_PLAIN, 300, 144, 384, LKS_WHOLE_ROW, 0, 0},
+        {"leaves that cut blocks", SMALL, LKS_EPILOGUE_PLAIN, 40, 48, 1216, 256, 192, 64},
+        {"heads of 80, and empty leaves", MEDIUM, LKS_EPILOGUE_PLAIN, 400, 32, 400, LKS_WHOLE_ROW,
+         80, 80},
+        {"a wide FFN", LARGE, LKS_EPILOGUE_SWIGLU, 1000, 17024, 512, 128, 0, 0},
+        {"a deep FFN", LARGE, LKS_EPILOGUE_PLAIN, 1000, 2048, 4736, LKS_WHOLE_ROW, 0, 64},
+    };
+
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        for (lks_dtype dtype = LKS_F32; dtype <= LKS_F16; dtype++) {
+            if (supported(dtype) && rig.subject->fp8_inputs &&
+                begin_case(cases[i].size, "FP8 input: %s, %s", cases[i].name,
+                           lks_dtype_name(dtype)))
+                check_fp8_input(&cases[i], dtype);
+        }
+    }
 }
 
 void test_quantised(void **state)
@@ -178,6 +305,8 @@ void test_quantised(void **state)
         {"swiglu", MEDIUM, LKS_EPILOGUE_SWIGLU, 400, 144, 384, 128, 0, 0},
         {"leaves that cut groups", SMALL, LKS_EPILOGUE_PLAIN, 40, 48, 1216, 128, 64, 64},
         {"heads of 80, and empty leaves", MEDIUM, LKS_EPILOGUE_PLAIN, 400, 32, 400, 32, 16, 80},
+        {"logits of whole tiles", MEDIUM, LKS_EPILOGUE_F32, 70, 333, 192, 32, 0, 0},
+        {"leaves of whole groups", LARGE, LKS_EPILOGUE_PLAIN, 300, 528, 4096, 128, 0, 128},
         {"a wide FFN", LARGE, LKS_EPILOGUE_SWIGLU, 400, 17024, 512, 128, 0, 0},
         {"a deep FFN", LARGE, LKS_EPILOGUE_PLAIN, 400, 2048, 4736, 64, 0, 64},
     };
@@ -193,5 +322,6 @@ void test_quantised(void **state)
                 check_quantised(c, f, dtype);
         }
     }
+    check_fp8_inputs();
     end_cases();
 }

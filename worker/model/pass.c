@@ -31,8 +31,10 @@ void lks_run_gemm(const lks_pass *pass, const char *name, const lks_gemm_args *a
 {
     const uint64_t columns = lks_is_gated(args->epilogue) ? args->w.n / 2 : args->w.n;
     const lks_dtype out = args->epilogue == LKS_EPILOGUE_F32 ? LKS_F32 : args->dtype;
+    lks_gemm_args with_room = *args;
 
-    LKS_LAUNCH(pass, name, gemm, args,
+    with_room.fp8_scratch = pass->model->space.fp8_input;
+    LKS_LAUNCH(pass, name, gemm, &with_room,
                gemm_cost(pass, args->rows, &args->w, args->rows * columns * lks_dtype_size(out)));
 }
 
@@ -47,6 +49,7 @@ lks_row_parallel_gemm_args lks_row_parallel_args(const lks_model *model, int row
         .x = x,
         .w = w,
         .out = model->space.partials,
+        .fp8_scratch = model->space.fp8_input,
     };
 
     memcpy(args.bounds, bounds, sizeof args.bounds);

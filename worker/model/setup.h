@@ -15,6 +15,7 @@ typedef struct {
     lks_config config;
     lks_shard shard;
     lks_dtype dtype;
+    lks_inputs inputs;
     int vocab;        /* tokens that can be sampled */
     int scored_vocab; /* those, and the padding after them, which raw scores cover too */
     int max_seqs;
@@ -55,6 +56,12 @@ void lks_setup_set_rank(lks_setup *setup, int rank, int ranks);
 static inline const lks_layer_shard *lks_setup_layer_shard(const lks_setup *setup, int layer)
 {
     return &setup->shard.types[setup->config.layer[layer].type];
+}
+
+/* Whether some product may have an FP8 input. */
+static inline bool lks_setup_rounds_inputs(const lks_setup *setup)
+{
+    return setup->inputs && lks_has_fp8_weights(&setup->config.quantization);
 }
 
 /* For the layers of one type. */

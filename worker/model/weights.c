@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "base/mem.h"
+#include "kernels/fp8_input.h"
 #include "worker/model/weight_loader.h"
 
 enum { PER_LAYER = LKS_WEIGHT_KINDS - LKS_FIRST_LAYER_WEIGHT };
@@ -36,6 +37,12 @@ static lks_matrix matrix_of(const lks_weight *w, lks_dtype dtype)
                         .phase = w->phase};
 }
 
+static bool has_fp8_input(const lks_setup *setup, const lks_device_weight *w)
+{
+    return lks_setup_rounds_inputs(setup) && lks_takes_fp8_input(&w->matrix) &&
+           (setup->inputs == LKS_INPUTS_FP8 || w->source.calls_for_fp8_input);
+}
+
 static lks_device_weight plan_weight(const lks_setup *setup, lks_weight source, size_t offset)
 {
     /* Float32 arithmetic widens weights as it reads them, so dense ones stay as stored. */
@@ -58,6 +65,8 @@ void lks_weights_plan(const lks_setup *setup, const lks_checkpoint *checkpoint, 
             *w = plan_weight(
                 setup, lks_shard_weight(&setup->config, checkpoint, &setup->shard, kind, layer),
                 out->bytes);
+            /* The head's logits stay as exact as its weights allow. */
+            w->matrix.fp8_input = kind >= LKS_FIRST_LAYER_WEIGHT && has_fp8_input(setup, w);
             out->bytes += LKS_ROUND_UP(
                 w->bytes + (kind == LKS_W_POSITIONS ? spare_position_bytes(setup, w) : 0),
                 LKS_ALIGNMENT);
@@ -199,6 +208,15 @@ uint64_t lks_weights_expert_bytes(const lks_weights *weights)
     for (int i = 0; i < weights->count; i++)
         bytes += weights->items[i].source.per_expert ? weights->items[i].bytes : 0;
     return bytes;
+}
+
+int lks_weights_fp8_products(const lks_weights *weights)
+{
+    int count = 0;
+
+    for (int i = 0; i < weights->count; i++)
+        count += weights->items[i].matrix.fp8_input;
+    return count;
 }
 
 void lks_weights_free(lks_weights *weights)

@@ -56,5 +56,8 @@ uint64_t lks_weights_step_bytes(const lks_weights *weights);
 
 uint64_t lks_weights_expert_bytes(const lks_weights *weights);
 
+/* The matrices that have fp8_input: the same on every rank. */
+int lks_weights_fp8_products(const lks_weights *weights);
+
 /* Accepts the zero value. */
 void lks_weights_free(lks_weights *weights);

@@ -1,5 +1,6 @@
 #include "worker/model/workspace.h"
 
+#include "kernels/fp8_input.h"
 #include "worker/model/reduce.h"
 
 enum { CHANGE_WORDS = 1 << 19 }; /* of the inbox, beside the runs */
@@ -139,6 +140,11 @@ static void carve_activations(lks_workspace *w, const lks_setup *s, lks_device *
         w->expert_input = carve(w, column, s->config.hidden);
         w->router_input = carve(w, column, s->config.hidden);
         w->dense_output = carve(w, column, s->config.hidden);
+    }
+    if (lks_setup_rounds_inputs(s)) {
+        const int k = LKS_MAX(s->config.hidden, (int)LKS_MAX(columns.attended, columns.activated));
+
+        w->fp8_input = carve(w, lks_fp8_input_bytes(s->max_rows, k), 1);
     }
     w->routes = carve(w, s->config.layers * routes, sizeof(int32_t));
     w->route_weights = carve(w, routes, sizeof(float));

@@ -25,6 +25,7 @@ typedef struct {
 
     float *residual;
     void *normed;
+    void *fp8_input;                   /* of one product at a time */
     void *expert_input, *router_input; /* `normed`, unless they have norms of their own */
     void *dense_output; /* the normed result of a dense FFN that runs beside experts */
     void *embedded;     /* the output of LKS_EMBEDDING_NORM */

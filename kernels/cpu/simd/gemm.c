@@ -5,6 +5,7 @@
  *        first-level cache while the rows go by, and the next panel's are prefetched meanwhile. A
  *        quantised panel is decoded first, and then multiplied as a dense one. */
 #include "kernels/cpu/simd/dots.h"
+#include "kernels/fp8_input.h"
 
 enum { PANEL = 2 * LKS_LANES, BLOCK_ROWS = 24 * LKS_DOT_ROWS, PREFETCHING_TILES = 4 };
 
@@ -28,8 +29,10 @@ struct problem {
     void (*run)(const problem *p, block b, panel_sums *sums); /* with room for every leaf */
     int rows;
     lks_matrix w;
-    lks_dtype dtype; /* of the activations */
+    lks_dtype dtype;   /* of the activations */
+    const int *bounds; /* of the leaves */
     const float *x;
+    const float *x_scales; /* [rows][k / 16], for an FP8 input */
 };
 
 /* One strip of a block: `width` columns from `first` on, for every row. */
@@ -78,11 +81,47 @@ LKS_INLINE void sum_block_of(const problem *p, lks_dtype dtype, block b, int beg
     }
 }
 
+/* A leaf with an FP8 input. The panel holds the values of the codes, without their scales. */
+static void sum_groups(const problem *p, block b, int begin, int end, panel_sums sums)
+{
+    const lks_matrix *w = &p->w;
+    const char *strip = (const char *)w->scales + b.column / PANEL * lks_strip_scale_bytes(w);
+    const bool by_row = w->group == LKS_WHOLE_ROW;
+    float scales[PANEL];
+    panel_sums group;
+
+    memset(sums, 0, (size_t)b.rows * sizeof sums[0]);
+    for (int first = begin, last; first < end; first = last) {
+        const float *stored =
+            (const float *)strip + (size_t)((w->phase + first) / w->group) * PANEL;
+
+        last = lks_fp8_group_end(w, first, end);
+        for (int c = 0; c < PANEL; c++)
+            scales[c] = stored[lks_scale_index(c)];
+        sum_block_of(p, LKS_F32, b, first, last, group);
+        for (int r = 0; r < b.rows; r++) {
+            const vec s = vec_all(p->x_scales[((int64_t)(b.row + r) * w->k + first) / 16]);
+
+            for (int c = 0; c < PANEL; c += LKS_LANES) {
+                const vec scale = vec_load(scales, LKS_F32, c);
+                const vec sum = vec_fma(vec_load(group[r], LKS_F32, c), by_row ? s : s * scale,
+                                        vec_load(sums[r], LKS_F32, c));
+
+                vec_store(sums[r], LKS_F32, c, by_row && last == end ? sum * scale : sum);
+            }
+        }
+    }
+}
+
 /* The block's sums over the columns of x and w from `begin` up to `end`. */
 static void sum_block(const problem *p, block b, int begin, int end, panel_sums sums)
 {
     if (begin == end) {
         memset(sums, 0, (size_t)b.rows * sizeof sums[0]);
+        return;
+    }
+    if (p->w.fp8_input) {
+        sum_groups(p, b, begin, end, sums);
         return;
     }
     switch (b.dtype) {
@@ -98,6 +137,16 @@ static void sum_block(const problem *p, block b, int begin, int end, panel_sums 
     }
 }
 
+/* One strip as a matrix of its own, with scales of 1. */
+static lks_matrix unscaled_strip(const lks_matrix *w, int strip)
+{
+    static const float ones[PANEL] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+
+    return (lks_matrix){w->format, PANEL,
+                        w->k,      (const char *)w->data + strip * lks_strip_code_bytes(w),
+                        ones,      .group = LKS_WHOLE_ROW};
+}
+
 /* `decoded` has room for a panel if the weights are quantised. */
 static void find_panel(const problem *p, block *b, float *decoded)
 {
@@ -109,7 +158,9 @@ static void find_panel(const problem *p, block *b, float *decoded)
         b->prefetches = b->column + 2 * PANEL <= p->w.n;
         return;
     }
-    lks_matrix_decode_strip(&p->w, b->column / PANEL, decoded);
+    const lks_matrix w = p->w.fp8_input ? unscaled_strip(&p->w, b->column / PANEL) : p->w;
+
+    lks_matrix_decode_strip(&w, p->w.fp8_input ? 0 : b->column / PANEL, decoded);
     for (int64_t i = 0; i < (int64_t)PANEL * p->w.k; i += LKS_LANES)
         vec_store(decoded, LKS_F32, i, vec_round(vec_load(decoded, LKS_F32, i), p->dtype));
     b->dtype = LKS_F32;
@@ -134,6 +185,24 @@ static void run_blocks(const void *context, int64_t first, int64_t end, void *sc
     }
 }
 
+/* Sets p->x, in FP32, and any scales. */
+static void take_input(lks_cpu *cpu, problem *p, const void *x)
+{
+    const int64_t k = p->w.k, count = p->rows * k;
+
+    p->x = x;
+    if (p->dtype == LKS_F32 && !p->w.fp8_input)
+        return;
+
+    float *wide = lks_scratch_reserve(&cpu->activations, (count + count / 16) * sizeof *wide);
+    for (int64_t i = 0; i < count; i += LKS_LANES)
+        vec_store(wide, LKS_F32, i, vec_load(x, p->dtype, i));
+    for (int r = 0; p->w.fp8_input && r < p->rows; r++)
+        lks_cpu_round_to_fp8(&p->w, p->bounds, wide + r * k, wide + count + r * k / 16);
+    p->x = wide;
+    p->x_scales = wide + count;
+}
+
 static void multiply(lks_cpu *cpu, problem p, const void *x, lks_dtype dtype)
 {
     const int64_t count = (int64_t)p.rows * p.w.k;
@@ -141,15 +210,8 @@ static void multiply(lks_cpu *cpu, problem p, const void *x, lks_dtype dtype)
 
     if (p.rows == 0 || p.w.n == 0)
         return;
-    p.x = x;
     p.dtype = dtype;
-    if (dtype != LKS_F32) {
-        float *wide = lks_scratch_reserve(&cpu->activations, (size_t)count * sizeof *wide);
-
-        for (int64_t i = 0; i < count; i += LKS_LANES)
-            vec_store(wide, LKS_F32, i, vec_load(x, dtype, i));
-        p.x = wide;
-    }
+    take_input(cpu, &p, x);
     lks_cpu_run(cpu,
                 &(lks_cpu_job){
                     .run = run_blocks,
@@ -223,7 +285,9 @@ static void gemm_block(const problem *p, block b, panel_sums *sums)
 
 void LKS_SIMD(gemm)(lks_cpu *cpu, const lks_gemm_args *a)
 {
-    multiply(cpu, (problem){a, gemm_block, a->rows, .w = a->w}, a->x, a->dtype);
+    const int bounds[] = {0, a->w.k};
+
+    multiply(cpu, (problem){a, gemm_block, a->rows, .w = a->w, .bounds = bounds}, a->x, a->dtype);
 }
 
 /* The root of `count` leaves, a power of two, for 8 columns of one row. */
@@ -266,6 +330,7 @@ static void leaves_block(const problem *p, block b, panel_sums *sums)
 
 unsigned LKS_SIMD(row_parallel_gemm)(lks_cpu *cpu, const lks_row_parallel_gemm_args *a)
 {
-    multiply(cpu, (problem){a, leaves_block, a->rows, .w = a->w}, a->x, a->dtype);
+    multiply(cpu, (problem){a, leaves_block, a->rows, .w = a->w, .bounds = a->bounds}, a->x,
+             a->dtype);
     return lks_subtree_mask(a->first_leaf, a->first_leaf + a->n_leaves, most_leaves(a));
 }
