@@ -2,7 +2,7 @@ include(CMakePackageConfigHelpers)
 
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 add_library(lockstep_kernels SHARED
-  attention.c call.c layers.c metadata.c rejection.c sample.c weights.c)
+  attention.c call.c experts.c layers.c metadata.c rejection.c sample.c weights.c)
 target_compile_definitions(lockstep_kernels PRIVATE LKS_LIBRARY_VERSION="${PROJECT_VERSION}")
 target_include_directories(lockstep_kernels PUBLIC
                            $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

@@ -1,5 +1,5 @@
 /* The GEMMs, the norm, RoPE and the write to the cache. */
-#include <inttypes.h>
+#include <math.h>
 
 #include "kernels/library/weights.h"
 #include "model/config.h"
@@ -9,20 +9,13 @@ _Static_assert(LKS_LEAVES == 8, "the tree is public");
 
 static void linear(lks_op_call *call, const void *args)
 {
-    static const lks_epilogue epilogues[] = {
-        [LOCKSTEP_OUTPUT_PLAIN] = LKS_EPILOGUE_PLAIN,
-        [LOCKSTEP_OUTPUT_FLOAT32] = LKS_EPILOGUE_F32,
-        [LOCKSTEP_OUTPUT_GELU] = LKS_EPILOGUE_GELU,
-        [LOCKSTEP_OUTPUT_SWIGLU] = LKS_EPILOGUE_SWIGLU,
-        [LOCKSTEP_OUTPUT_GEGELU] = LKS_EPILOGUE_GEGELU,
-    };
     lockstep_linear_args a;
 
     lks_read_args(call, args, &a, sizeof a);
     const lks_dtype dtype = lks_check_dtype(call, a.dtype);
     const bool activates = a.output >= LOCKSTEP_OUTPUT_GELU;
 
-    LKS_RANGE(output, 0, LKS_COUNT(epilogues) - 1);
+    LKS_RANGE(output, 0, LOCKSTEP_OUTPUT_GELU_MUL);
     LKS_RANGE(rows, 0, LKS_MAX_STEP_TOKENS);
     LKS_MULTIPLE(n, a.output == LOCKSTEP_OUTPUT_FLOAT32 ? 1 : 16, 1, LKS_MAX_WIDTH);
     LKS_MULTIPLE(k, 16, 16, LKS_MAX_WIDTH);
@@ -41,7 +34,7 @@ static void linear(lks_op_call *call, const void *args)
         return;
     call->dev->k->gemm(call->dev, &(lks_gemm_args){
                                       .dtype = dtype,
-                                      .epilogue = epilogues[a.output],
+                                      .epilogue = lks_epilogue_of(a.output),
                                       .rows = (int)a.rows,
                                       .x = a.x,
                                       .w = w,
@@ -67,13 +60,8 @@ static void linear_tree(lks_op_call *call, const void *args)
 
     LKS_RANGE(rows, 0, LKS_MAX_STEP_TOKENS);
     LKS_MULTIPLE(n, 16, 16, LKS_MAX_WIDTH);
-    lks_require(call, a.leaves == 1 || a.leaves == 2 || a.leaves == 4 || a.leaves == 8,
-                "there are %" PRId64 " leaves, and must be 1, 2, 4 or 8", a.leaves);
-    LKS_RANGE(bounds[0], 0, 0);
-    for (int i = 1; lks_passed(call) && i <= a.leaves; i++) {
-        lks_check_range(call, "a bound", a.bounds[i], a.bounds[i - 1], LKS_MAX_WIDTH, 16);
-        gemm.bounds[i] = (int)a.bounds[i];
-    }
+    lks_check_leaves(call, a.leaves);
+    lks_check_bounds(call, a.bounds, a.leaves, gemm.bounds);
     const bool sums = lks_passed(call) && a.rows && a.bounds[a.leaves];
     LKS_DATA(x, sums);
     LKS_DATA(weight, sums);

@@ -62,6 +62,35 @@ lks_matrix lks_check_weight(lks_op_call *call, lks_dtype dtype, int64_t n, int64
     return m;
 }
 
+void lks_check_leaves(lks_op_call *call, int64_t leaves)
+{
+    lks_require(call, leaves == 1 || leaves == 2 || leaves == 4 || leaves == 8,
+                "there are %" PRId64 " leaves, and must be 1, 2, 4 or 8", leaves);
+}
+
+void lks_check_bounds(lks_op_call *call, const int64_t *bounds, int64_t leaves, int *out)
+{
+    lks_check_range(call, "bounds[0]", bounds[0], 0, 0, 1);
+    for (int i = 1; lks_passed(call) && i <= leaves; i++) {
+        lks_check_range(call, "a bound", bounds[i], bounds[i - 1], LKS_MAX_WIDTH, 16);
+        out[i] = (int)bounds[i];
+    }
+}
+
+lks_epilogue lks_epilogue_of(int64_t output)
+{
+    static const lks_epilogue epilogues[] = {
+        [LOCKSTEP_OUTPUT_PLAIN] = LKS_EPILOGUE_PLAIN,
+        [LOCKSTEP_OUTPUT_FLOAT32] = LKS_EPILOGUE_F32,
+        [LOCKSTEP_OUTPUT_GELU] = LKS_EPILOGUE_GELU,
+        [LOCKSTEP_OUTPUT_SWIGLU] = LKS_EPILOGUE_SWIGLU,
+        [LOCKSTEP_OUTPUT_GEGELU] = LKS_EPILOGUE_GEGELU,
+        [LOCKSTEP_OUTPUT_GELU_MUL] = LKS_EPILOGUE_GELU_MUL,
+    };
+
+    return epilogues[output];
+}
+
 static void check_values(lks_op_call *call, const lockstep_pack_weight_args *a, int groups)
 {
     const lks_code code = formats[a->format].code;

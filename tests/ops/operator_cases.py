@@ -39,10 +39,7 @@ def linear(activation=None, rows=5, dtype=BF16):
     up_weight, up_bias = normal(64, 80, dtype=dtype, scale=0.15), normal(64, dtype=F32)
     up = sums(up_weight, up_bias)
     args |= {"weight": interleave_gate(weight, up_weight), "bias": interleave_gate(bias, up_bias)}
-    if activation == "swiglu":
-        return args, {0: functional.silu(u) * up}
-    u = u.clamp(max=0.75)
-    return args | {"limit": 0.75}, {0: u * (1.702 * u).sigmoid() * (up.clamp(-0.75, 0.75) + 1)}
+    return args | {"limit": 0.75}, {0: gated(activation, u, up)}
 
 
 def strided_linear():
@@ -58,6 +55,47 @@ def logits():
 def linear_tree(bounds):
     x, weight = normal(5, bounds[-1]), normal(48, bounds[-1], scale=bounds[-1] ** -0.5)
     return {"x": x, "weight": weight, "bounds": bounds}, {0: x.double() @ weight.double().T}
+
+
+def gated(activation, gate, up):
+    if activation == "swiglu":
+        return functional.silu(gate) * up
+    if activation == "gelu_mul":
+        return functional.gelu(gate, approximate="tanh") * up
+    gate = gate.clamp(max=0.75)
+    return gate * (1.702 * gate).sigmoid() * (up.clamp(-0.75, 0.75) + 1)
+
+
+def experts(activation="swiglu", biases=False, shared=False, own_input=False):
+    x, router = normal(7, 48), normal(12, 48, scale=0.15)
+    gate, up = normal(2, 12, 64, 48, scale=0.1)
+    down = normal(12, 48, 64, scale=0.1)
+    gate_bias, up_bias = normal(2, 12, 64, dtype=F32, scale=biases / 2)
+    down_bias, router_bias = normal(12, 48, dtype=F32, scale=biases), biases * torch.randn(12)
+    stack = torch.vmap(interleave_gate)
+    args = {"x": x, "up": stack(gate, up), "down": down, "n_experts": 12, "top_k": 3}
+    args |= {"router": router, "activation": activation, "limit": 0.75}
+    if biases:
+        args |= {"up_bias": stack(gate_bias, up_bias), "down_bias": down_bias}
+        args |= {"router_bias": router_bias}
+    if own_input:
+        args |= {"router_x": normal(7, 48), "expert_scale": torch.rand(12), "renormalise": False}
+
+    def product(inputs, weight):
+        return inputs.double() @ weight.double().mT
+
+    weights, ids = (product(args.get("router_x", x), router) + router_bias).softmax(1).topk(3)
+    weights = weights * args["expert_scale"][ids] if own_input else weights / weights.sum(1, True)
+    a = gated(activation, product(x, gate) + gate_bias[:, None], product(x, up) + up_bias[:, None])
+    y = (product(a, down) + down_bias[:, None])[ids, torch.arange(7)[:, None]]
+    out = (weights[..., None] * y).sum(1)
+    if shared:
+        (gate, up), down = normal(2, 192, 48, scale=0.1), normal(48, 192, scale=0.1)
+        args |= {"shared_up": interleave_gate(gate, up), "shared_down": down}
+        args |= {"shared_gate": normal(48, dtype=F32, scale=0.2)}
+        y = product(gated(activation, product(x, gate), product(x, up)), down)
+        out += product(x, args["shared_gate"][None]).sigmoid() * y
+    return args, {0: out, 1: ids.int(), 2: weights}
 
 
 def normalised(h, gain, eps, shift=None):
@@ -288,6 +326,10 @@ CASES = {
     "add_norm: layer": partial(norm, adds=True, layer_norm=True),
     "norm: rms": partial(norm, adds=False, layer_norm=False),
     "norm: layer": partial(norm, adds=False, layer_norm=True),
+    "experts: plain": experts,
+    "experts: biases": partial(experts, "gegelu", biases=True),
+    "experts: shared": partial(experts, shared=True),
+    "experts: the router's own input": partial(experts, "gelu_mul", own_input=True),
     "rope: whole": partial(rope, 80),
     "rope: partial": partial(rope, 32),
     "cache_append: with padding": cache_append,

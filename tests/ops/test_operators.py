@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch", reason="the operators need PyTorch, which i
 
 from operator_cases import CASES, ints  # noqa: E402
 
-from lockstep.ops import attention_workspace, leaf_bounds, library  # noqa: E402
+from lockstep.ops import attention_workspace, leaf_bounds, library, pack_weight  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -120,6 +120,40 @@ def test_ranks_that_add_their_subtrees_get_the_same_bits(device):
     assert not torch.equal(ops.linear(x, weight), whole)
 
 
+def test_ranks_that_add_their_experts_get_the_same_bits(device):
+    _, args, _ = prepare("experts: shared", device)
+    bounds = leaf_bounds(3, 64)
+
+    def subtree(first, leaves):
+        own = slice(first * 12 // 8, (first + leaves) * 12 // 8)
+        start, end = bounds[first], bounds[first + leaves]
+        share = {
+            "up": args["up"][own],
+            "down": args["down"][own],
+            "shared_up": args["shared_up"][2 * start : 2 * end],
+            "shared_down": args["shared_down"][:, start:end],
+            "shared_bounds": [b - start for b in bounds[first : first + leaves + 1]],
+        }
+        return ops.experts(**args | share, first_leaf=first, leaves=leaves)[0]
+
+    whole = ops.experts(**args)[0]
+    assert torch.equal(subtree(0, 4) + (subtree(4, 2) + (subtree(6, 1) + subtree(7, 1))), whole)
+
+
+def test_packed_experts_on_given_routes_have_the_bits_of_the_decoded_ones(device):
+    _, args, _ = prepare("experts: biases", device)
+    packed = {}
+    for name in ("up", "down"):
+        codes = args[name].flatten(0, 1).to(torch.float8_e4m3fn)
+        args[name] = codes.to(torch.bfloat16).view_as(args[name])
+        packed[name], packed[f"{name}_layout"] = pack_weight(
+            "e4m3", codes, torch.ones(len(codes), 1)
+        )
+    out, ids, weights = ops.experts(**args)
+    given = {"router": None, "ids": ids, "weights": weights}
+    assert torch.equal(ops.experts(**args | packed | given)[0], out)
+
+
 def test_samples_follow_the_softmax_and_their_seed_choice_and_position(device):
     rows, z = 4000, torch.tensor([1.0, 0.0, -1.0, 2.0, -math.inf], device=device)
     ones = torch.ones(rows, dtype=torch.int32, device=device)
@@ -173,11 +207,17 @@ ERRORS = [
     ("linear", "weight", torch.Tensor.half, "weight must be torch.bfloat16, not torch.float16"),
     ("linear", "weight", cut(..., slice(64)), r"weight must have the shape \[n, 80\], not \[128,"),
     ("linear", "x", off_alignment, "x must start at a multiple of 16 bytes"),
-    ("linear", "activation", "relu", "one of gelu, swiglu, gegelu, not 'relu'"),
+    ("linear", "activation", "relu", "one of gelu, swiglu, gegelu, gelu_mul, not 'relu'"),
     ("linear", "activation", None, "only an activation takes a bias"),
     ("linear: plain", "weight", cut(slice(24)), "n is 24, and must be a multiple of 16"),
     ("linear_tree", "bounds", [0, 64, 128, 576], "bounds must be 2, 3, 5 or 9 columns"),
     ("linear_tree", "bounds", [0, 640, 576], "a bound is 576, and must be from 640"),
+    ("experts", "activation", "gelu", "one of swiglu, gegelu, gelu_mul, not 'gelu'"),
+    ("experts", "top_k", 13, "top_k is 13, and must be from 1 to 12"),
+    ("experts", "router", None, "pass either router, or both ids and weights"),
+    ("experts", "up", cut(slice(11)), r"up must have the shape \[12, 128, 48\]"),
+    ("experts", "shared_bounds", [0, 64], "shared_bounds must be 9 columns from 0 to 0"),
+    ("experts: shared", "shared_up", None, "shared_up is NULL"),
     ("add_norm", "residual", lambda t: t.T.contiguous().T, "residual .* must be contiguous"),
     ("add_norm", "gain", torch.Tensor.bfloat16, "gain must be torch.float32"),
     ("norm", "eps", math.nan, "eps is nan"),

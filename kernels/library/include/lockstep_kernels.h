@@ -101,6 +101,7 @@ enum {
     LOCKSTEP_OUTPUT_SWIGLU = 3,  /* round(silu(gate) * up) */
     /* round(a * sigmoid(1.702a) * (b + 1)), a = min(gate, limit), b = clamp(up, -limit, limit) */
     LOCKSTEP_OUTPUT_GEGELU = 4,
+    LOCKSTEP_OUTPUT_GELU_MUL = 5, /* round(gelu(gate) * up) */
 };
 
 /* A gated GEMM has n / 2 columns. Its weight's rows alternate: 8 of gate, 8 of up, and so on. */
@@ -143,6 +144,51 @@ typedef struct {
 
 lockstep_status lockstep_linear_tree(lockstep_context *context, void *stream,
                                      const lockstep_linear_tree_args *args);
+
+/* ---- Experts ----
+ *
+ * A token takes the top_k experts with the largest FP32 logits l = router_x·routerᵀ + router_bias.
+ * Ties go to the lowest id, and a NaN ranks highest. An expert's weight is its share of softmax(l),
+ * or with `renormalise` of the softmax of the chosen logits, times its expert_scale. Its result is
+ * y = round(a·downᵀ) + down_bias, where a is what lockstep_linear gives for `up`.
+ *
+ * Leaf i owns the experts from i * experts / 8 on. It is the FP32 sum of weight * y over the
+ * token's experts there, by rising id, and last of the shared expert's leaf times
+ * sigmoid(shared_gate·x). Leaves are rounded and added as in lockstep_linear_tree. */
+typedef struct {
+    uint64_t struct_size;
+    int64_t dtype, activation;   /* a gated LOCKSTEP_OUTPUT_* */
+    double limit;                /* GEGELU's; 0 for none */
+    int64_t rows, hidden, width; /* the last two are multiples of 16; hidden is up to 16384 */
+    int64_t experts, top_k;      /* of the whole model: up to 512 and 16 */
+    int64_t first_leaf, leaves;  /* 1, 2, 4 or 8 leaves, from a multiple of that number */
+    const void *x;               /* [rows][hidden] */
+
+    /* Without a router, ids and weights are read. An id out of range then stands for no expert. */
+    const void *router_x, *router;           /* [rows][hidden] and [experts][hidden], or NULL */
+    const float *router_bias, *expert_scale; /* [experts] each, or NULL */
+    int64_t renormalise;
+    int32_t *ids;   /* [rows][top_k], best first */
+    float *weights; /* [rows][top_k] */
+
+    /* For the E experts in these leaves. A packed stack is packed as one matrix of all its rows. */
+    const void *up, *down;               /* [E][2 * width][hidden] and [E][hidden][width] */
+    const void *shared_up, *shared_down; /* [2 * S][hidden] and [hidden][S] */
+    lockstep_weight_layout up_layout, down_layout, shared_up_layout, shared_down_layout;
+    const float *up_bias, *down_bias; /* [E][2 * width] and [E][hidden], or NULL */
+    const float *shared_gate;         /* [hidden], or NULL for a factor of 1 */
+    int64_t shared_bounds[9]; /* from 0 to S = shared_bounds[leaves]; zeros for no shared expert */
+
+    void *out; /* [rows][hidden] */
+    void *workspace;
+    int64_t workspace_bytes;
+} lockstep_experts_args;
+
+/* Reads no array. The size serves fewer rows too. */
+lockstep_status lockstep_experts_workspace(lockstep_context *context,
+                                           const lockstep_experts_args *args, int64_t *bytes);
+lockstep_status lockstep_experts(lockstep_context *context, void *stream,
+                                 const lockstep_experts_args *args);
 
 /* ---- Norms ---- */
 

@@ -3,7 +3,7 @@
 The functions here prepare the operators' arguments. They run once, outside any compiled graph.
 """
 
-from lockstep.ops import metadata, sampling  # noqa: F401
+from lockstep.ops import experts, metadata, sampling  # noqa: F401
 from lockstep.ops.attention import attention_workspace, rope_table
 from lockstep.ops.layers import FFN_TILE, interleave_gate, leaf_bounds
 from lockstep.ops.quantised import pack_weight

@@ -14,7 +14,8 @@ LEAVES = 8
 FFN_TILE = 64
 GATE_RUN = 8
 PLAIN, FLOAT32 = 0, 1
-ACTIVATIONS = {"gelu": 2, "swiglu": 3, "gegelu": 4}
+GATED = {"swiglu": 3, "gegelu": 4, "gelu_mul": 5}
+ACTIVATIONS = {"gelu": 2, **GATED}
 
 
 def leaf_bounds(units: int, width: int) -> list[int]:
@@ -85,7 +86,7 @@ def linear(
     x, weight, shape = _operands(x, weight, layout)
     if activation is not None and activation not in ACTIVATIONS:
         raise BadArgument(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
-    columns = shape.n // (2 if activation in ("swiglu", "gegelu") else 1)
+    columns = shape.n // (2 if activation in GATED else 1)
     output = PLAIN if activation is None else ACTIVATIONS[activation]
     return _product(
         kernels, x, weight, shape, output, x.new_empty(x.shape[0], columns), bias, limit
