@@ -308,7 +308,8 @@ FORMATS = {
         ROUTERS | {LAYERS: FP8_BLOCK},
         replace(MOE, experts=Experts(5, 2, 128, "stacked")),
     ),
-    "experts-gptq": gptq(4, 32, False, V["qwen2_moe-shared"]),  # The routers are quantised too.
+    # The routers are quantised too.
+    "experts-gptq": gptq(4, 32, False, replace(V["qwen2_moe-shared"], ffn=96)),
     "experts-nvfp4": Format(
         {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head", "*mlp.gate"]},
         modelopt_tensors,

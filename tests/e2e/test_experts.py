@@ -133,7 +133,7 @@ def test_settings_that_cannot_work_are_refused_by_name(lockstep, tmp_path, name,
 def test_bench_counts_only_the_experts_that_a_step_touches(lockstep, tmp_path):
     model = replace(SMALL, experts=Experts(16, 4, 64))
     checkpoints.write_json(tmp_path / "config.json", checkpoints.make_config(model))
-    flags = ["--rows", "decode:1x2,decode:2x1", "--breakdown", "--output", "-", *FEW_PAGES]
+    flags = ["--rows", "decode:1x40,decode:2x20", "--breakdown", "--output", "-", *FEW_PAGES]
     flags += ["--load-format", "dummy", "--skip-tokenizer-init", "--dtype", "bfloat16"]
     one, two = json.loads(lockstep.run("bench", tmp_path, *flags).stdout)["rows"]
     expert = 3 * 64 * model.hidden  # Of a second token's four, three are new on average.
