@@ -3,7 +3,7 @@ pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 
 add_library(lks_model STATIC
-  arch.c cache_groups.c checkpoint.c config.c expert_tensors.c experts.c
+  arch.c cache_groups.c checkpoint.c config.c delta_net.c expert_tensors.c experts.c
   features.c files.c generation.c gpt_oss.c
   identity.c layer.c
   masks.c overrides.c read.c rope.c safetensors.c settings.c shard.c shard_plan.c stored.c

@@ -7,6 +7,8 @@ enum {
     QWEN = LLAMA | LKS_WINDOW_BY_LAYER | LKS_WINDOW_SWITCH,
     GEMMA = LLAMA | LKS_GELU_MUL_FFN | LKS_QK_NORM | LKS_BRANCH_NORMS | LKS_WINDOW_BY_LAYER |
             LKS_TIED_HEAD,
+    QWEN_HYBRID = LLAMA | LKS_QK_NORM | LKS_NORM_PLUS_ONE | LKS_PARTIAL_ROTARY |
+                  LKS_GATED_ATTENTION,
     BIASES = LKS_QKV_BIAS | LKS_ATTN_OUT_BIAS | LKS_FFN_BIAS,
 };
 
@@ -87,6 +89,30 @@ static const lks_weight_rule llama_rules[LKS_ROLES] = {
     [LKS_ROLE_EXPERT_UP_BIAS] = {.name = "mlp.experts.up_proj.bias"},
     [LKS_ROLE_EXPERT_DOWN] = {.name = "mlp.experts.down_proj.weight"},
     [LKS_ROLE_EXPERT_DOWN_BIAS] = {.name = "mlp.experts.down_proj.bias"},
+    [LKS_ROLE_ATTN_GATE] = {"self_attn.q_proj.weight", LKS_BY_QUERY_HEAD},
+    [LKS_ROLE_DELTA_Q] = {.name = "linear_attn.in_proj_qkv.weight"},
+    [LKS_ROLE_DELTA_K] = {.name = "linear_attn.in_proj_qkv.weight"},
+    [LKS_ROLE_DELTA_V] = {.name = "linear_attn.in_proj_qkv.weight"},
+    [LKS_ROLE_DELTA_Z] = {.name = "linear_attn.in_proj_z.weight"},
+    [LKS_ROLE_DELTA_B] = {.name = "linear_attn.in_proj_b.weight"},
+    [LKS_ROLE_DELTA_A] = {.name = "linear_attn.in_proj_a.weight"},
+    [LKS_ROLE_DELTA_Q_TAPS] = {.name = "linear_attn.conv1d.weight"},
+    [LKS_ROLE_DELTA_K_TAPS] = {.name = "linear_attn.conv1d.weight"},
+    [LKS_ROLE_DELTA_V_TAPS] = {.name = "linear_attn.conv1d.weight"},
+    [LKS_ROLE_DELTA_A_LOG] = {.name = "linear_attn.A_log"},
+    [LKS_ROLE_DELTA_DT_BIAS] = {.name = "linear_attn.dt_bias"},
+    [LKS_ROLE_DELTA_NORM] = {.name = "linear_attn.norm.weight"},
+    [LKS_ROLE_DELTA_OUT] = {.name = "linear_attn.out_proj.weight"},
+};
+
+#define QWEN_HYBRID_FIELDS \
+    .switches = qwen_hybrid_switches, .read_layers = lks_delta_nets_read, .norm_eps = 1e-6, .partial_rotary = 0.25, .head_dim = 256, LLAMA_PREFIXES
+
+static const lks_switch qwen_hybrid_switches[] = {
+    {"attention_bias", false, 0}, {"attn_output_gate", true, 0}, {0}};
+
+static const lks_weight_rule qwen3_5_rules[LKS_ROLES] = {
+    [LKS_ROLE_Q] = {"self_attn.q_proj.weight", LKS_BY_QUERY_HEAD},
 };
 
 static const lks_weight_rule gemma_rules[LKS_ROLES] = {
@@ -331,6 +357,60 @@ const lks_arch lks_archs[] = {
             },
     },
     {
+        .name = "Qwen3_5ForCausalLM",
+        .model_type = "qwen3_5_text",
+        .wrapper = "qwen3_5",
+        .features = QWEN_HYBRID,
+        .keys = llama_keys,
+        .kv_heads = 4,
+        QWEN_HYBRID_FIELDS,
+        .rules = qwen3_5_rules,
+    },
+    {
+        .name = "Qwen3_5MoeForCausalLM",
+        .model_type = "qwen3_5_moe_text",
+        .wrapper = "qwen3_5_moe",
+        .features = QWEN_HYBRID | LKS_SHARED_EXPERT,
+        .keys =
+            (const lks_key_names[LKS_KEYS]){
+                [LKS_KEY_LAYERS] = {"num_hidden_layers"},
+                [LKS_KEY_HIDDEN] = {"hidden_size"},
+                [LKS_KEY_HEADS] = {"num_attention_heads"},
+                [LKS_KEY_KV_HEADS] = {"num_key_value_heads"},
+                [LKS_KEY_HEAD_DIM] = {"head_dim"},
+                [LKS_KEY_POSITIONS] = {"max_position_embeddings"},
+                [LKS_KEY_NORM_EPS] = {"rms_norm_eps"},
+                [LKS_KEY_ACTIVATION] = {"hidden_act"},
+                [LKS_KEY_ROPE_THETA] = {"rope_theta"},
+                [LKS_KEY_EXPERTS] = {"num_experts"},
+                [LKS_KEY_TOP_K] = {"num_experts_per_tok"},
+                [LKS_KEY_EXPERT_FFN] = {"moe_intermediate_size"},
+                [LKS_KEY_SHARED_FFN] = {"shared_expert_intermediate_size"},
+            },
+        .kv_heads = 2,
+        QWEN_HYBRID_FIELDS,
+        .rules = qwen3_5_rules,
+    },
+    {
+        .name = "Qwen3NextForCausalLM",
+        .model_type = "qwen3_next",
+        .features = QWEN_HYBRID | LKS_SHARED_EXPERT,
+        .keys = qwen_moe_keys,
+        .kv_heads = 2,
+        .normalise = true,
+        QWEN_HYBRID_FIELDS,
+        .rules =
+            (const lks_weight_rule[LKS_ROLES]){
+                [LKS_ROLE_Q] = {"self_attn.q_proj.weight", LKS_BY_QUERY_HEAD},
+                [LKS_ROLE_DELTA_Q] = {"linear_attn.in_proj_qkvz.weight", LKS_BY_KEY_HEAD},
+                [LKS_ROLE_DELTA_K] = {"linear_attn.in_proj_qkvz.weight", LKS_BY_KEY_HEAD},
+                [LKS_ROLE_DELTA_V] = {"linear_attn.in_proj_qkvz.weight", LKS_BY_KEY_HEAD},
+                [LKS_ROLE_DELTA_Z] = {"linear_attn.in_proj_qkvz.weight", LKS_BY_KEY_HEAD},
+                [LKS_ROLE_DELTA_B] = {"linear_attn.in_proj_ba.weight", LKS_BY_KEY_HEAD},
+                [LKS_ROLE_DELTA_A] = {"linear_attn.in_proj_ba.weight", LKS_BY_KEY_HEAD},
+            },
+    },
+    {
         .name = "Phi3ForCausalLM",
         .model_type = "phi3",
         .features = LLAMA | LKS_PARTIAL_ROTARY,
@@ -539,6 +619,20 @@ const lks_role_shape lks_roles[LKS_ROLES] = {
                                     .is_norm = true},
     [LKS_ROLE_ROUTER_NORM] = {LKS_AXIS_HIDDEN, .needs = LKS_PARALLEL_EXPERTS},
     [LKS_ROLE_EXPERT_SCALES] = {LKS_AXIS_EXPERTS, .needs = LKS_PARALLEL_EXPERTS},
+    [LKS_ROLE_ATTN_GATE] = {LKS_AXIS_QUERY, LKS_AXIS_HIDDEN, .needs = LKS_GATED_ATTENTION},
+    [LKS_ROLE_DELTA_Q] = {.rows = LKS_AXIS_DELTA_KEYS, .columns = LKS_AXIS_HIDDEN},
+    [LKS_ROLE_DELTA_K] = {.rows = LKS_AXIS_DELTA_KEYS, .columns = LKS_AXIS_HIDDEN},
+    [LKS_ROLE_DELTA_V] = {.rows = LKS_AXIS_DELTA_VALUES, .columns = LKS_AXIS_HIDDEN},
+    [LKS_ROLE_DELTA_Z] = {.rows = LKS_AXIS_DELTA_VALUES, .columns = LKS_AXIS_HIDDEN},
+    [LKS_ROLE_DELTA_B] = {.rows = LKS_AXIS_DELTA_VALUE_HEADS, .columns = LKS_AXIS_HIDDEN},
+    [LKS_ROLE_DELTA_A] = {.rows = LKS_AXIS_DELTA_VALUE_HEADS, .columns = LKS_AXIS_HIDDEN},
+    [LKS_ROLE_DELTA_Q_TAPS] = {.rows = LKS_AXIS_DELTA_KEYS, .columns = LKS_AXIS_TAPS},
+    [LKS_ROLE_DELTA_K_TAPS] = {.rows = LKS_AXIS_DELTA_KEYS, .columns = LKS_AXIS_TAPS},
+    [LKS_ROLE_DELTA_V_TAPS] = {.rows = LKS_AXIS_DELTA_VALUES, .columns = LKS_AXIS_TAPS},
+    [LKS_ROLE_DELTA_A_LOG] = {.rows = LKS_AXIS_DELTA_VALUE_HEADS},
+    [LKS_ROLE_DELTA_DT_BIAS] = {.rows = LKS_AXIS_DELTA_VALUE_HEADS},
+    [LKS_ROLE_DELTA_NORM] = {.rows = LKS_AXIS_DELTA_HEAD},
+    [LKS_ROLE_DELTA_OUT] = {.rows = LKS_AXIS_HIDDEN, .columns = LKS_AXIS_DELTA_VALUES},
 };
 
 int lks_axis_size(const lks_config *config, int layer, lks_axis axis)
@@ -552,10 +646,15 @@ int lks_axis_size(const lks_config *config, int layer, lks_axis axis)
         [LKS_AXIS_HEADS] = type->mixer.heads,
         [LKS_AXIS_EXPERTS] = type->ffn.experts.count,
         [LKS_AXIS_EXPERT_FFN] = type->ffn.experts.width,
+        [LKS_AXIS_DELTA_HEAD] = lks_is_recurrent(config, layer) ? LKS_DELTA_DIM : 0,
+        [LKS_AXIS_DELTA_VALUE_HEADS] = type->mixer.delta.value_heads,
+        [LKS_AXIS_TAPS] = LKS_CONV_TAPS,
         [LKS_AXIS_VOCAB] = config->vocab,
         [LKS_AXIS_QUERY] = type->mixer.heads * type->mixer.head_dim,
         [LKS_AXIS_KV] = type->mixer.kv_heads * type->mixer.head_dim,
         [LKS_AXIS_FFN] = type->ffn.width,
+        [LKS_AXIS_DELTA_KEYS] = type->mixer.delta.key_heads * LKS_DELTA_DIM,
+        [LKS_AXIS_DELTA_VALUES] = type->mixer.delta.value_heads * LKS_DELTA_DIM,
     };
 
     return sizes[axis];

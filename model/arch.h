@@ -59,6 +59,20 @@ typedef enum {
     LKS_ROLE_EXPERTS_POST_NORM,
     LKS_ROLE_ROUTER_NORM,
     LKS_ROLE_EXPERT_SCALES,
+    LKS_ROLE_ATTN_GATE,
+    LKS_ROLE_DELTA_Q,
+    LKS_ROLE_DELTA_K,
+    LKS_ROLE_DELTA_V,
+    LKS_ROLE_DELTA_Z,
+    LKS_ROLE_DELTA_B,
+    LKS_ROLE_DELTA_A,
+    LKS_ROLE_DELTA_Q_TAPS,
+    LKS_ROLE_DELTA_K_TAPS,
+    LKS_ROLE_DELTA_V_TAPS,
+    LKS_ROLE_DELTA_A_LOG,
+    LKS_ROLE_DELTA_DT_BIAS,
+    LKS_ROLE_DELTA_NORM,
+    LKS_ROLE_DELTA_OUT,
 
     LKS_ROLES,
     LKS_FIRST_LAYER_ROLE = LKS_ROLE_ATTN_NORM,
@@ -72,10 +86,15 @@ typedef enum {
     LKS_AXIS_HEADS,
     LKS_AXIS_EXPERTS,
     LKS_AXIS_EXPERT_FFN,
+    LKS_AXIS_DELTA_HEAD,
+    LKS_AXIS_DELTA_VALUE_HEADS,
+    LKS_AXIS_TAPS,
     LKS_AXIS_VOCAB, /* This one and those below are split among the ranks. */
     LKS_AXIS_QUERY,
     LKS_AXIS_KV,
     LKS_AXIS_FFN,
+    LKS_AXIS_DELTA_KEYS,
+    LKS_AXIS_DELTA_VALUES,
 } lks_axis;
 
 typedef struct {
@@ -127,6 +146,8 @@ typedef enum {
     LKS_TRANSPOSED, /* the same, but stored [in][out] */
     LKS_BY_KV_HEAD, /* for each KV head in turn, each role's rows for it */
     LKS_BY_ROW,     /* the roles take turns, a row each */
+    LKS_BY_QUERY_HEAD,
+    LKS_BY_KEY_HEAD, /* of a delta net */
 } lks_layout;
 
 typedef struct {
@@ -185,6 +206,7 @@ typedef struct lks_arch {
     const char *defaults; /* or NULL; a JSON object of settings */
     double norm_eps;
     double rope_theta;          /* 0 for 10,000 */
+    double partial_rotary; /* 0 for 1 */
     int kv_heads, head_dim;     /* 0 for as many as the heads, and their share of `hidden` */
     int ffn_ratio;              /* to `hidden`; 0 if the config must have a width */
     int window;                 /* but a null one is none */

@@ -130,9 +130,20 @@ static size_t stacked_rows(const lks_config *config, int layer, lks_role role, l
 
 static size_t count_groups(const lks_mixer *mixer, lks_layout layout, size_t rows)
 {
-    if (layout == LKS_BY_KV_HEAD)
+    switch (layout) {
+    case LKS_BY_KV_HEAD:
         return (size_t)mixer->kv_heads;
-    return layout == LKS_BY_ROW ? rows : 1;
+    case LKS_BY_QUERY_HEAD:
+        return (size_t)mixer->heads;
+    case LKS_BY_KEY_HEAD:
+        return (size_t)mixer->delta.key_heads;
+    case LKS_BY_ROW:
+        return rows;
+    case LKS_STACKED:
+    case LKS_TRANSPOSED:
+        break;
+    }
+    return 1;
 }
 
 static void cut_into_cells(const lks_config *config, int layer, lks_axis columns,
@@ -141,7 +152,7 @@ static void cut_into_cells(const lks_config *config, int layer, lks_axis columns
     const lks_layer_shard whole = lks_shard_plan(config, 0, 1).types[config->layer[layer].type];
     const int one_cell[] = {0, stored->columns};
     const int *bounds = columns == LKS_AXIS_QUERY ? whole.attention_bounds
-                        : columns == LKS_AXIS_FFN ? whole.ffn_bounds
+                        : columns == LKS_AXIS_DELTA_VALUES ? whole.delta_bounds : columns == LKS_AXIS_FFN ? whole.ffn_bounds
                                                   : one_cell;
 
     stored->n_cells = bounds == one_cell ? 1 : LKS_LEAVES;
@@ -158,6 +169,8 @@ static lks_status bind_dense(lks_role role, bool transposed, size_t rows, lks_st
 
     stored->row_step = size * (transposed ? 1 : columns);
     stored->column_step = size * (transposed ? rows : 1);
+    if (lks_roles[role].columns == LKS_AXIS_TAPS) /* A Conv1d with a group for each channel. */
+        return lks_tensor_check_shape(stored->source, 3, (uint64_t[]){rows, 1, columns}, err);
     return lks_tensor_check_shape(stored->source, lks_roles[role].columns == LKS_AXIS_NONE ? 1 : 2,
                                   shape, err);
 }
@@ -460,7 +473,7 @@ lks_scheme lks_scheme_of(const lks_config *config, const lks_checkpoint *checkpo
 
 lks_dtype lks_checkpoint_dtype(const lks_config *config, const lks_checkpoint *checkpoint)
 {
-    static const lks_role witnesses[] = {LKS_ROLE_Q, LKS_ROLE_EMBEDDING};
+    static const lks_role witnesses[] = {LKS_ROLE_Q, LKS_ROLE_DELTA_Q, LKS_ROLE_EMBEDDING};
 
     for (size_t i = 0; checkpoint && i < LKS_COUNT(witnesses); i++) {
         const lks_stored *m = checkpoint->stored[lks_tensor_number(witnesses[i], 0)];

@@ -21,6 +21,9 @@ static double far_share(const lks_sparsity *s, int heads)
 
 lks_attention_work lks_count_attention(const lks_mixer *mixer, int64_t first, int64_t end)
 {
+    if (mixer->kind != LKS_ATTENTION)
+        return (lks_attention_work){0};
+
     const lks_sparsity *s = &mixer->sparsity;
     /* A query is halfway through its own block, on average. */
     const int near = s->block ? s->local_blocks * s->block - s->block / 2 : mixer->window;

@@ -282,7 +282,7 @@ lks_status lks_rope_read(const json_t *root, lks_config *config, lks_mixer *mixe
     const json_t *scaling;
     const char *theta = lks_key_name(root, config->arch, LKS_KEY_ROPE_THETA);
     lks_rope *rope = &config->ropes[config->n_ropes];
-    double partial = 1;
+    double partial = config->arch->partial_rotary > 0 ? config->arch->partial_rotary : 1;
 
     LKS_TRY(find_scaling(root, &scaling, err));
     *rope = (lks_rope){

@@ -59,3 +59,4 @@ lks_status lks_gpt_oss_read(const json_t *root, lks_config *config, lks_error *e
 lks_status lks_gemma3_read(const json_t *root, lks_config *config, lks_error *err);
 lks_status lks_gemma4_read(const json_t *root, lks_config *config, lks_error *err);
 lks_status lks_ministral3_read(const json_t *root, lks_config *config, lks_error *err);
+lks_status lks_delta_nets_read(const json_t *root, lks_config *config, lks_error *err);

@@ -21,7 +21,7 @@ static const struct {
     [LKS_W_HEAD] = {1, {LKS_ROLE_HEAD}, false},
     [LKS_W_ATTN_NORM] = {1, {LKS_ROLE_ATTN_NORM}, false},
     [LKS_W_ATTN_NORM_BIAS] = {1, {LKS_ROLE_ATTN_NORM_BIAS}, false},
-    [LKS_W_QKV] = {3, {LKS_ROLE_Q, LKS_ROLE_K, LKS_ROLE_V}, false},
+    [LKS_W_QKV] = {4, {LKS_ROLE_Q, LKS_ROLE_K, LKS_ROLE_V, LKS_ROLE_ATTN_GATE}, false},
     [LKS_W_QKV_BIAS] = {3, {LKS_ROLE_Q_BIAS, LKS_ROLE_K_BIAS, LKS_ROLE_V_BIAS}, false},
     [LKS_W_Q_NORM] = {1, {LKS_ROLE_Q_NORM}, false},
     [LKS_W_K_NORM] = {1, {LKS_ROLE_K_NORM}, false},
@@ -49,12 +49,24 @@ static const struct {
     [LKS_W_EXPERTS_POST_NORM] = {1, {LKS_ROLE_EXPERTS_POST_NORM}, false},
     [LKS_W_ROUTER_NORM] = {1, {LKS_ROLE_ROUTER_NORM}, false},
     [LKS_W_EXPERT_SCALES] = {1, {LKS_ROLE_EXPERT_SCALES}, false},
+    [LKS_W_DELTA_IN] = {6, {LKS_ROLE_DELTA_Z, LKS_ROLE_DELTA_Q, LKS_ROLE_DELTA_K, LKS_ROLE_DELTA_V, LKS_ROLE_DELTA_B, LKS_ROLE_DELTA_A}, false},
+    [LKS_W_DELTA_GATES] = {2, {LKS_ROLE_DELTA_B, LKS_ROLE_DELTA_A}, false},
+    [LKS_W_DELTA_TAPS] = {3, {LKS_ROLE_DELTA_Q_TAPS, LKS_ROLE_DELTA_K_TAPS, LKS_ROLE_DELTA_V_TAPS}, false},
+    [LKS_W_DELTA_A_LOG] = {1, {LKS_ROLE_DELTA_A_LOG}, false},
+    [LKS_W_DELTA_DT_BIAS] = {1, {LKS_ROLE_DELTA_DT_BIAS}, false},
+    [LKS_W_DELTA_NORM] = {1, {LKS_ROLE_DELTA_NORM}, false},
+    [LKS_W_DELTA_OUT] = {1, {LKS_ROLE_DELTA_OUT}, false},
 };
 
 /* A rank's part of an axis: `size` entries from `first`, of which those past `real` are padding. */
 typedef struct {
     int first, size, real;
 } slice;
+
+static slice heads_of(int first, int heads, int size)
+{
+    return (slice){first * size, heads * size, heads * size};
+}
 
 static slice slice_of(const lks_config *config, const lks_shard *shard, int layer, lks_axis axis)
 {
@@ -66,13 +78,21 @@ static slice slice_of(const lks_config *config, const lks_shard *shard, int laye
     case LKS_AXIS_VOCAB:
         return (slice){shard->first_token, shard->n_tokens, shard->n_tokens};
     case LKS_AXIS_QUERY:
-        return (slice){s->first_q_head * d, s->q_heads * d, s->q_heads * d};
+        return heads_of(s->first_q_head, s->q_heads, d);
     case LKS_AXIS_KV:
-        return (slice){s->first_kv_head * d, s->kv_heads * d, s->kv_heads * d};
+        return heads_of(s->first_kv_head, s->kv_heads, d);
     case LKS_AXIS_FFN:
         return (slice){s->first_ffn, s->ffn, LKS_MIN(s->ffn, whole - s->first_ffn)};
     case LKS_AXIS_EXPERT_FFN:
         return (slice){0, s->expert_ffn, whole};
+    case LKS_AXIS_DELTA_KEYS:
+        return heads_of(s->first_key_head, s->key_heads, LKS_DELTA_DIM);
+    case LKS_AXIS_DELTA_VALUES:
+        return heads_of(s->first_value_head, s->value_heads, LKS_DELTA_DIM);
+    case LKS_AXIS_DELTA_VALUE_HEADS:
+        return (slice){0, LKS_ROUND_UP(whole, LKS_GATE_PADDING), whole};
+    case LKS_AXIS_DELTA_HEAD:
+    case LKS_AXIS_TAPS:
     case LKS_AXIS_NONE:
     case LKS_AXIS_HIDDEN:
     case LKS_AXIS_POSITIONS:
@@ -97,6 +117,9 @@ static float dummy_scale(const lks_config *config, lks_role role, int layer)
      * embedding keeps them apart. */
     if (role == LKS_ROLE_EMBEDDING && lks_experts_of(config).count)
         return 32 / config->embedding_scale;
+    /* As in trained models, some heads forget at once and some after thousands of tokens. */
+    if (role == LKS_ROLE_DELTA_A_LOG || role == LKS_ROLE_DELTA_DT_BIAS)
+        return role == LKS_ROLE_DELTA_A_LOG ? 3 : 7;
     return is_bias ? 0.1f : sqrtf(3.0f / (float)lks_axis_size(config, layer, shape->columns));
 }
 
@@ -127,6 +150,22 @@ static float factor_of(const lks_config *config, lks_weight_kind kind)
     return kind == LKS_W_ROUTER_NORM ? (float)(1 / sqrt(config->hidden)) : 1;
 }
 
+/* A delta net's b and a are often left dense. In one weight with the rest, they would have all of
+ * it decoded. */
+static bool is_in_weight(const lks_config *config, const lks_checkpoint *checkpoint, lks_role role,
+                         int layer, lks_weight_kind kind)
+{
+    if (!lks_has_role(config, role, layer))
+        return false;
+    if (role != LKS_ROLE_DELTA_B && role != LKS_ROLE_DELTA_A)
+        return true;
+
+    const lks_code rest = lks_scheme_of(config, checkpoint, LKS_ROLE_DELTA_Q, layer).code;
+    const bool apart = lks_scheme_of(config, checkpoint, LKS_ROLE_DELTA_B, layer).code != rest ||
+                       lks_scheme_of(config, checkpoint, LKS_ROLE_DELTA_A, layer).code != rest;
+    return apart == (kind == LKS_W_DELTA_GATES);
+}
+
 lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *checkpoint,
                             const lks_shard *shard, lks_weight_kind kind, int layer)
 {
@@ -142,7 +181,7 @@ lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *chec
         const lks_role role = recipes[kind].roles[i];
         const lks_role_shape *shape = &lks_roles[role];
 
-        if (!lks_has_role(config, role, layer))
+        if (!is_in_weight(config, checkpoint, role, layer, kind))
             continue;
         const slice rows = slice_of(config, shard, layer, shape->rows);
         const slice columns = slice_of(config, shard, layer, shape->columns);
@@ -167,7 +206,7 @@ lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *chec
             w.addend = 1;
         w.present = true;
         w.fp32 = shape->columns == LKS_AXIS_NONE || shape->rows == LKS_AXIS_NONE ||
-                 shape->rows == LKS_AXIS_POSITIONS;
+                 shape->rows == LKS_AXIS_POSITIONS || shape->columns == LKS_AXIS_TAPS;
         w.per_expert = shape->per_expert;
         w.stack = shape->per_expert ? part->experts : 1;
         w.rows += rows.size;

@@ -13,7 +13,7 @@ typedef struct {
     int attention_bounds[LKS_LEAVES + 1]; /* n_leaves + 1 columns of LKS_W_ATTN_OUT, from 0 */
 
     /* Of a delta net. The rank has the value heads of its key heads, and may have none. */
-    int first_key_head, key_heads, value_heads;
+    int first_key_head, key_heads, first_value_head, value_heads;
     int delta_bounds[LKS_LEAVES + 1]; /* n_leaves + 1 columns of its output projection, from 0 */
 
     int first_ffn, ffn;             /* whole LKS_FFN_TILEs, padding included; ffn may be 0 */
@@ -36,6 +36,22 @@ typedef struct {
 /* 0 <= rank < ranks <= LKS_MAX_RANKS. */
 lks_shard lks_shard_plan(const lks_config *config, int rank, int ranks);
 
+/* Where each part starts in a row of a delta net's inputs, which is z, q, k, v, b and a. The last
+ * two are too narrow to split, so every rank has them for all heads. */
+typedef struct {
+    int q, b, a, width;
+} lks_delta_row;
+
+enum { LKS_GATE_PADDING = 8 }; /* of b and of a, so that the two fill a GEMM's tiles */
+
+static inline lks_delta_row lks_delta_row_of(const lks_delta_net *net, const lks_layer_shard *s)
+{
+    const int gates = LKS_ROUND_UP(net->value_heads, LKS_GATE_PADDING);
+    const int b = 2 * (s->key_heads + s->value_heads) * LKS_DELTA_DIM;
+
+    return (lks_delta_row){s->value_heads * LKS_DELTA_DIM, b, b + gates, b + 2 * gates};
+}
+
 /* A rank's weights, in the layouts of kernels/layers.h. A vector is a matrix of one column. */
 typedef enum {
     LKS_W_EMBEDDING, /* [n_tokens][hidden] */
@@ -48,7 +64,7 @@ typedef enum {
 
     LKS_W_ATTN_NORM, /* From here on, one for each layer. */
     LKS_W_ATTN_NORM_BIAS,
-    LKS_W_QKV, /* [(q_heads + 2 * kv_heads) * head_dim][hidden]; no V if that is K */
+    LKS_W_QKV, /* [(q_heads + 2 * kv_heads) * head_dim][hidden], then any gate; no V if that is K */
     LKS_W_QKV_BIAS,
     LKS_W_Q_NORM, /* [head_dim], as is LKS_W_K_NORM */
     LKS_W_K_NORM,
@@ -76,6 +92,13 @@ typedef enum {
     LKS_W_EXPERTS_POST_NORM,
     LKS_W_ROUTER_NORM,   /* It carries the router's 1 / sqrt(hidden). */
     LKS_W_EXPERT_SCALES, /* [experts]: factors of the routing weights */
+    LKS_W_DELTA_IN,    /* gives an lks_delta_row, or what LKS_W_DELTA_GATES leaves of it */
+    LKS_W_DELTA_GATES, /* b and a, if they are not quantised as the rest is; else absent */
+    LKS_W_DELTA_TAPS,  /* [channels of q, k and v][LKS_CONV_TAPS] */
+    LKS_W_DELTA_A_LOG, /* [value heads], whole on every rank, as are the next two */
+    LKS_W_DELTA_DT_BIAS,
+    LKS_W_DELTA_NORM,
+    LKS_W_DELTA_OUT, /* [hidden][value_heads * LKS_DELTA_DIM] */
 
     LKS_WEIGHT_KINDS,
     LKS_FIRST_LAYER_WEIGHT = LKS_W_ATTN_NORM,

@@ -29,6 +29,7 @@ static void split_delta_net(const lks_shard *shard, const lks_delta_net *net, lk
 
     s->first_key_head = split_units(shard, net->key_heads, width, s->delta_bounds);
     s->key_heads = s->delta_bounds[shard->n_leaves] / width;
+    s->first_value_head = s->first_key_head * (width / LKS_DELTA_DIM);
     s->value_heads = s->delta_bounds[shard->n_leaves] / LKS_DELTA_DIM;
 }
 

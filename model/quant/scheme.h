@@ -22,7 +22,7 @@ enum {
     LKS_WHOLE_AXIS = 1 << 30, /* as block_rows or group */
     LKS_MIN_GROUP = 16,
     LKS_MAX_SCHEMES = 16,
-    LKS_LINEAR_ROLES = 14, /* the matrices that a layer may have, and the head */
+    LKS_LINEAR_ROLES = 22, /* the matrices that a layer may have, and the head */
 };
 
 /* It is hashed and compared as bytes, so it must gain no padding. */
