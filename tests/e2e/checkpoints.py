@@ -20,6 +20,8 @@ from typing import Any
 import expert_checkpoints
 import numpy as np
 from expert_checkpoints import Experts, Spec
+from gemma_checkpoints import GLOBAL, LOCAL
+from gemma_checkpoints import layer as gemma_layer
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -47,7 +49,8 @@ class Variant:
     files: int = 1
     prefix: str = "model."
     experts: Experts | None = None
-    config: Json = field(default_factory=dict)  # merged into config.json
+    config: Json = field(default_factory=dict)  # merged into config.json, or its text_config
+    wrapper: str = ""  # one of WRAPPERS
 
     # For the accuracy tests. The longest prompt crosses pages, attention spans and a prefill chunk.
     prompt_lengths: tuple[int, ...] = (1, 37, 700)
@@ -137,6 +140,28 @@ GPT_OSS = changed(
     rope_scaling=YARN | {"factor": 8.0, "truncate": False},
 )
 
+GEMMA3 = changed(
+    Variant("gemma3_text", layers=3, heads=4, ffn=200, tied=True),
+    sliding_window=48,
+    query_pre_attn_scalar=40,
+)
+GEMMA4 = changed(
+    Variant("gemma4_text", layers=3, heads=4, ffn=200, tied=True),
+    sliding_window=48,
+    layer_types=[LOCAL, LOCAL, GLOBAL],
+    final_logit_softcapping=6.0,
+    hidden_size_per_layer_input=0,
+    attention_k_eq_v=True,
+    global_head_dim=128,
+    num_global_key_value_heads=1,
+    rope_parameters={
+        LOCAL: {"rope_type": "default", "rope_theta": 1e3},
+        GLOBAL: {"rope_type": "proportional", "rope_theta": 1e5, "partial_rotary_factor": 0.25},
+    },
+)
+INSIDE: Json = {"prefix": "model.language_model."}
+OUTSIDE: Json = {"prefix": "language_model.model."}
+
 FAMILIES = {
     "mistral": Variant("mistral", heads=4, config={"sliding_window": 200}),
     "mistral-no-window": Variant("mistral", heads=4, config={"sliding_window": None}),
@@ -173,6 +198,47 @@ FAMILIES = {
     ),
     "phi3small-short": replace(PHI3_SMALL_128K, **BELOW),
     "phi3small-long": replace(PHI3_SMALL_128K, **ABOVE),
+    "mistral3": Variant(
+        "mistral", heads=4, wrapper="mistral3", config={"sliding_window": None}, **OUTSIDE
+    ),
+    "ministral3-wrapped": changed(
+        Variant("ministral3", heads=4, positions=1024, tied=True, wrapper="mistral3", **OUTSIDE),
+        rope_parameters=YARN | {"rope_theta": 1e6, "llama_4_scaling_beta": 0.5},
+    ),
+    # As Google's configs are, and as transformers 5 saves them.
+    "gemma3": changed(
+        replace(GEMMA3, wrapper="gemma3", **OUTSIDE),
+        sliding_window_pattern=2,
+        rope_local_base_freq=1e3,
+        rope_scaling={"rope_type": "linear", "factor": 8.0},
+    ),
+    "gemma3-saved": changed(
+        replace(GEMMA3, layers=2, heads=2, kv_heads=1, head_dim=256),
+        layer_types=[GLOBAL, LOCAL],
+        final_logit_softcapping=6.0,
+        rope_parameters={
+            LOCAL: {"rope_type": "default", "rope_theta": 1e3},
+            GLOBAL: {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e5},
+        },
+    ),
+    # The published heads. Two global layers take the room of one local layer in a page.
+    "gemma4": changed(
+        replace(GEMMA4, layers=4, kv_heads=4, head_dim=256, wrapper="gemma4", **INSIDE),
+        layer_types=[LOCAL, GLOBAL] * 2,
+        global_head_dim=512,
+    ),
+    "gemma4-saved": changed(
+        replace(GEMMA4, biases=True),
+        attention_k_eq_v=False,
+        per_layer_config={"2": {"head_dim": 256, "num_key_value_heads": 4}},
+    ),
+    "gemma4-unified": changed(
+        replace(GEMMA4, family="gemma4_unified_text", wrapper="gemma4_unified", **INSIDE),
+        layer_types=None,
+    ),
+    "gemma4-moe": replace(
+        GEMMA4, wrapper="gemma4", experts=Experts(10, 3, 48, "stacked"), **INSIDE
+    ),
     "qwen3_moe": changed(QWEN3_MOE, norm_topk_prob=True),
     # Some leaves have no expert, and gate_up_proj is square.
     "qwen3_moe-stacked": changed(
@@ -287,6 +353,12 @@ def _phi3_small_settings(v: Variant) -> Json:
     return settings | own
 
 
+def _gemma_settings(v: Variant) -> Json:
+    absent = {"hidden_act", "mlp_bias"}
+    settings = {key: value for key, value in _llama_settings(v).items() if key not in absent}
+    return settings | {"hidden_activation": "gelu_pytorch_tanh"}
+
+
 def _bloom_settings(v: Variant) -> Json:
     return {"n_layer": v.layers, "n_embed": v.hidden, "n_head": v.heads, "layer_norm_epsilon": 1e-5}
 
@@ -311,11 +383,16 @@ class Layout:
     fused: str = ""  # a layer's norm, QKV, output, norm, up and down; empty for Llama's layer
     gated: bool = True
     all_biases: bool = False  # norms too
+    layer: Callable[[Variant, str], Iterator[Spec]] = _llama_layer  # unless it is fused
 
 
 LAYOUTS = {
     "llama": Layout("LlamaForCausalLM"),
     "mistral": Layout("MistralForCausalLM"),
+    "ministral3": Layout("Ministral3ForCausalLM"),
+    "gemma3_text": Layout("Gemma3ForCausalLM", _gemma_settings, layer=gemma_layer),
+    "gemma4_text": Layout("Gemma4ForCausalLM", _gemma_settings, layer=gemma_layer),
+    "gemma4_unified_text": Layout("Gemma4UnifiedForCausalLM", _gemma_settings, layer=gemma_layer),
     "qwen2": Layout("Qwen2ForCausalLM"),
     "qwen3": Layout("Qwen3ForCausalLM"),
     "qwen2_moe": Layout("Qwen2MoeForCausalLM"),
@@ -355,6 +432,25 @@ LAYOUTS = {
 }
 
 
+# transformers builds these encoders, and makes up their weights.
+ENCODER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+ENCODER |= {"num_attention_heads": 1, "image_size": 32, "patch_size": 2}
+WRAPPERS: dict[str, tuple[str, Json | None]] = {
+    "mistral3": ("Mistral3ForConditionalGeneration", ENCODER),
+    "gemma3": ("Gemma3ForConditionalGeneration", ENCODER),
+    "gemma4": ("Gemma4ForConditionalGeneration", None),
+    "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", None),
+}
+
+
+def _wrap(v: Variant, text: Json) -> Json:
+    architecture, encoder = WRAPPERS[v.wrapper]
+    del text["architectures"]
+    outer = {key: text.pop(key) for key in ("eos_token_id", "torch_dtype")}
+    outer |= {"model_type": v.wrapper, "architectures": [architecture]}
+    return outer | {"tie_word_embeddings": v.tied, "text_config": text, "vision_config": encoder}
+
+
 def make_config(v: Variant) -> Json:
     layout = LAYOUTS[v.family]
     names = {"model_type": v.family, "architectures": [layout.architecture]}
@@ -366,7 +462,8 @@ def make_config(v: Variant) -> Json:
         "torch_dtype": v.dtype,
     }
     experts = expert_checkpoints.settings(v.family, v.experts) if v.experts else {}
-    return names | layout.settings(v) | experts | common | v.config
+    config = names | layout.settings(v) | experts | common | v.config
+    return _wrap(v, config) if v.wrapper else config
 
 
 def tensor_specs(v: Variant) -> Iterator[Spec]:
@@ -378,14 +475,18 @@ def tensor_specs(v: Variant) -> Iterator[Spec]:
     if v.family == "bloom":
         yield from _norm(v, embedding + "_layernorm")
     for layer in range(v.layers):
-        yield from (_fused_layer if layout.fused else _llama_layer)(v, f"{layers}.{layer}.")
+        yield from (_fused_layer if layout.fused else layout.layer)(v, f"{layers}.{layer}.")
     if v.family in ("bloom", "phi3small"):
         # Their embeddings are so loud that with positive gains a token would only predict itself.
         yield from _norm(v, final_norm, 0, 1)
+    elif layout.layer is gemma_layer:
+        yield from _norm(v, final_norm, -1 if v.family == "gemma3_text" else 0, 1)
     else:
         yield from _norm(v, final_norm)
     if not v.tied:
-        yield _table(v, "lm_head", v.vocab)
+        yield _table(
+            v, "language_model.lm_head" if v.prefix == OUTSIDE["prefix"] else "lm_head", v.vocab
+        )
 
 
 def _narrow(values: Array, dtype: str) -> Array:

@@ -91,6 +91,13 @@ class Error:
         )
 
 
+def load(name: str | Path, dtype: torch.dtype) -> Any:
+    library: Any = transformers
+    wrapped = hasattr(library.AutoConfig.from_pretrained(name), "text_config")
+    auto = library.AutoModelForImageTextToText if wrapped else library.AutoModelForCausalLM
+    return auto.from_pretrained(name, dtype=dtype).eval()
+
+
 @torch.no_grad()
 def score(folder: Path, dtype: torch.dtype, device: str, results: list[Json]) -> torch.Tensor:
     """The log-probability of each token but a sequence's first, one sequence after another."""
@@ -99,8 +106,7 @@ def score(folder: Path, dtype: torch.dtype, device: str, results: list[Json]) ->
     if own := json.loads((folder / "config.json").read_text())["model_type"] == "phi3small":
         model = Phi3Small(folder, dtype, device)
     else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-        model.to(device).eval()
+        model = load(folder, dtype).to(device)
     scores = []
     for result in results:
         ids = torch.tensor(result["prompt_token_ids"] + result["token_ids"], device=device)

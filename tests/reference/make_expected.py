@@ -9,14 +9,15 @@ EOS does not end a sequence.
 
 import argparse
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import bfloat16_error
 import tokenizers
 import torch
-import transformers
 from phi3_small import Phi3Small
 from safetensors.torch import load_file
 
@@ -39,7 +40,7 @@ Row = dict[str, Any]
 
 
 def load(name: str | Path) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    return bfloat16_error.load(name, torch.float32)
 
 
 def greedy(model: Any, prompts: list[list[int]], count: int) -> list[list[int]]:
@@ -107,6 +108,7 @@ def load_seeded(variant: checkpoints.Variant, folder: Path) -> Any:
     prefix = "" if variant.prefix else model.base_model_prefix + "."
     given = {prefix + name: shape for name, shape, *_ in checkpoints.tensor_specs(variant)}
     saved = load_file(folder / "saved" / "model.safetensors")
+    saved = {name: t for name, t in saved.items() if not re.search("vision|multi_modal", name)}
     if different := given.items() ^ {(name, tuple(t.shape)) for name, t in saved.items()}:
         raise SystemExit(f"transformers has another layout for {variant.family}: {different}")
     return model
