@@ -18,6 +18,7 @@
 #include "kernels/peers.h"
 #include "kernels/sample.h"
 #include "kernels/speculate.h"
+#include "kernels/state.h"
 
 LKS_BEGIN_C
 

@@ -26,12 +26,16 @@ typedef struct {
     const int32_t *tables; /* end to end. A state is named by the index of its first entry */
 } lks_state_pool;
 
+LKS_ANY_DEVICE char *lks_state_block(const lks_state_pool *pool, int32_t page, uint32_t layer)
+{
+    return pool->memory + layer * pool->layer_stride + page * pool->page_stride;
+}
+
 LKS_ANY_DEVICE char *lks_state_at(const lks_state_pool *pool, int32_t state, int64_t offset)
 {
     const uint32_t block = (uint32_t)(offset >> pool->block_shift), layers = (uint32_t)pool->layers;
 
-    return pool->memory + (block % layers) * pool->layer_stride +
-           pool->tables[state + block / layers] * pool->page_stride +
+    return lks_state_block(pool, pool->tables[state + block / layers], block % layers) +
            (offset & (((int64_t)1 << pool->block_shift) - 1));
 }
 
@@ -50,3 +54,47 @@ typedef struct {
     int32_t n_stores; /* a decode has one, to `load`; a round that is being verified has none */
     lks_state_store stores[1 + LKS_MAX_STATE_SAVES]; /* `after` never falls, but may repeat */
 } lks_state_run;
+
+/* There is a table of `state_pages` entries for each sequence slot, and one for each save of each
+ * run of the step. */
+enum { LKS_STATE_TABLES_PER_SEQ = 1 + LKS_MAX_STATE_SAVES };
+
+LKS_ANY_DEVICE int32_t lks_own_state(int state_pages, int seq)
+{
+    return seq * LKS_STATE_TABLES_PER_SEQ * state_pages;
+}
+
+LKS_ANY_DEVICE int32_t lks_saved_state(int state_pages, int run, int save)
+{
+    return (run * LKS_STATE_TABLES_PER_SEQ + 1 + save) * state_pages;
+}
+
+/* A round (speculate.h) must not leave a wrong draft in the state. So its forward pass stores
+ * nothing for its last drafts + 1 rows, and the layers keep those rows' inputs. After commit they
+ * go through the ones that counted once more. */
+typedef enum {
+    LKS_STATES_RUN,    /* a forward pass */
+    LKS_STATES_DRAFT,  /* one of a draft model that only proposes: it stores nothing */
+    LKS_STATES_REPLAY, /* after commit, of the rounds: round b's rows start at b * (drafts + 1) */
+} lks_states_phase;
+
+/* Fills out[n_runs], from what prepare gave for the same runs. The first `rounds` are rounds. */
+typedef struct {
+    lks_states_phase phase;
+    int n_runs, rounds, drafts;
+    int state_pages;
+    const lks_seq *seqs;
+    const lks_run *runs;
+    const int32_t *q_start, *kv_len;
+    /* [n_runs][LKS_MAX_STATE_SAVES], rising: the numbers of computed tokens at which to save the
+     * state, if the run gets that far. 0 for none. */
+    const int32_t *saves;
+    lks_state_run *out;
+} lks_plan_states_args;
+
+/* Copies the blocks of page from[i] to page to[i], for i < n_pages. No page is in both lists. */
+typedef struct {
+    lks_state_pool pool;
+    int n_pages;
+    const int32_t *from, *to;
+} lks_copy_states_args;

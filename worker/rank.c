@@ -42,7 +42,8 @@ static uint64_t graph_bytes(const lks_rank *rank)
 
     for (int k = 0; k <= LKS_MAX_DRAFTS; k++)
         layers += (uint64_t)lks_graphs_count(&rank->graphs, k) *
-                  (rank->target.setup.config.layers + 1 + k * (draft_layers + 1));
+                  (rank->target.setup.config.layers + 1 +
+                   (k + rank->graphs.draft_follows) * (draft_layers + 1));
     return layers * GRAPH_LAYER_BYTES;
 }
 
@@ -79,21 +80,35 @@ static lks_status plan_models(lks_rank *rank, const Lks__Wire__Setup *wire, lks_
 
     LKS_TRY(lks_setup_read(wire, context->host->rank, context->host->ranks, setup, err));
     LKS_TRY(choose_inputs(context->dev, wire->inputs, &setup->inputs, err));
-    LKS_TRY(
-        lks_model_plan(&rank->target, context->dev, wire->dummy_weights ? NULL : wire->model, err));
-    if (context->dev->k->graph_begin && !wire->enforce_eager)
-        rank->graphs = lks_graphs_plan(setup);
     if (setup->has_draft_model &&
         (lks_setup_read_draft(wire, setup, &rank->draft.setup, err) != LKS_OK ||
          lks_model_plan(&rank->draft, context->dev, wire->dummy_weights ? NULL : wire->draft,
                         err) != LKS_OK))
         return lks_error_wrap(err, "the draft model");
+    LKS_TRY(
+        lks_model_plan(&rank->target, context->dev, wire->dummy_weights ? NULL : wire->model, err));
     if (setup->inputs == LKS_INPUTS_FP8 && !count_fp8_products(rank))
         return lks_fail(
             err, LKS_EUNSUPPORTED,
             "--activation-dtype fp8 needs FP8 weights, with scales for whole rows or for blocks of "
             "128 columns; --quantization fp8 makes them from a dense model");
     return LKS_OK;
+}
+
+/* A workspace and graphs for more sequences than can have a recurrent state would waste gigabytes.
+ */
+static void fit_seqs(lks_rank *rank, const lks_memory_budget *budget)
+{
+    lks_model *target = &rank->target, *draft = &rank->draft;
+    const int seqs = lks_memory_budget_seqs(
+        budget, &target->setup, target->setup.has_draft_model ? &draft->setup : NULL,
+        target->weights.tables_offset + draft->weights.tables_offset);
+
+    if (seqs == target->setup.max_seqs)
+        return;
+    lks_model_lower_seqs(target, seqs);
+    if (target->setup.has_draft_model)
+        lks_model_lower_seqs(draft, seqs);
 }
 
 static void fit_context(lks_rank *rank, const lks_memory_budget *budget)
@@ -205,6 +220,10 @@ lks_status lks_rank_load(lks_rank *rank, const lks_device_context *context,
 
     const lks_memory_budget budget = lks_memory_budget_open(context, wire);
 
+    if (wire->may_lower_seqs)
+        fit_seqs(rank, &budget);
+    if (dev->k->graph_begin && !wire->enforce_eager)
+        rank->graphs = lks_graphs_plan(&target->setup);
     if (wire->may_lower_context)
         fit_context(rank, &budget);
     LKS_TRY(load_models(rank, &budget, err));
@@ -233,6 +252,8 @@ lks_status lks_rank_load(lks_rank *rank, const lks_device_context *context,
                                                 graph_bytes(rank));
     loaded->weight_bytes = target->weights.tables_offset + draft->weights.tables_offset;
     loaded->max_model_len = (uint32_t)(target->setup.max_len - target->setup.max_drafts);
+    loaded->max_seqs = (uint32_t)target->setup.max_seqs;
+    loaded->state_pages = (uint32_t)target->setup.state_pages;
     loaded->budget_bytes = budget.bytes;
     loaded->step_weight_bytes = lks_weights_step_bytes(&target->weights);
     loaded->expert_bytes = lks_weights_expert_bytes(&target->weights);

@@ -4,7 +4,7 @@ find_package(OpenMP REQUIRED COMPONENTS C)
 set(simd_sources simd/attention.c simd/gemm.c simd/rows.c simd/scans.c simd/table.c)
 
 target_sources(lks_kernels PRIVATE batch.c device.c experts.c fp8_input.c memory.c operators.c peers.c plan.c sample.c
-                                   speculate.c threads.c weights.c ${simd_sources})
+                                   speculate.c state.c threads.c weights.c ${simd_sources})
 target_link_libraries(lks_kernels PRIVATE OpenMP::OpenMP_C)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")

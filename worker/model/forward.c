@@ -4,6 +4,7 @@
 #include "worker/model/experts.h"
 #include "worker/model/ffn.h"
 #include "worker/model/head.h"
+#include "worker/model/states.h"
 
 static void prepare(const lks_pass *pass)
 {
@@ -201,6 +202,7 @@ void lks_forward(const lks_pass *pass)
     const int layers = pass->model->setup.config.layers;
 
     prepare(pass);
+    lks_plan_states(pass);
     lks_plan_attention(pass);
     start_residual(pass);
     for (int layer = 0; layer < layers; layer++) {

@@ -4,7 +4,8 @@
 
 uint64_t lks_kv_pool_page_bytes(const lks_setup *setup)
 {
-    return setup->page_size * lks_shard_token_bytes(&setup->config, &setup->shard, setup->dtype);
+    return setup->config.page_layers *
+           LKS_MAX(lks_setup_layer_page_bytes(setup), lks_setup_state_block(setup));
 }
 
 lks_status lks_kv_pool_create(lks_device *dev, const lks_setup *setup, uint32_t pages,

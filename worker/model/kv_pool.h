@@ -2,7 +2,10 @@
  *
  * A page belongs to one cache group at a time, and has a place for each of that group's layers. So
  * layers of different groups share a cache layer, through different pages. A cache layer's pages
- * lie together, so that one attention call needs few TLB entries. */
+ * lie together, so that one attention call needs few TLB entries.
+ *
+ * A page may instead hold part of a recurrent state (kernels/state.h). On a rank with too few keys
+ * and values for that, the pages are padded. */
 #pragma once
 
 #include "worker/model/setup.h"

@@ -25,6 +25,12 @@ void lks_model_lower_context(lks_model *model, int context)
     lay_out(model);
 }
 
+void lks_model_lower_seqs(lks_model *model, int max_seqs)
+{
+    lks_setup_set_seqs(&model->setup, max_seqs);
+    model->space = lks_workspace_layout(model->dev, &model->setup, NULL);
+}
+
 lks_status lks_model_load(lks_model *model, const lks_model *target, int threads, lks_error *err)
 {
     const lks_setup *setup = &model->setup;

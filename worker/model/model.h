@@ -23,6 +23,9 @@ lks_status lks_model_plan(lks_model *model, lks_device *dev, const Lks__Wire__Mo
 /* Plans it again, for a shorter context. */
 void lks_model_lower_context(lks_model *model, int context);
 
+/* Plans it again, for fewer sequence slots. */
+void lks_model_lower_seqs(lks_model *model, int max_seqs);
+
 /* Puts the weights on the device. A draft model works on the batch state of `target`, which is
  * otherwise NULL. */
 lks_status lks_model_load(lks_model *model, const lks_model *target, int threads, lks_error *err);

@@ -15,6 +15,7 @@ typedef struct {
     bool shared_prefixes; /* many of the runs may begin with the same pages */
     bool masked;          /* the workspace's masks apply, and come only after the forward pass */
     lks_drafting drafting;
+    bool proposes;         /* it is a draft model's, and draws a draft */
     int draft;             /* which of a round's drafts a draft model's pass draws */
     lks_collective *group; /* NULL skips the collectives, for one rank or for timing alone */
 
@@ -26,6 +27,12 @@ typedef struct {
     lks_profile *profile;                              /* or NULL */
     lks_attention_work attention[LKS_MAX_LAYER_TYPES]; /* of the runs, for the profile */
 } lks_pass;
+
+/* Whether its rounds' last rows are drafts that commit may keep. */
+static inline bool lks_pass_verifies(const lks_pass *pass)
+{
+    return !pass->proposes;
+}
 
 /* What a sublayer adds to the residual stream. The next add_norm adds it. */
 typedef struct {

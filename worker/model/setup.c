@@ -1,6 +1,8 @@
 #include "worker/model/setup.h"
 
 #include <inttypes.h>
+
+#include "kernels/recurrent.h"
 #include <string.h>
 
 static lks_status check_ranges(const Lks__Wire__Setup *wire, const lks_config *config, int ranks,
@@ -73,9 +75,76 @@ void lks_setup_set_context(lks_setup *setup, int context)
     setup->max_pages = LKS_CEIL_DIV(setup->max_len, setup->page_size);
 }
 
+void lks_setup_set_seqs(lks_setup *setup, int max_seqs)
+{
+    const int step_tokens = lks_max_step_tokens(setup);
+
+    setup->max_seqs = max_seqs;
+    setup->max_rounds = setup->max_drafts ? LKS_MIN(max_seqs, step_tokens) : 0;
+    setup->max_rows = step_tokens + setup->max_rounds * setup->max_drafts;
+}
+
+uint64_t lks_setup_layer_page_bytes(const lks_setup *setup)
+{
+    return setup->page_size * lks_shard_token_bytes(&setup->config, &setup->shard, setup->dtype) /
+           setup->config.page_layers;
+}
+
+uint64_t lks_setup_layer_state_bytes(const lks_setup *setup)
+{
+    int value_heads = 0;
+
+    for (int type = 0; type < setup->config.n_types; type++)
+        value_heads = LKS_MAX(value_heads, setup->shard.types[type].value_heads);
+    return (uint64_t)lks_delta_state_bytes(value_heads, setup->dtype);
+}
+
+static int count_state_pages(const lks_setup *setup, uint64_t block)
+{
+    return (int)LKS_CEIL_DIV(setup->config.state.layers * lks_setup_layer_state_bytes(setup),
+                             setup->config.page_layers * block);
+}
+
+/* The largest block that lies within the keys and values of a page, but at least a tile. */
+static uint64_t natural_block(const lks_setup *setup)
+{
+    uint64_t block = LKS_STATE_TILE;
+
+    while (2 * block <= lks_setup_layer_page_bytes(setup))
+        block *= 2;
+    return block;
+}
+
+uint64_t lks_setup_state_block(const lks_setup *setup)
+{
+    uint64_t block = natural_block(setup);
+
+    if (!setup->config.state.layers)
+        return 0;
+    while (count_state_pages(setup, block) > setup->state_pages)
+        block *= 2;
+    return block;
+}
+
+/* As many as the rank needs that has most state for its keys and values. One with no attention
+ * heads makes its pages as large as that takes. */
+static int choose_state_pages(lks_setup setup)
+{
+    const int ranks = setup.shard.ranks;
+    int most = 0;
+
+    for (int rank = 0; rank < ranks; rank++) {
+        setup.shard = lks_shard_plan(&setup.config, rank, ranks);
+        if (lks_setup_layer_page_bytes(&setup))
+            most = LKS_MAX(most, count_state_pages(&setup, natural_block(&setup)));
+    }
+    return LKS_MAX(most, setup.config.state.layers > 0);
+}
+
 void lks_setup_set_rank(lks_setup *setup, int rank, int ranks)
 {
     setup->shard = lks_shard_plan(&setup->config, rank, ranks);
+    setup->state_pages = choose_state_pages(*setup);
     for (int type = 0; type < setup->config.n_types; type++)
         setup->shares_prefixes[type] = can_share_prefixes(&setup->config, type);
 }
@@ -126,11 +195,15 @@ lks_status lks_setup_read(const Lks__Wire__Setup *wire, int rank, int ranks, lks
     out->page_tables = out->config.n_cache_groups;
     lks_setup_set_context(out, (int)wire->max_model_len);
     lks_setup_set_rank(out, rank, LKS_MAX(ranks, (int)wire->share_of_ranks));
+    if ((int64_t)out->state_pages * out->max_seqs * LKS_STATE_TABLES_PER_SEQ > INT32_MAX / 2)
+        return lks_fail(err, LKS_EINVAL,
+                        "the tables of recurrent states would have over 2^30 entries; lower "
+                        "--max-num-seqs, or raise --block-size");
     return LKS_OK;
 }
 
-lks_status lks_setup_read_draft(const Lks__Wire__Setup *wire, const lks_setup *target,
-                                lks_setup *out, lks_error *err)
+lks_status lks_setup_read_draft(const Lks__Wire__Setup *wire, lks_setup *target, lks_setup *out,
+                                lks_error *err)
 {
     lks_config *config = &out->config;
 
@@ -141,8 +214,10 @@ lks_status lks_setup_read_draft(const Lks__Wire__Setup *wire, const lks_setup *t
 
     out->scored_vocab = out->vocab;
     out->is_draft_model = true;
-    out->max_rows = (int)wire->max_step_tokens + out->max_rounds;
+    if (!target->state_pages) /* Otherwise it follows, and computes the target's rows. */
+        out->max_rows = (int)wire->max_step_tokens + out->max_rounds;
     lks_setup_set_rank(out, 0, 1);
+    out->state_pages = target->state_pages = LKS_MAX(out->state_pages, target->state_pages);
     return LKS_OK;
 }
 
@@ -179,14 +254,16 @@ lks_drafting lks_drafting_of(const Lks__Wire__Step *step)
     lks_drafting d = {.rounds = (int)step->rounds,
                       .drafts = (int)step->drafts,
                       .rejection = step->rejection,
-                      .spoil = (int)step->spoil};
+                      .spoil = (int)step->spoil,
+                      .follows = step->draft_follows};
+    const uint32_t *tokens = d.follows ? step->run_tokens : step->draft_tokens;
     lks_shape *shape = &d.first_pass;
 
-    for (size_t i = 0; i < step->n_draft_tokens; i++) {
+    for (size_t i = 0; i < (d.follows ? step->rounds : step->n_draft_tokens); i++) {
         shape->runs++;
-        shape->rows += (int)step->draft_tokens[i];
+        shape->rows += (int)tokens[i];
         shape->logit_rows += i < step->rounds;
-        shape->longest_run = LKS_MAX(shape->longest_run, (int)step->draft_tokens[i]);
+        shape->longest_run = LKS_MAX(shape->longest_run, (int)tokens[i]);
     }
     return d;
 }

@@ -23,7 +23,8 @@ typedef struct {
     int max_rows;  /* tokens in a step, drafts included */
     int max_pages; /* in one page table */
     int page_size;
-    int page_tables;                           /* of one sequence: the target's cache groups */
+    int page_tables; /* of one sequence: the target's cache groups */
+    int state_pages; /* that a recurrent state takes, in both models and on all ranks; or 0 */
     bool shares_prefixes[LKS_MAX_LAYER_TYPES]; /* see lks_attention_limits */
 
     int max_drafts; /* in a round */
@@ -43,12 +44,15 @@ static inline int lks_max_step_tokens(const lks_setup *setup)
 lks_status lks_setup_read(const Lks__Wire__Setup *wire, int rank, int ranks, lks_setup *out,
                           lks_error *err);
 
-/* The same for the draft model, which every rank holds whole. */
-lks_status lks_setup_read_draft(const Lks__Wire__Setup *wire, const lks_setup *target,
-                                lks_setup *out, lks_error *err);
+/* The same for the draft model, which every rank holds whole. It may raise target->state_pages. */
+lks_status lks_setup_read_draft(const Lks__Wire__Setup *wire, lks_setup *target, lks_setup *out,
+                                lks_error *err);
 
 /* Sets what follows from the context, which is in tokens and leaves out a round's drafts. */
 void lks_setup_set_context(lks_setup *setup, int context);
+
+/* Sets what follows from the number of sequence slots. */
+void lks_setup_set_seqs(lks_setup *setup, int max_seqs);
 
 /* Makes it the setup of another rank, with the same model and limits. */
 void lks_setup_set_rank(lks_setup *setup, int rank, int ranks);
@@ -63,6 +67,15 @@ static inline bool lks_setup_rounds_inputs(const lks_setup *setup)
 {
     return setup->inputs && lks_has_fp8_weights(&setup->config.quantization);
 }
+
+/* The keys and values of one page in one cache layer. */
+uint64_t lks_setup_layer_page_bytes(const lks_setup *setup);
+
+/* One recurrent layer's part of a state on this rank: whole LKS_STATE_TILEs. */
+uint64_t lks_setup_layer_state_bytes(const lks_setup *setup);
+
+/* The bytes of a state that a page has in each cache layer (kernels/state.h), or 0 without one. */
+uint64_t lks_setup_state_block(const lks_setup *setup);
 
 /* For the layers of one type. */
 lks_attention_limits lks_setup_attention_limits(const lks_setup *setup, int type);
@@ -82,6 +95,7 @@ typedef struct {
     bool rejection;
     int spoil;
     lks_shape first_pass; /* of the draft model; no runs if it does not run */
+    bool follows;         /* see Step.draft_follows; the first pass then has the rounds alone */
 } lks_drafting;
 
 /* Of a first pass after a round: that round's last draft, and the next token. */

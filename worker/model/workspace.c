@@ -37,6 +37,16 @@ static void *carve(lks_workspace *w, size_t count, size_t size)
     return start;
 }
 
+static void carve_state_tables(lks_workspace *w, const lks_setup *s)
+{
+    const size_t seqs = s->max_seqs, word = sizeof(int32_t);
+
+    w->state_tables = carve(w, seqs * LKS_STATE_TABLES_PER_SEQ * s->state_pages, word);
+    w->state_saves = carve(w, seqs * LKS_MAX_STATE_SAVES, word);
+    w->state_from = carve(w, lks_most_copied_pages(s), word);
+    w->state_to = carve(w, lks_most_copied_pages(s), word);
+}
+
 /* What a draft model uses too. */
 static void carve_common(lks_workspace *w, const lks_setup *s)
 {
@@ -52,6 +62,8 @@ static void carve_common(lks_workspace *w, const lks_setup *s)
     state->tokens = carve(w, seqs * s->max_len, sizeof(int32_t));
     state->page_tables = carve(w, seqs * s->page_tables * s->max_pages, sizeof(int32_t));
     state->logit_bias = carve(w, seqs * LKS_MAX_LOGIT_BIAS, sizeof(lks_logit_bias));
+    if (s->state_pages)
+        carve_state_tables(w, s);
     w->inbox = carve(w, lks_upload_words(s), sizeof(int32_t));
     w->masks = carve(w, lks_masks_words(s), sizeof(int32_t));
 
@@ -66,6 +78,10 @@ void lks_workspace_share(lks_workspace *draft, const lks_workspace *target)
 {
     draft->step.state = target->step.state;
     draft->inbox = target->inbox;
+    draft->state_tables = target->state_tables;
+    draft->state_saves = target->state_saves;
+    draft->state_from = target->state_from;
+    draft->state_to = target->state_to;
     draft->drafts = target->drafts;
     draft->draft_probs = target->draft_probs;
 }
@@ -85,6 +101,8 @@ static void carve_step(lks_workspace *w, const lks_setup *s)
         step->pages[group] = carve(w, seqs * s->max_pages, word);
         step->kv_slots[group] = carve(w, rows, word);
     }
+    if (s->config.state.layers)
+        w->state_runs = carve(w, seqs, sizeof(lks_state_run));
     step->gather = carve(w, rows, word);
     step->logit_rows = carve(w, rows, sizeof(lks_logit_row));
     w->sampled =

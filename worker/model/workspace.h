@@ -43,6 +43,12 @@ typedef struct {
 
     int32_t *drafts; /* [rounds][drafts] */
 
+    /* With recurrent layers: see kernels/state.h. A draft model shares all but the last. */
+    int32_t *state_tables;          /* [max_seqs][LKS_STATE_TABLES_PER_SEQ][state_pages] */
+    int32_t *state_saves;           /* [max_seqs][LKS_MAX_STATE_SAVES] */
+    int32_t *state_from, *state_to; /* [lks_most_copied_pages] */
+    lks_state_run *state_runs;      /* [max_seqs] */
+
     /* For rejection sampling. The last two are for this rank's share of a block's rows. */
     float *draft_probs; /* [rounds][drafts][vocab]; NULL without a draft model */
     float *target_probs;
@@ -63,6 +69,12 @@ static inline size_t lks_route_stride(const lks_setup *setup, int rows)
 
 /* The size of the inbox, and of a staging buffer for it. */
 size_t lks_upload_words(const lks_setup *setup);
+
+/* Of recurrent states, in one step. */
+static inline size_t lks_most_copied_pages(const lks_setup *setup)
+{
+    return 2 * (size_t)setup->max_seqs * setup->state_pages;
+}
 
 /* In one step. */
 static inline size_t lks_most_masks(const lks_setup *setup)

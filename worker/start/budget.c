@@ -13,6 +13,7 @@ enum {
     CONTEXT_BYTES = 1 << 30,
     GPU_MARGIN = 128 << 20, /* left free even by a fraction of 1, for kernels that load late */
     CPU_CACHE_BYTES = 1 << 30,
+    CPU_STATES = 4,       /* recurrent ones, beside those bytes */
     USEFUL_TOKENS = 2048, /* the context that a suggested number of ranks must hold */
     POLLS = 600,          /* for 30 s in all, while earlier ranks give back their memory */
     POLL_MICROSECONDS = 50000,
@@ -67,6 +68,11 @@ lks_memory_budget lks_memory_budget_open(const lks_device_context *context,
     return budget;
 }
 
+static uint64_t state_bytes(const lks_setup *setup)
+{
+    return setup->state_pages * lks_kv_pool_page_bytes(setup);
+}
+
 /* The most that one of `ranks` needs for its weights, its workspace and a useful cache. */
 static uint64_t largest_share(lks_device *dev, lks_setup setup, const lks_checkpoint *checkpoint,
                               int ranks)
@@ -78,7 +84,7 @@ static uint64_t largest_share(lks_device *dev, lks_setup setup, const lks_checkp
         lks_setup_set_rank(&setup, rank, ranks);
 
         const uint64_t bytes = lks_weights_shard_bytes(&setup, checkpoint) +
-                               lks_workspace_layout(dev, &setup, NULL).bytes +
+                               lks_workspace_layout(dev, &setup, NULL).bytes + state_bytes(&setup) +
                                tokens * setup.page_tables *
                                    lks_shard_token_bytes(&setup.config, &setup.shard, setup.dtype);
         most = LKS_MAX(most, bytes);
@@ -117,7 +123,9 @@ lks_status lks_memory_budget_check(const lks_memory_budget *budget, const lks_se
     const uint64_t others = other_bytes + budget->overhead;
     char remedy[128];
 
-    if (weight_bytes + others + setup->page_tables * lks_kv_pool_page_bytes(setup) <= budget->bytes)
+    if (weight_bytes + others + setup->page_tables * lks_kv_pool_page_bytes(setup) +
+            state_bytes(setup) <=
+        budget->bytes)
         return LKS_OK;
     suggest(budget, setup, checkpoint, others, remedy, sizeof remedy);
     return lks_fail(err, LKS_EFULL,
@@ -137,7 +145,31 @@ static uint64_t context_bytes(lks_device *dev, lks_setup setup, int context)
     for (int g = 0; g < setup.config.n_cache_groups; g++)
         full_groups += !setup.config.cache_groups[g].window;
     return lks_tables_layout(&setup, NULL).bytes + lks_workspace_layout(dev, &setup, NULL).bytes +
-           full_groups * lks_kv_pool_page_bytes(&setup) * (context / setup.page_size);
+           full_groups * lks_kv_pool_page_bytes(&setup) * (context / setup.page_size) +
+           state_bytes(&setup);
+}
+
+static int least_of_ranks(const lks_memory_budget *budget, int own)
+{
+    lks_collective *host = budget->context->host;
+    int all[LKS_MAX_RANKS];
+
+    host->all_gather(host, &own, all, sizeof own);
+    for (int r = 0; r < host->ranks; r++)
+        own = LKS_MIN(own, all[r]);
+    return own;
+}
+
+int lks_memory_budget_seqs(const lks_memory_budget *budget, const lks_setup *target,
+                           const lks_setup *draft, uint64_t fixed_bytes)
+{
+    if (!target->state_pages)
+        return target->max_seqs;
+
+    const uint64_t each = state_bytes(target) + (draft ? state_bytes(draft) : 0);
+    const uint64_t fit = less(budget->bytes, budget->overhead + fixed_bytes) / each;
+
+    return least_of_ranks(budget, (int)LKS_MIN(LKS_MAX(fit, 1), (uint64_t)target->max_seqs));
 }
 
 /* In pages; `most` if all of those fit, or none. */
@@ -161,8 +193,7 @@ static int longest_context(const lks_memory_budget *budget, const lks_setup *tar
 int lks_memory_budget_context(const lks_memory_budget *budget, const lks_setup *target,
                               const lks_setup *draft, uint64_t fixed_bytes)
 {
-    lks_collective *host = budget->context->host;
-    int context = target->max_len - target->max_drafts, all[LKS_MAX_RANKS];
+    const int context = target->max_len - target->max_drafts;
 
     /* Untouched tables cost a CPU nothing, and windows alone need few pages for any length. */
     if (budget->context->dev->k->host_memory || target->config.cache_groups[0].window)
@@ -171,10 +202,7 @@ int lks_memory_budget_context(const lks_memory_budget *budget, const lks_setup *
     const int pages = longest_context(budget, target, draft, fixed_bytes,
                                       LKS_CEIL_DIV(context, target->page_size));
 
-    host->all_gather(host, &pages, all, sizeof pages);
-    for (int r = 0; r < host->ranks; r++)
-        context = LKS_MIN(context, all[r] * target->page_size);
-    return context;
+    return LKS_MIN(context, least_of_ranks(budget, pages) * target->page_size);
 }
 
 uint64_t lks_memory_budget_pages(const lks_memory_budget *budget, const lks_setup *setup,
@@ -186,8 +214,11 @@ uint64_t lks_memory_budget_pages(const lks_memory_budget *budget, const lks_setu
     uint64_t most = lks_kv_pool_most_pages(setup);
 
     if (dev->k->host_memory) {
-        room = LKS_MIN(room, CPU_CACHE_BYTES);
-        most = LKS_MIN(most, (uint64_t)setup->max_seqs * setup->page_tables * setup->max_pages);
+        const uint64_t per_seq = (uint64_t)setup->page_tables * setup->max_pages +
+                                 (uint64_t)LKS_STATE_TABLES_PER_SEQ * setup->state_pages;
+
+        room = LKS_MIN(room, CPU_CACHE_BYTES + CPU_STATES * page_bytes * setup->state_pages);
+        most = LKS_MIN(most, setup->max_seqs * per_seq);
     } else {
         size_t free_bytes, total_bytes;
 

@@ -21,6 +21,11 @@ typedef struct {
 lks_memory_budget lks_memory_budget_open(const lks_device_context *context,
                                          const Lks__Wire__Setup *wire);
 
+/* The setups' number of sequence slots, or less if their recurrent states could never all have
+ * pages. The arguments and the call are as for lks_memory_budget_context. */
+int lks_memory_budget_seqs(const lks_memory_budget *budget, const lks_setup *target,
+                           const lks_setup *draft, uint64_t fixed_bytes);
+
 /* The setups' context, or less if one sequence of that length could never have its pages. Tables
  * for the longer one would waste gigabytes. `fixed_bytes` is all but the tables, workspaces and
  * pages, and `draft` may be NULL. All ranks call it together, and get the same answer. */

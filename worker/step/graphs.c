@@ -7,6 +7,7 @@ lks_graphs lks_graphs_plan(const lks_setup *setup)
 {
     lks_graphs graphs = {.draft_model = setup->has_draft_model, .rejection = setup->rejection};
 
+    graphs.draft_follows = setup->has_draft_model && setup->state_pages;
     for (int type = 0; type < setup->config.n_types; type++)
         graphs.shares_prefixes |= setup->shares_prefixes[type];
     graphs.largest[0] = LKS_MIN(LKS_MIN(setup->max_seqs, lks_max_step_tokens(setup)), MOST_RUNS);
@@ -52,15 +53,16 @@ int lks_graphs_count(const lks_graphs *graphs, int drafts)
 /* A step in which every run is a decode or, with drafts, a round that follows a round. */
 static lks_pass steady_pass(const lks_graphs *graphs, lks_pass pass, int runs, int drafts)
 {
-    const int rows = runs * (drafts + 1);
+    const int rows = runs * (drafts + 1),
+              first = graphs->draft_follows ? 1 : LKS_STEADY_DRAFT_TOKENS;
 
     pass.shape = (lks_shape){runs, rows, rows, drafts + 1};
     if (drafts)
         pass.drafting =
             (lks_drafting){.rounds = runs, .drafts = drafts, .rejection = graphs->rejection};
     if (drafts && graphs->draft_model)
-        pass.drafting.first_pass =
-            (lks_shape){runs, LKS_STEADY_DRAFT_TOKENS * runs, runs, LKS_STEADY_DRAFT_TOKENS};
+        pass.drafting.first_pass = (lks_shape){runs, first * runs, runs, first};
+    pass.drafting.follows = graphs->draft_follows;
     return pass;
 }
 
@@ -110,11 +112,11 @@ int lks_graphs_find(const lks_graphs *graphs, const lks_pass *pass)
     const lks_drafting *d = &pass->drafting;
     const int runs = pass->shape.runs, largest = graphs->largest[d->drafts];
     const lks_pass steady = steady_pass(graphs, (lks_pass){0}, runs, d->drafts);
-    const bool fits = same_shape(pass->shape, steady.shape) &&
-                      same_shape(d->first_pass, steady.drafting.first_pass) &&
-                      d->rounds == steady.drafting.rounds &&
-                      d->rejection == steady.drafting.rejection && !d->spoil &&
-                      !(pass->masked && d->drafts);
+    const bool fits =
+        same_shape(pass->shape, steady.shape) &&
+        same_shape(d->first_pass, steady.drafting.first_pass) &&
+        d->rounds == steady.drafting.rounds && d->follows == steady.drafting.follows &&
+        d->rejection == steady.drafting.rejection && !d->spoil && !(pass->masked && d->drafts);
 
     return fits && runs <= largest ? lks_graph_size(runs, largest) : 0;
 }

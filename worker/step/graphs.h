@@ -16,7 +16,7 @@ typedef struct {
     /* Both by the number of drafts. */
     int largest[LKS_MAX_DRAFTS + 1];                 /* the most runs that a graph has; may be 0 */
     lks_graph_variants *by_size[LKS_MAX_DRAFTS + 1]; /* [largest + 1]; NULL between the sizes */
-    bool draft_model, rejection, shares_prefixes;
+    bool draft_model, draft_follows, rejection, shares_prefixes;
 } lks_graphs;
 
 /* Chooses the graphs, and records none. */

@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <inttypes.h>
 
+#include "worker/model/states.h"
 #include "worker/step/masks.h"
 #include "worker/step/results.h"
 #include "worker/step/routes.h"
@@ -151,6 +152,8 @@ static lks_status queue(const lks_rank *rank, flight *f, const Lks__Wire__Step *
         lks_kv_pool_copy(dev, &target->kv_pool, step->copy_from[i], step->copy_to[i]);
         lks_kv_pool_copy(dev, &rank->draft.kv_pool, step->copy_from[i], step->copy_to[i]);
     }
+    lks_copy_states(target, (int)step->n_state_from);
+    lks_copy_states(&rank->draft, (int)step->n_state_from);
     if (pass->profile)
         lks_profile_mark(pass->profile, dev, "upload", (lks_cost){0});
 
@@ -219,7 +222,7 @@ lks_status lks_pipeline_give_masks(lks_pipeline *pipeline, const Lks__Wire__Mask
                              masks, f->masks, err));
     if (pipeline->held.profile)
         lks_profile_mark(pipeline->held.profile, pipeline->dev, "masks", (lks_cost){0});
-    lks_step_sample(target, pipeline->held);
+    lks_step_sample(target, &pipeline->rank->draft, pipeline->held);
     pipeline->held.masked = false;
     return send_off(pipeline, f, err);
 }

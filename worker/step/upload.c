@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "base/mem.h"
+
 enum {
     SEGMENT_WORDS = sizeof(lks_segment) / sizeof(int32_t),
     RUN_WORDS = sizeof(lks_run) / sizeof(int32_t),
@@ -105,6 +107,9 @@ static void put_admit(packer *p, const Lks__Wire__Admit *admit)
     put(p, state->tokens + slot * state->max_len, admit->tokens, admit->n_tokens * sizeof(int32_t));
     put(p, state->logit_bias + slot * LKS_MAX_LOGIT_BIAS, bias,
         admit->n_bias_tokens * sizeof *bias);
+    if (admit->n_state_pages)
+        put(p, p->space->state_tables + lks_own_state((int)admit->n_state_pages, (int)slot),
+            admit->state_pages, admit->n_state_pages * sizeof(int32_t));
 }
 
 static void put_pages(packer *p, const Lks__Wire__Step *step)
@@ -121,6 +126,27 @@ static void put_pages(packer *p, const Lks__Wire__Step *step)
     }
 }
 
+static void put_states(packer *p, const Lks__Wire__Step *step, int state_pages)
+{
+    const lks_workspace *space = p->space;
+    const size_t n_positions = step->n_run_slots * LKS_MAX_STATE_SAVES;
+    uint32_t *positions = lks_alloc(n_positions + 1, sizeof *positions);
+    int save = 0;
+
+    for (size_t i = 0; i < step->n_save_runs; i++) {
+        const int run = (int)step->save_runs[i];
+
+        save = i > 0 && step->save_runs[i - 1] == step->save_runs[i] ? save + 1 : 0;
+        positions[run * LKS_MAX_STATE_SAVES + save] = step->save_positions[i];
+        put(p, space->state_tables + lks_saved_state(state_pages, run, save),
+            step->save_pages + i * state_pages, state_pages * sizeof(int32_t));
+    }
+    put(p, space->state_saves, positions, n_positions * sizeof *positions);
+    put(p, space->state_from, step->state_from, step->n_state_from * sizeof(int32_t));
+    put(p, space->state_to, step->state_to, step->n_state_to * sizeof(int32_t));
+    free(positions);
+}
+
 /* Run i as the target sees it, in list 0, or as pass `list` - 1 of the draft model does. */
 static lks_run run_of(const Lks__Wire__Step *step, int list, size_t i)
 {
@@ -129,6 +155,8 @@ static lks_run run_of(const Lks__Wire__Step *step, int list, size_t i)
 
     if (list == 0)
         return (lks_run){seq, tokens + drafts, (int32_t)step->run_logits[i] + drafts, 0};
+    if (step->draft_follows)
+        return (lks_run){seq, tokens + list - 1, 1, 0};
     if (list == 1)
         return (lks_run){seq, (int32_t)step->draft_tokens[i], drafts > 0,
                          -(int32_t)step->draft_lags[i]};
@@ -154,6 +182,8 @@ lks_status lks_upload(lks_device *dev, const lks_setup *setup, const lks_workspa
     for (size_t i = 0; i < step->n_admits; i++)
         put_admit(&p, step->admits[i]);
     put_pages(&p, step);
+    if (setup->state_pages)
+        put_states(&p, step, setup->state_pages);
     send(&p);
     return p.status;
 }

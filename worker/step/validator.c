@@ -4,6 +4,7 @@
 
 #include "base/mem.h"
 #include "base/reduce_plan.h"
+#include "worker/model/workspace.h"
 
 /* Where a step may name a slot, once each. Every cache group has its own list of page changes. */
 enum { ADMITS, RUNS, PAGE_CHANGES, LISTS = PAGE_CHANGES + LKS_MAX_CACHE_GROUPS };
@@ -107,6 +108,8 @@ static const char *fault_of(const lks_setup *setup, const Lks__Wire__Admit *a)
         !all_below(a->bias_tokens, a->n_bias_tokens, vocab) ||
         !all_below(a->stop_ids, a->n_stop_ids, vocab))
         return "a token outside the vocabulary";
+    if (a->n_state_pages != (size_t)setup->state_pages)
+        return "the wrong number of pages for a recurrent state";
     if (!are_valid_params(a->params))
         return "a sampling parameter missing or out of range";
     return NULL;
@@ -121,6 +124,9 @@ static lks_status enter_admit(lks_validator *validator, const Lks__Wire__Admit *
     LKS_TRY(claim(validator, ADMITS, admit->slot, &s, err));
     if (fault)
         return lks_fail(err, LKS_EFORMAT, "the sequence for slot %u has %s", admit->slot, fault);
+    if (!all_below(admit->state_pages, admit->n_state_pages, validator->pages))
+        return lks_fail(err, LKS_EFORMAT, "slot %u's recurrent state is outside the pool of %u",
+                        admit->slot, validator->pages);
     s->length = (uint32_t)admit->n_tokens;
     s->computed = admit->computed;
     s->max_length = admit->max_length;
@@ -207,7 +213,8 @@ static const char *drafting_fault(const lks_validator *validator, const Lks__Wir
         !step->rounds != !step->drafts || step->spoil > INT32_MAX)
         return "rounds or drafts out of range";
     if ((step->rejection && (!setup->rejection || !step->rounds)) ||
-        (step->n_draft_tokens && !setup->has_draft_model))
+        (step->n_draft_tokens && (!setup->has_draft_model || setup->state_pages)) ||
+        (step->draft_follows && (!setup->has_draft_model || !setup->state_pages)))
         return "a kind of speculation that was not set up";
     for (size_t i = 0; i < step->n_draft_tokens; i++) {
         const uint64_t most = (uint64_t)step->draft_lags[i] + step->run_tokens[i];
@@ -218,6 +225,39 @@ static const char *drafting_fault(const lks_validator *validator, const Lks__Wir
     }
     if (tokens > (uint64_t)lks_max_step_tokens(setup) + setup->max_rounds)
         return "too many tokens for the draft model";
+    return NULL;
+}
+
+static bool are_saves_in_order(const Lks__Wire__Step *step)
+{
+    const uint32_t *runs = step->save_runs, *positions = step->save_positions;
+
+    for (size_t i = 1; i < step->n_save_runs; i++) {
+        if (runs[i] < runs[i - 1] || (runs[i] == runs[i - 1] && positions[i] < positions[i - 1]) ||
+            (i >= LKS_MAX_STATE_SAVES && runs[i] == runs[i - LKS_MAX_STATE_SAVES]))
+            return false;
+    }
+    return true;
+}
+
+/* What is wrong with a step's copies and saves of recurrent states, or NULL. */
+static const char *state_fault(const lks_validator *validator, const Lks__Wire__Step *step)
+{
+    const lks_setup *setup = validator->setup;
+
+    if (step->n_state_from != step->n_state_to || step->n_state_to > lks_most_copied_pages(setup))
+        return "copies of recurrent states that are uneven or too many";
+    if (step->n_save_positions != step->n_save_runs || (step->n_save_runs && !setup->state_pages) ||
+        step->n_save_pages != step->n_save_runs * setup->state_pages)
+        return "the wrong number of positions or pages for the states that it saves";
+    if (!all_below(step->save_runs, step->n_save_runs, (uint32_t)step->n_run_slots) ||
+        !all_below(step->save_positions, step->n_save_runs, (uint32_t)setup->max_len + 1) ||
+        !are_saves_in_order(step))
+        return "saves of recurrent states that are out of range, out of order or too many";
+    if (!all_below(step->state_from, step->n_state_from, validator->pages) ||
+        !all_below(step->state_to, step->n_state_to, validator->pages) ||
+        !all_below(step->save_pages, step->n_save_pages, validator->pages))
+        return "a recurrent state outside the pool";
     return NULL;
 }
 
@@ -277,6 +317,8 @@ lks_status lks_validator_enter(lks_validator *validator, const Lks__Wire__Step *
 
     const char *fault = drafting_fault(validator, step);
 
+    if (!fault)
+        fault = state_fault(validator, step);
     if (fault)
         return lks_fail(err, LKS_EFORMAT, "it has %s", fault);
     for (size_t i = 0; i < step->n_admits; i++)
