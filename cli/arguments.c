@@ -100,6 +100,7 @@ static lks_status take_operands(lks_arguments *out, const lks_settings *settings
     if (!out->options.model || !*out->options.model)
         return lks_fail(err, LKS_EINVAL, "MODEL is missing: give a folder or a Hugging Face name");
 
+    out->options.external_scheduler = out->serve.external_scheduler;
     if (out->serve.external_scheduler && !out->serve.grpc)
         return lks_fail(err, LKS_EINVAL, "--scheduler external needs --grpc ADDRESS");
 

@@ -157,6 +157,12 @@ lks_status lks_match_preempted(lks_trial *t, lks_error *err)
     return match_under_load(t, MEDIUM_PROMPT, lks_traffic_preempted, err);
 }
 
+/* The probes go on from recurrent states that rounds have saved. */
+lks_status lks_match_displaced(lks_trial *t, lks_error *err)
+{
+    return match_under_load(t, 0, lks_traffic_displaced, err);
+}
+
 lks_status lks_rejection_baseline(lks_trial *t, lks_error *err)
 {
     speculate(t, true, MEDIUM_PROMPT);

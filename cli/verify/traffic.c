@@ -13,6 +13,8 @@ static lks_engine_config uncached(const lks_trial *t)
 
     config.prefix_caching = false;
     config.speculation = t->speculation;
+    if (config.state_pages) /* The probes are short, and should use saved states all the same. */
+        config.state_spacing = config.page_size;
     return config;
 }
 
@@ -28,8 +30,12 @@ static lks_status begin(lks_trial *t, lks_engine_config config, lks_error *err)
 static void add_delta(void *context, const lks_delta *delta)
 {
     lks_probe_tally *first = context, *tally = first + delta->prompt;
+    lks_delta compared = *delta;
 
-    lks_answer_add(first->answer, delta);
+    compared.choice = 0;
+    if (delta->choice != tally->choice)
+        compared.n_tokens = 0;
+    lks_answer_add(first->answer, &compared);
     tally->guesses.right += (uint64_t)delta->n_accepted;
     tally->guesses.wrong += delta->n_accepted < LKS_MIN(delta->n_drafts, delta->n_tokens);
 }
@@ -116,7 +122,10 @@ lks_status lks_traffic_alone(lks_trial *t, lks_error *err)
 static void note_batch(lks_trial *t, size_t least)
 {
     const lks_step_totals *totals = &t->runtime->totals;
+    const lks_engine_config *capacity = &t->runtime->capacity;
 
+    if (capacity->state_pages && least > (size_t)t->probes->count) /* States may not all fit. */
+        least = LKS_MIN(least, (size_t)capacity->max_seqs * 3 / 4);
     t->occurred = totals->most_runs >= least;
     lks_buf_printf(&t->evidence, "up to %zu sequences and %zu tokens in a step", totals->most_runs,
                    totals->most_tokens);
@@ -312,6 +321,25 @@ static lks_status repeated(lks_trial *t, lks_error *err)
     return with_hits(t, 2, err);
 }
 
+/* Each probe is the second of two choices, which is forked from the first at the prompt's end. */
+static lks_status forked(lks_trial *t, lks_error *err)
+{
+    LKS_TRY(begin(t, uncached(t), err));
+    for (int i = 0; i < t->probes->count; i++) {
+        lks_request request = t->probes->requests[i];
+
+        request.n = 2;
+        request.sampling.choice--;
+        t->tallies[i].choice = 1;
+        LKS_TRY(submit(t, i, &request, err));
+    }
+    LKS_TRY(lks_service_drain(t->service, err));
+    t->occurred = load_of(t).forks > 0 && load_of(t).state_copies == load_of(t).forks;
+    lks_buf_printf(&t->evidence, "%" PRIu64 " choices copied another's recurrent state",
+                   load_of(t).state_copies);
+    return LKS_OK;
+}
+
 lks_status lks_traffic_chunks_and_hits(lks_trial *t, lks_error *err)
 {
     lks_engine_config config = uncached(t);
@@ -335,9 +363,10 @@ static lks_status run_with_rivals(lks_trial *t, lks_engine_config *config, lks_e
 {
     const int32_t page = config->page_size;
     const int32_t rivals = lks_whole_pages(config, config->n_pages) -
+                           count_probes(t) * config->state_pages -
                            lks_probes_pages(t->probes, t->longest_prompt, 0, page) + 1;
 
-    config->n_pages += rivals * config->n_groups;
+    config->n_pages += rivals * (config->n_groups + config->state_pages);
     LKS_TRY(begin(t, *config, err));
     for (int32_t i = 0; i < rivals; i++)
         LKS_TRY(submit_other(t, other_request(t, i, page, 2), err));
@@ -370,6 +399,8 @@ lks_status lks_traffic_preempted(lks_trial *t, lks_error *err)
         t->longest_prompt = within;
     config.n_pages = config.n_groups * lks_probes_pages(t->probes, t->longest_prompt,
                                                         (max_tokens - 1) / 2, config.page_size);
+    for (int i = 0; i < t->probes->count; i++)
+        config.n_pages += leaves_out(t, i) ? 0 : config.state_pages;
     config.max_model_len = LKS_MIN(config.max_model_len, lks_cache_room(&config));
     LKS_TRY(run_all(t, config, err));
     /* Large pages, a short window or lucky drafts can let them all finish. */
@@ -385,7 +416,7 @@ lks_status lks_traffic_preempted(lks_trial *t, lks_error *err)
 
 /* The probes are one request, which holds every slot. Short requests take slots from it by their
  * own share, by their key's and by their priority, and the probes go on from the prefix cache. */
-static lks_status displaced(lks_trial *t, lks_error *err)
+lks_status lks_traffic_displaced(lks_trial *t, lks_error *err)
 {
     lks_engine_config config = uncached(t);
 
@@ -444,8 +475,20 @@ const lks_traffic lks_traffics[] = {
     {"repeated prompts", repeated, true},
     {"among rollouts", among_rollouts, true},
     {"preemption", lks_traffic_preempted, false},
-    {"fair shares", displaced, true},
+    {"fair shares", lks_traffic_displaced, true},
     {"recovery", lks_traffic_recovered, true},
+    {NULL, NULL, false},
+};
+
+const lks_traffic lks_state_traffics[] = {
+    {"forks", forked, false},
+    {NULL, NULL, false},
+};
+
+const lks_traffic lks_state_traffics_on_ranks[] = {
+    {"hits", lks_traffic_chunks_and_hits, false},
+    {"forks", forked, false},
+    {"preemption", lks_traffic_preempted, false},
     {NULL, NULL, false},
 };
 

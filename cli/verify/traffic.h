@@ -14,6 +14,7 @@ typedef struct {
 typedef struct {
     lks_answer *answer;
     lks_guesses guesses;
+    int32_t choice; /* the one that is compared */
 } lks_probe_tally;
 
 /* One run of the probes under one condition. */
@@ -47,9 +48,13 @@ lks_trial_function lks_traffic_alone;
 lks_trial_function lks_traffic_batched;
 
 lks_trial_function lks_traffic_in_crowd, lks_traffic_chunks_and_hits, lks_traffic_preempted,
-    lks_traffic_recovered;
+    lks_traffic_displaced, lks_traffic_recovered;
 
 /* The conditions of plain decoding. The last has no name. */
 extern const lks_traffic lks_traffics[];
+
+/* Those that only a model with recurrent state has, and the ones of them for each number of ranks.
+ */
+extern const lks_traffic lks_state_traffics[], lks_state_traffics_on_ranks[];
 
 void lks_trial_free(lks_trial *trial);

@@ -48,6 +48,11 @@ static bool speculates(const verifier *v)
     return v->options.ngram || v->options.draft_model;
 }
 
+static bool is_recurrent(const verifier *v)
+{
+    return v->model.config.state.layers > 0;
+}
+
 static void print_row(const char *condition, const char *result, const char *evidence)
 {
     printf("%-20s %-14s %s\n", condition, result, evidence);
@@ -98,6 +103,12 @@ static lks_status start_group(verifier *v, lks_options options, bool crowd, lks_
         options.num_gpu_blocks_override +=
             LKS_CROWD * LKS_CEIL_DIV(LKS_CROWD_PROMPT + max_tokens, page);
     options.max_num_seqs = v->probes.count + (crowd ? LKS_CROWD : 0);
+    if (is_recurrent(v)) { /* For each probe, a fork or a rival, and a saved state. */
+        options.num_gpu_blocks_override += v->probes.count * (LKS_CEIL_DIV(max_tokens, page) + 2);
+        options.max_num_seqs += v->probes.count;
+        options.least_states = 3 * v->probes.count;
+        options.most_states = options.max_num_seqs + v->probes.count;
+    }
     return lks_runtime_start(&options, &v->model, v->launcher, rt, err);
 }
 
@@ -214,9 +225,22 @@ static lks_status mask_again(verifier *v, lks_runtime *rt, const char *name, lks
     return run_condition(v, rt, &(lks_traffic){label, lks_traffic_batched, false}, &v->masked, err);
 }
 
+/* How a recurrent state lies in pages depends on the number of ranks. */
+static lks_status use_states_again(verifier *v, lks_runtime *rt, const char *name, lks_error *err)
+{
+    char label[48];
+
+    for (const lks_traffic *t = lks_state_traffics_on_ranks; is_recurrent(v) && t->name; t++) {
+        snprintf(label, sizeof label, "%s, %s", t->name, name);
+        LKS_TRY(run_condition(v, rt, &(lks_traffic){label, t->run, false}, &v->answers, err));
+    }
+    return LKS_OK;
+}
+
 static lks_status run_traffic(verifier *v, lks_runtime *rt, lks_error *err)
 {
     static const lks_traffic draft_model = {"draft model", lks_match_draft_model, false};
+    static const lks_traffic displaced = {"drafts, displaced", lks_match_displaced, true};
     static const lks_traffic matches[] = {
         {"n-grams", lks_match_ngrams, false},
         {"drafts in chunks", lks_match_in_chunks, true},
@@ -225,12 +249,16 @@ static lks_status run_traffic(verifier *v, lks_runtime *rt, lks_error *err)
     };
 
     LKS_TRY(run_conditions(v, rt, lks_traffics, &v->answers, err));
+    if (is_recurrent(v))
+        LKS_TRY(run_conditions(v, rt, lks_state_traffics, &v->answers, err));
     LKS_TRY(run_masks(v, rt, err));
     if (!speculates(v))
         return LKS_OK;
     if (rt->capacity.speculation.model)
         LKS_TRY(run_condition(v, rt, &draft_model, &v->answers, err));
     LKS_TRY(run_conditions(v, rt, matches, &v->answers, err));
+    if (is_recurrent(v))
+        LKS_TRY(run_condition(v, rt, &displaced, &v->answers, err));
     return rt->capacity.speculation.rejection ? run_rejection(v, rt, err) : LKS_OK;
 }
 
@@ -438,6 +466,8 @@ static lks_status run_changes(verifier *v, lks_options options, const change *ch
     lks_trial_free(&trial);
     if (rc == LKS_OK && rt->n_ranks != v->options.tensor_parallel_size)
         rc = mask_again(v, rt, changes->name, err);
+    if (rc == LKS_OK && rt->n_ranks != v->options.tensor_parallel_size)
+        rc = use_states_again(v, rt, changes->name, err);
     if (rc == LKS_OK && changes->speculate && speculates(v))
         rc = changes->speculate(v, rt, changes->name, err);
     if (rc == LKS_OK && rt->n_ranks != v->options.tensor_parallel_size)

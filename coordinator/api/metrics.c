@@ -137,6 +137,9 @@ static void put_engine(const page *p, const lks_runtime *runtime, const lks_serv
               "The share of the pages that sequences hold, from 0 to 1.");
     put_value(p, "kv_cache_pages", pages.total, "Pages in the KV cache.");
     put_value(p, "kv_cache_cached_pages", pages.cached, "Pages in the prefix cache.");
+    if (runtime->capacity.state_pages)
+        put_value(p, "prefix_cache_states", load.cached_states,
+                  "Recurrent states in the prefix cache.");
     put_value(p, "prefix_cache_queries_total", (double)load.queried_tokens,
               "Tokens looked up in the prefix cache.");
     put_value(p, "prefix_cache_hits_total", (double)load.hit_tokens,

@@ -9,6 +9,8 @@ enum {
     MAX_CACHE_TOKENS = 1 << 30,
     /* Rejection sampling keeps a draft model's whole distribution for each draft of each. */
     DEFAULT_MAX_REJECTING_SEQS = 256,
+    /* In tokens. A hit may end about this far before what is cached. */
+    STATE_SPACING = 128,
 };
 
 static int given_or(int given, int otherwise)
@@ -110,15 +112,47 @@ static const char *remedy(const lks_options *options, bool cuda)
     return "raise --gpu-memory-utilization or --tp";
 }
 
-lks_status lks_limits_fit(const lks_options *options, bool cuda, uint64_t max_pages,
-                          int32_t max_len, lks_engine_config *config, lks_error *err)
+/* A sequence needs its state and a page. States that are set aside are lost to the pages even while
+ * their slots are free, so by default they take at most half of the cache. */
+static lks_status fit_states(const lks_options *options, bool cuda, lks_room workers,
+                             lks_engine_config *config, lks_error *err)
+{
+    const int64_t spare = ((int64_t)workers.max_pages - config->n_pages) / workers.state_pages;
+
+    config->n_pages += workers.state_pages * (int32_t)LKS_MAX(LKS_MIN(spare, options->most_states),
+                                                              options->least_states);
+
+    int32_t fit = LKS_MIN(config->n_pages / (workers.state_pages + 1), workers.max_seqs);
+
+    if (fit == 0)
+        return lks_fail(err, LKS_EFULL,
+                        "a sequence's recurrent state takes %d pages and its tokens at least one, "
+                        "but the cache has %d: %s",
+                        workers.state_pages, config->n_pages, remedy(options, cuda));
+    config->state_pages = workers.state_pages;
+    config->state_spacing = LKS_ROUND_UP(STATE_SPACING, config->page_size);
+    config->reserves_states = options->external_scheduler;
+    if (config->reserves_states && !options->max_num_seqs)
+        fit = LKS_MIN(fit, LKS_MAX(config->n_pages / 2 / config->state_pages, 1));
+    if (fit < options->max_num_seqs && !options->most_states)
+        lks_warn("--max-num-seqs is lowered from %d to %d, as the cache holds no more recurrent "
+                 "states; for more, %s",
+                 options->max_num_seqs, fit, remedy(options, cuda));
+    config->max_seqs = fit;
+    return LKS_OK;
+}
+
+lks_status lks_limits_fit(const lks_options *options, bool cuda, lks_room workers,
+                          lks_engine_config *config, lks_error *err)
 {
     const uint64_t most = (uint64_t)(DEFAULT_MAX_CACHE_TOKENS / config->page_size);
-    const int32_t by_memory = lks_whole_pages(config, (int32_t)LKS_MIN(max_pages, most));
+    const int32_t by_memory = lks_whole_pages(config, (int32_t)LKS_MIN(workers.max_pages, most));
 
     config->n_pages = config->n_groups * given_or(options->num_gpu_blocks_override, by_memory);
+    if (workers.state_pages)
+        LKS_TRY(fit_states(options, cuda, workers, config, err));
 
-    const int32_t room = LKS_MIN(lks_cache_room(config), max_len);
+    const int32_t room = LKS_MIN(lks_cache_room(config), workers.max_len);
 
     if (room >= config->max_model_len)
         return LKS_OK;

@@ -29,8 +29,14 @@ lks_status lks_limits_check(const lks_options *o, lks_error *err);
 lks_status lks_limits_choose(const lks_options *options, const lks_model_files *model, bool cuda,
                              lks_engine_config *out, lks_error *err);
 
-/* Sizes the cache, given that the tightest rank has room for `max_pages`, and its tables for a
- * context of `max_len`. If one whole context does not fit, that lowers a default max_model_len, and
- * is LKS_EFULL for a given one. */
-lks_status lks_limits_fit(const lks_options *options, bool cuda, uint64_t max_pages,
-                          int32_t max_len, lks_engine_config *config, lks_error *err);
+/* What the workers have room for. */
+typedef struct {
+    uint64_t max_pages;        /* on the tightest rank */
+    int32_t max_len, max_seqs; /* in their tables */
+    int32_t state_pages;       /* that a recurrent state takes */
+} lks_room;
+
+/* Sizes the cache. If one whole context does not fit, that lowers a default max_model_len, and is
+ * LKS_EFULL for a given one. max_seqs is lowered to the recurrent states that fit. */
+lks_status lks_limits_fit(const lks_options *options, bool cuda, lks_room workers,
+                          lks_engine_config *config, lks_error *err);

@@ -34,12 +34,14 @@ typedef struct {
     int num_gpu_blocks_override;      /* --num-gpu-blocks-override */
     double gpu_memory_utilization;    /* --gpu-memory-utilization */
     bool no_prefix_caching;           /* --no-enable-prefix-caching */
+    bool external_scheduler;          /* serve --scheduler external */
     bool enforce_eager;               /* --enforce-eager */
     bool portable_kernels;            /* --portable-kernels */
     bool processed_logprobs;          /* --logprobs-mode processed_logprobs */
     int step_timeout;                 /* --step-timeout */
     int startup_timeout;              /* --startup-timeout */
     int max_restarts;                 /* --max-restarts */
+    int least_states, most_states;    /* verify: recurrent ones, beside num_gpu_blocks_override */
     int share_of_ranks;               /* bench --share-of-ranks */
     int timed_width;                  /* doctor: see Setup.timed_width */
 

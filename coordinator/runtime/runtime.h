@@ -21,7 +21,7 @@ typedef struct {
     int fp8_products; /* matrices that take FP8 activations */
     uint64_t max_pages, page_bytes, weight_bytes, step_weight_bytes, expert_bytes; /* see Loaded */
     uint64_t budget_bytes;
-    int32_t max_model_len;
+    int32_t max_model_len, max_seqs, state_pages;
     uint64_t steps; /* that it has reported */
 } lks_rank_info;
 

@@ -68,6 +68,7 @@ lks_status lks_runtime_send_setup(lks_runtime *rt, lks_error *err)
     setup.earlier_budget_bytes = rt->state->first_budget;
     setup.may_lower_context =
         !options->max_model_len && !options->num_gpu_blocks_override && !rt->capacity.n_pages;
+    setup.may_lower_seqs = !rt->capacity.n_pages;
     setup.disable_custom_all_reduce = options->disable_custom_all_reduce;
     setup.step_timeout = (uint32_t)lks_limits_timeouts(options, rt->launcher->cuda).step;
     setup.timed_width = (uint32_t)options->timed_width;
@@ -161,6 +162,8 @@ static void take_loaded(lks_rank_info *rank, const Lks__Wire__Loaded *loaded)
     rank->fp8_products = (int)loaded->fp8_products;
     rank->max_pages = loaded->max_pages;
     rank->max_model_len = (int32_t)loaded->max_model_len;
+    rank->max_seqs = (int32_t)loaded->max_seqs;
+    rank->state_pages = (int32_t)loaded->state_pages;
     rank->budget_bytes = loaded->budget_bytes;
     rank->page_bytes = loaded->page_bytes;
     rank->weight_bytes = loaded->weight_bytes;
@@ -181,8 +184,11 @@ static lks_status choose_pages(lks_runtime *rt, lks_error *err)
     }
     if (cuda) /* A CPU's budget is a choice, not all that there is. */
         max_pages -= LKS_MIN(max_pages, (uint64_t)lks_replay_spare_pages(&rt->capacity));
-    return lks_limits_fit(&rt->state->options, cuda, max_pages, rt->ranks[0].max_model_len,
-                          &rt->capacity, err);
+
+    const lks_rank_info *any = &rt->ranks[0];
+    const lks_room room = {max_pages, any->max_model_len, any->max_seqs, any->state_pages};
+
+    return lks_limits_fit(&rt->state->options, cuda, room, &rt->capacity, err);
 }
 
 /* The first group to load sets the number of pages. A later one has them all, or fails. */
@@ -258,6 +264,15 @@ static void log_reduce_plan(const lks_reduce_plan *plan)
     lks_buf_free(&text);
 }
 
+static void log_states(const lks_engine_config *c, uint64_t page_bytes)
+{
+    lks_info("a sequence's recurrent state takes %.1f MB of the cache, as %d tokens do: up to %d "
+             "sequence%s run at once%s",
+             1e-6 * (double)page_bytes * c->state_pages, c->state_pages * c->page_size, c->max_seqs,
+             c->max_seqs == 1 ? "" : "s",
+             c->reserves_states ? ", and their states are set aside" : "");
+}
+
 void lks_runtime_log(const lks_runtime *rt)
 {
     const lks_engine_config *c = &rt->capacity;
@@ -280,6 +295,8 @@ void lks_runtime_log(const lks_runtime *rt)
             rt->ranks[0].fp8_products, lks_dtype_name(rt->model->dtype));
     else if (lks_has_fp8_weights(&rt->model->config.quantization))
         lks_info("activations are not quantised");
+    if (c->state_pages)
+        log_states(c, page_bytes);
     if (rt->launcher->cuda && rt->n_ranks > 1)
         log_reduce_plan(&rt->reduce_plan);
     lks_generation_log(&rt->model->config);

@@ -64,9 +64,12 @@ static void add_event(subscriber *s, Lockstep__V1__CacheEvent__Kind kind,
 
 static void on_change(void *context, const lks_cache_event *event)
 {
-    static const Lockstep__V1__CacheEvent__Kind kinds[] = {[LKS_CACHE_STORED] = KIND(STORED),
-                                                           [LKS_CACHE_EVICTED] = KIND(EVICTED),
-                                                           [LKS_CACHE_CLEARED] = KIND(CLEARED)};
+    static const Lockstep__V1__CacheEvent__Kind kinds[] = {
+        [LKS_CACHE_STORED] = KIND(STORED),
+        [LKS_CACHE_EVICTED] = KIND(EVICTED),
+        [LKS_CACHE_CLEARED] = KIND(CLEARED),
+        [LKS_CACHE_STATE_STORED] = KIND(STATE_STORED),
+        [LKS_CACHE_STATE_EVICTED] = KIND(STATE_EVICTED)};
     const lks_grpc *grpc = context;
 
     for (subscriber *s = LIST_FIRST(&grpc->subscribers); s; s = LIST_NEXT(s, link)) {
@@ -80,7 +83,8 @@ static void on_change(void *context, const lks_cache_event *event)
 
 static void on_snapshot_page(void *context, const lks_cache_event *event)
 {
-    add_event(context, KIND(SNAPSHOT_PAGE), event);
+    add_event(context, event->kind == LKS_CACHE_STORED ? KIND(SNAPSHOT_PAGE) : KIND(STATE_STORED),
+              event);
 }
 
 static void unsubscribe(void *state)

@@ -49,7 +49,8 @@ void lks_grpc_info(void *context, lks_rpc_call *call, const void *request)
     info.eos_token_ids = (int32_t *)config->eos;
     info.has_tokenizer = runtime->model->tokenizer != NULL;
     info.page_size = (uint32_t)config->page_size;
-    info.total_pages = (uint32_t)lks_whole_pages(config, config->n_pages);
+    info.total_pages = (uint32_t)lks_total_pages(config);
+    info.state_pages = (uint32_t)config->state_pages;
     info.prefix_caching = config->prefix_caching;
     info.lookahead_tokens = (uint32_t)config->speculation.tokens;
     for (int32_t g = 0; g < config->n_groups; g++) {

@@ -115,6 +115,7 @@ class InfoResponse(_message.Message):
     LIMITS_FIELD_NUMBER: _builtins.int
     SLIDING_WINDOW_FIELD_NUMBER: _builtins.int
     CACHE_GROUP_WINDOWS_FIELD_NUMBER: _builtins.int
+    STATE_PAGES_FIELD_NUMBER: _builtins.int
     api_version: _builtins.int
     """Counts the additions to lockstep.v1, from 1."""
     server_version: _builtins.str
@@ -155,6 +156,12 @@ class InfoResponse(_message.Message):
     up the pages behind the window, and a fork that would need one of those starts with no pages.
     If the layers differ, it is the widest window that any of them has.
     """
+    state_pages: _builtins.int
+    """The pages that one sequence's recurrent state takes; 0 if the model has no such layers. For an
+    external scheduler every slot's are set aside, and no count of pages includes them. Otherwise
+    they are among the used ones. A prefix hit ends only where a state is saved, and a fork may start
+    before the end of the pages that it shares.
+    """
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens that end a sequence, unless it has ignore_eos."""
@@ -191,10 +198,11 @@ class InfoResponse(_message.Message):
         limits: Global___Limits | None = ...,
         sliding_window: _builtins.int = ...,
         cache_group_windows: _abc.Iterable[_builtins.int] | None = ...,
+        state_pages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_version", b"api_version", "cache_group_windows", b"cache_group_windows", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "has_tokenizer", b"has_tokenizer", "limits", b"limits", "lookahead_tokens", b"lookahead_tokens", "model", b"model", "page_size", b"page_size", "prefix_caching", b"prefix_caching", "scheduler", b"scheduler", "server_version", b"server_version", "sliding_window", b"sliding_window", "tensor_parallel_size", b"tensor_parallel_size", "total_pages", b"total_pages", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_version", b"api_version", "cache_group_windows", b"cache_group_windows", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "has_tokenizer", b"has_tokenizer", "limits", b"limits", "lookahead_tokens", b"lookahead_tokens", "model", b"model", "page_size", b"page_size", "prefix_caching", b"prefix_caching", "scheduler", b"scheduler", "server_version", b"server_version", "sliding_window", b"sliding_window", "state_pages", b"state_pages", "tensor_parallel_size", b"tensor_parallel_size", "total_pages", b"total_pages", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1344,6 +1352,10 @@ class CacheEvent(_message.Message):
         """The part of a page in cache_group has entered the cache, or is there in the snapshot."""
         KIND_GROUP_EVICTED: CacheEvent._Kind.ValueType  # 7
         """That part has left it."""
+        KIND_STATE_STORED: CacheEvent._Kind.ValueType  # 8
+        """The recurrent state at a cached page's end has been saved, or is there in the snapshot."""
+        KIND_STATE_EVICTED: CacheEvent._Kind.ValueType  # 9
+        """That state has left the cache. It leaves before its page does."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: CacheEvent.Kind.ValueType  # 0
@@ -1362,6 +1374,10 @@ class CacheEvent(_message.Message):
     """The part of a page in cache_group has entered the cache, or is there in the snapshot."""
     KIND_GROUP_EVICTED: CacheEvent.Kind.ValueType  # 7
     """That part has left it."""
+    KIND_STATE_STORED: CacheEvent.Kind.ValueType  # 8
+    """The recurrent state at a cached page's end has been saved, or is there in the snapshot."""
+    KIND_STATE_EVICTED: CacheEvent.Kind.ValueType  # 9
+    """That state has left the cache. It leaves before its page does."""
 
     NUMBER_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
