@@ -72,3 +72,12 @@ typedef struct {
     lks_kv_cache cache;
     void *out; /* [rows][q_heads][head_dim] */
 } lks_attention_args;
+
+/* Gated attention: out = round(out * sigmoid(gate)), in place. */
+typedef struct {
+    lks_dtype dtype;
+    int rows, columns; /* the second is a multiple of 8, as is the stride */
+    const void *gate;  /* [rows][gate_stride], of which the first `columns` */
+    int gate_stride;
+    void *out; /* [rows][columns] */
+} lks_attention_gate_args;

@@ -16,6 +16,7 @@
 #include "kernels/layers.h"
 #include "kernels/operators.h"
 #include "kernels/peers.h"
+#include "kernels/recurrent.h"
 #include "kernels/sample.h"
 #include "kernels/speculate.h"
 #include "kernels/state.h"

@@ -7,8 +7,8 @@ enum {
     QWEN = LLAMA | LKS_WINDOW_BY_LAYER | LKS_WINDOW_SWITCH,
     GEMMA = LLAMA | LKS_GELU_MUL_FFN | LKS_QK_NORM | LKS_BRANCH_NORMS | LKS_WINDOW_BY_LAYER |
             LKS_TIED_HEAD,
-    QWEN_HYBRID = LLAMA | LKS_QK_NORM | LKS_NORM_PLUS_ONE | LKS_PARTIAL_ROTARY |
-                  LKS_GATED_ATTENTION,
+    QWEN_HYBRID =
+        LLAMA | LKS_QK_NORM | LKS_NORM_PLUS_ONE | LKS_PARTIAL_ROTARY | LKS_GATED_ATTENTION,
     BIASES = LKS_QKV_BIAS | LKS_ATTN_OUT_BIAS | LKS_FFN_BIAS,
 };
 
@@ -105,8 +105,9 @@ static const lks_weight_rule llama_rules[LKS_ROLES] = {
     [LKS_ROLE_DELTA_OUT] = {.name = "linear_attn.out_proj.weight"},
 };
 
-#define QWEN_HYBRID_FIELDS \
-    .switches = qwen_hybrid_switches, .read_layers = lks_delta_nets_read, .norm_eps = 1e-6, .partial_rotary = 0.25, .head_dim = 256, LLAMA_PREFIXES
+#define QWEN_HYBRID_FIELDS                                                                         \
+    .switches = qwen_hybrid_switches, .read_layers = lks_delta_nets_read, .norm_eps = 1e-6,        \
+    .partial_rotary = 0.25, .head_dim = 256, LLAMA_PREFIXES
 
 static const lks_switch qwen_hybrid_switches[] = {
     {"attention_bias", false, 0}, {"attn_output_gate", true, 0}, {0}};

@@ -206,7 +206,7 @@ typedef struct lks_arch {
     const char *defaults; /* or NULL; a JSON object of settings */
     double norm_eps;
     double rope_theta;          /* 0 for 10,000 */
-    double partial_rotary; /* 0 for 1 */
+    double partial_rotary;      /* 0 for 1 */
     int kv_heads, head_dim;     /* 0 for as many as the heads, and their share of `hidden` */
     int ffn_ratio;              /* to `hidden`; 0 if the config must have a width */
     int window;                 /* but a null one is none */

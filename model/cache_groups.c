@@ -126,10 +126,9 @@ lks_status lks_config_fit_draft(lks_config *draft, const lks_config *target, lks
 {
     const int window = target->cache_groups[0].window;
 
-    if (draft->state.layers)
+    if (draft->state.layers && !target->state.layers)
         return lks_fail(err, LKS_EUNSUPPORTED,
-                        "a model with recurrent layers cannot be a draft model; use one with "
-                        "attention in every layer, or n-gram drafts");
+                        "a model with recurrent layers can draft only for another that has them");
     for (int type = 0; window && type < draft->n_types; type++) {
         lks_mixer *mixer = &draft->types[type].mixer;
 
@@ -143,9 +142,11 @@ lks_status lks_config_fit_draft(lks_config *draft, const lks_config *target, lks
     memcpy(draft->suppressed_ids, target->suppressed_ids, sizeof draft->suppressed_ids);
     memcpy(draft->first_suppressed_ids, target->first_suppressed_ids,
            sizeof draft->first_suppressed_ids);
-    draft->page_layers = draft->layers;
+    draft->page_layers = 0;
     draft->n_cache_groups = 0;
-    for (int layer = 0; layer < draft->layers; layer++)
-        add_to_group(draft, layer, layer);
+    for (int layer = 0; layer < draft->layers; layer++) {
+        if (!lks_is_recurrent(draft, layer))
+            add_to_group(draft, layer, draft->page_layers++);
+    }
     return LKS_OK;
 }

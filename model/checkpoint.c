@@ -151,9 +151,10 @@ static void cut_into_cells(const lks_config *config, int layer, lks_axis columns
 {
     const lks_layer_shard whole = lks_shard_plan(config, 0, 1).types[config->layer[layer].type];
     const int one_cell[] = {0, stored->columns};
-    const int *bounds = columns == LKS_AXIS_QUERY ? whole.attention_bounds
-                        : columns == LKS_AXIS_DELTA_VALUES ? whole.delta_bounds : columns == LKS_AXIS_FFN ? whole.ffn_bounds
-                                                  : one_cell;
+    const int *bounds = columns == LKS_AXIS_QUERY          ? whole.attention_bounds
+                        : columns == LKS_AXIS_DELTA_VALUES ? whole.delta_bounds
+                        : columns == LKS_AXIS_FFN          ? whole.ffn_bounds
+                                                           : one_cell;
 
     stored->n_cells = bounds == one_cell ? 1 : LKS_LEAVES;
     for (int i = 0; i <= stored->n_cells; i++)

@@ -49,7 +49,7 @@ typedef enum {
     LKS_BRANCH_NORMS = 1 << 22,  /* each branch is normed again before it joins the residual */
     LKS_LAYER_SCALAR = 1 << 23,  /* each layer ends by scaling the whole residual */
     LKS_PARALLEL_EXPERTS = 1 << 24, /* beside the dense FFN; each has its own norms */
-    LKS_GATED_ATTENTION = 1 << 25, /* a sigmoid gate on each value of attention's result */
+    LKS_GATED_ATTENTION = 1 << 25,  /* a sigmoid gate on each value of attention's result */
 } lks_feature;
 
 typedef enum {

@@ -92,10 +92,10 @@ typedef enum {
     LKS_W_EXPERTS_POST_NORM,
     LKS_W_ROUTER_NORM,   /* It carries the router's 1 / sqrt(hidden). */
     LKS_W_EXPERT_SCALES, /* [experts]: factors of the routing weights */
-    LKS_W_DELTA_IN,    /* gives an lks_delta_row, or what LKS_W_DELTA_GATES leaves of it */
-    LKS_W_DELTA_GATES, /* b and a, if they are not quantised as the rest is; else absent */
-    LKS_W_DELTA_TAPS,  /* [channels of q, k and v][LKS_CONV_TAPS] */
-    LKS_W_DELTA_A_LOG, /* [value heads], whole on every rank, as are the next two */
+    LKS_W_DELTA_IN,      /* gives an lks_delta_row, or what LKS_W_DELTA_GATES leaves of it */
+    LKS_W_DELTA_GATES,   /* b and a, if they are not quantised as the rest is; else absent */
+    LKS_W_DELTA_TAPS,    /* [channels of q, k and v][LKS_CONV_TAPS] */
+    LKS_W_DELTA_A_LOG,   /* [value heads], whole on every rank, as are the next two */
     LKS_W_DELTA_DT_BIAS,
     LKS_W_DELTA_NORM,
     LKS_W_DELTA_OUT, /* [hidden][value_heads * LKS_DELTA_DIM] */

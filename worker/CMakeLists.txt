@@ -1,5 +1,5 @@
 add_library(lks_worker STATIC rank.c worker.c
-  model/attention.c model/experts.c
+  model/attention.c model/delta_net.c model/experts.c
   model/ffn.c model/forward.c model/head.c model/kv_pool.c model/model.c
   model/pass.c model/profile.c model/reduce.c model/sample.c model/setup.c model/tables.c
   model/states.c model/weight_loader.c model/weights.c model/workspace.c

@@ -1,7 +1,8 @@
 find_package(OpenMP REQUIRED COMPONENTS C)
 
 # The arithmetic is written once, over simd/vec.h, and compiled for each instruction set.
-set(simd_sources simd/attention.c simd/gemm.c simd/rows.c simd/scans.c simd/table.c)
+set(simd_sources simd/attention.c simd/gemm.c simd/rows.c simd/scans.c simd/table.c
+                 simd/delta_net.c simd/gate.c)
 
 target_sources(lks_kernels PRIVATE batch.c device.c experts.c fp8_input.c memory.c operators.c peers.c plan.c sample.c
                                    speculate.c state.c threads.c weights.c ${simd_sources})

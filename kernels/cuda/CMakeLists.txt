@@ -3,9 +3,10 @@ target_compile_options(lks_cuda_hopper PRIVATE ${LKS_CUDA_HOPPER})
 
 add_library(lks_cuda_portable OBJECT batch.cu device.cu memory.cu operators.cu state.cu table.cu
   attention/attention.cu attention/decode.cu attention/merge.cu attention/plan.cu
-  attention/prefill.cu attention/rope.cu attention/shared_prefix.cu
+  attention/prefill.cu attention/rope.cu attention/shared_prefix.cu attention/gate.cu
   experts/experts.cu experts/route.cu experts/sum.cu
   gemm/cublaslt.cu gemm/dequantise.cu gemm/gemm.cu gemm/portable.cu gemm/quantised.cu gemm/tiling.cu
+  recurrent/delta_net.cu recurrent/scan.cu
   reduce/peers.cu reduce/residual.cu
   sampling/drafts.cu sampling/groups.cu sampling/rejection.cu sampling/sample.cu)
 target_compile_options(lks_cuda_portable PRIVATE ${LKS_CUDA_PORTABLE} ${LKS_CUDA_HOPPER})

@@ -33,6 +33,8 @@
     X(test_attention_variants)                                                                     \
     X(test_attention_sparse_sweep)                                                                 \
     X(test_fp8_append)                                                                             \
+    X(test_attention_gate)                                                                         \
+    X(test_delta_net)                                                                              \
     X(test_overflow)
 
 #define DECLARE_TEST(name) void name(void **state);

@@ -89,6 +89,7 @@ static void rope_append(const lks_pass *pass, int layer, int qkv_width)
         .positions = model->space.step.positions,
         .kv_slots = model->space.step.kv_slots[at->cache_group],
         .qkv = model->space.qkv,
+        .stride = qkv_width,
         .cache = lks_kv_pool_layer(&model->kv_pool, at->cache_layer),
         .q_norm = lks_weights_vector(&model->weights, LKS_W_Q_NORM, layer),
         .k_norm = lks_weights_vector(&model->weights, LKS_W_K_NORM, layer),
@@ -136,6 +137,23 @@ static void attend(const lks_pass *pass, int layer, int qkv_width)
                attention_cost(pass, at->type, &args.batch.limits.heads));
 }
 
+/* The gate ends each row of qkv. */
+static void gate(const lks_pass *pass, int columns, int qkv_width)
+{
+    const lks_model *model = pass->model;
+    const lks_attention_gate_args args = {
+        .dtype = model->setup.dtype,
+        .rows = pass->shape.rows,
+        .columns = columns,
+        .gate = (char *)model->space.qkv + lks_activation_bytes(pass, 1, qkv_width - columns),
+        .gate_stride = qkv_width,
+        .out = model->space.attended,
+    };
+    const lks_cost cost = {.bytes = 3 * lks_activation_bytes(pass, args.rows, columns)};
+
+    LKS_LAUNCH(pass, "attention_gate", attention_gate, &args, cost);
+}
+
 lks_branch lks_run_attention(const lks_pass *pass, int layer)
 {
     const lks_model *model = pass->model;
@@ -147,6 +165,8 @@ lks_branch lks_run_attention(const lks_pass *pass, int layer)
         lks_run_gemm(pass, "qkv", &qkv);
         rope_append(pass, layer, qkv.w.n);
         attend(pass, layer, qkv.w.n);
+        if (model->setup.config.features & LKS_GATED_ATTENTION)
+            gate(pass, output.w.k, qkv.w.n);
     }
     return (lks_branch){.parts = lks_run_row_parallel_gemm(pass, "attention_out", &output),
                         .bias = lks_weights_vector(&model->weights, LKS_W_ATTN_OUT_BIAS, layer)};

@@ -1,6 +1,7 @@
 #include "worker/model/forward.h"
 
 #include "worker/model/attention.h"
+#include "worker/model/delta_net.h"
 #include "worker/model/experts.h"
 #include "worker/model/ffn.h"
 #include "worker/model/head.h"
@@ -142,6 +143,12 @@ static void end_residual(const lks_pass *pass, lks_branch branch)
     run_add_norm(pass, args);
 }
 
+static lks_branch run_mixer(const lks_pass *pass, int layer)
+{
+    return lks_is_recurrent(&pass->model->setup.config, layer) ? lks_run_delta_net(pass, layer)
+                                                               : lks_run_attention(pass, layer);
+}
+
 static bool has_experts(const lks_model *model, int layer)
 {
     return lks_type_of(&model->setup.config, layer)->ffn.experts.count > 0;
@@ -206,7 +213,7 @@ void lks_forward(const lks_pass *pass)
     lks_plan_attention(pass);
     start_residual(pass);
     for (int layer = 0; layer < layers; layer++) {
-        const lks_branch mixed = lks_run_attention(pass, layer);
+        const lks_branch mixed = run_mixer(pass, layer);
 
         add_norm(pass, with_attention_norms(pass->model, mixed, layer), LKS_W_FFN_NORM, layer);
 
@@ -238,7 +245,10 @@ void lks_forward_tune(const lks_model *model)
     for (int layer = 0; layer < model->setup.config.layers; layer++) {
         if (is_like_an_earlier_layer(model, layer))
             continue;
-        lks_tune_attention(model, layer);
+        if (lks_is_recurrent(&model->setup.config, layer))
+            lks_tune_delta_net(model, layer);
+        else
+            lks_tune_attention(model, layer);
         if (has_dense_ffn(model, layer))
             lks_tune_ffn(model, layer);
     }

@@ -1,5 +1,7 @@
 #include "worker/model/states.h"
 
+#include "worker/model/delta_net.h"
+
 lks_state_pool lks_model_states(const lks_model *model)
 {
     const lks_kv_pool *pool = &model->kv_pool;
@@ -45,6 +47,7 @@ void lks_keep_accepted(const lks_pass *pass)
     if (!pass->model->setup.config.state.layers || !pass->drafting.rounds)
         return;
     plan(pass, LKS_STATES_REPLAY, pass->drafting.rounds);
+    lks_replay_recurrent(pass);
 }
 
 void lks_copy_states(const lks_model *model, int n_pages)

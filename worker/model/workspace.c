@@ -111,7 +111,7 @@ static void carve_step(lks_workspace *w, const lks_setup *s)
 
 /* The columns of each buffer, in the type of layer that needs most. */
 typedef struct {
-    size_t qkv, attended, activated, scratch;
+    size_t qkv, attended, activated, scratch, kept;
 } widths;
 
 static widths widest(const lks_setup *s)
@@ -121,9 +121,14 @@ static widths widest(const lks_setup *s)
     for (int type = 0; type < s->config.n_types; type++) {
         const lks_layer_shard *shard = &s->shard.types[type];
         const size_t head = s->config.types[type].mixer.head_dim, ffn = shard->ffn;
+        const int gates = s->config.features & LKS_GATED_ATTENTION ? shard->q_heads : 0;
+        const lks_delta_row delta = lks_delta_row_of(&s->config.types[type].mixer.delta, shard);
 
-        most.qkv = LKS_MAX(most.qkv, head * (shard->q_heads + 2 * shard->kv_heads));
+        most.qkv = LKS_MAX(most.qkv, head * (shard->q_heads + 2 * shard->kv_heads + gates));
+        most.qkv = LKS_MAX(most.qkv, (size_t)delta.width);
         most.attended = LKS_MAX(most.attended, head * shard->q_heads);
+        most.attended = LKS_MAX(most.attended, (size_t)shard->value_heads * LKS_DELTA_DIM);
+        most.kept = LKS_MAX(most.kept, (size_t)(delta.width - delta.q));
         most.activated = LKS_MAX(most.activated, ffn);
         most.scratch = LKS_MAX(most.scratch, s->config.features & LKS_GATED_FFN ? 2 * ffn : ffn);
     }
@@ -164,6 +169,8 @@ static void carve_activations(lks_workspace *w, const lks_setup *s, lks_device *
 
         w->fp8_input = carve(w, lks_fp8_input_bytes(s->max_rows, k), 1);
     }
+    w->kept_inputs = carve(w, (size_t)s->config.state.layers * s->max_rounds * (1 + s->max_drafts),
+                           columns.kept * lks_dtype_size(s->dtype));
     w->routes = carve(w, s->config.layers * routes, sizeof(int32_t));
     w->route_weights = carve(w, routes, sizeof(float));
 

@@ -29,8 +29,9 @@ typedef struct {
     void *expert_input, *router_input; /* `normed`, unless they have norms of their own */
     void *dense_output; /* the normed result of a dense FFN that runs beside experts */
     void *embedded;     /* the output of LKS_EMBEDDING_NORM */
-    void *qkv, *attended, *activated;
-    void *experts; /* their kernel's workspace */
+    void *qkv, *attended, *activated; /* the first two serve a delta net too */
+    void *kept_inputs; /* [recurrent layer][round][1 + drafts], of a delta net's rows from q on */
+    void *experts;     /* their kernel's workspace */
     void *partials, *scratch;
     float *logits; /* [LKS_HEAD_ROWS][shard_tokens] */
 
