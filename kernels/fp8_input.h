@@ -1,15 +1,14 @@
 /* Products with FP8 activations: those of an E4M3 matrix that has `fp8_input`.
  *
- * A group is the part of a leaf that lies in one block of 128 absolute columns, so it is the same
- * on any number of ranks. For each token and group, in FP32:
+ * A token's x has one scale in each leaf, since a rank's share of the row would give another
+ * maximum. A column-parallel product is one leaf. In FP32:
  *
  *     top = max(|x|, LKS_FP8_FLOOR)     q = E4M3(x * (448 / top))     s = top / 448
  *
- * The group's products q * value(code) are summed from zero, to p. Groups then join their leaf's
- * sum in the order of their columns:
+ * A group is the part of a leaf that lies in one block of 128 absolute columns, and has one scale
+ * of the weights. Its products q * value(code) are summed from zero, to p. Then, by rising column:
  *
- *     sum = fma(p, s * scale, sum)      where the weights have a scale for each block
- *     sum = fma(p, s, sum)              where they have one for a row; at the end, sum *= scale
+ *     sum = fma(p, scale, sum)          and the leaf is sum * s
  *
  * That also keeps short the sums of Hopper's FP8 tensor cores, which have only 13 bits. */
 #pragma once
@@ -35,15 +34,10 @@ LKS_ANY_DEVICE int lks_fp8_block_start(const lks_matrix *w, int column)
     return column - (w->phase + column) % LKS_FP8_GROUP;
 }
 
-LKS_ANY_DEVICE int lks_fp8_group_end(const lks_matrix *w, int column, int leaf_end)
-{
-    return LKS_MIN(lks_fp8_block_start(w, column) + LKS_FP8_GROUP, leaf_end);
-}
-
 /* What a product of so many rows and columns needs to keep its q and s in. */
 static inline size_t lks_fp8_input_bytes(int rows, int k)
 {
-    const size_t groups = LKS_CEIL_DIV(k, LKS_FP8_GROUP) + LKS_LEAVES;
+    const size_t groups = LKS_CEIL_DIV(k, LKS_FP8_GROUP) + LKS_LEAVES; /* with padding */
 
-    return LKS_ROUND_UP(rows, 8) * groups * (LKS_FP8_GROUP + sizeof(float));
+    return LKS_ROUND_UP(rows, 8) * (groups * LKS_FP8_GROUP + LKS_LEAVES * sizeof(float));
 }

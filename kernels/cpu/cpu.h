@@ -45,9 +45,8 @@ void lks_cpu_run(lks_cpu *cpu, const lks_cpu_job *job);
 
 /* fp8_input.c */
 
-/* Takes one row of x to its q, in place. The group that starts at column c gets scales[c / 16].
- * `bounds` are those of the leaves, from 0 to w->k. */
-void lks_cpu_round_to_fp8(const lks_matrix *w, const int *bounds, float *x, float *scales);
+/* Takes one leaf of a token to its q, in place, and returns its s. */
+float lks_cpu_round_to_fp8(float *x, int count);
 
 /* memory.c */
 

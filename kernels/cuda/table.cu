@@ -302,7 +302,7 @@ lks_status open(const lks_device_options *options, lks_device **out, lks_error *
     d->multiprocessors = gpu.multiProcessorCount;
     d->max_shared = gpu.sharedMemPerBlockOptin;
     d->hopper = gpu.major == 9 && gpu.minor == 0 && !options->portable;
-    d->fp8_inputs = false;
+    d->fp8_inputs = d->hopper;
     *out = d;
     return LKS_OK;
 }

@@ -200,13 +200,9 @@ static double nearest_e4m3(float x)
     return copysign(past_middle > 0 || (past_middle == 0 && code % 2) ? above : below, x);
 }
 
-static bool starts_group(const quantised_case *c, int column)
+static int leaf_bound(const quantised_case *c, int leaf)
 {
-    for (int i = 0; c->unit && i < LKS_LEAVES; i++) {
-        if (column == lks_leaf_start(i, c->k / c->unit) * c->unit)
-            return true;
-    }
-    return column == c->k || (c->phase + column) % 128 == 0;
+    return c->unit ? lks_leaf_start(leaf, c->k / c->unit) * c->unit : leaf ? c->k : 0;
 }
 
 /* One token's sums in float64, from x as FP8 holds it. */
@@ -214,11 +210,12 @@ static void fp8_reference(const quantised_case *c, matrix x, int row, matrix w, 
 {
     double *held = host_alloc(c->k, sizeof *held);
 
-    for (int first = 0, end = 1; first < c->k; first = end++) {
-        float top = fabsf((float)get(x, row, first));
+    for (int leaf = 0; leaf < LKS_LEAVES; leaf++) {
+        const int first = leaf_bound(c, leaf), end = leaf_bound(c, leaf + 1);
+        float top = 0;
 
-        for (; !starts_group(c, end); end++)
-            top = fmaxf(top, fabsf((float)get(x, row, end)));
+        for (int i = first; i < end; i++)
+            top = fmaxf(top, fabsf((float)get(x, row, i)));
         for (int i = first; i < end && top > 0; i++)
             held[i] = nearest_e4m3((float)get(x, row, i) * (448 / top)) * top / 448;
     }
@@ -261,7 +258,7 @@ static void check_fp8_input(const quantised_case *c, lks_dtype dtype)
         fp8_reference(c, x, r, decoded, want);
         /* Without x's rounding, sums would be off by about 0.01. */
         expect_close(label("row %d", r), slice(got, r, 1, 0, c->n), want,
-                     (tolerance){2 * epsilon(dtype), 1e-3 + (c->unit ? epsilon(dtype) : 0)});
+                     (tolerance){2 * epsilon(dtype), 1e-3 + (c->unit ? 4 * epsilon(dtype) : 0)});
     }
     expect_in_any_batch(c, x, w, got);
 }

@@ -32,7 +32,7 @@ struct problem {
     lks_dtype dtype;   /* of the activations */
     const int *bounds; /* of the leaves */
     const float *x;
-    const float *x_scales; /* [rows][k / 16], for an FP8 input */
+    const float *x_scales; /* [rows][k / 16], for an FP8 input: a leaf's is at its first column */
 };
 
 /* One strip of a block: `width` columns from `first` on, for every row. */
@@ -86,7 +86,6 @@ static void sum_groups(const problem *p, block b, int begin, int end, panel_sums
 {
     const lks_matrix *w = &p->w;
     const char *strip = (const char *)w->scales + b.column / PANEL * lks_strip_scale_bytes(w);
-    const bool by_row = w->group == LKS_WHOLE_ROW;
     float scales[PANEL];
     panel_sums group;
 
@@ -95,20 +94,18 @@ static void sum_groups(const problem *p, block b, int begin, int end, panel_sums
         const float *stored =
             (const float *)strip + (size_t)((w->phase + first) / w->group) * PANEL;
 
-        last = lks_fp8_group_end(w, first, end);
+        last = LKS_MIN(lks_fp8_block_start(w, first) + LKS_FP8_GROUP, end);
         for (int c = 0; c < PANEL; c++)
             scales[c] = stored[lks_scale_index(c)];
         sum_block_of(p, LKS_F32, b, first, last, group);
         for (int r = 0; r < b.rows; r++) {
-            const vec s = vec_all(p->x_scales[((int64_t)(b.row + r) * w->k + first) / 16]);
+            const float s =
+                last < end ? 1 : p->x_scales[((int64_t)(b.row + r) * w->k + begin) / 16];
 
-            for (int c = 0; c < PANEL; c += LKS_LANES) {
-                const vec scale = vec_load(scales, LKS_F32, c);
-                const vec sum = vec_fma(vec_load(group[r], LKS_F32, c), by_row ? s : s * scale,
-                                        vec_load(sums[r], LKS_F32, c));
-
-                vec_store(sums[r], LKS_F32, c, by_row && last == end ? sum * scale : sum);
-            }
+            for (int c = 0; c < PANEL; c += LKS_LANES)
+                vec_store(sums[r], LKS_F32, c,
+                          s * vec_fma(vec_load(group[r], LKS_F32, c), vec_load(scales, LKS_F32, c),
+                                      vec_load(sums[r], LKS_F32, c)));
         }
     }
 }
@@ -197,8 +194,10 @@ static void take_input(lks_cpu *cpu, problem *p, const void *x)
     float *wide = lks_scratch_reserve(&cpu->activations, (count + count / 16) * sizeof *wide);
     for (int64_t i = 0; i < count; i += LKS_LANES)
         vec_store(wide, LKS_F32, i, vec_load(x, p->dtype, i));
-    for (int r = 0; p->w.fp8_input && r < p->rows; r++)
-        lks_cpu_round_to_fp8(&p->w, p->bounds, wide + r * k, wide + count + r * k / 16);
+    for (const int *leaf = p->bounds; p->w.fp8_input && leaf[0] < k; leaf++) {
+        for (int64_t at = leaf[0]; at < count; at += k)
+            wide[count + at / 16] = lks_cpu_round_to_fp8(wide + at, leaf[1] - leaf[0]);
+    }
     p->x = wide;
     p->x_scales = wide + count;
 }

@@ -40,6 +40,8 @@ class Decoder
     /* A lane's eight codes of a 16 x 16 block. */
     using Codes = std::conditional_t<BITS == 4, uint32_t, uint2>;
 
+    Decoder() = default;
+
     __device__ __forceinline__ Decoder(const char *group, int row)
     {
         const float2 both = reinterpret_cast<const float2 *>(group)[row];

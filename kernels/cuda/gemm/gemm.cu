@@ -8,7 +8,7 @@ namespace lks
 namespace
 {
 
-/* From here on, quantised weights are decoded once, ahead of a dense GEMM. */
+/* From here on, the portable path decodes quantised weights once, ahead of a dense GEMM. */
 constexpr int DECODED_ROWS = 129;
 
 template <class Args>
@@ -53,12 +53,28 @@ Gemm describe(const lks_row_parallel_gemm_args &a)
     return p;
 }
 
+/* Whether the Hopper kernel decodes the weights, at any number of rows. It takes 64 columns at a
+ * time. */
+bool stays_quantised(const Device &d, const Gemm &p)
+{
+    return d.hopper && p.k &&
+           std::all_of(p.bounds, p.bounds + p.n_leaves + 1, [](int k) { return k % TILE_K == 0; });
+}
+
 template <class Args>
 unsigned run(Device &d, const Args &args, Gemm p)
 {
     if (!p.rows || !p.n)
         return p.join(LKS_LEAVES);
+    if (args.w.fp8_input && p.k) {
+        if (d.hopper)
+            return gemm_hopper_fp8(d, p, args.w, args.fp8_scratch);
+        d.fail(LKS_EUNSUPPORTED, "FP8 activations need the Hopper kernels");
+        return p.join(LKS_LEAVES);
+    }
     if (lks_traits_of(args.w.format).quantised) {
+        if (stays_quantised(d, p))
+            return gemm_hopper_quantised(d, p, args.w);
         p.w = p.rows >= DECODED_ROWS && !p.grouped() ? d.decoded.fill(d, p.dtype, args.w) : nullptr;
         if (!p.w)
             return gemm_quantised(d, p, args.w);
@@ -78,7 +94,7 @@ bool tune(Device &d, const Args &args)
     Gemm p = describe(args);
 
     if (lks_traits_of(args.w.format).quantised) {
-        if (p.rows < DECODED_ROWS || !p.n)
+        if (p.rows < DECODED_ROWS || !p.n || args.w.fp8_input || stays_quantised(d, p))
             return true;
         d.decoded.reserve(args.w);
         p.w = d.decoded.fill(d, p.dtype, args.w);
