@@ -1,5 +1,5 @@
-/* Times attention and sampling alone, on Llama-3.1-8B's shapes, and prints a line of JSON for each
- * case. README.md has the method.
+/* Times attention and sampling alone, by default on Llama-3.1-8B's shapes, and prints a line of
+ * JSON for each case. README.md has the method.
  *
  * A sample is one replay of a graph of several calls. Planning is not in it. */
 #include <math.h>
@@ -14,10 +14,10 @@ enum { WARM_UP = 2, SAMPLES = 9 };
 enum { CALLS = 16, PREFILL_CALLS = 4 }; /* fewer, to end before the power limiter slows the GPU */
 enum { Q_HEADS = 32, KV_HEADS = 8, HEAD_DIM = 128, PAGE_SIZE = 16, VOCAB = 128256 };
 enum {
-    QKV_WIDTH = (Q_HEADS + 2 * KV_HEADS) * HEAD_DIM,
-    HALF_PAGE = KV_HEADS * PAGE_SIZE * HEAD_DIM, /* its keys, or its values */
-    CACHES = 4,                                  /* used in turn, so that L2 holds none of them */
-    LOGIT_ROWS = 256,                            /* used in turn too */
+    MAX_HEADS = 256,
+    MAX_HEAD_DIM = 512,
+    CACHES = 4,       /* used in turn, so that L2 holds none of them */
+    LOGIT_ROWS = 256, /* used in turn too */
     LOGIT_STRIDE = LKS_ROUND_UP(VOCAB, LKS_VOCAB_BLOCK),
     LOGIT_DEVIATION = 3,
 };
@@ -26,6 +26,14 @@ enum { MAX_SEQS = 1024, MAX_ROWS = 8192, MAX_LENGTH = 131072 }; /* the engine's 
 /* Phi-3-small's sparse layers. Its heads are Llama's. */
 static const lks_mask sparse_mask = {
     .block = 64, .local_blocks = 16, .stride = 8, .heads_per_offset = 1, .offset_step = 1};
+
+typedef struct {
+    int seqs, length, queries;
+    int shared; /* tokens at the start of every sequence */
+    lks_heads heads;
+    lks_mask mask;
+    bool fp8;
+} attention_case;
 
 typedef struct {
     const lks_kernels *k;
@@ -139,42 +147,66 @@ static const int32_t *upload_pages(bench *b, int seqs, int pages, int shared)
     return memory;
 }
 
-static call_fn *plan_attention(bench *b, int seqs, int length, int queries, bool sparse, int shared)
+/* As the engine's pool lays out a layer. rope_append fills it, as an FP8 cache needs. */
+static lks_kv_cache random_cache(bench *b, lks_heads heads, int pages, bool fp8)
 {
-    const int pages = LKS_CEIL_DIV(length, PAGE_SIZE), rows = seqs * queries;
-    const lks_attention_limits limits = {
-        {Q_HEADS, KV_HEADS, Q_HEADS / KV_HEADS, 0, HEAD_DIM, PAGE_SIZE},
-        MAX_SEQS,
-        LKS_MAX(MAX_ROWS, rows),
-        MAX_LENGTH,
-        .shared_prefixes = shared > 0};
+    const int tokens = pages * PAGE_SIZE, rows = LKS_MIN(tokens, MAX_ROWS);
+    const int64_t element = fp8 ? 1 : 2, head_tokens = (int64_t)heads.kv_heads * PAGE_SIZE;
+    const int64_t key_bytes = head_tokens * heads.head_dim * element;
+    const int64_t page_bytes =
+        2 * key_bytes + (fp8 ? head_tokens * 2 * (int64_t)sizeof(uint16_t) : 0);
+    char *k = allocate(b, (size_t)(pages * page_bytes));
+    const int32_t *slots = upload_series(b, tokens, 0, 1);
+    lks_rope_args append = {
+        .dtype = LKS_BF16,
+        .heads = heads,
+        .qkv = random_matrix(b, rows, (heads.q_heads + 2 * heads.kv_heads) * heads.head_dim),
+        .cache = {k, k + key_bytes, page_bytes / element, fp8 ? k + 2 * key_bytes : NULL,
+                  page_bytes / 2}};
+
+    for (int first = 0; first < tokens; first += rows) {
+        append.rows = LKS_MIN(rows, tokens - first);
+        append.kv_slots = slots + first;
+        b->k->rope_append(b->dev, &append);
+    }
+    return append.cache;
+}
+
+static call_fn *plan_attention(bench *b, const attention_case *c)
+{
+    const int pages = LKS_CEIL_DIV(c->length, PAGE_SIZE), rows = c->seqs * c->queries;
+    const lks_heads heads = c->heads;
+    const int qkv_width = (heads.q_heads + 2 * heads.kv_heads) * heads.head_dim;
+    const lks_attention_limits limits = {heads,
+                                         MAX_SEQS,
+                                         LKS_MAX(MAX_ROWS, rows),
+                                         MAX_LENGTH,
+                                         .shared_prefixes = c->shared > 0,
+                                         .fp8_cache = c->fp8};
     lks_attention_args args = {
         .batch = {.dtype = LKS_BF16,
                   .limits = limits,
-                  .mask = sparse ? sparse_mask : (lks_mask){0},
-                  .n_seqs = seqs,
+                  .mask = c->mask,
+                  .n_seqs = c->seqs,
                   .rows = rows,
-                  .max_q_len = queries,
-                  .q_start = upload_series(b, seqs + 1, 0, queries),
-                  .kv_len = upload_series(b, seqs, length, 0),
-                  .page_start = upload_series(b, seqs + 1, 0, pages),
-                  .pages = upload_pages(b, seqs, pages, shared / PAGE_SIZE),
+                  .max_q_len = c->queries,
+                  .q_start = upload_series(b, c->seqs + 1, 0, c->queries),
+                  .kv_len = upload_series(b, c->seqs, c->length, 0),
+                  .page_start = upload_series(b, c->seqs + 1, 0, pages),
+                  .pages = upload_pages(b, c->seqs, pages, c->shared / PAGE_SIZE),
                   .workspace = allocate(b, b->k->attention_workspace(b->dev, &limits)),
-                  .shared_prefixes = shared > 0},
-        .scale = 1 / sqrtf(HEAD_DIM),
-        .q = random_matrix(b, rows, QKV_WIDTH),
-        .q_stride = QKV_WIDTH,
-        .out = random_matrix(b, rows, Q_HEADS * HEAD_DIM)};
+                  .shared_prefixes = c->shared > 0},
+        .scale = 1 / sqrtf((float)heads.head_dim),
+        .q = random_matrix(b, rows, qkv_width),
+        .q_stride = qkv_width,
+        .out = random_matrix(b, rows, heads.q_heads * heads.head_dim)};
 
     for (int i = 0; i < CACHES; i++) {
-        uint16_t *cache = random_matrix(b, seqs * pages, 2 * HALF_PAGE);
-
-        args.cache =
-            (lks_kv_cache){cache, cache + HALF_PAGE, .page_stride = (int64_t)2 * HALF_PAGE};
+        args.cache = random_cache(b, heads, c->seqs * pages, c->fp8);
         b->attention[i] = args;
     }
     b->k->attention_plan(b->dev, &args.batch);
-    b->calls = queries > 1 ? PREFILL_CALLS : CALLS;
+    b->calls = c->queries > 1 ? PREFILL_CALLS : CALLS;
     return call_attention;
 }
 
@@ -239,30 +271,57 @@ static int take(const char **text, const char *prefix, int most)
     return (int)number;
 }
 
+/* Moves past `word`, if that comes next. */
+static bool take_word(const char **text, const char *word)
+{
+    const bool found = strncmp(*text, word, strlen(word)) == 0;
+
+    *text += found ? strlen(word) : 0;
+    return found;
+}
+
+static bool read_heads(const char **name, lks_heads *heads)
+{
+    const int q_heads = take(name, "-heads-", MAX_HEADS);
+    const int kv_heads = q_heads ? take(name, "/", q_heads) : KV_HEADS;
+    const int dim = q_heads ? take(name, "x", MAX_HEAD_DIM) : HEAD_DIM;
+
+    *heads = (lks_heads){q_heads ? q_heads : Q_HEADS, kv_heads, 0, 0, dim, PAGE_SIZE};
+    if (!kv_heads || heads->q_heads % kv_heads || !dim || dim % 16)
+        return false;
+    heads->group = heads->q_heads / kv_heads;
+    return true;
+}
+
+static bool read_attention(const char *name, attention_case *c)
+{
+    *c = (attention_case){.fp8 = take_word(&name, "fp8-"), .queries = 1};
+    if (take_word(&name, "sparse-"))
+        c->mask = sparse_mask;
+    c->seqs = take(&name, "attention:", MAX_SEQS);
+    if (c->seqs) {
+        c->length = take(&name, "x", MAX_LENGTH);
+        c->shared = take(&name, "-sharing-", c->length);
+    } else {
+        c->seqs = 1;
+        c->length = c->queries = take(&name, "prefill-attention:", MAX_LENGTH);
+    }
+    c->mask.window = take(&name, "-window-", MAX_LENGTH);
+    return c->length && read_heads(&name, &c->heads) && !*name;
+}
+
 /* NULL if `name` is not a case. */
 static call_fn *plan_case(bench *b, const char *name)
 {
-    static const char mark[] = "sparse-";
-    const bool sparse = strncmp(name, mark, strlen(mark)) == 0;
+    attention_case attention;
 
-    name += sparse ? strlen(mark) : 0;
-
-    const int seqs = take(&name, "attention:", MAX_SEQS);
-    const int length = seqs ? take(&name, "x", MAX_LENGTH) : 0;
-    const int shared = take(&name, "-sharing-", length);
-
-    if (seqs)
-        return length && !*name ? plan_attention(b, seqs, length, 1, sparse, shared) : NULL;
-
-    const int prompt = take(&name, "prefill-attention:", MAX_LENGTH);
-
-    if (prompt)
-        return *name ? NULL : plan_attention(b, 1, prompt, prompt, sparse, 0);
+    if (read_attention(name, &attention))
+        return plan_attention(b, &attention);
 
     const int top_k_rows = take(&name, "top-k-top-p:", LOGIT_ROWS);
     const int rows = top_k_rows ? top_k_rows : take(&name, "top-p:", LOGIT_ROWS);
 
-    return rows && !sparse && !*name ? plan_sample(b, rows, top_k_rows ? 50 : 0) : NULL;
+    return rows && !*name ? plan_sample(b, rows, top_k_rows ? 50 : 0) : NULL;
 }
 
 static void run_calls(bench *b, call_fn *call)
@@ -337,6 +396,9 @@ static int usage(void)
             "  CASE-sharing-TOKENS          the same, with one prefix for all the sequences\n"
             "  prefill-attention:TOKENS     causal attention over one prompt, up to %d\n"
             "  sparse-CASE                  either of those with Phi-3-small's sparse blocks\n"
+            "  CASE-window-TOKENS           any of those with a sliding window\n"
+            "  CASE-heads-Q/KVxSIZE         any of those with other heads than 32/8x128\n"
+            "  fp8-CASE                     any of those over an FP8 cache\n"
             "  top-k-top-p:ROWS             sampling with top-k 50 and top-p 0.9, up to %d\n"
             "  top-p:ROWS                   sampling with top-p 0.9\n",
             MAX_SEQS, MAX_LENGTH, MAX_LENGTH, LOGIT_ROWS);
