@@ -15,7 +15,7 @@ enum {
     LKS_MAX_CONTEXT = 1 << 24,     /* tokens of one sequence */
     LKS_MAX_SEQUENCES = 1 << 16,   /* that have a slot */
     LKS_MAX_STEP_TOKENS = 1 << 20, /* computed in one step */
-    LKS_MAX_CACHE_GROUPS = 8,      /* page tables of one sequence */
+    LKS_MAX_CACHE_GROUPS = 16,     /* page tables of one sequence */
     LKS_MAX_STATE_SAVES = 3,       /* copies of its recurrent state that one run can leave */
     LKS_MAX_IN_FLIGHT = 2,         /* steps that were sent and are not done */
 

@@ -2,14 +2,17 @@
  *
  * All groups draw on one pool, so a page holds the same number of layers in every group. A model
  * with five windowed layers to each full one thus has six groups, five of them windowed. Where the
- * counts do not divide, a group's pages have layers to spare. */
+ * counts do not divide, a group's pages have layers to spare.
+ *
+ * Each place in a page fits the widest layer. Gemma 4's global layers are half as wide as its local
+ * ones, so two of them share a place. */
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "model/config.h"
+#include "model/shard.h"
 
-enum { LONG_SEQUENCE = 32768 };
+enum { LONG_SEQUENCE = 32768, USUAL_GROUPS = 8 };
 
 static int reach(int window)
 {
@@ -19,6 +22,8 @@ static int reach(int window)
 typedef struct {
     lks_cache_spec spec;
     int layers;
+    int width; /* of a token's keys, on the rank that has most */
+    int per_place;
 } spec_count;
 
 static lks_cache_spec spec_of(const lks_config *config, int layer)
@@ -41,10 +46,21 @@ static int widest_first(const void *left, const void *right)
     return (a < b) - (a > b);
 }
 
-static int count_specs(const lks_config *config, spec_count counts[LKS_MAX_LAYER_TYPES])
+static void find_widths(const lks_config *config, int ranks, int widths[LKS_MAX_LAYER_TYPES])
 {
-    int n = 0;
+    for (int rank = 0; rank < ranks; rank++) {
+        const lks_shard shard = lks_shard_plan(config, rank, ranks);
 
+        for (int type = 0; type < config->n_types; type++)
+            widths[type] = LKS_MAX(widths[type], lks_shard_key_width(config, &shard, type));
+    }
+}
+
+static int count_specs(const lks_config *config, int ranks, spec_count counts[LKS_MAX_LAYER_TYPES])
+{
+    int widths[LKS_MAX_LAYER_TYPES] = {0}, widest = 0, n = 0;
+
+    find_widths(config, ranks, widths);
     for (int layer = 0; layer < config->layers; layer++) {
         const lks_cache_spec spec = spec_of(config, layer);
         int i = 0;
@@ -54,14 +70,28 @@ static int count_specs(const lks_config *config, spec_count counts[LKS_MAX_LAYER
         while (i < n && !same_spec(counts[i].spec, spec))
             i++;
         if (i == n)
-            counts[n++] = (spec_count){spec, 0};
+            counts[n++] = (spec_count){.spec = spec, .width = widths[config->layer[layer].type]};
         counts[i].layers++;
+        widest = LKS_MAX(widest, counts[i].width);
     }
+    for (int i = 0; i < n; i++)
+        counts[i].per_place = LKS_MIN(widest / counts[i].width, counts[i].layers);
     qsort(counts, n, sizeof *counts, widest_first);
     return n;
 }
 
-/* The layers in a page with which a long sequence takes least memory, and then the fewest groups.
+/* Each page table costs time in every step. Only layers that share places are worth more tables,
+ * as they fill a page with fewer. */
+static int most_groups(const spec_count *counts, int n_specs)
+{
+    for (int i = 0; i < n_specs; i++) {
+        if (counts[i].per_place > 1)
+            return LKS_MAX_CACHE_GROUPS;
+    }
+    return USUAL_GROUPS;
+}
+
+/* The places in a page with which a long sequence takes least memory, and then the fewest groups.
  * A spare layer costs little behind a window, and much in a group that keeps every token. */
 static int choose_page_layers(const spec_count *counts, int n_specs, int layers)
 {
@@ -73,12 +103,12 @@ static int choose_page_layers(const spec_count *counts, int n_specs, int layers)
         int groups = 0;
 
         for (int i = 0; i < n_specs; i++) {
-            const int own = LKS_CEIL_DIV(counts[i].layers, depth);
+            const int own = LKS_CEIL_DIV(counts[i].layers, depth * counts[i].per_place);
 
             groups += own;
             memory += (int64_t)own * depth * LKS_MIN(reach(counts[i].spec.window), LONG_SEQUENCE);
         }
-        if (groups <= LKS_MAX_CACHE_GROUPS && memory < least) {
+        if (groups <= most_groups(counts, n_specs) && memory < least) {
             best = depth;
             least = memory;
         }
@@ -86,12 +116,14 @@ static int choose_page_layers(const spec_count *counts, int n_specs, int layers)
     return best;
 }
 
-static void add_to_group(lks_config *config, int layer, int cache_layer)
+/* `index` counts the group's layers. */
+static void add_to_group(lks_config *config, int layer, int index, int per_place)
 {
-    if (cache_layer == 0)
+    if (index == 0)
         config->cache_groups[config->n_cache_groups++] = spec_of(config, layer);
     config->layer[layer].cache_group = (uint8_t)(config->n_cache_groups - 1);
-    config->layer[layer].cache_layer = (uint16_t)cache_layer;
+    config->layer[layer].cache_layer = (uint16_t)(index / per_place);
+    config->layer[layer].cache_part = (uint16_t)(index % per_place);
 }
 
 static void find_recurrent_layers(lks_config *config)
@@ -105,19 +137,21 @@ static void find_recurrent_layers(lks_config *config)
     }
 }
 
-void lks_config_group_layers(lks_config *config)
+void lks_config_group_layers(lks_config *config, int ranks)
 {
     spec_count counts[LKS_MAX_LAYER_TYPES];
-    const int n_specs = count_specs(config, counts);
+    const int n_specs = count_specs(config, ranks, counts);
 
     find_recurrent_layers(config);
     config->page_layers =
         choose_page_layers(counts, n_specs, config->layers - config->state.layers);
     config->n_cache_groups = 0;
     for (int i = 0; i < n_specs; i++) {
+        const int per_place = counts[i].per_place, per_group = per_place * config->page_layers;
+
         for (int layer = 0, dealt = 0; layer < config->layers; layer++) {
             if (same_spec(spec_of(config, layer), counts[i].spec))
-                add_to_group(config, layer, dealt++ % config->page_layers);
+                add_to_group(config, layer, dealt++ % per_group, per_place);
         }
     }
 }
@@ -146,7 +180,7 @@ lks_status lks_config_fit_draft(lks_config *draft, const lks_config *target, lks
     draft->n_cache_groups = 0;
     for (int layer = 0; layer < draft->layers; layer++) {
         if (!lks_is_recurrent(draft, layer))
-            add_to_group(draft, layer, draft->page_layers++);
+            add_to_group(draft, layer, draft->page_layers++, 1);
     }
     return LKS_OK;
 }

@@ -317,7 +317,7 @@ static lks_status read_model(json_t *root, lks_config *c, lks_error *err)
     LKS_TRY(lks_features_read(root, c, err));
     LKS_TRY(read_layers(root, c, err));
     LKS_TRY(lks_experts_read(root, c, err));
-    lks_config_group_layers(c);
+    lks_config_group_layers(c, 1);
     return lks_eos_read(root, c, err);
 }
 

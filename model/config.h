@@ -116,7 +116,7 @@ typedef struct {
      */
     int n_cache_groups;
     lks_cache_spec cache_groups[LKS_MAX_CACHE_GROUPS];
-    int page_layers; /* the layers that a page holds, and the most in a group */
+    int page_layers; /* the places for layers that a page has */
     lks_state_spec state;
 
     lks_generation_config sampling;
@@ -173,8 +173,9 @@ static inline lks_experts lks_experts_of(const lks_config *config)
     return (lks_experts){0};
 }
 
-/* Sets the cache groups and the state's spec, from the layers' types. Loading does this. */
-void lks_config_group_layers(lks_config *config);
+/* Sets the cache groups and the state's spec, from the layers' types. Loading does this for one
+ * rank. The groups serve any number, but waste least memory on `ranks`. */
+void lks_config_group_layers(lks_config *config, int ranks);
 
 /* A draft model uses the page table of the target's first group, for all of its layers. So they
  * become one group, and see no further back than that group's window. It also suppresses what the

@@ -81,6 +81,7 @@ typedef struct {
 typedef struct {
     uint8_t type, cache_group;
     uint16_t cache_layer; /* its place in each page of its group, or among a state's layers */
+    uint16_t cache_part;  /* Layers with few keys and values share a place, side by side. */
 } lks_layer;
 
 /* What one layer's attention must do, leaving out what its mask hides. Under a block-sparse mask

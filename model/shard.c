@@ -231,11 +231,17 @@ lks_weight lks_weight_in_stack(const lks_weight *weight, int index)
     return w;
 }
 
-uint64_t lks_shard_token_bytes(const lks_config *config, const lks_shard *shard, lks_dtype dtype)
+int lks_shard_place_width(const lks_config *config, const lks_shard *shard)
 {
     int widest = 0;
 
-    for (int type = 0; type < config->n_types; type++)
-        widest = LKS_MAX(widest, shard->types[type].kv_heads * config->types[type].mixer.head_dim);
-    return 2 * lks_dtype_size(dtype) * config->page_layers * widest;
+    for (const lks_layer *at = config->layer; at < config->layer + config->layers; at++)
+        widest =
+            LKS_MAX(widest, (at->cache_part + 1) * lks_shard_key_width(config, shard, at->type));
+    return widest;
+}
+
+uint64_t lks_shard_token_bytes(const lks_config *config, const lks_shard *shard, lks_dtype dtype)
+{
+    return 2 * lks_dtype_size(dtype) * config->page_layers * lks_shard_place_width(config, shard);
 }

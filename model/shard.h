@@ -161,5 +161,14 @@ lks_status lks_weight_read_codes(const lks_checkpoint *checkpoint, const lks_wei
                                  int first_row, int n_rows, lks_codes out, uint64_t *digest,
                                  lks_error *err);
 
+/* The elements of a token's keys in one layer of this type. */
+static inline int lks_shard_key_width(const lks_config *config, const lks_shard *shard, int type)
+{
+    return shard->types[type].kv_heads * config->types[type].mixer.head_dim;
+}
+
+/* The elements that each place in a page has for a token's keys. */
+int lks_shard_place_width(const lks_config *config, const lks_shard *shard);
+
 /* What one token takes in a page of a rank's KV pool, which holds one cache group's layers. */
 uint64_t lks_shard_token_bytes(const lks_config *config, const lks_shard *shard, lks_dtype dtype);

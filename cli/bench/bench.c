@@ -9,6 +9,7 @@
 #include "cli/bench/rows.h"
 #include "cli/bench/workload.h"
 #include "cli/commands.h"
+#include "model/shard.h"
 
 typedef struct {
     const lks_bench_options *options;
@@ -23,30 +24,35 @@ typedef struct {
     json_t *report;
 } bench;
 
-/* What a decode reads of the cache, in tokens of a page. */
-static double tokens_read(const lks_config *c, int context)
+/* What a rank's decode reads of the cache, in tokens of a page. */
+static double tokens_read(const lks_config *c, int rank, int ranks, int context)
 {
-    double keys = 0;
+    const lks_shard shard = lks_shard_plan(c, rank, ranks);
+    const int page_width = c->page_layers * lks_shard_place_width(c, &shard);
+    double elements = 0;
 
     for (int layer = 0; layer < c->layers; layer++)
-        keys += lks_count_attention(&lks_type_of(c, layer)->mixer, context - 1, context).keys;
-    return keys / c->page_layers;
+        elements += lks_count_attention(&lks_type_of(c, layer)->mixer, context - 1, context).keys *
+                    lks_shard_key_width(c, &shard, c->layer[layer].type);
+    return page_width ? elements / page_width : 0;
 }
 
 /* The least that all ranks must read in one decode step: their weights and the KV cache. Routes are
  * taken to be spread evenly. */
 static double decode_bytes(const lks_runtime *rt, lks_bench_row row)
 {
-    const double tokens = tokens_read(&rt->model->config, row.tokens);
-    const double pages = row.sequences * tokens / rt->capacity.page_size;
     const lks_experts experts = lks_experts_of(&rt->model->config);
     const double touched = experts.count ? lks_touched_share(&experts, row.sequences) : 0;
     double bytes = 0;
 
-    for (int r = 0; r < rt->n_ranks; r++)
+    for (int r = 0; r < rt->n_ranks; r++) {
+        const double tokens = tokens_read(&rt->model->config, r, rt->n_ranks, row.tokens);
+        const double pages = row.sequences * tokens / rt->capacity.page_size;
+
         bytes += (double)rt->ranks[r].step_weight_bytes +
                  touched * (double)rt->ranks[r].expert_bytes +
                  pages * (double)rt->ranks[r].page_bytes;
+    }
     return bytes;
 }
 

@@ -237,6 +237,7 @@ lks_status lks_model_files_open(const lks_options *options, const lks_launcher *
         options->max_model_len ? options->max_model_len : lks_model_files_context(out);
 
     lks_config_fit_rope(&out->config, context);
+    lks_config_group_layers(&out->config, options->tensor_parallel_size);
     if (!options->dummy_weights)
         LKS_TRY(lks_checkpoint_open(out->dir, &out->config, &checkpoint, err));
     if (dtype_is_auto(options))

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "model/generation.h"
+#include "model/shard.h"
 #include "tests/model/folder.h"
 
 /* A later field overrides an earlier one, so a row adds only what it changes. */
@@ -17,6 +18,11 @@
     ",'vocab_size':100352,'num_key_value_heads':8,'ff_intermediate_size':14336,"                   \
     "'blocksparse_block_size':64,'blocksparse_num_local_blocks':16,'blocksparse_vert_stride':8,"   \
     "'dense_attention_every_n_layers':2,'gegelu_limit':20,'attention_bias':false"
+#define GEMMA3 "'model_type':'gemma3_text'"
+#define GEMMA4 "'model_type':'gemma4_text','hidden_size_per_layer_input':0"
+#define GEMMA4_31B                                                                                 \
+    GEMMA4 ",'num_hidden_layers':60,'num_attention_heads':32,'num_key_value_heads':16,"            \
+           "'attention_k_eq_v':true,'num_global_key_value_heads':4,'sliding_window':1024"
 #define EIGHT "[1,1,1,1,1,1,1,1]"
 #define LONGROPE                                                                                   \
     AS("Phi3")                                                                                     \
@@ -168,7 +174,8 @@ static void check_places(const lks_config *c)
                          lks_type_of(c, i)->mixer.window);
         for (const lks_layer *other = c->layer; other < layer; other++)
             assert_true(other->cache_group != layer->cache_group ||
-                        other->cache_layer != layer->cache_layer);
+                        other->cache_layer != layer->cache_layer ||
+                        other->cache_part != layer->cache_part);
     }
 }
 
@@ -189,15 +196,90 @@ static void layers_are_dealt_into_groups_of_one_size(void **state)
 
     (void)state;
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
-        lks_config c = {.layers = cases[i].layers, .n_types = 2, .types[0].mixer.window = 128};
+        lks_config c = {.layers = cases[i].layers, .n_types = 2};
 
+        c.types[0].mixer = c.types[1].mixer =
+            (lks_mixer){.heads = 8, .kv_heads = 8, .head_dim = 64};
+        c.types[0].mixer.window = 128;
         for (int layer = 0; layer < c.layers; layer++)
             c.layer[layer].type = (layer + 1) % cases[i].full_every == 0;
-        lks_config_group_layers(&c);
+        lks_config_group_layers(&c, 1);
         if (c.n_cache_groups != cases[i].groups || c.page_layers != cases[i].page_layers)
             fail_msg("%s: %d groups of %d", cases[i].name, c.n_cache_groups, c.page_layers);
         assert_true(c.n_cache_groups == 1 || c.cache_groups[0].window == 0);
         check_places(&c);
+    }
+}
+
+/* The elements of keys that a rank's pool gives a sequence, once its windows have been freed. */
+static int64_t held_for(const lks_config *c, int ranks, int tokens)
+{
+    const lks_shard shard = lks_shard_plan(c, 0, ranks);
+    int64_t held = 0;
+
+    for (int group = 0; group < c->n_cache_groups; group++)
+        held += c->cache_groups[group].window ? c->cache_groups[group].window : tokens;
+    return held * c->page_layers * lks_shard_place_width(c, &shard);
+}
+
+static void layers_of_two_widths_waste_no_room_in_a_page(void **state)
+{
+    static const struct {
+        int ranks, groups;
+        int local, global; /* a rank's elements of keys for a token in one layer */
+    } cases[] = {{1, 11, 16 * 256, 4 * 512}, {4, 11, 4 * 256, 512}, {8, 6, 2 * 256, 512}};
+    lks_config c = must_load(*state, GEMMA4_31B, "");
+
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        lks_config_group_layers(&c, cases[i].ranks);
+        check_places(&c);
+        assert_int_equal(c.n_cache_groups, cases[i].groups);
+        assert_int_equal(held_for(&c, cases[i].ranks, 32768),
+                         50 * 1024 * cases[i].local + 10 * 32768 * cases[i].global);
+    }
+}
+
+/* Google's config for the 4B model names little but these. */
+static void a_wrapped_gemma3_takes_the_defaults_of_transformers(void **state)
+{
+    const lks_config c = must_load(
+        *state,
+        "'model_type':'gemma3','eos_token_id':[1,106],'torch_dtype':'bfloat16','text_config':{"
+        "'hidden_size':2560,'num_hidden_layers':34,'sliding_window':1024,"
+        "'rope_scaling':{'rope_type':'linear','factor':8}}",
+        "");
+    const lks_mixer *local = &lks_type_of(&c, 33)->mixer, *global = &lks_type_of(&c, 29)->mixer;
+
+    assert_true(c.vocab == 262208 && c.max_positions == 131072 && c.n_eos == 2);
+    assert_true(c.dtype == LKS_BF16 && (c.features & LKS_TIED_HEAD) && c.logit_cap == 0);
+    assert_true(local->heads == 8 && local->kv_heads == 4 && local->head_dim == 256);
+    assert_true(local->scale == 1.0f / 16 && local->window == 1024 && global->window == 0);
+    assert_true(c.ropes[local->rope].theta == 1e4 && c.ropes[local->rope].factor == 1);
+    assert_true(c.ropes[global->rope].theta == 1e6 && c.ropes[global->rope].factor == 8);
+}
+
+static void a_wrapper_may_have_settings_at_either_level(void **state)
+{
+    static const struct {
+        const char *outer, *inner;
+        bool tied, quantised;
+    } cases[] = {
+        {"'x':0", "'x':0", false, false},
+        {"'tie_word_embeddings':true", "'tie_word_embeddings':false", true, false},
+        {"'tie_word_embeddings':false", "'tie_word_embeddings':true", true, false},
+        {"'quantization_config':{'quant_method':'fp8'}", "'x':0", false, true},
+        {"'quantization_config':null", "'quantization_config':{'quant_method':'fp8'}", false, true},
+    };
+
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        char *fields = lks_format("'model_type':'mistral3',%s,'text_config':{" AS("Mistral") ",%s}",
+                                  cases[i].outer, cases[i].inner);
+        const lks_config c = must_load(*state, fields, "");
+
+        if (!!(c.features & LKS_TIED_HEAD) != cases[i].tied ||
+            !!c.quantization.method != cases[i].quantised)
+            fail_msg("%s", fields);
+        free(fields);
     }
 }
 
@@ -306,6 +388,8 @@ static void an_override_of_rope_wins_wherever_the_file_has_the_setting(void **st
          "'rope_parameters':{'rope_type':'linear','factor':2,'rope_theta':9}", 9, 2},
         {"theta alone", LLAMA ",'rope_parameters':{'rope_theta':9," LLAMA3 "}", "'rope_theta':7", 7,
          8},
+        {"inside a wrapper", "'model_type':'mistral3','text_config':{" AS("Mistral") "}",
+         "'text_config':{'rope_theta':7}", 7, 1},
         {"no scaling", LLAMA ",'rope_parameters':{'rope_theta':9," LLAMA3 "}",
          "'rope_scaling':null", 9, 1},
     };
@@ -402,6 +486,29 @@ static void refusals_name_the_cause(void **state)
         {AS("Phi3Small") ",'ff_intermediate_size':64,'gegelu_limit':20", "",
          "blocksparse_block_size is missing"},
         {PHI3_SMALL ",'blocksparse_block_size':24", "", "is 24, but must be a multiple of 16"},
+        {"'model_type':'gemma4'", "", "needs a text_config"},
+        {"'model_type':'gemma3n','text_config':{}", "", "model_type gemma3n is not supported"},
+        {"'model_type':'mistral3','text_config':{'model_type':'mistral4'}", "", "mistral4 is not"},
+        {"'model_type':'gemma3','architectures':['Gemma3ForSequenceClassification'],'text_config':{"
+         "}",
+         "", "does not generate text"},
+        {AS("Ministral3"), "", "no llama_4_scaling_beta"},
+        {GEMMA3 ",'attn_logit_softcapping':50", "", "attn_logit_softcapping is not"},
+        {GEMMA3 ",'use_bidirectional_attention':true", "", "use_bidirectional_attention = true"},
+        {GEMMA3 ",'rope_parameters':{'rope_theta':9}", "",
+         "just the objects sliding_attention and"},
+        {GEMMA3 ",'rope_theta':7,'rope_parameters':{'full_attention':{'rope_theta':9}}", "",
+         "RoPE of full_attention: rope_theta is 7, but 9"},
+        {GEMMA4 ",'hidden_size_per_layer_input':256", "", "E2B and E4B"},
+        {GEMMA4 ",'num_kv_shared_layers':2", "", "num_kv_shared_layers is 2"},
+        {GEMMA4 ",'use_bidirectional_attention':'all'", "", "\"all\" is not supported"},
+        {GEMMA4 ",'rope_scaling':{'factor':2}", "", "set it in rope_parameters.full_attention"},
+        {GEMMA4 ",'global_head_dim':384", "", "head size 384"},
+        {GEMMA4 ",'enable_moe_block':true", "", "num_experts is missing"},
+        {GEMMA4_31B ",'num_global_key_value_heads':5", "", "num_global_key_value_heads (5)"},
+        {GEMMA4 ",'per_layer_config':{'05':{'head_dim':512}}", "", "layer 11 differs"},
+        {GEMMA4 ",'per_layer_config':{'30':{}}", "", "\"30\" is not a layer's number"},
+        {GEMMA4 ",'per_layer_config':{'0':{'rms_norm_eps':1}}", "", "layer 0 may set only"},
         {PHI3_SMALL ",'blocksparse_vert_stride':null", "", "vert_stride must be a number"},
         {PHI3_SMALL ",'dummy_token_indices':[1,100352]", "", "dummy_token_indices[1]"},
         {PHI3_SMALL ",'hidden_act':'silu'", "", "gegelu is"},
@@ -459,6 +566,9 @@ int main(void)
         cmocka_unit_test(omitted_settings_take_the_defaults_of_transformers),
         cmocka_unit_test(both_generations_of_config_are_read),
         cmocka_unit_test(layers_are_dealt_into_groups_of_one_size),
+        cmocka_unit_test(layers_of_two_widths_waste_no_room_in_a_page),
+        cmocka_unit_test(a_wrapped_gemma3_takes_the_defaults_of_transformers),
+        cmocka_unit_test(a_wrapper_may_have_settings_at_either_level),
         cmocka_unit_test(windows_are_read_as_transformers_reads_them),
         cmocka_unit_test(phi3_small_has_its_published_pattern),
         cmocka_unit_test(longrope_turns_long_past_the_original_context),

@@ -18,7 +18,7 @@ static lks_config llama_8b(void)
         .types = {{.mixer = {.heads = 32, .kv_heads = 8, .head_dim = 128}, .ffn.width = 14336}},
     };
 
-    lks_config_group_layers(&config);
+    lks_config_group_layers(&config, 1);
     return config;
 }
 

@@ -90,7 +90,7 @@ static void rope_append(const lks_pass *pass, int layer, int qkv_width)
         .kv_slots = model->space.step.kv_slots[at->cache_group],
         .qkv = model->space.qkv,
         .stride = qkv_width,
-        .cache = lks_kv_pool_layer(&model->kv_pool, at->cache_layer),
+        .cache = lks_kv_pool_layer(&model->kv_pool, &model->setup, layer),
         .q_norm = lks_weights_vector(&model->weights, LKS_W_Q_NORM, layer),
         .k_norm = lks_weights_vector(&model->weights, LKS_W_K_NORM, layer),
         .eps = config->types[at->type].norm_eps,
@@ -128,7 +128,7 @@ static void attend(const lks_pass *pass, int layer, int qkv_width)
         .sinks = sinks ? sinks + model->setup.shard.types[at->type].first_q_head : NULL,
         .q = model->space.qkv,
         .q_stride = qkv_width,
-        .cache = lks_kv_pool_layer(&model->kv_pool, at->cache_layer),
+        .cache = lks_kv_pool_layer(&model->kv_pool, &model->setup, layer),
         .out = model->space.attended,
     };
     const char *name = args.batch.mask.block ? "sparse_attention" : "attention";

@@ -49,9 +49,12 @@ static char *page_of(const lks_kv_pool *pool, int layer, uint32_t page)
     return pool->memory + ((size_t)layer * pool->pages + page) * pool->layer_page_bytes;
 }
 
-lks_kv_cache lks_kv_pool_layer(const lks_kv_pool *pool, int cache_layer)
+lks_kv_cache lks_kv_pool_layer(const lks_kv_pool *pool, const lks_setup *setup, int layer)
 {
-    char *k = page_of(pool, cache_layer, 0);
+    const lks_layer *at = &setup->config.layer[layer];
+    const size_t part =
+        (size_t)setup->page_size * lks_shard_key_width(&setup->config, &setup->shard, at->type);
+    char *k = page_of(pool, at->cache_layer, 0) + at->cache_part * part * pool->element_bytes;
 
     return (lks_kv_cache){.k = k,
                           .v = k + pool->layer_page_bytes / 2,
