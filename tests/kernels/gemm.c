@@ -163,8 +163,10 @@ static matrix expected_gemm(operands in)
             const int64_t at = lks_is_gated(in.epilogue) ? 2 * c - c % LKS_GATE_RUN : c;
             double u = biased(in, sums, r, at);
 
-            if (in.epilogue == LKS_EPILOGUE_GELU)
+            if (in.epilogue == LKS_EPILOGUE_GELU || in.epilogue == LKS_EPILOGUE_GELU_MUL)
                 u = 0.5 * u * (1 + tanh(sqrt(2 / M_PI) * (u + 0.044715 * u * u * u)));
+            if (in.epilogue == LKS_EPILOGUE_GELU_MUL)
+                u *= biased(in, sums, r, at + LKS_GATE_RUN);
             if (in.epilogue == LKS_EPILOGUE_SWIGLU)
                 u = u / (1 + exp(-u)) * biased(in, sums, r, at + LKS_GATE_RUN);
             if (in.epilogue == LKS_EPILOGUE_GEGELU)
@@ -252,6 +254,7 @@ void test_gemm(void **state)
         {"swiglu with a bias", MEDIUM, LKS_EPILOGUE_SWIGLU, true, 70, 96, 80},
         {"gegelu", SMALL, LKS_EPILOGUE_GEGELU, true, 260, 144, 64},
         {"gegelu with no bias or limit", MEDIUM, LKS_EPILOGUE_GEGELU, false, 17, 32, 48},
+        {"gated gelu", SMALL, LKS_EPILOGUE_GELU_MUL, true, 70, 144, 64},
         {"deep", SMALL, LKS_EPILOGUE_PLAIN, false, 17, 80, 1600},
         {"wide", MEDIUM, LKS_EPILOGUE_F32, false, 9, 4099, 64},
         {"GPT-2's FFN", LARGE, LKS_EPILOGUE_GELU, true, 700, 3072, 768},
@@ -259,6 +262,7 @@ void test_gemm(void **state)
         {"SmolLM2's QKV", LARGE, LKS_EPILOGUE_PLAIN, false, 2100, 960, 576},
         {"Llama's QKV on 4 ranks", LARGE, LKS_EPILOGUE_PLAIN, false, 700, 1536, 4096},
         {"a wide gated FFN", LARGE, LKS_EPILOGUE_SWIGLU, true, 700, 14336, 320},
+        {"a wide gated gelu", LARGE, LKS_EPILOGUE_GELU_MUL, false, 300, 4224, 512},
         {"a wide gegelu", LARGE, LKS_EPILOGUE_GEGELU, true, 300, 7168, 512},
         {"a last round of smaller tiles", LARGE, LKS_EPILOGUE_SWIGLU, true, 512, 28672, 1024},
     };

@@ -1,4 +1,4 @@
-/* combine, add_norm and rope_append. */
+/* combine, add_norm, rope_append and soft_cap. */
 #include "tests/kernels/tests.h"
 
 static void random_parts(matrix *parts, unsigned mask, lks_dtype dtype, int rows, int columns)
@@ -59,6 +59,7 @@ void test_combine(void **state)
 }
 
 enum { BIAS = 1, NORM_BIAS = 2, FIRST = 4, TABLE = 8, OFF_CENTRE = 16, SCALED = 32, POSITIONS = 7 };
+enum { ALONE = 64, BRANCH = 128, SIBLING = 256, SCALAR = 512, EXTRA = 1024 };
 
 typedef struct {
     const char *name;
@@ -70,11 +71,12 @@ typedef struct {
 typedef struct {
     const norm_case *c;
     matrix parts[LKS_LEAVES], bias, norm_weight, norm_bias, table, residual;
+    matrix branch_weight, inner_weight, sibling, scalar, extra_weights[LKS_EXTRA_NORMS];
     int32_t *positions;
 } norm_inputs;
 
 typedef struct {
-    matrix residual, out;
+    matrix residual, out, extra[LKS_EXTRA_NORMS];
 } norm_outputs;
 
 #define NORM_EPS 1e-2f /* large enough to matter */
@@ -84,7 +86,7 @@ static norm_outputs run_norm(lks_device *dev, const norm_inputs *in, int rows,
                              const int32_t *gather)
 {
     const matrix blank = poisoned(in->parts[0].dtype, rows, in->c->hidden);
-    const lks_add_norm_args a = {
+    lks_add_norm_args a = {
         .dtype = blank.dtype,
         .norm = in->c->norm,
         .rows = rows,
@@ -98,38 +100,82 @@ static norm_outputs run_norm(lks_device *dev, const norm_inputs *in, int rows,
         .position_table = upload(dev, in->table),
         .positions = UPLOAD(dev, in->positions, in->c->rows),
         .gather = UPLOAD(dev, gather, rows),
-        .residual = upload(dev, in->residual),
+        .residual = in->c->options & ALONE ? NULL : upload(dev, in->residual),
         .out = upload(dev, blank),
         .first_scale = in->c->options & SCALED ? FIRST_SCALE : 0,
+        .branch_norm = {.weight = upload(dev, in->branch_weight),
+                        .inner_weight = upload(dev, in->inner_weight),
+                        .sibling = upload(dev, in->sibling),
+                        .layer_scalar = upload(dev, in->scalar)},
     };
+    const int extras = in->c->options & EXTRA ? LKS_EXTRA_NORMS : 0;
 
+    for (int i = 0; i < extras; i++)
+        a.branch_norm.extra[i] =
+            (lks_extra_norm){upload(dev, in->extra_weights[i]), upload(dev, blank)};
     dev->k->add_norm(dev, &a);
-    return (norm_outputs){download(dev, a.residual, in->residual), download(dev, a.out, blank)};
+
+    norm_outputs got = {.residual =
+                            a.residual ? download(dev, a.residual, in->residual) : in->residual,
+                        .out = download(dev, a.out, blank)};
+    for (int i = 0; i < extras; i++)
+        got.extra[i] = download(dev, a.branch_norm.extra[i].out, blank);
+    return got;
+}
+
+static void reference_rms_norm(double *x, matrix weight)
+{
+    double squares = 0;
+
+    for (int j = 0; j < weight.columns; j++)
+        squares += x[j] * x[j] / (double)weight.columns;
+    for (int j = 0; j < weight.columns; j++)
+        x[j] *= get(weight, 0, j) / sqrt(squares + NORM_EPS);
+}
+
+static const double *reference_branch(const norm_inputs *in, int t)
+{
+    const float scale = in->c->options & FIRST && in->c->options & SCALED ? FIRST_SCALE : 1;
+    double *b = host_alloc((size_t)in->c->hidden, sizeof *b);
+
+    for (int j = 0; j < in->c->hidden; j++)
+        b[j] = (float)((float)reference_root(in->parts, t, j) * scale +
+                       (in->bias.data ? get(in->bias, 0, j) : 0));
+    if (in->sibling.data)
+        reference_rms_norm(b, in->inner_weight);
+    for (int j = 0; in->sibling.data && j < in->c->hidden; j++)
+        b[j] += get(in->sibling, t, j);
+    if (in->branch_weight.data)
+        reference_rms_norm(b, in->branch_weight);
+    return b;
 }
 
 static void reference_norm_row(const norm_inputs *in, int t, norm_outputs want)
 {
     const int n = in->c->hidden;
-    const float scale = in->c->options & FIRST && in->c->options & SCALED ? FIRST_SCALE : 1;
+    const double *branch = reference_branch(in, t),
+                 scalar = in->scalar.data ? get(in->scalar, 0, 0) : 1;
     double mean = 0, variance = 0;
 
     for (int j = 0; j < n; j++) {
         const double old = in->table.data           ? get(in->table, in->positions[t], j)
                            : in->c->options & FIRST ? 0
                                                     : get(in->residual, t, j);
-        const double bias = in->bias.data ? get(in->bias, 0, j) : 0;
 
-        set(want.residual, t, j,
-            old + (float)((float)reference_root(in->parts, t, j) * scale + bias));
+        set(want.residual, t, j, (old + branch[j]) * scalar);
         mean += in->c->norm == LKS_NORM_LAYER ? get(want.residual, t, j) / n : 0;
     }
     for (int j = 0; j < n; j++)
         variance += pow(get(want.residual, t, j) - mean, 2) / n;
-    for (int j = 0; j < n; j++)
+    for (int j = 0; j < n; j++) {
+        const double normed = (get(want.residual, t, j) - mean) / sqrt(variance + NORM_EPS);
+
         set(want.out, t, j,
-            (get(want.residual, t, j) - mean) / sqrt(variance + NORM_EPS) *
-                    get(in->norm_weight, 0, j) +
+            normed * get(in->norm_weight, 0, j) +
                 (in->norm_bias.data ? get(in->norm_bias, 0, j) : 0));
+        for (int i = 0; in->c->options & EXTRA && i < LKS_EXTRA_NORMS; i++)
+            set(want.extra[i], t, j, normed * get(in->extra_weights[i], 0, j));
+    }
 }
 
 static norm_outputs expected_norm(const norm_inputs *in)
@@ -137,8 +183,10 @@ static norm_outputs expected_norm(const norm_inputs *in)
     if (rig.cpu)
         return run_norm(rig.cpu, in, in->c->rows, NULL);
 
-    const norm_outputs want = {poisoned(LKS_F32, in->c->rows, in->c->hidden),
-                               poisoned(in->parts[0].dtype, in->c->rows, in->c->hidden)};
+    norm_outputs want = {.residual = poisoned(LKS_F32, in->c->rows, in->c->hidden),
+                         .out = poisoned(in->parts[0].dtype, in->c->rows, in->c->hidden)};
+    for (int i = 0; i < LKS_EXTRA_NORMS; i++)
+        want.extra[i] = converted(want.out, want.out.dtype);
     for (int t = 0; t < in->c->rows; t++)
         reference_norm_row(in, t, want);
     return want;
@@ -159,6 +207,16 @@ static norm_inputs make_norm_inputs(const norm_case *c, lks_dtype dtype)
         in.bias = random_matrix(LKS_F32, 1, c->hidden, 1);
     if (c->options & NORM_BIAS)
         in.norm_bias = random_matrix(LKS_F32, 1, c->hidden, 1);
+    if (c->options & BRANCH)
+        in.branch_weight = random_matrix(LKS_F32, 1, c->hidden, 2);
+    if (c->options & SIBLING) {
+        in.inner_weight = random_matrix(LKS_F32, 1, c->hidden, 2);
+        in.sibling = random_matrix(dtype, c->rows, c->hidden, 1);
+    }
+    if (c->options & SCALAR)
+        in.scalar = random_matrix(LKS_F32, 1, 1, 1);
+    for (int i = 0; c->options & EXTRA && i < LKS_EXTRA_NORMS; i++)
+        in.extra_weights[i] = random_matrix(LKS_F32, 1, c->hidden, 2);
     if (c->options & TABLE)
         in.table = random_matrix(LKS_F32, POSITIONS, c->hidden, 1);
     for (int t = 0; t < c->rows; t++) {
@@ -174,10 +232,14 @@ static void check_norm(const norm_case *c, lks_dtype dtype)
     const norm_inputs in = make_norm_inputs(c, dtype);
     const norm_outputs got = run_norm(rig.subject, &in, c->rows, NULL), want = expected_norm(&in);
     const int32_t *gather = random_order(c->rows);
+    const tolerance close = {2 * epsilon(dtype), c->options & OFF_CENTRE ? 2e-4 : 1e-5};
 
-    expect_close("the residual", got.residual, want.residual, (tolerance){0});
-    expect_close("the output", got.out, want.out,
-                 (tolerance){2 * epsilon(dtype), c->options & OFF_CENTRE ? 2e-4 : 1e-5});
+    if (!(c->options & ALONE))
+        expect_close("the residual", got.residual, want.residual,
+                     c->options & BRANCH ? (tolerance){1e-6, 1e-5} : (tolerance){0});
+    expect_close("the output", got.out, want.out, close);
+    for (int i = 0; c->options & EXTRA && i < LKS_EXTRA_NORMS; i++)
+        expect_close("an extra output", got.extra[i], want.extra[i], close);
     expect_same("the twin", run_norm(rig.twin, &in, c->rows, NULL).out, got.out);
     for (int rows = 0; rows <= c->rows; rows = 3 * rows + 1) {
         const norm_outputs some = run_norm(rig.subject, &in, rows, gather);
@@ -204,6 +266,12 @@ void test_add_norm(void **state)
         {"a scale that is not for the first", LKS_NORM_RMS, 3, 64, 0x01, SCALED},
         {"past 8192", LKS_NORM_RMS, 2, 8208, 0x11, 0},
         {"the widest", LKS_NORM_LAYER, 4, LKS_MAX_HIDDEN, 0xff, BIAS | NORM_BIAS},
+        {"a norm alone", LKS_NORM_RMS, 5, 272, 0x11, FIRST | ALONE},
+        {"a normed branch", LKS_NORM_RMS, 140, 144, 0x11, BRANCH | BIAS},
+        {"a normed branch and a scalar", LKS_NORM_RMS, 4, 5376, 0xff, BRANCH | SCALAR},
+        {"three outputs", LKS_NORM_RMS, 5, 2816, 0x75, BRANCH | EXTRA},
+        {"two normed branches past 8192", LKS_NORM_RMS, 4, 8208, 0x11,
+         BRANCH | SIBLING | SCALAR | EXTRA},
     };
 
     (void)state;
@@ -218,7 +286,14 @@ void test_add_norm(void **state)
     end_cases();
 }
 
-enum { QK_NORM = 2 }; /* beside BIAS */
+enum {
+    QK_NORM = 2,
+    HALVES = 4,
+    V_NORM = 8,
+    V_IS_K = 16,
+    Q_SCALES = 32,
+    GAP = 64
+}; /* beside BIAS */
 
 typedef struct {
     const char *name;
@@ -231,7 +306,7 @@ typedef struct {
 
 typedef struct {
     const rope_case *c;
-    matrix qkv, rope, bias, q_norm, k_norm;
+    matrix qkv, rope, bias, q_norm, k_norm, q_scales;
     matrix cache; /* a row is a page: its keys, its values and a gap */
     int32_t *positions, *slots;
 } rope_inputs;
@@ -272,6 +347,11 @@ static rope_outputs run_rope(lks_device *dev, const rope_inputs *in, int64_t fir
         .q_norm = upload(dev, in->q_norm),
         .k_norm = upload(dev, in->k_norm),
         .eps = NORM_EPS,
+        .stride = in->c->options & GAP ? (int)in->qkv.columns : 0,
+        .pairs_halves = in->c->options & HALVES,
+        .v_norm = in->c->options & V_NORM,
+        .v_is_k = in->c->options & V_IS_K,
+        .q_scales = upload(dev, in->q_scales),
     };
     dev->k->rope_append(dev, &a);
     return (rope_outputs){
@@ -286,31 +366,44 @@ static double biased_input(const rope_inputs *in, int t, int head, int i)
     return get(in->qkv, t, column) + (in->bias.data ? get(in->bias, 0, column) : 0);
 }
 
-static double rope_input(const rope_inputs *in, int t, int head, int i)
+static double head_rms(const rope_inputs *in, int t, int head)
 {
-    const lks_heads h = in->c->heads;
+    const int size = in->c->heads.head_dim;
     double squares = 0;
 
-    if (!in->q_norm.data || head >= h.q_heads + h.kv_heads)
-        return biased_input(in, t, head, i);
-    for (int c = 0; c < h.head_dim; c++)
+    for (int c = 0; c < size; c++)
         squares += pow(biased_input(in, t, head, c), 2);
-    return biased_input(in, t, head, i) / sqrt(squares / h.head_dim + NORM_EPS) *
-           get(head < h.q_heads ? in->q_norm : in->k_norm, 0, i);
+    return sqrt(squares / size + NORM_EPS);
+}
+
+static double rope_input(const rope_inputs *in, int t, int head, int i)
+{
+    if (!in->q_norm.data)
+        return biased_input(in, t, head, i);
+    return biased_input(in, t, head, i) / head_rms(in, t, head) *
+           get(head < in->c->heads.q_heads ? in->q_norm : in->k_norm, 0, i);
+}
+
+static double value_of(const rope_inputs *in, int t, int kv_head, int i)
+{
+    const lks_heads h = in->c->heads;
+    const int head = h.q_heads + (in->c->options & V_IS_K ? 0 : h.kv_heads) + kv_head;
+
+    return biased_input(in, t, head, i) / (in->c->options & V_NORM ? head_rms(in, t, head) : 1);
 }
 
 static double rotated(const rope_inputs *in, int t, int head, int i)
 {
-    const int half = in->c->rotary_dim / 2;
+    const int pairs = in->c->rotary_dim / 2;
+    const int gap = in->c->options & HALVES ? in->c->heads.head_dim / 2 : pairs;
 
-    if (i >= 2 * half)
+    if (i >= 2 * gap || i % gap >= pairs)
         return rope_input(in, t, head, i);
 
-    const double cosine = get(in->rope, in->positions[t], i % half);
-    const double sine = get(in->rope, in->positions[t], half + i % half);
+    const double cosine = get(in->rope, in->positions[t], i % gap);
+    const double sine = get(in->rope, in->positions[t], pairs + i % gap);
     return rope_input(in, t, head, i) * cosine +
-           (i < half ? -rope_input(in, t, head, i + half) : rope_input(in, t, head, i - half)) *
-               sine;
+           (i < gap ? -rope_input(in, t, head, i + gap) : rope_input(in, t, head, i - gap)) * sine;
 }
 
 static rope_outputs expected_rope(const rope_inputs *in)
@@ -324,16 +417,16 @@ static rope_outputs expected_rope(const rope_inputs *in)
                                converted(in->cache, in->cache.dtype)};
     for (int t = 0; t < in->c->rows; t++) {
         const int page = in->slots[t] / h.page_size, e = in->slots[t] % h.page_size;
+        const double q_scale = in->q_scales.data ? get(in->q_scales, 0, in->positions[t]) : 1;
 
         for (int i = 0; i < h.head_dim && in->slots[t] >= 0; i++) {
             for (int q = 0; q < h.q_heads; q++)
-                set(want.q, t, q * h.head_dim + i, rotated(in, t, q, i));
+                set(want.q, t, q * h.head_dim + i, rotated(in, t, q, i) * q_scale);
             for (int kv = 0; kv < h.kv_heads; kv++) {
                 const int at = (kv * h.page_size + e) * h.head_dim + i;
 
                 set(want.cache, page, at, rotated(in, t, h.q_heads + kv, i));
-                set(want.cache, page, value_offset(h) + at,
-                    rope_input(in, t, h.q_heads + h.kv_heads + kv, i));
+                set(want.cache, page, value_offset(h) + at, value_of(in, t, kv, i));
             }
         }
     }
@@ -342,7 +435,8 @@ static rope_outputs expected_rope(const rope_inputs *in)
 
 static void check_rope(const rope_case *c, lks_dtype dtype)
 {
-    const int width = (c->heads.q_heads + 2 * c->heads.kv_heads) * c->heads.head_dim;
+    const int heads = c->heads.q_heads + (c->options & V_IS_K ? 1 : 2) * c->heads.kv_heads;
+    const int width = heads * c->heads.head_dim + (c->options & GAP ? 24 : 0);
     const int pages = c->rows / c->heads.page_size + 2;
     const tolerance close = {2 * epsilon(dtype), 1e-6};
     const rope_inputs in = {
@@ -354,6 +448,7 @@ static void check_rope(const rope_case *c, lks_dtype dtype)
             c->options & QK_NORM ? random_matrix(LKS_F32, 1, c->heads.head_dim, 1) : (matrix){0},
         .k_norm =
             c->options & QK_NORM ? random_matrix(LKS_F32, 1, c->heads.head_dim, 1) : (matrix){0},
+        .q_scales = c->options & Q_SCALES ? random_matrix(LKS_F32, 1, c->rows, 1) : (matrix){0},
         .cache = poisoned(dtype, pages, 2 * value_offset(c->heads) + 8),
         .positions = random_order(c->rows),
         .slots = random_order(pages * c->heads.page_size),
@@ -398,6 +493,15 @@ void test_rope(void **state)
          0},
         {"QK norm of a head of 96, no rotation", 6, {3, 1, 3, 0, 96, 2}, 0, QK_NORM, 0},
         {"QK norm of a head of 256", 4, {1, 1, 1, 0, 256, 16}, 256, QK_NORM | BIAS, 0},
+        {"V's norm", 4, {3, 3, 1, 0, 256, 16}, 256, QK_NORM | V_NORM | BIAS, 0},
+        {"Gemma 4's global heads",
+         3,
+         {3, 2, 2, 1, 512, 2},
+         128,
+         QK_NORM | V_NORM | V_IS_K | HALVES,
+         0},
+        {"the halves of a head of 96", 4, {2, 1, 2, 0, 96, 4}, 32, HALVES | V_IS_K | BIAS, 0},
+        {"scaled queries in wider rows", 9, {4, 2, 2, 0, 128, 16}, 64, Q_SCALES | GAP, 0},
         {"no heads", 3, {0, 0, 1, 0, 64, 16}, 64, 0, 0},
         {"no rows", 0, {2, 1, 2, 0, 64, 16}, 64, 0, 0},
     };

@@ -5,8 +5,8 @@
  * sizes, paths, grids and delays.
  *
  * Each reduction adds its root to the residual, and the values are such that FP32 adds them
- * exactly. So any wrong root shows when a script's residual is compared with that of add_norm on
- * one rank. */
+ * exactly, or nearly so once it is normed. So any wrong root shows when a script's residual is
+ * compared with that of add_norm on one rank. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,7 +30,7 @@ enum {
 typedef struct {
     lks_add_norm_args norm; /* without pointers */
     int rows, input, output;
-    bool two_shot, biased, gathers;
+    bool norms_branch, two_shot, biased, gathers;
 } reduction;
 
 typedef struct {
@@ -137,6 +137,7 @@ static reduction random_reduction(rank *r)
     x.norm.rows = x.gathers ? 1 + below(r, (x.rows + 1) / 2) : x.rows;
     x.norm.dtype = below(r, 2) ? LKS_F16 : LKS_BF16;
     x.norm.norm = below(r, 2) ? LKS_NORM_LAYER : LKS_NORM_RMS;
+    x.norms_branch = x.norm.norm == LKS_NORM_RMS && below(r, 2);
     return x;
 }
 
@@ -148,6 +149,7 @@ static lks_add_norm_args norm_of(const rank *r, const reduction *x, int first_le
         norm.parts.at[leaf] = test.leaves[norm.dtype == LKS_F16] + leaf * POOL + x->input;
     norm.bias = x->biased ? test.vector + x->output : NULL;
     norm.norm_weight = test.vector + x->input;
+    norm.branch_norm.weight = x->norms_branch ? test.vector + x->output : NULL;
     norm.gather = x->gathers ? test.gather : NULL;
     norm.residual = (float *)r->result + x->output;
     norm.out = (uint16_t *)(r->result + POOL * sizeof(float)) + x->output;
