@@ -66,6 +66,13 @@ struct lks_kernels {
     void (*copy)(lks_device *dev, void *to, const void *from, size_t bytes); /* any direction */
     void (*zero)(lks_device *dev, void *to, size_t bytes);
 
+    /* Sleep. After `use_virtual_memory`, which is NULL on the CPU, a whole block of `alloc` can
+     * give its memory back and keep its addresses. `remap` makes it zeros again, or finds no room
+     * and returns false. Such a block cannot be exported. */
+    void (*use_virtual_memory)(lks_device *dev);
+    void (*unmap)(lks_device *dev, void *memory, size_t bytes);
+    bool (*remap)(lks_device *dev, void *memory, size_t bytes);
+
     /* NULL on the CPU. Maps a whole block of another process's `alloc`, which may be on another
      * GPU. The device stays usable if either fails. Close each mapping before its block is freed.
      */

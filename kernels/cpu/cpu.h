@@ -53,6 +53,8 @@ float lks_cpu_round_to_fp8(float *x, int count);
 void lks_cpu_memory(lks_device *dev, size_t *free_bytes, size_t *total_bytes);
 void *lks_cpu_alloc(lks_device *dev, size_t bytes);
 void lks_cpu_free(lks_device *dev, void *memory);
+void lks_cpu_unmap(lks_device *dev, void *memory, size_t bytes);
+bool lks_cpu_remap(lks_device *dev, void *memory, size_t bytes);
 
 /* At least `bytes`, aligned like `alloc`. The old contents are lost. Release scratch->data with
  * free(). */

@@ -189,6 +189,8 @@ const lks_kernels *lks_cpu_kernels(void)
         .free_host = lks_cpu_free,
         .copy = copy,
         .zero = zero,
+        .unmap = lks_cpu_unmap,
+        .remap = lks_cpu_remap,
         .check = nothing_failed,
         .sync = nothing_failed,
         .event_create = event_create,

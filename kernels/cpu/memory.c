@@ -136,6 +136,27 @@ void lks_cpu_free(lks_device *dev, void *memory)
         free(((void **)memory)[-1]);
 }
 
+/* Pages that are dropped come back as zeros when they are touched. */
+void lks_cpu_unmap(lks_device *dev, void *memory, size_t bytes)
+{
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    char *start = memory;
+    const size_t head = LKS_MIN((size_t)(align_up(start, page) - start), bytes);
+    const size_t whole = (bytes - head) / page * page;
+
+    (void)dev;
+    memset(start, 0, head);
+    if (whole > 0 && madvise(start + head, whole, MADV_DONTNEED) != 0)
+        memset(start + head, 0, whole);
+    memset(start + head + whole, 0, bytes - head - whole);
+}
+
+bool lks_cpu_remap(lks_device *dev, void *memory, size_t bytes)
+{
+    (void)dev, (void)memory, (void)bytes;
+    return true;
+}
+
 void *lks_scratch_reserve(lks_scratch *scratch, size_t bytes)
 {
     if (bytes + ALIGNMENT > scratch->size) {

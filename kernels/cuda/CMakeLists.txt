@@ -3,6 +3,7 @@ add_library(lks_cuda_hopper OBJECT attention/prefill_hopper.cu gemm/hopper.cu
 target_compile_options(lks_cuda_hopper PRIVATE ${LKS_CUDA_HOPPER})
 
 add_library(lks_cuda_portable OBJECT batch.cu device.cu memory.cu operators.cu state.cu table.cu
+  virtual_memory.cu
   attention/attention.cu attention/decode.cu attention/merge.cu attention/plan.cu
   attention/prefill.cu attention/rope.cu attention/shared_prefix.cu attention/gate.cu
   experts/experts.cu experts/route.cu experts/sum.cu

@@ -51,6 +51,14 @@ struct Device : lks_device {
     CublasLt *cublaslt = nullptr; /* cuBLASLt, from the first tuning on */
     Decoded decoded;
 
+    /* The blocks that were allocated since use_virtual_memory. */
+    struct Reservation {
+        size_t bytes;
+        bool mapped;
+    };
+    size_t granule = 0; /* of their sizes; 0 before that call */
+    std::unordered_map<void *, Reservation> reservations;
+
     cudaStream_t queue() const
     {
         return static_cast<cudaStream_t>(stream);
@@ -108,6 +116,9 @@ inline Device &device(lks_device *dev)
 
 /* The entries of the table in kernels/kernels.h that have files of their own. */
 void read(lks_device *dev, const void *memory, size_t bytes);
+void use_virtual_memory(lks_device *dev);
+void unmap(lks_device *dev, void *memory, size_t bytes);
+bool remap(lks_device *dev, void *memory, size_t bytes);
 bool tune_gemm(lks_device *dev, const lks_gemm_args *args);
 bool tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *args);
 size_t attention_workspace(lks_device *dev, const lks_attention_limits *limits);
@@ -118,5 +129,9 @@ unsigned row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_args *ar
 #include "kernels/kernels.def"
 
 void destroy(CublasLt *cublaslt);
+
+/* `alloc` and `free`, in virtual memory. */
+void *reserve(Device &d, size_t bytes);
+void unreserve(Device &d, void *memory);
 
 } // namespace lks

@@ -57,15 +57,20 @@ void *alloc(lks_device *dev, size_t bytes)
 {
     void *memory;
 
+    if (device(dev).granule)
+        return reserve(device(dev), bytes);
     if (cudaMalloc(&memory, LKS_MAX(bytes, 1)) != cudaSuccess)
         return nullptr;
     zero(dev, memory, bytes);
     return memory;
 }
 
-void release(lks_device *, void *memory)
+void release(lks_device *dev, void *memory)
 {
-    cudaFree(memory);
+    if (device(dev).reservations.count(memory))
+        unreserve(device(dev), memory);
+    else
+        cudaFree(memory);
 }
 
 void *alloc_host(lks_device *, size_t bytes)
@@ -238,6 +243,9 @@ extern "C" __attribute__((visibility("default"))) const lks_kernels lks_cuda_tab
     .free_host = lks::release_host,
     .copy = lks::copy,
     .zero = lks::zero,
+    .use_virtual_memory = lks::use_virtual_memory,
+    .unmap = lks::unmap,
+    .remap = lks::remap,
     .ipc_export = lks::ipc_export,
     .ipc_open = lks::ipc_open,
     .ipc_close = lks::ipc_close,

@@ -1,9 +1,7 @@
 /* Describes matrices in device memory to the TMA. */
 #pragma once
 
-#include <cudaTypedefs.h>
-
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/driver.cuh"
 #include "kernels/cuda/hopper.cuh"
 
 namespace lks
@@ -21,20 +19,7 @@ struct Boxes {
 
 inline CUtensorMap map_boxes(Device &d, const void *matrix, const Boxes &b)
 {
-    /* Asking the runtime for the function spares a link to the driver, which CPU hosts lack. */
-    static const auto encode = [&] {
-        void *function = nullptr;
-
-#if CUDART_VERSION >= 12050
-        d.ok(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                              cudaEnableDefault),
-             "finding cuTensorMapEncodeTiled");
-#else
-        d.ok(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault),
-             "finding cuTensorMapEncodeTiled");
-#endif
-        return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-    }();
+    static const auto encode = LKS_DRIVER(d, cuTensorMapEncodeTiled);
     const cuuint64_t size[] = {cuuint64_t(b.columns), cuuint64_t(b.rows)};
     const cuuint64_t pitch[] = {cuuint64_t(b.columns) * b.element_bytes};
     const cuuint32_t box[] = {cuuint32_t(b.box_columns), cuuint32_t(b.box_rows)}, step[] = {1, 1};

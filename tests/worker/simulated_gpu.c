@@ -11,7 +11,7 @@
 #include "base/clock.h"
 #include "base/mem.h"
 
-enum { ARGUMENT_BYTES = 384, GUARD_BYTES = 4096 };
+enum { ARGUMENT_BYTES = 512, GUARD_BYTES = 4096 };
 
 typedef struct {
     void (*run)(const void *args);
@@ -32,6 +32,7 @@ struct lks_event {
 typedef struct {
     char *start;
     size_t bytes;
+    bool unmapped;
 } block;
 
 /* What an lks_ipc_handle holds. */
@@ -77,7 +78,8 @@ static void enqueue(void (*run)(const void *), const void *args, size_t size)
 static void protect(int access)
 {
     for (size_t i = 0; i < gpu.blocks.count; i++)
-        mprotect(gpu.blocks.items[i].start, gpu.blocks.items[i].bytes, access);
+        if (!gpu.blocks.items[i].unmapped)
+            mprotect(gpu.blocks.items[i].start, gpu.blocks.items[i].bytes, access);
 }
 
 static void run_until(size_t end)
@@ -223,7 +225,7 @@ static void *alloc(lks_device *dev, size_t bytes)
 
     const block b = {mmap(NULL, bytes + GUARD_BYTES, PROT_NONE,
                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0),
-                     bytes};
+                     bytes, false};
     assert(b.start != MAP_FAILED);
     LKS_PUSH(&gpu.blocks, b);
     gpu.used += bytes;
@@ -240,10 +242,42 @@ static void release(lks_device *dev, void *memory)
         if (b->start == memory) {
             assert(gpu.done == gpu.queued);
             munmap(b->start, b->bytes + GUARD_BYTES);
-            gpu.used -= b->bytes;
+            gpu.used -= b->unmapped ? 0 : b->bytes;
             *b = gpu.blocks.items[--gpu.blocks.count];
         }
     }
+}
+
+static block *find_block(const void *memory, size_t bytes)
+{
+    block *b = gpu.blocks.items;
+
+    while (b->start != memory)
+        b++;
+    assert(b < gpu.blocks.items + gpu.blocks.count && b->bytes == bytes);
+    return b;
+}
+
+static void unmap(lks_device *dev, void *start, size_t bytes)
+{
+    block *b = find_block(start, bytes);
+
+    (void)dev;
+    assert(gpu.done == gpu.queued && !b->unmapped);
+    madvise(start, bytes, MADV_DONTNEED);
+    b->unmapped = true;
+    gpu.used -= bytes;
+}
+
+static bool remap(lks_device *dev, void *start, size_t bytes)
+{
+    block *b = find_block(start, bytes);
+
+    (void)dev;
+    assert(b->unmapped);
+    b->unmapped = false;
+    gpu.used += bytes;
+    return true;
 }
 
 /* Only a block that is still all zeros can be exported. Its file stays open until the end. */
@@ -278,7 +312,7 @@ static lks_status ipc_open(lks_device *dev, const lks_ipc_handle *handle, void *
     *out = mmap(NULL, shared.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     assert(*out != MAP_FAILED);
     close(fd);
-    LKS_PUSH(&gpu.mappings, ((block){*out, shared.bytes}));
+    LKS_PUSH(&gpu.mappings, ((block){*out, shared.bytes, false}));
     return LKS_OK;
 }
 
@@ -461,6 +495,8 @@ const lks_kernels *simulated_gpu(void)
         .free_host = release_host,
         .copy = copy,
         .zero = zero,
+        .unmap = unmap,
+        .remap = remap,
         .ipc_export = ipc_export,
         .ipc_open = ipc_open,
         .ipc_close = ipc_close,

@@ -2,6 +2,7 @@
  *
  *   - Work is queued, and runs only when something waits for it. A copy reads its source then.
  *   - The host cannot touch device memory: it is mapped without access except while work runs.
+ *     An unmapped block stays so even then.
  *   - A graph replays the calls that it recorded, with the arguments that they had.
  *   - `leaves` joins subtrees only for some numbers of rows.
  *   - Processes can map each other's blocks, and so reduce over peer memory.
