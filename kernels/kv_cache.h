@@ -28,13 +28,13 @@ typedef struct {
     int64_t scale_stride; /* in scales, an even number */
 } lks_kv_cache;
 
-/* For a head whose largest |x| is `top`. Without a `fixed` scale, that becomes E4M3's largest.
+/* For a head whose largest |x| is `top`. If the `fixed` scale is 0, that becomes E4M3's largest.
  * The bounds keep the scale a normal number and x' finite. */
-LKS_ANY_DEVICE float lks_kv_scale(lks_dtype dtype, float top, const float *fixed)
+LKS_ANY_DEVICE float lks_kv_scale(lks_dtype dtype, float top, float fixed)
 {
     const float least = dtype == LKS_F16 ? 0x1p-14f : 0x1p-100f;
     const float most = dtype == LKS_F16 ? 0x1.2p7f : 0x1.2p119f;
-    const float scale = fixed ? *fixed : top / LKS_E4M3_MAX;
+    const float scale = fixed > 0 ? fixed : top / LKS_E4M3_MAX;
 
     return top < INFINITY ? fminf(fmaxf(scale, least), most) : NAN;
 }

@@ -30,7 +30,8 @@ static lks_cache_spec spec_of(const lks_config *config, int layer)
 {
     const lks_mixer *mixer = &lks_type_of(config, layer)->mixer;
 
-    return (lks_cache_spec){mixer->kv_heads, mixer->head_dim, mixer->window};
+    return (lks_cache_spec){mixer->kv_heads, mixer->head_dim, mixer->window,
+                            config->quantization.kv_type != LKS_KV_PLAIN};
 }
 
 static bool same_spec(lks_cache_spec a, lks_cache_spec b)

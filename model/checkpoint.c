@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "model/arch.h"
 #include "model/expert_tensors.h"
+#include "model/quant/kv_cache.h"
 #include "model/quant/modules.h"
 #include "model/safetensors.h"
 #include "model/shard.h"
@@ -332,7 +333,7 @@ static lks_status bind_all(const binder *b, lks_error *err)
         if (!b->used[i])
             LKS_TRY(check_unused(b, &set->tensors.items[i], err));
     }
-    return LKS_OK;
+    return lks_kv_scales_check(b->config, b->checkpoint, err);
 }
 
 /* To read a mapped page past the end of its file raises SIGBUS. */
@@ -451,6 +452,11 @@ void lks_checkpoint_drop_pages(const lks_checkpoint *checkpoint)
 const lks_stored *lks_checkpoint_stored(const lks_checkpoint *checkpoint, uint32_t tensor)
 {
     return &checkpoint->stored[lks_first_expert_tensor(tensor)][tensor >> LKS_EXPERT_SHIFT];
+}
+
+const lks_tensor_set *lks_checkpoint_tensors(const lks_checkpoint *checkpoint)
+{
+    return &checkpoint->set;
 }
 
 lks_file_names lks_checkpoint_files(const lks_checkpoint *checkpoint)

@@ -12,6 +12,7 @@
 
 #include "base/thread.h"
 #include "model/arch.h"
+#include "model/quant/kv_cache.h"
 #include "model/stored.h"
 
 enum {
@@ -40,6 +41,7 @@ struct lks_identity {
     LKS_VEC(block) blocks;
     atomic_size_t next;
     _Atomic uint64_t sum;
+    uint64_t kv_scales; /* their hash, which every rank's digest has */
     pthread_t threads[MAX_THREADS];
     int n_threads;
 };
@@ -226,6 +228,8 @@ lks_identity *lks_identity_start(const lks_config *config, lks_checkpoint *check
     identity->checkpoint = checkpoint;
     identity->sum = hash_schemes(config, checkpoint,
                                  hash_maths(config, lks_checkpoint_dtype(config, checkpoint)));
+    identity->kv_scales = lks_kv_scales_hash(config, checkpoint);
+    identity->sum += identity->kv_scales + (config->quantization.kv_type != LKS_KV_PLAIN);
     if (!checkpoint)
         return identity;
 
@@ -287,7 +291,7 @@ static uint64_t weight_digest(const lks_identity *identity, const lks_weight *we
 uint64_t lks_identity_digest(lks_identity *identity, const lks_shard *shard)
 {
     const lks_config *config = &identity->config;
-    uint64_t sum = 0;
+    uint64_t sum = identity->kv_scales;
 
     lks_identity_get(identity);
     for (int layer = 0; identity->firsts && layer < config->layers; layer++) {

@@ -69,6 +69,7 @@ typedef struct {
 typedef struct {
     int kv_heads, head_dim;
     int window; /* pages that lie wholly behind it are freed; 0 for none */
+    int fp8;    /* 1 if it is codes and scales, as kernels/kv_cache.h has them */
 } lks_cache_spec;
 
 /* What a model's recurrent layers keep for each sequence, in place of keys and values. They are all

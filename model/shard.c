@@ -241,7 +241,28 @@ int lks_shard_place_width(const lks_config *config, const lks_shard *shard)
     return widest;
 }
 
+/* The most heads in one place of a page, each of which has two scales in an FP8 cache. */
+static int place_heads(const lks_config *config, const lks_shard *shard)
+{
+    int most = 0;
+
+    for (const lks_layer *at = config->layer; at < config->layer + config->layers; at++)
+        most = LKS_MAX(most, (at->cache_part + 1) * shard->types[at->type].kv_heads);
+    return most;
+}
+
+uint64_t lks_kv_head_bytes(const lks_config *config, int type, lks_dtype dtype)
+{
+    const uint64_t head_dim = config->types[type].mixer.head_dim, size = lks_dtype_size(dtype);
+
+    return 2 * (config->cache_groups[0].fp8 ? head_dim + size : head_dim * size);
+}
+
 uint64_t lks_shard_token_bytes(const lks_config *config, const lks_shard *shard, lks_dtype dtype)
 {
-    return 2 * lks_dtype_size(dtype) * config->page_layers * lks_shard_place_width(config, shard);
+    const uint64_t size = lks_dtype_size(dtype), width = lks_shard_place_width(config, shard);
+    const bool fp8 = config->cache_groups[0].fp8;
+
+    return 2 * (fp8 ? width + place_heads(config, shard) * size : width * size) *
+           config->page_layers;
 }

@@ -170,5 +170,8 @@ static inline int lks_shard_key_width(const lks_config *config, const lks_shard 
 /* The elements that each place in a page has for a token's keys. */
 int lks_shard_place_width(const lks_config *config, const lks_shard *shard);
 
+/* One token's key and value for one KV head, with any scales. */
+uint64_t lks_kv_head_bytes(const lks_config *config, int type, lks_dtype dtype);
+
 /* What one token takes in a page of a rank's KV pool, which holds one cache group's layers. */
 uint64_t lks_shard_token_bytes(const lks_config *config, const lks_shard *shard, lks_dtype dtype);

@@ -31,6 +31,8 @@ typedef struct {
 /* `tensor` is an lks_tensor_number, or an lks_expert_tensor, that the model has. */
 const lks_stored *lks_checkpoint_stored(const lks_checkpoint *checkpoint, uint32_t tensor);
 
+const lks_tensor_set *lks_checkpoint_tensors(const lks_checkpoint *checkpoint);
+
 /* By the tensors, or for dummy weights by the config. */
 lks_scheme lks_scheme_of(const lks_config *config, const lks_checkpoint *checkpoint, lks_role role,
                          int layer);

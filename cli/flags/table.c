@@ -332,7 +332,7 @@ static const lks_flag table[] = {
      RULE("the Hugging Face cache"), MODELS, "Model", "where downloads go"},
     {"dtype", NULL, "auto|bfloat16|float16|float32|half|float", lks_set_choice, AT(options.dtype),
      0, DEFAULT("auto"), MODELS, "Model",
-     "the type of activations and the KV cache; auto is float32 on the CPU, and on CUDA the "
+     "the type of activations; auto is float32 on the CPU, and on CUDA the "
      "checkpoint's, with bfloat16 for float32"},
     {"quantization", "q", "METHOD", set_quantization, AT(options.quantization), 0,
      RULE("the checkpoint's"), MODELS, "Model",
@@ -341,6 +341,10 @@ static const lks_flag table[] = {
      DEFAULT("auto"), MODELS, "Model",
      "what FP8 weights are multiplied by; auto is fp8 on Hopper if the checkpoint calls for it, "
      "and model is --dtype"},
+    {"kv-cache-dtype", NULL, "auto|fp8|fp8_e4m3|fp8_per_token_head|bfloat16|float16",
+     lks_set_choice, AT(options.kv_cache_dtype), 0, DEFAULT("auto"), MODELS, "Model",
+     "auto is --dtype; fp8 holds about twice the tokens, with the checkpoint's scales if it has "
+     "any; fp8_per_token_head ignores those"},
     {"load-format", NULL, "auto|safetensors|dummy", set_dummy, AT(options.dummy_weights), 0,
      DEFAULT("auto"), MODELS, "Model", "dummy makes up the weights, for timing"},
     {"ignore-adapter", NULL, NULL, lks_set_switch, AT(options.ignore_adapter), 0, NONE, MODELS,

@@ -4,6 +4,7 @@
 
 #include "model/hub.h"
 #include "model/quant/choice.h"
+#include "model/quant/kv_cache.h"
 #include "text/utf8.h"
 
 enum { SHOWN_BYTES = 40 /* of a token in a message */ };
@@ -33,6 +34,7 @@ static lks_status open_model(const lks_options *options, int32_t context, lks_dr
     LKS_TRY(lks_hub_resolve(options->draft_model, &hub, &out->dir, err));
     LKS_TRY(lks_config_load(out->dir, &out->config, err));
     LKS_TRY(lks_quantization_choose(&out->config, options->draft_quantization, err));
+    lks_kv_cache_choose(&out->config, options->kv_cache_dtype);
     lks_config_fit_rope(&out->config, context);
     if (!options->dummy_weights)
         LKS_TRY(lks_checkpoint_open(out->dir, &out->config, &checkpoint, err));

@@ -7,6 +7,7 @@
 #include "model/generation.h"
 #include "model/hub.h"
 #include "model/quant/choice.h"
+#include "model/quant/kv_cache.h"
 
 enum { DEFAULT_CONTEXT = 2048 };
 
@@ -199,6 +200,7 @@ static lks_status load_configs(const lks_options *options, lks_model_files *mode
 
     LKS_TRY(lks_config_load_with(model->dir, options->hf_overrides, config, err));
     LKS_TRY(lks_quantization_choose(config, options->quantization, err));
+    lks_kv_cache_choose(config, options->kv_cache_dtype);
     lks_config_warn(model->dir, config);
     if (!options->max_model_len && lks_model_files_context(model) < config->max_positions)
         lks_info("the context is %d tokens; --max-model-len can raise it to %d, but then short "
@@ -244,6 +246,7 @@ lks_status lks_model_files_open(const lks_options *options, const lks_launcher *
         out->dtype = default_dtype(config, lks_checkpoint_dtype(config, checkpoint), cuda);
     lks_quantization_log("model", config, checkpoint);
     out->identity = lks_identity_start(config, checkpoint);
+    LKS_TRY(lks_kv_cache_check_dtype(options->kv_cache_dtype, out->dtype, err));
 
     out->schema_defaults.compact = options->compact_json;
     out->schema_defaults.closed = options->closed_objects;

@@ -17,6 +17,7 @@ typedef struct {
     const char *dtype;                /* --dtype */
     const char *quantization;         /* --quantization */
     const char *activation_dtype;     /* NULL is auto */
+    const char *kv_cache_dtype;       /* --kv-cache-dtype */
     bool dummy_weights;               /* --load-format dummy */
     bool ignore_adapter;              /* --ignore-adapter */
     bool skip_tokenizer_init;         /* --skip-tokenizer-init */

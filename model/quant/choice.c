@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "model/quant/kv_cache.h"
 #include "model/quant/modules.h"
 #include "model/stored.h"
 
@@ -120,7 +121,6 @@ void lks_quantization_log(const char *whose, const lks_config *config,
         lks_info("the %s's config calls for %d-bit activations with weights that are not FP8; "
                  "those activations are not quantised",
                  whose, input_bits);
-    if (q->fp8_cache)
-        lks_info("the %s's config calls for a quantised KV cache; it is not quantised", whose);
+    lks_kv_cache_log(whose, config, checkpoint);
     lks_buf_free(&text);
 }

@@ -151,7 +151,7 @@ lks_status lks_compressed_tensors_read(const json_t *settings, lks_config *confi
         return lks_fail(err, LKS_EUNSUPPORTED, "transform_config is not supported");
     if (json_object_size(groups) > 0)
         LKS_TRY(check_format(settings, err));
-    config->quantization.fp8_cache = lks_setting(settings, "kv_cache_scheme") != NULL;
+    config->quantization.kv_scheme = lks_read_kv_scheme(settings);
     LKS_TRY(read_groups(groups, config, err));
     return lks_assign_list(config, settings, "ignore", 0, err);
 }

@@ -61,3 +61,19 @@ lks_status lks_read_block_size(const json_t *object, const char *key, lks_scheme
     }
     return LKS_OK;
 }
+
+lks_kv_scheme lks_read_kv_scheme(const json_t *settings)
+{
+    const json_t *algorithm = lks_setting(settings, "kv_cache_quant_algo");
+    const json_t *scheme = algorithm ? algorithm : lks_setting(settings, "kv_cache_scheme");
+    const char *name = json_string_value(scheme);
+    const char *type = json_string_value(json_object_get(scheme, "type"));
+
+    if (!scheme)
+        return LKS_KV_SCHEME_NONE;
+    if (name ? strcasecmp(name, "FP8") == 0
+             : type && strcmp(type, "float") == 0 &&
+                   json_integer_value(json_object_get(scheme, "num_bits")) == 8)
+        return LKS_KV_SCHEME_FP8;
+    return LKS_KV_SCHEME_OTHER;
+}

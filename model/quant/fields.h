@@ -19,3 +19,6 @@ lks_status lks_read_choice(const json_t *object, const char *key, const char *co
 #define LKS_ACT_ORDER_REFUSAL                                                                      \
     "act-order with groups is not supported, as it scatters each group over the ranks; use a "     \
     "checkpoint that was quantised without it, or with static groups"
+
+/* From kv_cache_quant_algo or kv_cache_scheme. It refuses none, as any cache serves any model. */
+lks_kv_scheme lks_read_kv_scheme(const json_t *settings);

@@ -50,8 +50,7 @@ lks_status lks_modelopt_read(const json_t *settings, lks_config *config, lks_err
 
     if (lks_setting(settings, "quantization"))
         settings = lks_setting(settings, "quantization");
-    config->quantization.fp8_cache =
-        lks_setting(settings, "kv_cache_quant_algo") || lks_setting(settings, "kv_cache_scheme");
+    config->quantization.kv_scheme = lks_read_kv_scheme(settings);
     LKS_TRY(lks_setting_string(settings, "quant_algo", &algorithm, err));
     if (algorithm && strcasecmp(algorithm, "MIXED_PRECISION") == 0) {
         LKS_TRY(read_mixture(settings, config, err));

@@ -42,6 +42,16 @@ typedef enum {
     LKS_INPUTS_FP8,           /* all that can be */
 } lks_inputs;
 
+/* The KV cache that a config calls for, and that any scales in its checkpoint are meant for. */
+typedef enum { LKS_KV_SCHEME_NONE, LKS_KV_SCHEME_FP8, LKS_KV_SCHEME_OTHER } lks_kv_scheme;
+
+/* --kv-cache-dtype. */
+typedef enum {
+    LKS_KV_PLAIN,        /* the activations' type */
+    LKS_KV_FP8,          /* with the checkpoint's scales, where it has them */
+    LKS_KV_FP8_BY_TOKEN, /* always with a scale for each token and head */
+} lks_kv_type;
+
 /* quant_method in config.json. */
 typedef enum {
     LKS_UNQUANTISED,
@@ -60,7 +70,8 @@ typedef struct {
     lks_quant_method method;
     bool at_load;        /* --quantization fp8: the stored weights are dense */
     bool zeros_less_one; /* as GPTQ's first format stores them */
-    bool fp8_cache;      /* the config calls for one */
+    lks_kv_scheme kv_scheme;
+    lks_kv_type kv_type;
 
     int n_schemes;
     lks_scheme schemes[LKS_MAX_SCHEMES + 1]; /* the first is all zeros, and is not counted */

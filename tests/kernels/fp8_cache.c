@@ -72,7 +72,7 @@ static void check_head(const char *what, matrix x, const uint8_t *codes, float s
 
 static void check_append(const append_case *c, lks_dtype dtype)
 {
-    static const float fixed[KV_HEADS * 2] = {1, 0.013f, 3e-4f, 0.5f, 1e-9f, 700};
+    static const float fixed[KV_HEADS * 2] = {1, 0.013f, 3e-4f, 0, 1e-9f, 700};
     lks_device *dev = rig.subject;
     const int64_t dim = c->head_dim;
     const matrix qkv = spread_tokens(dtype, (1 + 2 * KV_HEADS) * dim, !c->normed);

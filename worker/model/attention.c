@@ -91,6 +91,7 @@ static void rope_append(const lks_pass *pass, int layer, int qkv_width)
         .qkv = model->space.qkv,
         .stride = qkv_width,
         .cache = lks_kv_pool_layer(&model->kv_pool, &model->setup, layer),
+        .fixed_scales = lks_tables_kv_scales(&model->setup, &model->weights.tables, layer),
         .q_norm = lks_weights_vector(&model->weights, LKS_W_Q_NORM, layer),
         .k_norm = lks_weights_vector(&model->weights, LKS_W_K_NORM, layer),
         .eps = config->types[at->type].norm_eps,
@@ -107,11 +108,13 @@ static void rope_append(const lks_pass *pass, int layer, int qkv_width)
 static lks_cost attention_cost(const lks_pass *pass, int type, const lks_heads *heads)
 {
     const lks_attention_work work = pass->attention[type];
-    const uint64_t vectors =
-        (uint64_t)work.keys * heads->kv_heads + (uint64_t)pass->shape.rows * heads->q_heads;
+    const lks_setup *setup = &pass->model->setup;
+    const uint64_t cached = (uint64_t)work.keys * heads->kv_heads;
+    const uint64_t queries = (uint64_t)pass->shape.rows * heads->q_heads;
 
     return (lks_cost){
-        .bytes = 2 * lks_activation_bytes(pass, vectors, heads->head_dim),
+        .bytes = cached * lks_kv_head_bytes(&setup->config, type, setup->dtype) +
+                 2 * lks_activation_bytes(pass, queries, heads->head_dim),
         .flops = 4 * (uint64_t)work.pairs * heads->q_heads * heads->head_dim,
     };
 }

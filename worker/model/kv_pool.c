@@ -2,6 +2,11 @@
 
 #include <inttypes.h>
 
+static size_t element_bytes(const lks_setup *setup)
+{
+    return setup->config.cache_groups[0].fp8 ? 1 : lks_dtype_size(setup->dtype);
+}
+
 uint64_t lks_kv_pool_page_bytes(const lks_setup *setup)
 {
     return setup->config.page_layers *
@@ -23,7 +28,8 @@ lks_status lks_kv_pool_create(lks_device *dev, const lks_setup *setup, uint32_t 
         .layers = setup->config.page_layers,
         .bytes = pages * page_bytes,
         .layer_page_bytes = page_bytes / setup->config.page_layers,
-        .element_bytes = lks_dtype_size(setup->dtype),
+        .key_bytes = element_bytes(setup) * setup->page_size *
+                     lks_shard_place_width(&setup->config, &setup->shard),
     };
 
     /* The host would grant more than it has, and kill the process once the pages fill. */
@@ -52,13 +58,19 @@ static char *page_of(const lks_kv_pool *pool, int layer, uint32_t page)
 lks_kv_cache lks_kv_pool_layer(const lks_kv_pool *pool, const lks_setup *setup, int layer)
 {
     const lks_layer *at = &setup->config.layer[layer];
-    const size_t part =
-        (size_t)setup->page_size * lks_shard_key_width(&setup->config, &setup->shard, at->type);
-    char *k = page_of(pool, at->cache_layer, 0) + at->cache_part * part * pool->element_bytes;
+    const lks_cache_spec *spec = &setup->config.cache_groups[at->cache_group];
+    const size_t scale_bytes = lks_dtype_size(setup->dtype);
+    const size_t heads_before =
+        (size_t)at->cache_part * setup->shard.types[at->type].kv_heads * setup->page_size;
+    char *page = page_of(pool, at->cache_layer, 0);
+    char *k = page + heads_before * spec->head_dim * element_bytes(setup);
 
-    return (lks_kv_cache){.k = k,
-                          .v = k + pool->layer_page_bytes / 2,
-                          .page_stride = (int64_t)(pool->layer_page_bytes / pool->element_bytes)};
+    return (lks_kv_cache){
+        .k = k,
+        .v = k + pool->key_bytes,
+        .page_stride = (int64_t)(pool->layer_page_bytes / element_bytes(setup)),
+        .scales = spec->fp8 ? page + 2 * (pool->key_bytes + heads_before * scale_bytes) : NULL,
+        .scale_stride = (int64_t)(pool->layer_page_bytes / scale_bytes)};
 }
 
 void lks_kv_pool_copy(lks_device *dev, const lks_kv_pool *pool, uint32_t from, uint32_t to)

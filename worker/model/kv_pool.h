@@ -1,4 +1,5 @@
 /* The pool of KV pages: [cache layer][page][k, v][part][kv head][token][head_dim].
+ * In FP8, a page's values are followed by its scales: [part][kv head][token][k, v].
  *
  * A page belongs to one cache group at a time, and has a place for each of that group's layers. So
  * layers of different groups share a cache layer, through different pages. A cache layer's pages
@@ -18,7 +19,7 @@ typedef struct {
     int pages, layers;
     size_t bytes;
     size_t layer_page_bytes; /* one page of one layer */
-    size_t element_bytes;
+    size_t key_bytes;        /* in that, of all its parts */
 } lks_kv_pool;
 
 /* One page, over all of its layers. */

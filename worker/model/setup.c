@@ -86,8 +86,10 @@ void lks_setup_set_seqs(lks_setup *setup, int max_seqs)
 
 uint64_t lks_setup_layer_page_bytes(const lks_setup *setup)
 {
-    return setup->page_size * lks_shard_token_bytes(&setup->config, &setup->shard, setup->dtype) /
-           setup->config.page_layers;
+    const uint64_t token_bytes = lks_shard_token_bytes(&setup->config, &setup->shard, setup->dtype);
+
+    /* An FP8 cache's scales could leave the next page out of line. */
+    return LKS_ROUND_UP(setup->page_size * token_bytes / setup->config.page_layers, 32);
 }
 
 uint64_t lks_setup_layer_state_bytes(const lks_setup *setup)
@@ -165,7 +167,8 @@ lks_attention_limits lks_setup_attention_limits(const lks_setup *setup, int type
                                   .max_seqs = setup->max_seqs,
                                   .max_rows = setup->max_rows,
                                   .max_kv_len = setup->max_len,
-                                  .shared_prefixes = setup->shares_prefixes[type]};
+                                  .shared_prefixes = setup->shares_prefixes[type],
+                                  .fp8_cache = setup->config.cache_groups[0].fp8};
 }
 
 static lks_status take_config(const Lks__Wire__Model *model, lks_config *out, lks_error *err)

@@ -2,12 +2,23 @@
 
 #include <string.h>
 
+#include "model/quant/kv_cache.h"
+
 static void *carve(lks_tables *t, size_t bytes)
 {
     void *start = t->memory && bytes ? t->memory + t->bytes : NULL;
 
     t->bytes += LKS_ROUND_UP(bytes, LKS_ALIGNMENT);
     return start;
+}
+
+static size_t kv_scales_in_layer(const lks_setup *setup)
+{
+    int heads = 0;
+
+    for (int type = 0; type < setup->config.n_types; type++)
+        heads = LKS_MAX(heads, setup->shard.types[type].kv_heads);
+    return lks_takes_kv_scales(&setup->config) ? 2 * (size_t)heads : 0;
 }
 
 lks_tables lks_tables_layout(const lks_setup *setup, void *memory)
@@ -24,6 +35,7 @@ lks_tables lks_tables_layout(const lks_setup *setup, void *memory)
     }
     for (int type = 0; (c->features & LKS_ALIBI) && type < c->n_types; type++)
         t.slopes[type] = carve(&t, sizeof(float) * setup->shard.types[type].q_heads);
+    t.kv_scales = carve(&t, sizeof(float) * c->layers * kv_scales_in_layer(setup));
     t.unused = carve(&t, c->n_unused ? token_set : 0);
     t.suppressed = carve(&t, suppresses ? token_set : 0);
     t.suppressed_first = carve(&t, c->n_first_suppressed ? token_set : 0);
@@ -66,4 +78,22 @@ void lks_tables_fill(const lks_setup *setup, const lks_tables *t)
     add_tokens(t->suppressed_first, c->first_suppressed_ids, c->n_first_suppressed, c->vocab);
     for (int32_t padding = setup->vocab; padding < setup->scored_vocab; padding++)
         add_token(t->suppressed, padding);
+}
+
+void lks_tables_fill_kv_scales(const lks_setup *setup, const lks_checkpoint *checkpoint,
+                               const lks_tables *t)
+{
+    for (int layer = 0; t->kv_scales && layer < setup->config.layers; layer++) {
+        const lks_layer_shard *shard = lks_setup_layer_shard(setup, layer);
+        float *scales = lks_tables_kv_scales(setup, t, layer);
+
+        for (int i = 0; i < 2 * shard->kv_heads; i++)
+            scales[i] = lks_kv_scale_of(&setup->config, checkpoint, layer,
+                                        shard->first_kv_head + i / 2, i % 2);
+    }
+}
+
+float *lks_tables_kv_scales(const lks_setup *setup, const lks_tables *t, int layer)
+{
+    return t->kv_scales ? t->kv_scales + layer * kv_scales_in_layer(setup) : NULL;
 }

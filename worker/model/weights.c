@@ -4,6 +4,7 @@
 
 #include "base/mem.h"
 #include "kernels/fp8_input.h"
+#include "model/quant/kv_cache.h"
 #include "worker/model/weight_loader.h"
 
 enum { PER_LAYER = LKS_WEIGHT_KINDS - LKS_FIRST_LAYER_WEIGHT };
@@ -157,6 +158,8 @@ lks_status lks_weights_load(lks_weights *weights, lks_device *dev, const lks_set
 
         if (spare)
             dev->k->zero(dev, weights->memory + positions->offset + positions->bytes, spare);
+        lks_tables_fill_kv_scales(setup, checkpoint, &job.on_host);
+        weights->digest += lks_kv_scales_hash(&setup->config, checkpoint);
         dev->k->copy(dev, weights->tables.memory, staging, table_bytes);
         rc = dev->k->sync(dev, err);
     }

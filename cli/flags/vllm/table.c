@@ -274,7 +274,6 @@ const lks_limited_flag lks_vllm_limited_flags[] = {
     {"disable-sliding-window", SWITCH, "false",
      "set --max-model-len to the window's length, which is what it does"},
     {"quantization-config", JSON, "", "use --quantization fp8, or a quantised checkpoint"},
-    {"kv-cache-dtype", VALUE, "auto", "leave it out: the cache has the type of --dtype"},
     {"override-attention-dtype", VALUE, "", "leave it out: attention has the type of --dtype"},
     {"enable-lora", SWITCH, "false", no_lora},
     {"lora-modules", LIST, "", no_lora},

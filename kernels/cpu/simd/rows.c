@@ -197,7 +197,7 @@ static void store_head(const lks_rope_args *a, const float *head, float scale, v
 }
 
 /* Rounds a head as a plain cache would, writes its codes, and returns their scale. */
-static float quantise_head(const lks_rope_args *a, float *head, const float *fixed, uint8_t *codes)
+static float quantise_head(const lks_rope_args *a, float *head, float fixed, uint8_t *codes)
 {
     const int head_dim = a->heads.head_dim;
     uint32_t top = 0; /* As integers, magnitudes keep their order, and NaN is above them all. */
@@ -229,7 +229,7 @@ static void append_head(const lks_rope_args *a, int64_t slot, int kv_head, bool 
     }
 
     const int64_t scale_at = page * cache->scale_stride + 2 * within + value;
-    const float *fixed = a->fixed_scales ? &a->fixed_scales[2 * kv_head + value] : NULL;
+    const float fixed = a->fixed_scales ? a->fixed_scales[2 * kv_head + value] : 0;
     const float scale = quantise_head(a, head, fixed, to + at);
     lks_convert((char *)cache->scales + scale_at * lks_dtype_size(a->dtype), a->dtype, &scale,
                 LKS_F32, 1);

@@ -88,7 +88,7 @@ __device__ __forceinline__ uint2 quantise(const Float8 &x, float scale)
  * the head call it together. */
 template <class T>
 __device__ __forceinline__ float store_codes(const lks_rope_args &a, const uint4 (&rounded)[2],
-                                             const float *fixed, uint8_t *low, int gap)
+                                             float fixed, uint8_t *low, int gap)
 {
     const int head_dim = a.heads.head_dim, first_lane = threadIdx.x % 32 & -lanes_for(head_dim);
     const Float8 x = unpack<T>(rounded[0]), y = unpack<T>(rounded[1]);
@@ -175,14 +175,15 @@ __global__ void __launch_bounds__(THREADS) rotate_and_append(const lks_rope_args
             x.at[0] = NAN;
         }
         if constexpr (FP8) {
-            const float *fixed = a.fixed_scales ? a.fixed_scales + 2 * kv_head : nullptr;
+            const auto fixed = [&](int i) {
+                return a.fixed_scales ? a.fixed_scales[2 * kv_head + i] : 0;
+            };
             const auto codes = [&](void *of) {
                 return static_cast<uint8_t *>(of) + in_cache + low;
             };
             const float of_k =
-                store_codes<T>(a, {pack<T>(x), pack<T>(y)}, fixed, codes(a.cache.k), gap);
-            const float of_v =
-                store_codes<T>(a, v, fixed ? fixed + 1 : nullptr, codes(a.cache.v), gap);
+                store_codes<T>(a, {pack<T>(x), pack<T>(y)}, fixed(0), codes(a.cache.k), gap);
+            const float of_v = store_codes<T>(a, v, fixed(1), codes(a.cache.v), gap);
 
             if (piece == 0)
                 static_cast<uint32_t *>(a.cache.scales)[page * a.cache.scale_stride / 2 + within] =
