@@ -17,8 +17,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import delta_checkpoints
 import expert_checkpoints
 import numpy as np
+from delta_checkpoints import DeltaNet
 from expert_checkpoints import Experts, Spec
 from gemma_checkpoints import GLOBAL, LOCAL
 from gemma_checkpoints import layer as gemma_layer
@@ -49,6 +51,7 @@ class Variant:
     files: int = 1
     prefix: str = "model."
     experts: Experts | None = None
+    delta: DeltaNet | None = None
     config: Json = field(default_factory=dict)  # merged into config.json, or its text_config
     wrapper: str = ""  # one of WRAPPERS
 
@@ -161,6 +164,12 @@ GEMMA4 = changed(
 )
 INSIDE: Json = {"prefix": "model.language_model."}
 OUTSIDE: Json = {"prefix": "language_model.model."}
+# Five of its leaves have no key head.
+QWEN3_5 = Variant("qwen3_5_text", 3, ffn=200, delta=DeltaNet(3, 6, 3))
+QWEN3_5_WRAPPED = replace(QWEN3_5, layers=2, wrapper="qwen3_5", prompt_lengths=(2, 37), **INSIDE)
+QWEN3_5_MOE = Variant(
+    "qwen3_5_moe_text", heads=4, delta=DeltaNet(2, 2, 2), experts=Experts(10, 3, 64, shared=64)
+)
 
 FAMILIES = {
     "mistral": Variant("mistral", heads=4, config={"sliding_window": 200}),
@@ -249,6 +258,27 @@ FAMILIES = {
     ),
     "mixtral-1-layer": Variant("mixtral", 1, heads=2, experts=Experts(8, 2, 96, "mixtral")),
     "gpt_oss": GPT_OSS,
+    "qwen3_5_text": replace(QWEN3_5, prompt_lengths=(1, 37, 2000)),
+    # The delta net of Qwen3.5-27B, and its attention's heads.
+    "qwen3_5-published-heads": changed(
+        replace(QWEN3_5_WRAPPED, heads=6, kv_heads=1, head_dim=256, delta=DeltaNet(16, 48, 2)),
+        layer_types=["linear_attention", "full_attention"],
+        rope_parameters={"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10]},
+    ),
+    "qwen3_5_moe-separate": replace(QWEN3_5_MOE, tied=True),
+    "qwen3_5_moe-stacked": changed(
+        replace(
+            QWEN3_5_MOE, experts=Experts(10, 3, 64, "stacked", 64), wrapper="qwen3_5_moe", **INSIDE
+        ),
+        num_experts=10,
+    ),
+    "qwen3_next": replace(
+        QWEN3_5_MOE,
+        family="qwen3_next",
+        ffn=100,
+        delta=DeltaNet(2, 4, 2),
+        experts=Experts(10, 4, 32, shared=64, dense_layers=(1,)),
+    ),
 }
 
 # The first variant of each family but Llama and GPT-2.
@@ -288,30 +318,40 @@ def _linear(
 
 
 def _norm(v: Variant, name: str, mean: float = 1, deviation: float = 0.2) -> Iterator[Spec]:
-    yield f"{name}.weight", (v.hidden,), mean, deviation
+    yield f"{name}.weight", (v.hidden,), mean - bool(v.delta), deviation  # Qwen3.5 adds 1.
     if LAYOUTS[v.family].all_biases:
         yield f"{name}.bias", (v.hidden,), 0, 0.2
 
 
 def _table(v: Variant, name: str, rows: int) -> Spec:
-    return f"{name}.weight", (rows, v.hidden), 0, 2.5 / v.hidden**0.5
+    deviation = 2.5 / v.hidden**0.5
+    return f"{name}.weight", (rows, v.hidden), deviation / 2 if v.delta else 0, deviation
 
 
-def _llama_layer(v: Variant, at: str) -> Iterator[Spec]:
+def _attention(v: Variant, at: str) -> Iterator[Spec]:
     q, kv = v.heads * v.head_dim, v.kv_heads * v.head_dim
-    qkv_bias, ffn_bias = v.biases or v.family.startswith("qwen2"), v.biases and v.family == "llama"
-    yield from _norm(v, at + "input_layernorm")
-    yield from _linear(v, at + "self_attn.q_proj", q, v.hidden, 1.5, bias=qkv_bias)
+    qkv_bias = v.biases or v.family.startswith("qwen2")
+    gate = q if v.delta else 0
+    yield from _linear(v, at + "self_attn.q_proj", q + gate, v.hidden, 1.5, bias=qkv_bias)
     yield from _linear(v, at + "self_attn.k_proj", kv, v.hidden, 1.5, bias=qkv_bias)
     yield from _linear(v, at + "self_attn.v_proj", kv, v.hidden, bias=qkv_bias)
     if v.family == "gpt_oss":
         yield at + "self_attn.sinks", (v.heads,), 3, 2
-    if v.family in ("qwen3", "qwen3_moe"):
-        yield at + "self_attn.q_norm.weight", (v.head_dim,), 1.5, 0.3
-        yield at + "self_attn.k_norm.weight", (v.head_dim,), 1.5, 0.3
+    if v.family.startswith("qwen3"):
+        yield at + "self_attn.q_norm.weight", (v.head_dim,), 1.5 - bool(v.delta), 0.3
+        yield at + "self_attn.k_norm.weight", (v.head_dim,), 1.5 - bool(v.delta), 0.3
     yield from _linear(v, at + "self_attn.o_proj", v.hidden, q, bias=v.biases)
+
+
+def _llama_layer(v: Variant, at: str) -> Iterator[Spec]:
+    layer, ffn_bias = int(at.split(".")[-2]), v.biases and v.family == "llama"
+    yield from _norm(v, at + "input_layernorm")
+    if v.delta and v.delta.is_in(layer):
+        yield from delta_checkpoints.specs(v.family, v.delta, at, v.hidden)
+    else:
+        yield from _attention(v, at)
     yield from _norm(v, at + "post_attention_layernorm")
-    if v.experts and int(at.split(".")[-2]) not in v.experts.dense_layers:
+    if v.experts and layer not in v.experts.dense_layers:
         yield from expert_checkpoints.specs(v.family, v.experts, at, v.hidden)
         return
     yield from _linear(v, at + "mlp.gate_proj", v.ffn, v.hidden, bias=ffn_bias)
@@ -397,6 +437,9 @@ LAYOUTS = {
     "qwen3": Layout("Qwen3ForCausalLM"),
     "qwen2_moe": Layout("Qwen2MoeForCausalLM"),
     "qwen3_moe": Layout("Qwen3MoeForCausalLM"),
+    "qwen3_5_text": Layout("Qwen3_5ForCausalLM"),
+    "qwen3_5_moe_text": Layout("Qwen3_5MoeForCausalLM"),
+    "qwen3_next": Layout("Qwen3NextForCausalLM"),
     "mixtral": Layout("MixtralForCausalLM"),
     "gpt_oss": Layout("GptOssForCausalLM"),
     "phi3": Layout(
@@ -435,9 +478,13 @@ LAYOUTS = {
 # transformers builds these encoders, and makes up their weights.
 ENCODER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 ENCODER |= {"num_attention_heads": 1, "image_size": 32, "patch_size": 2}
+QWEN_ENCODER: Json = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
+QWEN_ENCODER |= {"out_hidden_size": 128, "num_position_embeddings": 4, "patch_size": 2}
 WRAPPERS: dict[str, tuple[str, Json | None]] = {
     "mistral3": ("Mistral3ForConditionalGeneration", ENCODER),
     "gemma3": ("Gemma3ForConditionalGeneration", ENCODER),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", QWEN_ENCODER),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", QWEN_ENCODER),
     "gemma4": ("Gemma4ForConditionalGeneration", None),
     "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", None),
 }
@@ -462,7 +509,8 @@ def make_config(v: Variant) -> Json:
         "torch_dtype": v.dtype,
     }
     experts = expert_checkpoints.settings(v.family, v.experts) if v.experts else {}
-    config = names | layout.settings(v) | experts | common | v.config
+    delta = delta_checkpoints.settings(v.delta) if v.delta else {}
+    config = names | layout.settings(v) | experts | delta | common | v.config
     return _wrap(v, config) if v.wrapper else config
 
 

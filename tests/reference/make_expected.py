@@ -108,7 +108,9 @@ def load_seeded(variant: checkpoints.Variant, folder: Path) -> Any:
     prefix = "" if variant.prefix else model.base_model_prefix + "."
     given = {prefix + name: shape for name, shape, *_ in checkpoints.tensor_specs(variant)}
     saved = load_file(folder / "saved" / "model.safetensors")
-    saved = {name: t for name, t in saved.items() if not re.search("vision|multi_modal", name)}
+    saved = {
+        name: t for name, t in saved.items() if not re.search("vision|visual|multi_modal", name)
+    }
     if different := given.items() ^ {(name, tuple(t.shape)) for name, t in saved.items()}:
         raise SystemExit(f"transformers has another layout for {variant.family}: {different}")
     return model
