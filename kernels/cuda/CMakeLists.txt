@@ -1,4 +1,5 @@
-add_library(lks_cuda_hopper OBJECT attention/prefill_hopper.cu gemm/hopper.cu
+add_library(lks_cuda_hopper OBJECT attention/decode_hopper.cu attention/prefill_hopper.cu
+  attention/prefill_hopper_wide.cu gemm/hopper.cu
   gemm/hopper_fp8.cu gemm/hopper_quantised.cu gemm/strip_tiling.cu)
 target_compile_options(lks_cuda_hopper PRIVATE ${LKS_CUDA_HOPPER})
 

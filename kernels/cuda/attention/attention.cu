@@ -41,13 +41,14 @@ size_t lay_out(Device &d, const lks_attention_limits &limits, void *start, Plan 
         used += LKS_ROUND_UP(count * sizeof *part, 256);
     };
 
-    plan.n_items = resident_decode_blocks(d, heads.head_dim);
+    plan.n_items = resident_decode_blocks(d, heads.head_dim, limits.fp8_cache);
     plan.n_states = int(LKS_MIN(all_states, MAX_STATE_BYTES / state_bytes));
-    take(plan.items, plan.n_items);
+    take(plan.items,
+         MOST_DECODE_BLOCKS * d.multiprocessors); /* so that one size serves either cache */
     take(plan.decode_tiles, decode_tiles);
     take(plan.seen_spans, limits.max_seqs);
     take(plan.n_merges, 1);
-    take(plan.merges, plan.n_items);
+    take(plan.merges, MOST_DECODE_BLOCKS * d.multiprocessors);
     take(plan.n_prefill_tiles, 1);
     take(plan.prefill_tiles, most_tiles(heads, limits.max_seqs, limits.max_rows));
     take(plan.states, plan.n_states * state_bytes / sizeof(float));
@@ -82,10 +83,16 @@ Attention describe(Device &d, const lks_attention_batch &batch)
 
 void run_prefill(Device &d, lks_dtype dtype, const Attention &a, int most_tiles)
 {
-    if (d.hopper && has_hopper_prefill(a.heads.head_dim))
-        attend_prefill_hopper(d, dtype, a, most_tiles);
+    const int head_dim = a.heads.head_dim;
+    const int blocks =
+        LKS_MIN(most_tiles * a.heads.kv_heads * slices_of(head_dim), d.multiprocessors);
+
+    if (!d.hopper || !has_hopper_prefill(head_dim))
+        attend_prefill(d, dtype, a, blocks);
+    else if (head_dim <= 128)
+        attend_prefill_hopper(d, dtype, a, blocks);
     else
-        attend_prefill(d, dtype, a, most_tiles);
+        attend_prefill_hopper_wide(d, dtype, a, blocks);
 }
 
 /* The prefill kernel, on the tiles of shared_prefix.cu. */
@@ -141,6 +148,7 @@ void attention(lks_device *dev, const lks_attention_args *args)
     a.slopes = args->slopes;
     a.sinks = args->sinks;
     a.cache = args->cache;
+    a.page_words = a.cache.page_stride / (a.cache.scales ? 2 : 1);
     a.out = args->out;
 
     const bool prefills = batch.max_q_len > a.decode_tokens;

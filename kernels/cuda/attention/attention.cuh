@@ -1,4 +1,4 @@
-/* The arithmetic of attention, which decode and both prefill kernels share, and their plan.
+/* The arithmetic of attention, which decode and the prefill kernels share, and their plan.
  *
  * Keys are cut into spans of 128 at absolute positions. For one query row, with c = scale·log2(e),
  * each span is a softmax of its own:
@@ -33,8 +33,9 @@ namespace lks
 
 constexpr float LOG2_E = 1.44269504f;
 constexpr int SPAN = 128;
-constexpr int DECODE_ROWS = 16;   /* the most in a decode tile */
-constexpr int PREFILL_ROWS = 128; /* in a prefill tile */
+constexpr int DECODE_ROWS = 16;       /* the most in a decode tile */
+constexpr int MOST_DECODE_BLOCKS = 4; /* on a multiprocessor */
+constexpr int PREFILL_ROWS = 128;     /* in a prefill tile */
 
 struct alignas(16) Sequence {
     int q_start, q_len, kv_len, page_start;
@@ -116,6 +117,7 @@ struct Attention {
     const int32_t *pages;
     const void *q;
     lks_kv_cache cache;
+    int64_t page_words; /* its page_stride, in units of 16 bits */
     void *out;
 
     /* Causal, and nothing else. */
@@ -132,16 +134,24 @@ struct Attention {
 };
 
 /* The blocks of decode that the GPU holds at once. */
-int resident_decode_blocks(Device &d, int head_dim);
+int resident_decode_blocks(Device &d, int head_dim, bool fp8);
 
 void attend_decode(Device &d, lks_dtype dtype, const Attention &a);
 void merge_states(Device &d, lks_dtype dtype, const Attention &a, int most_rows);
-void attend_prefill(Device &d, lks_dtype dtype, const Attention &a, int most_tiles);
-void attend_prefill_hopper(Device &d, lks_dtype dtype, const Attention &a, int most_tiles);
+void attend_prefill(Device &d, lks_dtype dtype, const Attention &a, int blocks);
+void attend_prefill_hopper(Device &d, lks_dtype dtype, const Attention &a, int blocks);
+void attend_prefill_hopper_wide(Device &d, lks_dtype dtype, const Attention &a, int blocks);
 
 inline bool has_hopper_prefill(int head_dim)
 {
-    return head_dim == 64 || head_dim == 128;
+    return head_dim % 64 == 0;
+}
+
+/* Registers hold 256 columns of a prefill tile's output. A wider head is cut into slices, and each
+ * of them works out all of the scores. */
+__host__ __device__ constexpr int slices_of(int head_dim)
+{
+    return LKS_CEIL_DIV(head_dim, 256);
 }
 
 /* Calls f with the head size as a type. */
@@ -154,7 +164,7 @@ bool with_size(int size, F f)
 template <class F>
 bool with_head_size(int size, F f)
 {
-    return with_size<64, 80, 96, 128, 256>(size, f);
+    return with_size<64, 80, 96, 128, 256, 512>(size, f);
 }
 
 __device__ __forceinline__ int oldest_key(const lks_mask &m, int position)
@@ -187,83 +197,6 @@ struct Query {
     {
         return static_cast<uint16_t *>(a.out) +
                (int64_t(token) * a.heads.q_heads + head) * a.heads.head_dim;
-    }
-};
-
-/* A span's keys or values. */
-template <int D>
-using SpanTile = SwizzledTile<SPAN, D>;
-
-/* A thread's part in loading a span: 128 threads, eight of them side by side on eight neighbouring
- * keys. A page of 8 tokens or more holds all eight, so their addresses differ by constants. */
-template <int D>
-struct Keys {
-    const int32_t *pages;
-    int kv_head, first;
-    unsigned valid; /* a bit for each of the eight */
-    int page;       /* of the first; loaded here, well before it is needed */
-
-    /* `halves` has a bit for each half of the span that is wanted. */
-    __device__ __forceinline__ Keys(const Attention &a, const Sequence &seq, int head, int span,
-                                    unsigned halves)
-        : pages(a.pages + seq.page_start), kv_head(head), first(span * SPAN + row())
-    {
-        const auto before = [&](int key) { return (1U << min(max(key - first, 0), 8)) - 1; };
-
-        valid = before(seq.kv_len) & ~before(oldest_key(a.mask, seq.kv_len - seq.q_len));
-        valid = halves >> row() / (SPAN / 2) & 1 ? valid : 0;
-        page = valid ? pages[first >> a.page_shift] : 0;
-    }
-
-    /* Starts to copy from `cache`. */
-    template <class... Policy>
-    __device__ __forceinline__ void load(const Attention &a, const void *cache, SpanTile<D> to,
-                                         Policy... policy) const
-    {
-        const auto copy = [&](int i, const uint4 *from, auto... hint) {
-#pragma unroll
-            for (int chunk = 0; chunk < D / 8; chunk += 8)
-                if (D % 64 == 0 || chunk + threadIdx.x % 8 < D / 8)
-                    copy_async(to.at(row(), i, chunk, threadIdx.x % 8), from + chunk,
-                               valid >> i & 1, hint...);
-        };
-
-        if (a.heads.page_size >= 8) {
-            const uint4 *from = find(a, cache, page, first) + threadIdx.x % 8;
-#pragma unroll
-            for (int i = 0; i < 8; i++)
-                copy(i, from + i * (D / 8), policy...);
-            return;
-        }
-        /* No policy, as the counter would be a uniform part of the address: see copy_async(). */
-#pragma unroll 1
-        for (int i = 0; i < 8; i++) {
-            const int its_page = valid >> i & 1 ? pages[(first + i) >> a.page_shift] : 0;
-
-            copy(i, find(a, cache, its_page, first + i) + threadIdx.x % 8);
-        }
-    }
-
-    __device__ __forceinline__ void prefetch(const Attention &a, const void *cache) const
-    {
-        const int i = threadIdx.x % 8;
-
-        for (int chunk = 0; valid >> i & 1 && i < a.heads.page_size && chunk < D / 8; chunk += 8)
-            prefetch_l2(find(a, cache, page, first + i) + chunk);
-    }
-
-  private:
-    static __device__ __forceinline__ int row()
-    {
-        return threadIdx.x % SPAN / 8 * 8;
-    }
-
-    __device__ __forceinline__ const uint4 *find(const Attention &a, const void *cache, int in_page,
-                                                 int key) const
-    {
-        const int within = (kv_head << a.page_shift) + (key & (a.heads.page_size - 1));
-
-        return &half8(cache, in_page * a.cache.page_stride + within * D);
     }
 };
 

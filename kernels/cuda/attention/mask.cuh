@@ -39,6 +39,7 @@ struct Viewers {
 
         const int first = key / m.block, last = (key + HALF_SPAN - 1) / m.block;
         bool seen = first_position / m.block - last < m.local_blocks;
+#pragma unroll 1
         for (int head = first_head; head <= last_head; head++)
             seen |= (last + offset_of(m, head) + 1) % m.stride <= last - first;
         return seen;

@@ -2,76 +2,145 @@
  * spans in turn. See attention.cuh for the maths and the order. */
 #pragma once
 
+#include "kernels/cuda/attention/keys.cuh"
 #include "kernels/cuda/attention/mask.cuh"
 
 namespace lks
 {
 
-/* Calls f(tile, kv_head) for this block's share. A sequence's tiles are listed longest first, and
- * the blocks take them back and forth, which evens out their loads. */
-template <class F>
-__device__ __forceinline__ void each_prefill_tile(const Attention &a, F f)
+/* The columns of O that a block has: see slices_of(). */
+template <int D>
+constexpr int SLICE = D / slices_of(D);
+
+struct PrefillItem {
+    PrefillTile tile;
+    int kv_head;
+    int column; /* where its slice starts */
+};
+
+template <int D>
+__device__ __forceinline__ int count_items(const Attention &a)
 {
-    const int items = *a.plan.n_prefill_tiles * a.heads.kv_heads, blocks = gridDim.x;
+    return *a.plan.n_prefill_tiles * a.heads.kv_heads * slices_of(D);
+}
+
+/* Calls f(item) for this block's share. A sequence's tiles are listed longest first, and the blocks
+ * take them back and forth, which evens out their loads. */
+template <int D, class F>
+__device__ __forceinline__ void each_prefill_item(const Attention &a, F f)
+{
+    const int items = count_items<D>(a), blocks = gridDim.x;
 
     for (int first = 0, forth = 1; first < items; first += blocks, forth ^= 1) {
         const int item = first + (forth ? blockIdx.x : blocks - 1 - blockIdx.x);
+        const int head = item / slices_of(D);
 
         if (item < items)
-            f(a.plan.prefill_tiles[item / a.heads.kv_heads], item % a.heads.kv_heads);
+            f({a.plan.prefill_tiles[head / a.heads.kv_heads], head % a.heads.kv_heads,
+               item % slices_of(D) * SLICE<D>});
     }
 }
 
-/* A block with no tile leaves at once, to make room for the next kernel. The first stays, to keep
+/* A block with no item leaves at once, to make room for the next kernel. The first stays, to keep
  * the order of launches. */
+template <int D>
 __device__ __forceinline__ bool is_idle(const Attention &a)
 {
-    return blockIdx.x > 0 && blockIdx.x >= *a.plan.n_prefill_tiles * a.heads.kv_heads;
+    return blockIdx.x > 0 && blockIdx.x >= count_items<D>(a);
+}
+
+__device__ __forceinline__ Viewers viewers_of(const Attention &a, const PrefillItem &item)
+{
+    return Viewers(a, item.tile.seq, item.kv_head, item.tile.first_row, PREFILL_ROWS, a.row_step);
 }
 
 /* In the prefix pass every row sees all of the tile's keys, as if it stood at the last. */
-__device__ __forceinline__ SpanWalk spans_of(const Attention &a, const PrefillTile &tile,
-                                             int kv_head)
+__device__ __forceinline__ SpanWalk spans_of(const Attention &a, const PrefillItem &item)
 {
-    Viewers viewers(a, tile.seq, kv_head, tile.first_row, PREFILL_ROWS, a.row_step);
+    Viewers viewers = viewers_of(a, item);
 
     if (a.prefix_pass)
-        viewers.first_position = viewers.last_position = tile.seq.kv_len - 1;
+        viewers.first_position = viewers.last_position = item.tile.seq.kv_len - 1;
     return SpanWalk(a.mask, viewers);
 }
 
+/* What an item reads of a span, in turn: each part of K, and then its slice's parts of V. */
+template <int D>
+struct Stages {
+    static constexpr int K = D / PART<D>, ALL = K + SLICE<D> / PART<D>;
+
+    template <bool FP8>
+    static __device__ __forceinline__ void load(const Attention &a, const PrefillItem &item,
+                                                const Keys &keys, int stage, SpanTile<PART<D>> to)
+    {
+        const void *cache = stage < K ? a.cache.k : a.cache.v;
+        const int part = K == 1 ? 0 : stage < K ? stage : stage - K + item.column / PART<D>;
+
+        if constexpr (FP8)
+            keys.load_codes<D>(a, cache, part, to);
+        else
+            keys.load<D>(a, cache, part, to);
+    }
+};
+
 template <class T, int D, bool PLAIN>
 struct PrefillRows {
-    uint32_t q[D / 4]; /* A operands, four for each 16 elements */
-    float o[D / 2];
+    const uint32_t *queries[2]; /* NULL for an invalid row */
+    uint32_t q[PART<D> / 4];    /* A operands, four for each 16 elements */
+    float o[SLICE<D> / 2];
     RowState state[2];
     RowMasks<PLAIN> masks;
 
-    static __device__ __forceinline__ Query query(const Attention &a, const PrefillTile &tile,
-                                                  int kv_head, int row)
+    static __device__ __forceinline__ int in_tile(int row)
     {
-        const int in_tile = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * row;
-
-        return Query(a, tile.seq, kv_head, tile.first_row + in_tile * a.row_step);
+        return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * row;
     }
 
-    __device__ __forceinline__ PrefillRows(const Attention &a, const PrefillTile &tile, int kv_head)
-        : o{}
+    static __device__ __forceinline__ Query query(const Attention &a, const PrefillItem &item,
+                                                  int row)
+    {
+        return Query(a, item.tile.seq, item.kv_head,
+                     item.tile.first_row + in_tile(row) * a.row_step);
+    }
+
+    /* Loads q too, if the head is one part. */
+    __device__ __forceinline__ PrefillRows(const Attention &a, const PrefillItem &item) : o{}
     {
 #pragma unroll
         for (int row = 0; row < 2; row++) {
-            Query mine = query(a, tile, kv_head, row);
+            Query mine = query(a, item, row);
 
             if (!PLAIN && a.prefix_pass) {
                 mine.token = mine.valid ? a.plan.prefix_tokens[mine.token] : 0;
-                mine.position = tile.seq.kv_len - 1;
+                mine.position = item.tile.seq.kv_len - 1;
             }
-            const auto *from = reinterpret_cast<const uint32_t *>(mine.q(a)) + threadIdx.x % 4;
-
+            queries[row] = mine.valid ? reinterpret_cast<const uint32_t *>(mine.q(a)) : nullptr;
             masks.set(a, row, mine);
+        }
+        if (D == PART<D>)
+            load_queries(0);
+    }
+
+    __device__ __forceinline__ void load_queries(int part)
+    {
 #pragma unroll
-            for (int i = 0; i < D / 8; i++)
-                q[2 * i + row] = mine.valid ? from[4 * i] : 0;
+        for (int row = 0; row < 2; row++) {
+            const int first = part * PART<D> / 2 + threadIdx.x % 4;
+
+#pragma unroll
+            for (int i = 0; i < PART<D> / 8; i++)
+                q[2 * i + row] = queries[row] ? queries[row][first + 4 * i] : 0;
+        }
+    }
+
+    /* Starts to copy the warp's rows to shared memory, whole. */
+    __device__ __forceinline__ void copy_queries(SwizzledTile<PREFILL_ROWS, D> to) const
+    {
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+#pragma unroll 4
+            for (int chunk = threadIdx.x % 4; chunk < D / 8; chunk += 4)
+                copy_async(to.at(in_tile(row), chunk), queries[row] + 4 * chunk, queries[row]);
         }
     }
 
@@ -104,32 +173,32 @@ struct PrefillRows {
             o[first / 2 + i] = folds[i % 4 / 2](o[first / 2 + i], part[i]);
     }
 
-    __device__ __forceinline__ void store(const Attention &a, const PrefillTile &tile,
-                                          int kv_head) const
+    __device__ __forceinline__ void store(const Attention &a, const PrefillItem &item) const
     {
 #pragma unroll
         for (int row = 0; row < 2; row++) {
-            const Query mine = query(a, tile, kv_head, row);
+            const Query mine = query(a, item, row);
             const float inverse = state[row].inverse(a, mine);
 
             if (!PLAIN && a.prefix_pass) {
                 if (mine.valid)
-                    save(a.prefix_state(mine.token, mine.head), row);
+                    save(a.prefix_state(mine.token, mine.head), item.column, row);
                 continue;
             }
 #pragma unroll
-            for (int c = 0; c < D; c += 16)
-                store_output<T>(mine.valid ? mine.out(a) + c : nullptr, o + c / 2, row, inverse);
+            for (int c = 0; c < SLICE<D>; c += 16)
+                store_output<T>(mine.valid ? mine.out(a) + item.column + c : nullptr, o + c / 2,
+                                row, inverse);
         }
     }
 
   private:
-    __device__ __forceinline__ void save(float2 *to, int row) const
+    __device__ __forceinline__ void save(float2 *to, int column, int row) const
     {
 #pragma unroll
-        for (int c = 0; c < D; c += 8)
-            to[c / 2 + threadIdx.x % 4] = {o[c / 2 + 2 * row], o[c / 2 + 2 * row + 1]};
-        if (threadIdx.x % 4 == 0)
+        for (int c = 0; c < SLICE<D>; c += 8)
+            to[(column + c) / 2 + threadIdx.x % 4] = {o[c / 2 + 2 * row], o[c / 2 + 2 * row + 1]};
+        if (column == 0 && threadIdx.x % 4 == 0)
             to[D / 2] = {state[row].m, state[row].l};
     }
 };

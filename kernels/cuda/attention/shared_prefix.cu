@@ -23,7 +23,8 @@ struct Costs {
     int sequences; /* that must share a span for the pass to fill the GPU as decode would */
 
     Costs(const Device &d, const lks_heads &heads)
-        : span(d.hopper && has_hopper_prefill(heads.head_dim) ? 1 : 2),
+        : span((d.hopper && has_hopper_prefill(heads.head_dim) ? 1 : 2) *
+               slices_of(heads.head_dim)),
           sequences(LKS_CEIL_DIV(3 * span * d.multiprocessors, 2 * heads.kv_heads))
     {
     }

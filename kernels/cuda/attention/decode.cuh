@@ -1,0 +1,284 @@
+/* Attention for tiles of at most 16 rows for a KV head. See attention.cuh for the maths and
+ * the order.
+ *
+ * Launch: the plan gives every block an equal work item, whatever the sequences'
+ *         lengths. Four warps share a span: each scores 32 of its keys, and then multiplies all of
+ *         p by a quarter of v's columns. Loads run two stages ahead: the next K loads behind the
+ *         softmax, and the next V behind the scores.
+ *
+ * A block that has a head's first span folds as it goes. One that starts further on cannot, as the
+ * fold runs left to right, so it saves each span's state for merge.cu. */
+#pragma once
+
+#include "kernels/cuda/attention/decode_tile.cuh"
+
+namespace lks
+{
+
+/* What a kernel can do. Only the last has masks and ALiBi. */
+enum Variant { CAUSAL, SHARED_PREFIX, ANY };
+
+/* One span of one KV head, for one decode tile. */
+struct KvTile {
+    DecodeTile of;
+    int decode_tile, head, index; /* among the head's spans */
+
+    __device__ __forceinline__ int rows(const Attention &a) const
+    {
+        return of.seq.q_len * a.heads.group;
+    }
+
+    __device__ __forceinline__ Query query(const Attention &a, int half) const
+    {
+        return Query(a, of.seq, head, row_of(half));
+    }
+
+    /* Leaves some parts of the thread's rows for merge.cu, from the part `first` on. */
+    template <int D, class Part>
+    __device__ __forceinline__ void save(const Attention &a, const RowState (&state)[2],
+                                         const Part *parts, int first, int count) const
+    {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const int number = of.first_state + (head * of.spans + index) * rows(a) + row_of(half);
+            auto *to = reinterpret_cast<float2 *>(a.plan.states + int64_t(number) * (D + 4));
+
+            if (row_of(half) >= rows(a))
+                continue;
+#pragma unroll
+            for (int i = 0; i < count; i++)
+                parts[i].save(half, to + (first + i) * PART<D> / 2);
+            if (first == 0 && threadIdx.x < 32 && threadIdx.x % 4 == 0)
+                to[D / 2] = {state[half].m, state[half].l};
+        }
+    }
+};
+
+/* Moves along the list of KV tiles, and knows which span each stands for. */
+template <Variant VARIANT>
+struct Cursor : KvTile {
+    SpanWalk walk;
+    Seen seen;
+
+    __device__ __forceinline__ Cursor(const Attention &a, const DecodeTile &in,
+                                      const WorkItem &start)
+        : KvTile{in, start.decode_tile, start.head, start.index},
+          walk(a.mask, Viewers(a, in.seq, head, 0, DECODE_ROWS, 1), shared_spans() + start.skip)
+    {
+        find_span(a);
+    }
+
+    __device__ __forceinline__ int shared_spans() const
+    {
+        return VARIANT != CAUSAL ? of.shared_spans : 0;
+    }
+
+    __device__ __forceinline__ void advance(const Attention &a)
+    {
+        if (++index < of.spans)
+            return find_span(a);
+        if (++head == a.heads.kv_heads) {
+            head = 0;
+            of = a.plan.decode_tiles[++decode_tile];
+        }
+        *this = Cursor(a, of, {decode_tile, head, 0, 0, 0});
+    }
+
+    __device__ __forceinline__ Keys keys(const Attention &a) const
+    {
+        return Keys(a, of.seq, head, seen.span, seen.halves);
+    }
+
+  private:
+    __device__ __forceinline__ void find_span(const Attention &a)
+    {
+        if constexpr (VARIANT == ANY)
+            seen = walk.next(a.mask);
+        else
+            seen = {shared_spans() + index, 3};
+    }
+};
+
+/* A thread's share of the spans that 16 rows have folded. */
+template <int D, bool FP8>
+struct Total {
+    static constexpr int PARTS = D / PART<D>;
+
+    RowState state[2];
+    Columns<PART<D>, FP8> parts[PARTS];
+
+    /* Starts from the state that the prefix pass left. */
+    __device__ __forceinline__ void load_prefix(const Attention &a, const KvTile &at)
+    {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const Query mine = at.query(a, half);
+
+            if (!mine.valid)
+                continue;
+            const float2 *from =
+                a.prefix_state(at.of.first_token + mine.token - at.of.seq.q_start, mine.head);
+#pragma unroll
+            for (int i = 0; i < PARTS; i++)
+                parts[i].load(half, from + i * PART<D> / 2);
+            state[half] = {from[D / 2].x, from[D / 2].y};
+        }
+    }
+
+    template <class T>
+    __device__ __forceinline__ void store(const Attention &a, const KvTile &at) const
+    {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const Query mine = at.query(a, half);
+            const float inverse = state[half].inverse(a, mine);
+
+#pragma unroll
+            for (int i = 0; i < PARTS; i++)
+                parts[i].template store<T>(half, mine.valid ? mine.out(a) + i * PART<D> : nullptr,
+                                           inverse);
+        }
+    }
+};
+
+template <bool PLAIN>
+__device__ __forceinline__ RowMasks<PLAIN> masks_of(const Attention &a, const KvTile &at)
+{
+    RowMasks<PLAIN> masks;
+
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+        masks.set(a, half, at.query(a, half));
+    return masks;
+}
+
+/* The blocks that a multiprocessor should hold. Small tiles need more to keep memory busy. */
+__host__ __device__ constexpr int blocks_each(int head_dim, Cache cache)
+{
+    return cache != FP8_CACHE ? 2 : head_dim <= 256 ? 4 : 3;
+}
+
+template <class T, int D, Cache CACHE, Variant VARIANT>
+__global__ void __launch_bounds__(DECODE_THREADS, LKS_MAX(blocks_each(D, CACHE), D <= 128 ? 3 : 2))
+    decode_attention(const __grid_constant__ Attention a)
+{
+    using Block = DecodeBlock<T, D, CACHE>;
+    constexpr int PARTS = Block::PARTS;
+    extern __shared__ __align__(128) char memory[];
+    Block &block = *reinterpret_cast<Block *>(memory);
+    const uint64_t policy = l2_policy(true);
+    const WorkItem item = a.plan.items[blockIdx.x];
+
+    pdl_launch_dependents();
+    if (item.kv_tiles == 0) {
+        if (blockIdx.x == 0)
+            pdl_wait();
+        return;
+    }
+    Cursor<VARIANT> at(a, a.plan.decode_tiles[item.decode_tile], item);
+    Keys keys = at.keys(a);
+    if (!Block::expands(a)) {
+        keys.prefetch<Block::HEAD>(a, a.cache.k);
+        keys.prefetch<Block::HEAD>(a, a.cache.v);
+    }
+    pdl_wait();
+    block.load_queries(a, at.of.seq, at.head);
+#pragma unroll
+    for (int stage = 0; stage < 2; stage++) {
+        block.load(a, keys, stage, policy);
+        commit_copies();
+    }
+
+    auto masks = masks_of<VARIANT != ANY>(a, at);
+    Total<D, Block::FP8> total;
+    bool leads = at.index == 0;
+    for (int left = item.kv_tiles; left > 0; left--) {
+        Cursor<VARIANT> next = at;
+        const Keys these = keys;
+        RowState span[2];
+        Fold folds[2];
+        float s[16] = {};
+        /* Fills the tile that `done` has left with the stage two on, which may be the next span's.
+         */
+        const auto refill = [&](int done) {
+            if (done + 2 < 2 * PARTS)
+                block.load(a, these, done + 2, policy);
+            else if (left > 1)
+                block.load(a, keys, done + 2 - 2 * PARTS, policy);
+            commit_copies();
+        };
+
+        if (at.index == 0 && at.shared_spans())
+            total.load_prefix(a, at);
+        if (left > 1) {
+            next.advance(a);
+            keys = next.keys(a);
+        }
+#pragma unroll
+        for (int part = 0; part < PARTS; part++) {
+            block.wait(a, part);
+            block.score(part, s);
+            if (part == PARTS - 1) {
+                masks.apply(a, at.seen.span * SPAN + threadIdx.x / 32 * 32, s);
+                block.share_maxima(s);
+            }
+            __syncthreads();
+            if (part == PARTS - 1 && left > 1 && next.index == 0)
+                block.load_queries(a, next.of.seq, next.head);
+            refill(part);
+        }
+        block.weigh(a, s, span);
+#pragma unroll
+        for (int part = 0; part < PARTS; part++) {
+            block.wait(a, PARTS + part);
+            const typename Block::Part o = block.gather(part);
+            if (part == 0)
+                block.add_sums(span);
+            __syncthreads();
+            refill(PARTS + part);
+
+#pragma unroll
+            for (int half = 0; leads && part == 0 && half < 2; half++)
+                folds[half] = total.state[half].fold(span[half]);
+            if (leads)
+                total.parts[part].fold(folds, o);
+            else
+                at.template save<D>(a, span, &o, part, 1);
+        }
+        if (at.index == at.of.spans - 1) {
+            if (leads)
+                total.template store<T>(a, at);
+            total = {};
+            leads = true;
+            masks = masks_of<VARIANT != ANY>(a, next);
+        } else if (leads && left == 1) {
+            at.template save<D>(a, total.state, total.parts, 0, PARTS);
+        }
+        at = next;
+    }
+}
+
+struct DecodeLaunch {
+    void (*kernel)(Attention);
+    Grid grid;
+    int blocks_each;
+};
+
+template <int D, Cache CACHE, Variant VARIANT>
+DecodeLaunch decode_launch(const Device &d, lks_dtype dtype)
+{
+    constexpr int EACH = blocks_each(D, CACHE);
+    /* Where one more block just fits, some multiprocessors get too many and others too few, which
+     * costs a tenth. So it asks for room that no more can have. */
+    const size_t room = D > 64 || EACH > 2 ? d.max_shared / (EACH + 1) + 1024 : 0;
+
+    return {LKS_FOR_DTYPE(dtype, decode_attention<T, D, CACHE, VARIANT>),
+            {1, DECODE_THREADS, LKS_MAX(sizeof(DecodeBlock<bf16, D, CACHE>), room)},
+            EACH};
+}
+
+/* No kernel if there is none that is quicker than the portable one. */
+DecodeLaunch hopper_decode(const Device &d, lks_dtype dtype, int head_dim, bool fp8,
+                           Variant variant);
+
+} // namespace lks

@@ -1,0 +1,324 @@
+/* What a block of decode does with one KV tile in shared memory. See decode.cuh. */
+#pragma once
+
+#include "kernels/cuda/attention/keys.cuh"
+#include "kernels/cuda/attention/mask.cuh"
+
+namespace lks
+{
+
+constexpr int DECODE_THREADS = SPAN, DECODE_WARPS = DECODE_THREADS / 32;
+
+/* What a kernel can read. */
+enum Cache {
+    PLAIN_CACHE,
+    FP8_CACHE, /* codes stay as they are in shared memory, and a lane decodes its own B operands */
+    EITHER_CACHE, /* codes are expanded in shared memory, as in prefill */
+};
+
+/* 16 rows in shared memory that are an odd number of chunks apart, for ldmatrix. */
+template <int COLUMNS>
+struct Padded {
+    static constexpr int PITCH = 2 * COLUMNS + 16;
+    uint32_t start;
+
+    __device__ __forceinline__ uint32_t operator()(int row, int chunk) const
+    {
+        return start + row * PITCH + 16 * chunk;
+    }
+
+    /* This lane's address for the A operand at `column`. */
+    __device__ __forceinline__ uint32_t operand(int column) const
+    {
+        return (*this)(threadIdx.x % 16, column / 8 + threadIdx.x / 16 % 2);
+    }
+};
+
+/* A thread has two of the 16 rows. */
+__device__ __forceinline__ int row_of(int half)
+{
+    return threadIdx.x % 32 / 4 + 8 * half;
+}
+
+/* A thread's share of COLUMNS columns of o. Its warp has every fourth block of 16 of them.
+ * Within a block it has the accumulator's columns, or in FP8 the four from 4t on. */
+template <int COLUMNS, bool FP8>
+struct Columns {
+    static constexpr int BLOCKS = LKS_CEIL_DIV(COLUMNS / 16, DECODE_WARPS);
+
+    float o[BLOCKS][8] = {};
+
+    template <class F>
+    static __device__ __forceinline__ void each_block(F f)
+    {
+#pragma unroll
+        for (int i = 0; i < BLOCKS; i++) {
+            const int column = 16 * (i * DECODE_WARPS + threadIdx.x / 32);
+
+            if (COLUMNS % (16 * DECODE_WARPS) == 0 || column < COLUMNS)
+                f(i, column);
+        }
+    }
+
+    __device__ __forceinline__ void fold(const Fold (&folds)[2], const Columns &span)
+    {
+#pragma unroll
+        for (int i = 0; i < 8 * BLOCKS; i++)
+            o[i / 8][i % 8] = folds[i % 4 / 2](o[i / 8][i % 8], span.o[i / 8][i % 8]);
+    }
+
+    /* These three take one of the thread's rows. */
+
+    __device__ __forceinline__ void save(int half, float2 *to) const
+    {
+        each_block([&](int i, int column) {
+            const float *x = o[i] + 2 * half;
+
+            to[pair_at(column, 0)] = {x[0], x[FP8 ? 4 : 1]};
+            to[pair_at(column, 1)] = {x[FP8 ? 1 : 4], x[5]};
+        });
+    }
+
+    __device__ __forceinline__ void load(int half, const float2 *from)
+    {
+        each_block([&](int i, int column) {
+            const float2 left = from[pair_at(column, 0)], right = from[pair_at(column, 1)];
+            float *x = o[i] + 2 * half;
+
+            x[0] = left.x, x[FP8 ? 4 : 1] = left.y;
+            x[FP8 ? 1 : 4] = right.x, x[5] = right.y;
+        });
+    }
+
+    /* All lanes must call it; `out` is NULL for an invalid row. */
+    template <class T>
+    __device__ __forceinline__ void store(int half, uint16_t *out, float inverse) const
+    {
+        each_block([&](int i, int column) {
+            const float *x = o[i] + 2 * half;
+
+            if constexpr (!FP8)
+                store_output<T>(out ? out + column : nullptr, o[i], half, inverse);
+            else if (out)
+                *reinterpret_cast<uint2 *>(out + 2 * pair_at(column, 0)) = {
+                    pack<T>(x[0] * inverse, x[4] * inverse),
+                    pack<T>(x[1] * inverse, x[5] * inverse)};
+        });
+    }
+
+  private:
+    /* Where the thread's first or second pair of columns in a block lies, counted in pairs. */
+    static __device__ __forceinline__ int pair_at(int column, int second)
+    {
+        return column / 2 + (FP8 ? threadIdx.x % 4 * 2 + second : threadIdx.x % 4 + 4 * second);
+    }
+};
+
+/* A block's shared memory. The parts of a span's K and then of its V take turns in two tiles. */
+template <class T, int D, Cache CACHE>
+struct DecodeBlock {
+    static constexpr bool FP8 = CACHE == FP8_CACHE;
+    static constexpr int PARTS = D / PART<D>, HEAD = FP8 ? D / 2 : D;
+    using Tile = SpanTile<HEAD / PARTS>;
+    using Part = Columns<PART<D>, FP8>;
+
+    char tiles[2][Tile::BYTES];
+    char q[DECODE_ROWS * Padded<D>::PITCH], p[DECODE_ROWS * Padded<SPAN>::PITCH];
+    float4 most[DECODE_ROWS]; /* from each warp */
+    float4 sums[2][32];       /* for each row of each lane, from each warp */
+    /* Each token's two, for K and again for V, as those are not loaded together. */
+    uint32_t scales[2][CACHE == PLAIN_CACHE ? 2 : SPAN];
+
+    static __device__ __forceinline__ bool expands(const Attention &a)
+    {
+        return CACHE == EITHER_CACHE && a.cache.scales;
+    }
+
+    __device__ __forceinline__ void load_queries(const Attention &a, const Sequence &seq, int head)
+    {
+        const Padded<D> to = {shared_address(q)};
+        const int row = threadIdx.x / 8;
+        const Query mine(a, seq, head, row);
+
+        for (int chunk = threadIdx.x % 8; chunk < D / 8; chunk += 8)
+            copy_async(to(row, chunk), mine.q(a) + 8 * chunk, mine.valid);
+    }
+
+    /* The stages of a span are the parts of K, and then those of V. */
+    __device__ __forceinline__ void load(const Attention &a, const Keys &keys, int stage,
+                                         uint64_t policy)
+    {
+        const bool values = stage >= PARTS;
+        const void *cache = values ? a.cache.v : a.cache.k;
+
+        if (!expands(a))
+            keys.load<HEAD>(a, cache, stage % PARTS, tile(stage), policy);
+        else if constexpr (CACHE == EITHER_CACHE)
+            keys.load_codes<D>(a, cache, stage % PARTS, tile(stage));
+        if ((FP8 || expands(a)) && stage % PARTS == 0)
+            keys.load_scales(a, scales[values]);
+    }
+
+    /* Until the whole block may read a stage. The next one stays on its way. */
+    __device__ __forceinline__ void wait(const Attention &a, int stage) const
+    {
+        wait_for_copies<1>();
+        if constexpr (CACHE == EITHER_CACHE)
+            if (expands(a))
+                Keys::expand<T>(tile(stage), scales[stage >= PARTS][threadIdx.x], stage >= PARTS);
+        __syncthreads();
+    }
+
+    /* Adds one part's products to the scores of this warp's 32 keys. */
+    __device__ __forceinline__ void score(int part, float (&s)[16]) const
+    {
+        const Padded<D> from = {shared_address(q)};
+        const int first_key = threadIdx.x / 32 * 32;
+        uint32_t factors[4];
+
+#pragma unroll
+        for (int i = 0; FP8 && i < 4; i++) {
+            const uint32_t both = scales[0][first_key + 8 * i + row_of(0)];
+
+            factors[i] = pair_scales(both, both, false);
+        }
+#pragma unroll
+        for (int c = 0; c < PART<D>; c += 16) {
+            uint32_t queries[4], keys[4];
+
+            load_matrices(queries, from.operand(part * PART<D> + c));
+#pragma unroll
+            for (int key = 0; key < 32; key += 16) {
+                if constexpr (FP8)
+                    decode_keys(keys, part, first_key + key, c, factors + key / 8);
+                else
+                    load_matrices(keys, tile(part).across(first_key + key, c));
+                mma_16x16<T>(s + key / 2, queries, keys);
+            }
+        }
+    }
+
+    __device__ __forceinline__ void share_maxima(const float (&s)[16])
+    {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const float mine = row_max(s, half);
+
+            if (threadIdx.x % 4 == 0)
+                (&most[row_of(half)].x)[threadIdx.x / 32] = mine;
+        }
+    }
+
+    /* Sets the span's m, and shares this warp's p and their sums. */
+    __device__ __forceinline__ void weigh(const Attention &a, const float (&s)[16],
+                                          RowState (&span)[2])
+    {
+        const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+        uint32_t weights[8];
+
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const float4 all = most[row_of(half)];
+            auto *to = reinterpret_cast<uint32_t *>(p + row_of(half) * Padded<SPAN>::PITCH);
+
+            span[half].m = fmaxf(fmaxf(all.x, all.y), fmaxf(all.z, all.w)) * a.exponent;
+            (&sums[half][lane].x)[warp] =
+                exponentiate<T>(s, half, a.exponent, span[half].m, weights);
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                to[16 * warp + 4 * i + lane % 4] = weights[2 * i + half];
+        }
+    }
+
+    /* Sets the span's l. */
+    __device__ __forceinline__ void add_sums(RowState (&span)[2]) const
+    {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const float4 all = sums[half][threadIdx.x % 32];
+
+            span[half].l = span_sum({all.x, all.y, all.z, all.w});
+        }
+    }
+
+    /* One part of the span's o. */
+    __device__ __forceinline__ Part gather(int part) const
+    {
+        const Padded<SPAN> from = {shared_address(p)};
+
+        if constexpr (FP8)
+            return gather_codes(from, tile(PARTS + part));
+        else
+            return gather_plain(from, tile(PARTS + part));
+    }
+
+  private:
+    __device__ __forceinline__ Tile tile(int stage) const
+    {
+        return {shared_address(tiles[stage % 2])};
+    }
+
+    /* The B operands for 16 keys. ldmatrix would hand a lane the wrong columns of bytes. */
+    __device__ __forceinline__ void decode_keys(uint32_t (&keys)[4], int part, int first_key,
+                                                int column, const uint32_t *factors) const
+    {
+        const char *row = tiles[part % 2] + Tile{0}.at(row_of(0), column / 16) + first_key * 128;
+        const auto *pairs = reinterpret_cast<const uint16_t *>(row) + threadIdx.x % 4;
+
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            keys[i] = decode_pair<T>(pairs[i / 2 * 8 * 64 + i % 2 * 4], BYTES_01, factors[i / 2]);
+    }
+
+    static __device__ __forceinline__ Part gather_plain(Padded<SPAN> from, Tile v)
+    {
+        Part span;
+
+#pragma unroll
+        for (int key = 0; key < SPAN; key += 16) {
+            uint32_t weights[4], values[4];
+
+            load_matrices(weights, from.operand(key));
+            Part::each_block([&](int i, int column) {
+                load_matrices_transposed(values, v.down(key, column));
+                mma_16x16<T>(span.o[i], weights, values);
+            });
+        }
+        return span;
+    }
+
+    /* Transposed as 16-bit words, a lane's register has two keys of two neighbouring columns. So
+     * one product takes a block's even columns, and another the odd. */
+    __device__ __forceinline__ Part gather_codes(Padded<SPAN> from, Tile v) const
+    {
+        const auto *tokens = reinterpret_cast<const uint2 *>(scales[1]) + threadIdx.x % 4;
+        Part span;
+
+#pragma unroll
+        for (int key = 0; key < SPAN; key += 32) {
+            uint32_t weights[2][4], factors[4], codes[4];
+
+            load_matrices(weights[0], from.operand(key));
+            load_matrices(weights[1], from.operand(key + 16));
+#pragma unroll
+            for (int j = 0; j < 4; j++) {
+                const uint2 two = tokens[key / 2 + 4 * j];
+
+                factors[j] = pair_scales(two.x, two.y, true);
+            }
+            Part::each_block([&](int i, int column) {
+                load_matrices_transposed(codes, v.at(threadIdx.x % 32, column / 16) + key * 128);
+#pragma unroll
+                for (int j = 0; j < 4; j += 2)
+                    mma_16x16<T>(span.o[i], weights[j / 2],
+                                 {decode_pair<T>(codes[j], BYTES_02, factors[j]),
+                                  decode_pair<T>(codes[j + 1], BYTES_02, factors[j + 1]),
+                                  decode_pair<T>(codes[j], BYTES_13, factors[j]),
+                                  decode_pair<T>(codes[j + 1], BYTES_13, factors[j + 1])});
+            });
+        }
+        return span;
+    }
+};
+
+} // namespace lks
