@@ -37,6 +37,7 @@ static void check_sizes(lks_op_call *call, lockstep_attention_batch a)
     LKS_RANGE(local_blocks, a.sparse_block > 0, LKS_MAX_CONTEXT);
     LKS_RANGE(vertical_stride, a.sparse_block > 0, LKS_MAX_CONTEXT);
     LKS_RANGE(heads_per_offset, 0, LKS_MAX_HEADS);
+    LKS_RANGE(fp8_cache, 0, 1);
     LKS_RANGE(offset_step, 0, LKS_MAX_HEADS);
     lks_require(call, a.sparse_block || !(a.local_blocks || a.vertical_stride),
                 "local_blocks and vertical_stride need a sparse_block");
@@ -83,7 +84,7 @@ static bool measure(lks_op_call *call, const lockstep_attention_batch *a, layout
     const int longest = (int)LKS_MIN(a->n_indices * a->page_size, LKS_MAX_CONTEXT);
     *out = (layout){
         .batch = {.dtype = LKS_BF16, /* No plan depends on it. */
-                  .limits = {heads_of(call, a), n_seqs, rows, longest, .shared_prefixes = false},
+                  .limits = {heads_of(call, a), n_seqs, rows, longest, .fp8_cache = a->fp8_cache},
                   .mask = mask_of(a),
                   .n_seqs = n_seqs,
                   .rows = rows,
@@ -203,7 +204,8 @@ static void run(lks_op_call *call, const void *args)
         return;
     lks_read_args(call, r->args, &a, sizeof a);
     const lks_heads *heads = &l.batch.limits.heads;
-    const lks_kv_cache cache = {(void *)a.k_cache, (void *)a.v_cache, .page_stride = a.page_stride};
+    const lks_kv_cache cache = {(void *)a.k_cache, (void *)a.v_cache, a.page_stride,
+                                (void *)a.kv_scales, a.scale_stride};
     const float scale = (float)(a.scale == 0 ? 1 / sqrt(heads->head_dim) : a.scale);
 
     l.batch.dtype = lks_check_dtype(call, a.dtype);
@@ -212,6 +214,7 @@ static void run(lks_op_call *call, const void *args)
     lks_check_cache(call, heads, cache, a.pages);
     lks_require(call, scale > 0 && isfinite(scale), "scale is %g, and must be positive", a.scale);
     LKS_ARRAY(alibi_slopes, false);
+    LKS_ARRAY(sinks, false);
     LKS_DATA(out, l.batch.rows);
     if (lks_can_read(call))
         check_plan(call, &l, workspace, a.pages);
@@ -220,6 +223,7 @@ static void run(lks_op_call *call, const void *args)
     call->dev->k->attention(call->dev, &(lks_attention_args){.batch = l.batch,
                                                              .scale = scale,
                                                              .slopes = a.alibi_slopes,
+                                                             .sinks = a.sinks,
                                                              .q = a.q,
                                                              .q_stride = (int)a.q_stride,
                                                              .cache = cache,

@@ -165,8 +165,8 @@ void lks_check_workspace(lks_op_call *call, const void *workspace, int64_t has, 
 
 void lks_check_head_dim(lks_op_call *call, int64_t d)
 {
-    lks_require(call, d == 64 || d == 80 || d == 96 || d == 128 || d == 256,
-                "head_dim is %" PRId64 ", and must be 64, 80, 96, 128 or 256", d);
+    lks_require(call, d == 64 || d == 80 || d == 96 || d == 128 || d == 256 || d == 512,
+                "head_dim is %" PRId64 ", and must be 64, 80, 96, 128, 256 or 512", d);
 }
 
 void lks_check_page_size(lks_op_call *call, int64_t size)
@@ -178,10 +178,14 @@ void lks_check_page_size(lks_op_call *call, int64_t size)
 
 void lks_check_cache(lks_op_call *call, const lks_heads *heads, lks_kv_cache cache, int64_t pages)
 {
-    const int64_t page = (int64_t)heads->kv_heads * heads->page_size * heads->head_dim;
+    const int64_t in_page = (int64_t)heads->kv_heads * heads->page_size;
 
     lks_check_range(call, "pages", pages, 1, INT32_MAX / heads->page_size, 1);
-    lks_check_range(call, "page_stride", cache.page_stride, page, INT32_MAX, 8);
+    lks_check_range(call, "page_stride", cache.page_stride, in_page * heads->head_dim, INT32_MAX,
+                    cache.scales ? 16 : 8);
+    if (cache.scales)
+        lks_check_range(call, "scale_stride", cache.scale_stride, 2 * in_page, INT32_MAX, 2);
+    lks_check_array(call, "kv_scales", cache.scales, false, 16);
     lks_check_array(call, "k_cache", cache.k, true, 16);
     lks_check_array(call, "v_cache", cache.v, true, 16);
 }

@@ -138,6 +138,8 @@ static void check_rope(lks_op_call *call, lockstep_rope_append_args a)
     LKS_DATA(table, a.rotary_dim);
     LKS_ARRAY(positions, a.rows && (a.rotary_dim || !a.kv_heads));
     LKS_ARRAY(slots, a.rows && a.kv_heads);
+    LKS_ARRAY(fixed_scales, false);
+    lks_require(call, a.kv_scales || !a.fixed_scales, "fixed_scales need an FP8 cache");
     if (a.kv_heads)
         lks_check_page_size(call, a.page_size);
 }
@@ -161,7 +163,8 @@ static void rope_append(lks_op_call *call, const void *args)
         .positions = a.positions,
         .kv_slots = a.slots ? a.slots : a.positions,
         .qkv = a.qkv,
-        .cache = {a.k_cache, a.v_cache, .page_stride = a.page_stride},
+        .cache = {a.k_cache, a.v_cache, a.page_stride, a.kv_scales, a.scale_stride},
+        .fixed_scales = a.fixed_scales,
         .q_norm = a.q_gain,
         .k_norm = a.k_gain,
         .eps = (float)a.eps,

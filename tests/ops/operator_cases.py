@@ -151,6 +151,23 @@ def cache_append():
     return args, {"kv_cache": appended(cache, k.double(), v.double(), slots)}
 
 
+def to_fp8(x, fixed=None):
+    """Codes, and a scale for each head."""
+    scales = x.abs().amax(-1).float() / 448
+    scales = (scales if fixed is None else torch.where(fixed > 0, fixed, scales)).to(x.dtype)
+    return (x.float() / scales[..., None]).clamp(-448, 448).to(torch.float8_e4m3fn), scales
+
+
+def fp8_append(fixed=None):
+    args, expected = cache_append()
+    by_head = None if fixed is None else fixed.T[..., None]
+    codes, scales = to_fp8(args["kv_cache"], by_head)
+    args |= {"kv_cache": codes, "kv_scales": scales.movedim(1, 3).contiguous()}
+    codes, scales = to_fp8(expected["kv_cache"].to(BF16), by_head)
+    expected = {"kv_cache": codes.double(), "kv_scales": scales.movedim(1, 3).double()}
+    return args | {"fixed_scales": fixed}, expected
+
+
 def rope_append(qk_norm):
     qkv, cache, bias = normal(3, 8, 64), normal(3, 2, 2, 4, 64), normal(8 * 64, dtype=F32)
     slots, positions, table = ints([5, -1, 11]), ints([3, 0, 39]), angle_table(64)
@@ -182,7 +199,9 @@ def attend(q, k, v, options):
     scores = q.transpose(0, 1) @ k[kv_head].mT * options.get("scale", d**-0.5)
     if "alibi_slopes" in options:
         scores += options["alibi_slopes"][h] * (j - p)
-    return (scores.masked_fill(~sees, -math.inf).softmax(-1) @ v[kv_head]).transpose(0, 1)
+    sinks = options.get("sinks", torch.full([heads], -math.inf))[h].expand(-1, rows, 1)
+    weights = torch.cat([scores.masked_fill(~sees, -math.inf), sinks], -1).softmax(-1)
+    return (weights[..., :-1] @ v[kv_head]).transpose(0, 1)
 
 
 def attention(q_lens=(1, 70, 1, 3), page_size=8, heads=6, **options):
@@ -192,6 +211,11 @@ def attention(q_lens=(1, 70, 1, 3), page_size=8, heads=6, **options):
     qo_indptr, kv_indptr = [0, *accumulate(q_lens)], [0, *accumulate(counts)]
     indices = torch.randperm(sum(counts) + 2).int()
     cache, qkv = normal(len(indices), 2, 2, page_size, 64), normal(sum(q_lens), heads + 4, 64)
+    stored = {"kv_cache": cache}
+    if options.get("fp8_cache"):
+        codes, scales = to_fp8(cache)
+        stored = {"kv_cache": codes, "kv_scales": scales.movedim(1, 3).contiguous()}
+        cache = codes.to(BF16) * scales[..., None]
     q, out = qkv[:, :heads], torch.zeros(sum(q_lens), heads, 64).double()
     for (a, b), (c, d), n in zip(pairwise(qo_indptr), pairwise(kv_indptr), kv_lens, strict=True):
         k, v = cache[indices[c:d]].double().permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :n]
@@ -199,7 +223,7 @@ def attention(q_lens=(1, 70, 1, 3), page_size=8, heads=6, **options):
             out[a:b] = attend(q[a:b].double(), k, v, options)
     args = {"qo_indptr": ints(qo_indptr), "kv_indptr": ints(kv_indptr), "kv_indices": indices}
     args["kv_last_page_len"] = ints([(length - 1) % page_size + 1 for length in kv_lens])
-    return args | {"q": q, "kv_cache": cache} | options, {0: out}
+    return args | {"q": q} | stored | options, {0: out}
 
 
 def sample(processed):
@@ -333,6 +357,8 @@ CASES = {
     "rope: whole": partial(rope, 80),
     "rope: partial": partial(rope, 32),
     "cache_append: with padding": cache_append,
+    "cache_append: FP8": fp8_append,
+    "cache_append: fixed scales": partial(fp8_append, torch.tensor([[0.003, 0], [1.0, 0.02]])),
     "rope_append: bias": partial(rope_append, qk_norm=False),
     "rope_append: QK norm": partial(rope_append, qk_norm=True),
     "attention_run: mixed": attention,
@@ -344,6 +370,8 @@ CASES = {
         attention, heads=3, first_head=6, group=4, block_sparse=[16, 1, 4, 2, 1]
     ),
     "attention_run: ALiBi": partial(attention, alibi_slopes=0.5 ** torch.arange(1.0, 7)),
+    "attention_run: sinks": partial(attention, window=20, sinks=torch.arange(6.0)),
+    "attention_run: FP8": partial(attention, fp8_cache=True),
     "sample: raw": partial(sample, processed=False),
     "sample: processed": partial(sample, processed=True),
     "score: with an ignored row": score,

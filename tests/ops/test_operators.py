@@ -31,7 +31,8 @@ def moved(value, device):
 def plan_for(args):
     rows, q_heads, head_dim = args["q"].shape
     _, _, kv_heads, page_size, _ = args["kv_cache"].shape
-    shared = {k: v for k, v in args.items() if k not in ("q", "kv_cache", "scale", "alibi_slopes")}
+    of_the_run = "q", "kv_cache", "scale", "alibi_slopes", "sinks", "kv_scales"
+    shared = {k: v for k, v in args.items() if k not in of_the_run}
     heads = {"q_heads": q_heads, "kv_heads": kv_heads, "head_dim": head_dim, "page_size": page_size}
     return shared | heads | {"rows": rows}
 
@@ -203,6 +204,9 @@ def off_alignment(tensor):
 
 CHAIN = "chain_speculative_sampling"
 ERRORS = [
+    ("attention_run: FP8", "kv_scales", None, "float8_e4m3fn and kv_scales go together"),
+    ("attention_run: FP8", "kv_scales", cut(slice(2)), "kv_scales must have the shape"),
+    ("cache_append", "fixed_scales", torch.ones(2, 2), "fixed_scales need an FP8 cache"),
     ("linear", "x", torch.Tensor.double, "x must be torch.float32 or .* not torch.float64"),
     ("linear", "weight", torch.Tensor.half, "weight must be torch.bfloat16, not torch.float16"),
     ("linear", "weight", cut(..., slice(64)), r"weight must have the shape \[n, 80\], not \[128,"),

@@ -213,8 +213,13 @@ lockstep_status lockstep_add_norm(lockstep_context *context, void *stream,
  *
  * Element c of head h, for the token in slot p * page_size + e, is at
  *     p * page_stride + (h * page_size + e) * head_dim + c
- * in both k_cache and v_cache. head_dim is 64, 80, 96, 128 or 256, page_size is a power of two up
- * to 256, and page_stride is a multiple of 8. */
+ * in both k_cache and v_cache. head_dim is 64, 80, 96, 128, 256 or 512, page_size is a power of two
+ * up to 256, and page_stride is a multiple of 8.
+ *
+ * With kv_scales the cache is FP8. Its elements are E4M3 codes, never a NaN, and page_stride is a
+ * multiple of 16. Each token and head has a scale of the call's dtype for its key and then one for
+ * its value, at p * scale_stride + (h * page_size + e) * 2. Attention gives the bits that it would
+ * over a plain cache of round(code * scale). */
 
 /* The server's RoPE table for a model, in host memory. */
 typedef struct {
@@ -249,6 +254,10 @@ typedef struct {
     const int32_t *slots;     /* [rows] */
     void *k_cache, *v_cache;
     int64_t pages, page_size, page_stride;
+    void *kv_scales;      /* or NULL */
+    int64_t scale_stride; /* an even number */
+    /* [kv_heads][k, v], or NULL. Where there is none above 0, a head's scale is max|x| / 448. */
+    const float *fixed_scales;
 } lockstep_rope_append_args;
 
 lockstep_status lockstep_rope_append(lockstep_context *context, void *stream,
@@ -287,6 +296,7 @@ typedef struct {
     int64_t offset_step;
     void *workspace; /* holds the plan; one stream at a time may use it */
     int64_t workspace_bytes;
+    int64_t fp8_cache; /* 1 plans for an FP8 cache's speed; either plan serves either cache */
 } lockstep_attention_batch;
 
 /* out = round(softmax(scale * q·kᵀ + slope * (j - p)) · v) */
@@ -300,6 +310,9 @@ typedef struct {
     double scale;              /* 0 means 1 / sqrt(head_dim) */
     const float *alibi_slopes; /* [q_heads], or NULL */
     void *out;                 /* [rows][q_heads][head_dim] */
+    const float *sinks; /* [q_heads], or NULL: one more logit, unscaled, whose value is zero */
+    const void *kv_scales;
+    int64_t scale_stride;
 } lockstep_attention_args;
 
 /* Reads no pointer of `batch`. The size also serves any batch with fewer sequences, rows and

@@ -1,4 +1,8 @@
-"""RoPE, the paged cache and attention. A cache is [pages, 2, kv_heads, page_size, head_dim]."""
+"""RoPE, the paged cache and attention.
+
+A cache is [pages, 2, kv_heads, page_size, head_dim]. An FP8 one has scales beside it,
+[pages, kv_heads, page_size, 2].
+"""
 
 import ctypes
 import os
@@ -34,10 +38,24 @@ def rope_table(folder: str | os.PathLike[str], positions: int) -> Tensor:
     return table
 
 
-def _check_cache(kv_cache: Tensor, dtype: torch.dtype, head_dim: int) -> None:
-    check("kv_cache", kv_cache, dtype, "pages", 2, "kv_heads", "page_size", head_dim)
+def _check_cache(
+    kv_cache: Tensor, kv_scales: Tensor | None, dtype: torch.dtype, head_dim: int
+) -> None:
+    if (kv_cache.dtype == torch.float8_e4m3fn) != (kv_scales is not None):
+        raise BadArgument("a kv_cache of torch.float8_e4m3fn and kv_scales go together")
+    element = dtype if kv_scales is None else kv_cache.dtype
+    check("kv_cache", kv_cache, element, "pages", 2, "kv_heads", "page_size", head_dim)
     if kv_cache.shape[0] == 0 or not kv_cache[0, 0].is_contiguous():
         raise BadArgument("kv_cache must have pages, and their keys and values must be contiguous")
+    if kv_scales is not None:
+        written("kv_scales", kv_scales, dtype, kv_cache.shape[0], *kv_cache.shape[2:4], 2)
+
+
+def _scales(kv_scales: Tensor | None) -> Struct:
+    return {
+        "kv_scales": kv_scales,
+        "scale_stride": 0 if kv_scales is None else kv_scales[0].numel(),
+    }
 
 
 def _rope_append(
@@ -50,10 +68,12 @@ def _rope_append(
     bias: Tensor | None = None,
     gains: tuple[Tensor | None, Tensor | None] = (None, None),
     eps: float = 0.0,
+    kv_scales: Tensor | None = None,
+    fixed_scales: Tensor | None = None,
 ) -> None:
     rows, heads, head_dim = qkv.shape
     if kv_cache is not None:
-        _check_cache(kv_cache, qkv.dtype, head_dim)
+        _check_cache(kv_cache, kv_scales, qkv.dtype, head_dim)
     pages, _, kv_heads, page_size, _ = [0] * 5 if kv_cache is None else kv_cache.shape
     if heads < 2 * kv_heads:
         raise BadArgument(f"qkv has {heads} heads, too few for {kv_heads} of keys and of values")
@@ -79,11 +99,13 @@ def _rope_append(
         "pages": pages,
         "page_size": page_size,
         "page_stride": 0 if kv_cache is None else kv_cache.stride(0),
+        **_scales(kv_scales),
+        "fixed_scales": read("fixed_scales", fixed_scales, torch.float32, kv_heads, 2),
     }
     kernels.run("rope_append", qkv.device, args)
 
 
-@operator("qkv", "kv_cache")
+@operator("qkv", "kv_cache", "kv_scales")
 def rope_append(
     kernels: Tracer,
     qkv: Tensor,
@@ -95,9 +117,12 @@ def rope_append(
     q_gain: Tensor | None = None,
     k_gain: Tensor | None = None,
     eps: float = 1e-6,
+    kv_scales: Tensor | None = None,
+    fixed_scales: Tensor | None = None,
 ) -> None:
     written("qkv", qkv, FLOATS, "rows", "q_heads + 2 * kv_heads", "head_dim")
-    _rope_append(kernels, qkv, positions, table, kv_cache, slots, bias, (q_gain, k_gain), eps)
+    gains, scales = (q_gain, k_gain), (kv_scales, fixed_scales)
+    _rope_append(kernels, qkv, positions, table, kv_cache, slots, bias, gains, eps, *scales)
 
 
 @operator()
@@ -108,12 +133,39 @@ def rope(kernels: Tracer, x: Tensor, positions: Tensor, table: Tensor) -> Tensor
     return out
 
 
-@operator("kv_cache")
-def cache_append(kernels: Tracer, k: Tensor, v: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
-    check("kv_cache", kv_cache, FLOATS, "pages", 2, "kv_heads", "page_size", "head_dim")
-    check("k", k, kv_cache.dtype, "rows", kv_cache.shape[2], kv_cache.shape[4])
+@operator("kv_cache", "kv_scales")
+def cache_append(
+    kernels: Tracer,
+    k: Tensor,
+    v: Tensor,
+    kv_cache: Tensor,
+    slots: Tensor,
+    kv_scales: Tensor | None = None,
+    fixed_scales: Tensor | None = None,
+) -> None:
+    check(
+        "kv_cache",
+        kv_cache,
+        [*FLOATS, torch.float8_e4m3fn],
+        "pages",
+        2,
+        "kv_heads",
+        "page_size",
+        "head_dim",
+    )
+    check(
+        "k",
+        k,
+        kv_cache.dtype if kv_cache.dtype in FLOATS else FLOATS,
+        "rows",
+        kv_cache.shape[2],
+        kv_cache.shape[4],
+    )
     check("v", v, k.dtype, *k.shape)
-    _rope_append(kernels, torch.cat([k, v], 1).contiguous(), None, None, kv_cache, slots)
+    both = torch.cat([k, v], 1).contiguous()
+    _rope_append(
+        kernels, both, None, None, kv_cache, slots, kv_scales=kv_scales, fixed_scales=fixed_scales
+    )
 
 
 def attention_workspace(
@@ -149,6 +201,7 @@ def _batch(
     heads: Struct,
     window: int,
     block_sparse: Sequence[int] | None,
+    fp8_cache: bool,
 ) -> Struct:
     qo_indptr, kv_indptr, kv_indices, kv_last_page_len = arrays
     kv_indices = read("kv_indices", kv_indices, torch.int32, "indices")
@@ -170,6 +223,7 @@ def _batch(
         **dict(zip(SPARSE_FIELDS, block_sparse or [0] * len(SPARSE_FIELDS), strict=True)),
         "workspace": written("workspace", workspace, torch.uint8, "bytes"),
         "workspace_bytes": workspace.shape[0],
+        "fp8_cache": fp8_cache,
     }
 
 
@@ -191,10 +245,11 @@ def attention_plan(
     block_sparse: Sequence[int] | None = None,
     first_head: int = 0,
     group: int = 0,
+    fp8_cache: bool = False,
 ) -> None:
     arrays = (qo_indptr, kv_indptr, kv_indices, kv_last_page_len)
     heads = _heads(q_heads, kv_heads, head_dim, page_size, first_head, group)
-    batch = _batch(workspace, arrays, rows, max_q_len, heads, window, block_sparse)
+    batch = _batch(workspace, arrays, rows, max_q_len, heads, window, block_sparse, fp8_cache)
     kernels.run("attention_plan", workspace.device, batch)
 
 
@@ -215,17 +270,20 @@ def attention_run(
     block_sparse: Sequence[int] | None = None,
     first_head: int = 0,
     group: int = 0,
+    fp8_cache: bool = False,
+    sinks: Tensor | None = None,
+    kv_scales: Tensor | None = None,
 ) -> Tensor:
     check("q", q, FLOATS, "rows", "q_heads", "head_dim")
     rows, q_heads, head_dim = q.shape
-    _check_cache(kv_cache, q.dtype, head_dim)
+    _check_cache(kv_cache, kv_scales, q.dtype, head_dim)
     pages, _, kv_heads, page_size, _ = kv_cache.shape
     # The queries of a fused qkv are read where they are.
     if q.stride(0) < q_heads * head_dim or q.stride(0) % 8 or q.stride()[1:] != (head_dim, 1):
         q = q.clone(memory_format=torch.contiguous_format)
     arrays = (qo_indptr, kv_indptr, kv_indices, kv_last_page_len)
     heads = _heads(q_heads, kv_heads, head_dim, page_size, first_head, group)
-    batch = _batch(workspace, arrays, rows, max_q_len, heads, window, block_sparse)
+    batch = _batch(workspace, arrays, rows, max_q_len, heads, window, block_sparse, fp8_cache)
     out = q.new_zeros(rows, q_heads, head_dim)
     args = {
         "dtype": FLOATS[q.dtype],
@@ -238,6 +296,8 @@ def attention_run(
         "scale": float(scale),
         "alibi_slopes": read("alibi_slopes", alibi_slopes, torch.float32, q_heads),
         "out": out,
+        "sinks": read("sinks", sinks, torch.float32, q_heads),
+        **_scales(kv_scales),
     }
     kernels.run("attention_run", q.device, batch, args)
     return out
