@@ -4,6 +4,8 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "base/half.h"
+
 enum { UNIT_COLUMNS = 16, UNIT_CODES = LKS_STRIP_ROWS * UNIT_COLUMNS };
 
 static void pack_unit(int bits, const uint8_t *codes, int k, uint8_t *out)
@@ -34,14 +36,19 @@ void lks_matrix_pack_strip(const lks_matrix *m, lks_strip strip, void *data, voi
         uint8_t *zeros = (uint8_t *)(to + LKS_STRIP_ROWS);
 
         for (int row = 0; row < LKS_STRIP_ROWS; row++) {
-            to[lks_scale_index(row)] = strip.scales[row * groups + group];
+            const float scale = strip.scales[row * groups + group];
+
+            if (m->format == LKS_MATRIX_MXFP4)
+                ((uint8_t *)to)[lks_scale_index(row)] = (uint8_t)(lks_float_bits(scale) >> 23);
+            else
+                to[lks_scale_index(row)] = scale;
             if (traits.has_zeros)
                 zeros[lks_scale_index(row)] = strip.zeros[row * groups + group];
         }
     }
 }
 
-static float values[LKS_MATRIX_E4M3 + 1][256]; /* of each format's codes */
+static float values[LKS_MATRIX_MXFP4 + 1][256]; /* of each format's codes */
 
 /* A sign, an exponent and a mantissa, with subnormals and no infinity. */
 static float small_float(int code, int exponent_bits, int mantissa_bits)
@@ -58,7 +65,7 @@ static void make_values(void)
 {
     for (int code = 0; code < 256; code++) {
         values[LKS_MATRIX_UINT4][code] = values[LKS_MATRIX_UINT8][code] = (float)code;
-        values[LKS_MATRIX_E2M1][code] = small_float(code, 2, 1);
+        values[LKS_MATRIX_E2M1][code] = values[LKS_MATRIX_MXFP4][code] = small_float(code, 2, 1);
         values[LKS_MATRIX_E4M3][code] = small_float(code, 4, 3);
     }
 }
@@ -66,14 +73,17 @@ static void make_values(void)
 static void decode_unit(const lks_matrix *m, const uint8_t *data, const float *scales, float *out)
 {
     const lks_format_traits traits = lks_traits_of(m->format);
-    const uint8_t *zeros = (const uint8_t *)(scales + LKS_STRIP_ROWS);
+    const uint8_t *bytes = (const uint8_t *)scales;
     uint8_t codes[UNIT_CODES];
 
     for (int i = 0; i < UNIT_CODES; i++)
         codes[i] = traits.bits == 8 ? data[i] : data[i / 2] >> i % 2 * 4 & 15;
     for (int row = 0; row < LKS_STRIP_ROWS; row++) {
-        const float zero = traits.has_zeros ? (float)zeros[lks_scale_index(row)] : 0;
-        const float scale = scales[lks_scale_index(row)];
+        const int at = lks_scale_index(row);
+        const float zero =
+            traits.has_zeros ? (float)bytes[LKS_STRIP_ROWS * sizeof *scales + at] : 0;
+        const float scale =
+            m->format == LKS_MATRIX_MXFP4 ? lks_bits_float(lks_e8m0_bits(bytes[at])) : scales[at];
 
 #pragma GCC unroll 16
         for (int column = 0; column < UNIT_COLUMNS; column++)

@@ -12,7 +12,8 @@
  *     data     [strip][k / 16][32 lanes][8 codes]     a lane's A operand for mma.m16n8k16
  *     scales   [strip][group]{16 scales, and then any 16 zero points as bytes}
  *
- * Within a group, the rows are in the order 0, 8, 1, 9, ..., as a lane needs rows r and r + 8. */
+ * A scale is a float, or in MXFP4 one byte. Within a group, the rows are in the order 0, 8, 1, 9,
+ * ..., as a lane needs rows r and r + 8. */
 #pragma once
 
 #include <stdint.h>
@@ -30,7 +31,8 @@ typedef enum {
     LKS_MATRIX_UINT4,
     LKS_MATRIX_UINT8,
     LKS_MATRIX_E2M1,
-    LKS_MATRIX_E4M3, /* without its two NaNs */
+    LKS_MATRIX_E4M3,  /* without its two NaNs */
+    LKS_MATRIX_MXFP4, /* E2M1, with scales in E8M0: byte b, up to 254, is 2^(b - 127) */
 } lks_matrix_format;
 
 enum {
@@ -81,6 +83,7 @@ LKS_ANY_DEVICE lks_format_traits lks_traits_of(lks_matrix_format format)
         traits.bits = format == LKS_MATRIX_UINT4 ? 4 : 8;
         break;
     case LKS_MATRIX_E2M1:
+    case LKS_MATRIX_MXFP4:
         traits.bits = 4;
         break;
     case LKS_MATRIX_E4M3:
@@ -116,7 +119,7 @@ LKS_ANY_DEVICE int lks_matrix_groups(const lks_matrix *m)
 
 LKS_ANY_DEVICE int lks_group_bytes(lks_matrix_format format)
 {
-    return LKS_STRIP_ROWS * (4 + lks_traits_of(format).has_zeros);
+    return LKS_STRIP_ROWS * (format == LKS_MATRIX_MXFP4 ? 1 : 4 + lks_traits_of(format).has_zeros);
 }
 
 LKS_ANY_DEVICE size_t lks_strip_code_bytes(const lks_matrix *m)
@@ -173,10 +176,16 @@ LKS_ANY_DEVICE int lks_scale_index(int row)
     return row % 8 * 2 + row / 8;
 }
 
+/* The float that an E8M0 scale stands for, as bits. The least is subnormal. */
+LKS_ANY_DEVICE uint32_t lks_e8m0_bits(uint32_t byte)
+{
+    return LKS_MAX(byte << 23, 1U << 22);
+}
+
 /* One strip as plain arrays in host memory. */
 typedef struct {
     const uint8_t *codes; /* [16][k], one in each byte */
-    const float *scales;  /* [16][groups] */
+    const float *scales;  /* [16][groups]; in MXFP4, powers of two, or 0 for codes of 0 */
     const uint8_t *zeros; /* [16][groups]; unused by a format that has none */
 } lks_strip;
 

@@ -111,3 +111,8 @@ double epsilon(lks_dtype dtype);
 void expect_close(const char *what, matrix got, matrix want, tolerance t);
 void expect_same(const char *what, matrix got, matrix want);
 void expect_ints(const char *what, const int32_t *got, const int32_t *want, size_t count);
+
+/* quantised.c */
+
+/* Puts a random matrix of the shape of `m` on the device, and its weights in `decoded`. */
+lks_matrix random_quantised(lks_device *dev, lks_matrix m, matrix decoded);

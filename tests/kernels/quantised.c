@@ -26,7 +26,7 @@ static float value_of(lks_matrix_format format, int code)
     const int exponent = code >> 3 & 15;
     const float fraction = (float)(code & 7) / 8;
 
-    if (format == LKS_MATRIX_E2M1)
+    if (format == LKS_MATRIX_E2M1 || format == LKS_MATRIX_MXFP4)
         return code & 8 ? -e2m1[code & 7] : e2m1[code & 7];
     if (format == LKS_MATRIX_E4M3)
         return (code & 128 ? -1.0f : 1.0f) *
@@ -49,6 +49,8 @@ static float random_scale(const lks_matrix *m, lks_dtype dtype)
     const float scale =
         random_float() * (random_below(50) ? 8 : 1e-3f) / largest / sqrtf((float)m->k);
 
+    if (m->format == LKS_MATRIX_MXFP4) /* with E8M0's least too */
+        return ldexpf(1, random_below(50) && scale != 0 ? ilogbf(scale) : random_below(3) - 127);
     return m->narrow_scales ? (float)round_to(dtype, scale) : scale;
 }
 
@@ -77,8 +79,7 @@ static void make_strip(const lks_matrix *m, int strip, matrix decoded)
     release_since(mark);
 }
 
-/* Puts a random matrix of the shape of `m` on the device, and its weights in `decoded`. */
-static lks_matrix make_weights(lks_device *dev, lks_matrix m, matrix decoded)
+lks_matrix random_quantised(lks_device *dev, lks_matrix m, matrix decoded)
 {
     const int strips = LKS_CEIL_DIV(m.n, LKS_STRIP_ROWS);
 
@@ -180,7 +181,7 @@ static void check_quantised(const quantised_case *c, const format_case *f, lks_d
     lks_matrix w = shape_of(c, f->format);
 
     w.narrow_scales = f->narrow_scales;
-    w = make_weights(rig.subject, w, decoded);
+    w = random_quantised(rig.subject, w, decoded);
     expect_in_any_batch(
         c, x, w,
         run(c, x, lks_dense_matrix(dtype, c->n, c->k, upload(rig.subject, decoded)), false));
@@ -233,7 +234,7 @@ static void check_fp8_input(const quantised_case *c, lks_dtype dtype)
     const matrix x = random_matrix(dtype, c->rows, c->k, 1),
                  decoded = poisoned(LKS_F32, c->n, c->k);
     const matrix want = poisoned(dtype, 1, c->n);
-    lks_matrix w = make_weights(rig.subject, shape_of(c, LKS_MATRIX_E4M3), decoded);
+    lks_matrix w = random_quantised(rig.subject, shape_of(c, LKS_MATRIX_E4M3), decoded);
 
     /* Tokens and runs of columns differ in size, so that a scale from elsewhere would show. */
     for (int r = 0; r < c->rows; r++) {
@@ -293,6 +294,7 @@ void test_quantised(void **state)
         {"4-bit integers with narrow scales", LKS_MATRIX_UINT4, true},
         {"8-bit integers", LKS_MATRIX_UINT8, false},
         {"E2M1", LKS_MATRIX_E2M1, false},
+        {"MXFP4", LKS_MATRIX_MXFP4, false},
         {"E4M3", LKS_MATRIX_E4M3, true},
     };
     static const quantised_case cases[] = {

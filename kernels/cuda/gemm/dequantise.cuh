@@ -33,9 +33,10 @@ template <class T, lks_matrix_format FORMAT, bool NARROW = false>
 class Decoder
 {
   public:
-    static constexpr int BITS = FORMAT == LKS_MATRIX_UINT4 || FORMAT == LKS_MATRIX_E2M1 ? 4 : 8;
+    static constexpr bool MX = FORMAT == LKS_MATRIX_MXFP4, E2M1 = MX || FORMAT == LKS_MATRIX_E2M1;
+    static constexpr int BITS = FORMAT == LKS_MATRIX_UINT4 || E2M1 ? 4 : 8;
     static constexpr bool INTEGER = FORMAT == LKS_MATRIX_UINT4 || FORMAT == LKS_MATRIX_UINT8;
-    static constexpr int GROUP_BYTES = LKS_STRIP_ROWS * (sizeof(float) + INTEGER);
+    static constexpr int GROUP_BYTES = LKS_STRIP_ROWS * (MX ? 1 : sizeof(float) + INTEGER);
 
     /* A lane's eight codes of a 16 x 16 block. */
     using Codes = std::conditional_t<BITS == 4, uint32_t, uint2>;
@@ -44,10 +45,17 @@ class Decoder
 
     __device__ __forceinline__ Decoder(const char *group, int row)
     {
-        const float2 both = reinterpret_cast<const float2 *>(group)[row];
+        if constexpr (MX) {
+            const uint32_t bytes = reinterpret_cast<const uint16_t *>(group)[row];
 
-        scales[0] = both.x;
-        scales[1] = both.y;
+            scales[0] = __uint_as_float(lks_e8m0_bits(bytes & 0xff));
+            scales[1] = __uint_as_float(lks_e8m0_bits(bytes >> 8));
+        } else {
+            const float2 both = reinterpret_cast<const float2 *>(group)[row];
+
+            scales[0] = both.x;
+            scales[1] = both.y;
+        }
         if constexpr (INTEGER) {
             const uint32_t bytes =
                 reinterpret_cast<const uint16_t *>(group + LKS_STRIP_ROWS * sizeof(float))[row];
@@ -76,7 +84,7 @@ class Decoder
 
   private:
     static constexpr bool IN_BF16 = NARROW && is_bf16<T>;
-    static_assert(!IN_BF16 || FORMAT == LKS_MATRIX_UINT4);
+    static_assert(!IN_BF16 || FORMAT == LKS_MATRIX_UINT4 || MX);
     using Pair = std::conditional_t<IN_BF16, __nv_bfloat162, __half2>;
 
     /* 128 or 1,024, where the mantissa counts in ones: to OR an integer into it is to add it. */
@@ -89,7 +97,11 @@ class Decoder
             bits = BITS == 4 ? masked_or(bits >> 4 * second, 0x000f000f, MAGIC)
                              : __byte_perm(bits, MAGIC, second ? 0x5352 : 0x5150);
             return __hsub2_rn(bit_cast<Pair>(bits), bit_cast<Pair>(zeros[lower]));
-        } else if constexpr (FORMAT == LKS_MATRIX_E2M1) {
+        } else if constexpr (IN_BF16) {
+            /* The product copies each code to the sign's place and to the exponent's low end. */
+            bits = (bits & 0x000f000f << 4 * second) * (0x1040 >> 4 * second) & 0x81c081c0;
+            return __hmul2_rn(bit_cast<Pair>(bits), __float2bfloat162_rn(0x1p126f));
+        } else if constexpr (E2M1) {
             bits = masked_or(bits << (12 - 4 * second), 0x80008000,
                              bits << (9 - 4 * second) & 0x0e000e00);
             return rebias<1>(bits);
@@ -125,6 +137,8 @@ __device__ __forceinline__ void with_decoder(const lks_matrix &w, F f)
         return f(static_cast<Decoder<T, LKS_MATRIX_UINT8> *>(nullptr));
     case LKS_MATRIX_E2M1:
         return f(static_cast<Decoder<T, LKS_MATRIX_E2M1> *>(nullptr));
+    case LKS_MATRIX_MXFP4:
+        return f(static_cast<Decoder<T, LKS_MATRIX_MXFP4, is_bf16<T>> *>(nullptr));
     case LKS_MATRIX_E4M3:
         return f(static_cast<Decoder<T, LKS_MATRIX_E4M3> *>(nullptr));
     case LKS_MATRIX_F32:

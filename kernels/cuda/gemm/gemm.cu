@@ -55,8 +55,10 @@ Gemm describe(const lks_row_parallel_gemm_args &a)
 
 /* Whether the Hopper kernel decodes the weights, at any number of rows. It takes 64 columns at a
  * time. */
-bool stays_quantised(const Device &d, const Gemm &p)
+bool stays_quantised(const Device &d, const Gemm &p, const lks_matrix &w)
 {
+    if (w.format == LKS_MATRIX_MXFP4 && (w.group | w.phase) % MX_GROUP != 0)
+        return false;
     return d.hopper && p.k &&
            std::all_of(p.bounds, p.bounds + p.n_leaves + 1, [](int k) { return k % TILE_K == 0; });
 }
@@ -73,7 +75,7 @@ unsigned run(Device &d, const Args &args, Gemm p)
         return p.join(LKS_LEAVES);
     }
     if (lks_traits_of(args.w.format).quantised) {
-        if (stays_quantised(d, p))
+        if (stays_quantised(d, p, args.w))
             return gemm_hopper_quantised(d, p, args.w);
         p.w = p.rows >= DECODED_ROWS && !p.grouped() ? d.decoded.fill(d, p.dtype, args.w) : nullptr;
         if (!p.w)
@@ -94,7 +96,7 @@ bool tune(Device &d, const Args &args)
     Gemm p = describe(args);
 
     if (lks_traits_of(args.w.format).quantised) {
-        if (p.rows < DECODED_ROWS || !p.n || args.w.fp8_input || stays_quantised(d, p))
+        if (p.rows < DECODED_ROWS || !p.n || args.w.fp8_input || stays_quantised(d, p, args.w))
             return true;
         d.decoded.reserve(args.w);
         p.w = d.decoded.fill(d, p.dtype, args.w);

@@ -44,17 +44,19 @@ class DecodedProduct
                                                     int in_group, float (&sums)[TOKENS / 2])
     {
         constexpr int STEPS = COLUMNS / 16, PANEL_BYTES = TOKENS * SWIZZLE_BYTES;
+        /* The columns that share one read of the scales. */
+        constexpr int RUN = COLUMNS == STRIP_STAGE_K ? COLUMNS : D::MX ? MX_GROUP : 16;
         const unsigned strip = threadIdx.x / 32, lane = threadIdx.x % 32;
         const auto *from = in_shared<typename D::Codes>(
             stage + a.codes_at + (strip * STRIP_STAGE_K + first) * 2 * D::BITS);
         const char *scales = in_shared<char>(stage + a.scales_at + strip * a.strip_scales);
         const uint64_t x = describe_tile(stage + first / TILE_K * PANEL_BYTES);
         typename D::Codes codes[STEPS];
-        D decoders[COLUMNS == STRIP_STAGE_K ? 1 : STEPS];
+        D decoders[COLUMNS / RUN];
 
 #pragma unroll
         for (int i = 0; i < LKS_COUNT(decoders); i++) {
-            const int group = COLUMNS == STRIP_STAGE_K ? 0 : (in_group + 16 * i) >> a.group_shift;
+            const int group = COLUMNS == STRIP_STAGE_K ? 0 : (in_group + RUN * i) >> a.group_shift;
 
             decoders[i] = D(scales + group * D::GROUP_BYTES, lane / 4);
         }
@@ -69,8 +71,8 @@ class DecodedProduct
 
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                w[i] = decoders[(step + i / 4) % LKS_COUNT(decoders)].pair(codes[step + i / 4],
-                                                                           i % 4 / 2, i % 2);
+                w[i] =
+                    decoders[(step + i / 4) * 16 / RUN].pair(codes[step + i / 4], i % 4 / 2, i % 2);
             pin(w);
             wgmma_begin();
 #pragma unroll

@@ -17,7 +17,11 @@ double busy_cycles(const lks_matrix &w, int tokens)
 
     if (w.fp8_input)
         return 80 + 2.1 * tokens;
-    return std::max((cheap ? 200 : 400) + 2.0 * tokens, 30 + 4.0 * tokens);
+    return std::max((cheap                          ? 200
+                     : w.format == LKS_MATRIX_MXFP4 ? 260
+                                                    : 400) +
+                        2.0 * tokens,
+                    30 + 4.0 * tokens);
 }
 
 double cycles(const Gemm &p, const lks_matrix &w, const Tile &tile, int multiprocessors)
