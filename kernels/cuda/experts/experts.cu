@@ -13,16 +13,9 @@ namespace
 {
 
 /* The widths of the GEMMs' tiles, in tokens. */
-constexpr int NARROWEST = 8, WIDEST = 256, WIDEST_PORTABLE = 64;
+constexpr int NARROWEST = 8, WIDEST = 256;
 constexpr int WIDTHS[] = {NARROWEST, 16, 32, 64, 96, 128, 160, 192, 224, WIDEST};
 constexpr int TILE_OVERHEAD = 64; /* what a tile costs beside its tokens, counted in tokens */
-
-bool has_tile(const Device &d, const lks_matrix &w, int tokens)
-{
-    if (tokens <= WIDEST_PORTABLE)
-        return true;
-    return d.hopper && !lks_traits_of(w.format).quantised;
-}
 
 /* The cheapest for a busy expert, if routes are spread evenly. It changes no bit. */
 int choose_tile_tokens(const Device &d, const lks_experts_args &a)
@@ -35,7 +28,8 @@ int choose_tile_tokens(const Device &d, const lks_experts_args &a)
     int best = NARROWEST;
 
     for (const int tokens : WIDTHS)
-        if (has_tile(d, a.up, tokens) && has_tile(d, a.down, tokens) && cost(tokens) < cost(best))
+        if (takes_tiles_of(d, a.up, tokens) && takes_tiles_of(d, a.down, tokens) &&
+            cost(tokens) < cost(best))
             best = tokens;
     return std::min(best, a.rows);
 }
@@ -70,7 +64,7 @@ int sorted_rows(const lks_experts_args &a, int tile_tokens)
 size_t lay_out(Experts &a)
 {
     const size_t rows = a.rows, sorted = sorted_rows(a, WIDEST), row_bytes = 2 * a.hidden;
-    const int widest = std::max({a.hidden, a.down.k, a.shared.down.k});
+    const int widest = std::max(a.hidden, a.shared.down.k);
     size_t used = 0;
     const auto carve = [&](auto *&array, size_t bytes) {
         array = reinterpret_cast<std::decay_t<decltype(array)>>(uintptr_t(a.workspace) + used);
@@ -78,14 +72,17 @@ size_t lay_out(Experts &a)
     };
 
     a.logit_stride = LKS_ROUND_UP(a.n_experts, 8);
+    a.shared_row =
+        int(std::max(sorted, lks_fp8_input_bytes(int(sorted), a.hidden) / row_bytes + 1));
     carve(a.logits, rows * a.logit_stride * sizeof(float));
     carve(a.place, routes(a) * sizeof(int32_t));
     carve(a.n_tiles, sizeof(int));
     carve(a.tiles, routes(a) * sizeof(ExpertTile));
-    carve(a.sorted, sorted * row_bytes);
+    carve(a.sources, sorted * sizeof(int32_t));
+    carve(a.sorted, (a.shared_row + (a.shared.down.k ? a.n_leaves * rows : 0)) * row_bytes);
     carve(a.activated, 2 * std::max(sorted * a.down.k, rows * a.shared.down.k));
-    carve(a.shared_leaves, a.shared.down.k ? a.n_leaves * rows * row_bytes : 0);
-    carve(a.fp8_scratch, lks_fp8_input_bytes(int(sorted), widest));
+    carve(a.fp8_scratch, std::max(lks_fp8_input_bytes(int(sorted), a.down.k),
+                                  lks_fp8_input_bytes(a.rows, widest)));
     return used;
 }
 
@@ -95,8 +92,6 @@ Experts describe(const lks_experts_args &args)
 
     static_cast<lks_experts_args &>(a) = args;
     a.first_expert = lks_first_expert(&args);
-    for (int i = 0; i < LKS_LEAVES; i++)
-        a.leaf_end[i] = lks_leaf_start(a.first_leaf + i + 1, a.n_experts) - a.first_expert;
     return a;
 }
 
@@ -131,11 +126,18 @@ void run_routed(Device &d, const Experts &a)
     lks_gemm_args up = product(a, a.sorted, rows, a.up, a.activated, a.down.k, a.epilogue);
     Grouping grouping = {a.up.experts,    a.tile_tokens, most_tiles(a, a.tile_tokens),
                          likely_tiles(a), false,         a.tiles,
-                         a.n_tiles};
+                         a.n_tiles,       nullptr,       0};
 
     up.bias = a.up_bias;
+    if (a.up.fp8_input) {
+        up.x = a.x;
+        up.fp8_scratch = a.sorted;
+        grouping.sources = a.sources;
+        grouping.source_rows = a.rows;
+    }
     grouped_gemm(d, up, grouping);
     grouping.settled = true;
+    grouping.sources = nullptr;
     grouped_gemm(d, product(a, a.activated, rows, a.down, a.sorted, a.hidden, LKS_EPILOGUE_PLAIN),
                  grouping);
 }
@@ -153,7 +155,7 @@ void run_shared(Device &d, const Experts &a)
     std::copy_n(a.shared.bounds, a.n_leaves + 1, down.bounds);
     down.x = a.activated;
     down.w = a.shared.down;
-    down.out = a.shared_leaves;
+    down.out = static_cast<uint16_t *>(a.sorted) + int64_t(a.shared_row) * a.hidden;
     down.fp8_scratch = a.fp8_scratch;
     down.leaves_apart = true;
     gemm(&d, &up);

@@ -16,16 +16,16 @@ namespace lks
 
 struct Experts : lks_experts_args {
     int first_expert, tile_tokens, logit_stride;
-    int leaf_end[LKS_LEAVES]; /* the expert after the last of each of the rank's leaves */
+    int shared_row; /* of `sorted`: the shared expert's leaves, [n_leaves][rows], start there */
 
     /* The workspace. */
-    float *logits;  /* [rows][logit_stride] */
-    int32_t *place; /* [routes]: its row among the sorted ones, or -1 if its expert is not here */
+    float *logits;    /* [rows][logit_stride] */
+    int32_t *place;   /* [routes]: its row among the sorted ones, or -1 if its expert is not here */
+    int32_t *sources; /* the token of each sorted row, for FP8: the sort then copies no x */
     ExpertTile *tiles;
     int *n_tiles;
-    void *sorted;        /* [][hidden]: x, until the down product overwrites it with its results */
-    void *activated;     /* [][width]; the shared expert's too */
-    void *shared_leaves; /* [n_leaves][rows][hidden] */
+    void *sorted;    /* [][hidden]: x, until the down product overwrites it with its results */
+    void *activated; /* [][width]; the shared expert's too */
     void *fp8_scratch;
 
     /* An id's place in the stacks, or -1. */

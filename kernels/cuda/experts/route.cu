@@ -49,9 +49,8 @@ class Sort
 
     const int first, end; /* this block's tokens */
 
-    __device__ __forceinline__ Sort(const Experts &a, Memory &shared)
-        : first(int64_t(blockIdx.x) * a.rows / gridDim.x),
-          end(int64_t(blockIdx.x + 1) * a.rows / gridDim.x), a(a), shared(shared)
+    __device__ __forceinline__ Sort(const Experts &a, Memory &shared, int first, int end)
+        : first(first), end(min(end, a.rows)), a(a), shared(shared)
     {
         shared.next[threadIdx.x] = shared.rest[threadIdx.x] = 0;
         __syncthreads();
@@ -84,12 +83,15 @@ class Sort
             __syncthreads();
             if (threadIdx.x < tokens * a.top_k) {
                 const int expert = a.local(id_of(route));
+                const int place = expert < 0 ? -1 : atomicAdd(&shared.next[expert], 1);
 
-                a.place[route] = shared.rest[threadIdx.x] =
-                    expert < 0 ? -1 : atomicAdd(&shared.next[expert], 1);
+                a.place[route] = shared.rest[threadIdx.x] = place;
+                if (a.up.fp8_input && place >= 0)
+                    a.sources[place] = route / a.top_k;
             }
             __syncthreads();
-            copy(token, tokens);
+            if (!a.up.fp8_input)
+                copy(token, tokens);
         }
     }
 
@@ -124,20 +126,21 @@ class Sort
 
     __device__ __forceinline__ void copy(int token, int tokens)
     {
-        const int pieces = a.hidden / 8;
+        const unsigned pieces = a.hidden / 8;
 
         if (token > first)
             ahead = piece(token, threadIdx.x);
 #pragma unroll 1
-        for (int i = threadIdx.x; i < tokens * pieces; i += THREADS) {
+        for (unsigned i = threadIdx.x; i < tokens * pieces; i += THREADS) {
             const int *places = shared.rest + i / pieces * a.top_k;
+            uint4 *const column = static_cast<uint4 *>(a.sorted) + i % pieces;
             const uint4 x = ahead;
 
             ahead = piece(token, i + THREADS);
 #pragma unroll 4
             for (int j = 0; j < a.top_k; j++)
                 if (places[j] >= 0)
-                    half8(a.sorted, int64_t(places[j]) * a.hidden + i % pieces * 8) = x;
+                    column[uint64_t(unsigned(places[j])) * pieces] = x;
         }
     }
 
@@ -151,7 +154,7 @@ __global__ void __launch_bounds__(THREADS) sort(const __grid_constant__ Experts 
 {
     constexpr int IN_FLIGHT = 8;
     __shared__ Sort::Memory memory;
-    Sort sort(a, memory);
+    Sort sort(a, memory, blockIdx.x * a.rows / gridDim.x, (blockIdx.x + 1) * a.rows / gridDim.x);
     const int routes = a.rows * a.top_k;
 
     pdl_launch_dependents();
@@ -171,15 +174,49 @@ __global__ void __launch_bounds__(THREADS) sort(const __grid_constant__ Experts 
     sort.finish([&](int route) { return a.ids[route]; });
 }
 
-/* Launch: a block for each of FEW_TOKENS or fewer. */
+/* Memory would be idle from the router until the up product has read its list. So each block asks
+ * L2 for a share of the chosen experts' first weights. */
+struct Prefetch {
+    static constexpr int BLOCKS = 64, TOTAL_BYTES = 12 << 20;
+
+    static_assert(BLOCKS >= FEW_TOKENS);
+
+    int64_t expert_bytes;
+    int bytes; /* of one route and block */
+
+    explicit Prefetch(const Experts &a)
+        : expert_bytes(int64_t(2 * a.down.k) * a.hidden * lks_traits_of(a.up.format).bits / 8),
+          bytes(LKS_MIN(expert_bytes, TOTAL_BYTES / (a.rows * a.top_k)) / BLOCKS / 128 * 128)
+    {
+    }
+
+    __device__ __forceinline__ void start(const Experts &a, int id) const
+    {
+#if __CUDA_ARCH__ >= 900
+        const int expert = a.local(id);
+        const char *first = static_cast<const char *>(a.up.data) + expert * expert_bytes;
+
+        if (expert >= 0 && bytes)
+            asm volatile(
+                "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first + blockIdx.x * bytes),
+                "r"(bytes));
+#endif
+    }
+};
+
+struct FewArgs : Experts {
+    Prefetch prefetch;
+};
+
+/* Launch: a block for each of FEW_TOKENS or fewer, and more that only route and prefetch. */
 template <int EACH>
-__global__ void __launch_bounds__(THREADS) route_and_sort_few(const __grid_constant__ Experts a)
+__global__ void __launch_bounds__(THREADS) route_and_sort_few(const __grid_constant__ FewArgs a)
 {
     __shared__ Sort::Memory memory;
     __shared__ int own_ids[32];
     const int token = threadIdx.x / 32, lane = threadIdx.x % 32;
     const TopK<EACH> top_k(a);
-    Sort sort(a, memory);
+    Sort sort(a, memory, blockIdx.x, blockIdx.x + 1);
 
     pdl_launch_dependents();
     pdl_wait();
@@ -187,14 +224,17 @@ __global__ void __launch_bounds__(THREADS) route_and_sort_few(const __grid_const
     if (token < a.rows) {
         const Choice choice = top_k.choose(token);
 
-        if (lane < a.top_k)
+        if (lane < a.top_k) {
+            a.prefetch.start(a, choice.id);
             sort.count(token < sort.first, choice.id);
+        }
         if (token == sort.first) {
             own_ids[lane] = choice.id;
             store_choice(a, token, choice);
         }
     }
-    sort.finish([&](int) { return own_ids[lane]; });
+    if (sort.first < a.rows)
+        sort.finish([&](int) { return own_ids[lane]; });
 }
 
 } // namespace
@@ -205,8 +245,9 @@ void route_and_sort(Device &d, const Experts &a)
     const bool many = a.n_experts > 32 * SOME;
 
     if (a.router.x && a.rows <= FEW_TOKENS)
-        return d.launch("routing", {a.rows, THREADS},
-                        many ? route_and_sort_few<MANY> : route_and_sort_few<SOME>, a);
+        return d.launch("routing", {Prefetch::BLOCKS, THREADS},
+                        many ? route_and_sort_few<MANY> : route_and_sort_few<SOME>,
+                        FewArgs{a, Prefetch(a)});
     if (a.router.x)
         d.launch("routing", {LKS_CEIL_DIV(32 * a.rows, ROUTE_THREADS), ROUTE_THREADS},
                  many ? route<MANY> : route<SOME>, a);

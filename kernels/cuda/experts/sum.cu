@@ -1,9 +1,10 @@
 /* Adds each token's experts into leaves, and joins the leaves. See lks_experts_args for the order.
  *
- * Launch: a block for each token, and a thread for each eight columns. A term is a row to add: one
- *         route's, or one leaf of the shared expert. Every warp keeps the terms in its lanes.
- * Order:  in the shared expert's gate, thread i sums its columns in ascending order: 8i to 8i + 7,
- *         then those one block further. block_reduce joins the threads. */
+ * Launch: a block for each token, run of columns and subtree, and a thread for each eight columns.
+ *         A term is a row to add: one route's, or one leaf of the shared expert. Each warp sorts
+ * the terms into its lanes while the down product still runs. Order:  in the shared expert's gate,
+ * thread i sums its columns in ascending order: 8i to 8i + 7, then those one block further.
+ * block_reduce joins the threads. */
 #include "kernels/cuda/block_reduce.cuh"
 #include "kernels/cuda/experts/experts.cuh"
 
@@ -12,29 +13,21 @@ namespace lks
 namespace
 {
 
-constexpr int MOST_THREADS = 512, IN_FLIGHT = 8;
+constexpr int MOST_THREADS = 512, HEIGHTS = 3;
 
-static_assert(LKS_MAX_ACTIVE_EXPERTS + LKS_LEAVES <= 32);
+static_assert(LKS_LEAVES == 1 << HEIGHTS && LKS_MAX_ACTIVE_EXPERTS + LKS_LEAVES < 32);
+
+struct Args : Experts {
+    int leaf_end[LKS_LEAVES];    /* the expert after the last of each of the rank's leaves */
+    int subtree[LKS_LEAVES + 1]; /* as in Gemm */
+};
 
 struct Term {
     static constexpr int SHARED = LKS_MAX_EXPERTS; /* as an expert: after all the others */
 
-    int leaf = LKS_LEAVES; /* counted from the rank's first; LKS_LEAVES where there is no term */
-    int expert = 0, row = 0;
-    float weight = 0;
-
-    __device__ __forceinline__ int key() const
-    {
-        return leaf << 16 | expert;
-    }
-
-    __device__ __forceinline__ Term of_lane(int lane) const
-    {
-        const int both = __shfl_sync(ALL_LANES, key(), lane);
-
-        return {both >> 16, both & 0xffff, __shfl_sync(ALL_LANES, row, lane),
-                __shfl_sync(ALL_LANES, weight, lane)};
-    }
+    int leaf, expert;
+    int row; /* of `sorted`, which the shared expert's leaves follow */
+    float weight;
 };
 
 template <class T>
@@ -44,6 +37,7 @@ __device__ __forceinline__ float shared_gate(const Experts &a, int64_t token)
 
     if (!a.shared.gate || !a.shared.down.k)
         return 1;
+#pragma unroll 1
     for (int column = 8 * threadIdx.x; column < a.hidden; column += 8 * blockDim.x) {
         const Float8 x = unpack<T>(half8(a.x, token * a.hidden + column));
         const Float8 w = float8(a.shared.gate, column);
@@ -55,153 +49,159 @@ __device__ __forceinline__ float shared_gate(const Experts &a, int64_t token)
     return gate(1, block_reduce(logit, Sum()));
 }
 
-__device__ __forceinline__ Term find_term(const Experts &a, int token, float shared_weight)
+/* This lane's. Its leaf is counted from the rank's first, and is past the last if there is none. */
+__device__ __forceinline__ Term find_term(const Args &a, int token, float shared_weight)
 {
     const int lane = threadIdx.x % 32, route = token * a.top_k + lane;
 
     if (lane >= a.top_k) {
-        const int leaf = lane - a.top_k;
+        const int leaf = a.shared.down.k ? lane - a.top_k : LKS_LEAVES;
 
-        if (!a.shared.down.k || leaf >= a.n_leaves)
-            return {};
-        return {leaf, Term::SHARED, leaf * a.rows + token, shared_weight};
+        return {leaf, Term::SHARED, a.shared_row + leaf * a.rows + token, shared_weight};
     }
 
     Term term = {0, a.local(__ldcg(a.ids + route)), __ldcg(a.place + route),
                  __ldcg(a.weights + route)};
 #pragma unroll
     for (const int end : a.leaf_end)
-        term.leaf += term.expert >= end;
-    return term.expert < 0 ? Term{} : term;
+        term.leaf += unsigned(term.expert) >= end;
+    return term;
 }
 
-/* Leaves the i-th term in lane i. Equal ones keep their order. */
-__device__ __forceinline__ Term sort_terms(Term term, int count)
-{
-    const int lane = threadIdx.x % 32;
-    int key = term.key() << 5 | lane, from = 31;
+/* The terms of one subtree, with the i-th in lane i. */
+struct Terms {
+    Term mine;
+    int count;
 
+    /* Bit i: the node of this height that holds term i has no later term. A leaf's height is 0. */
+    unsigned ends[HEIGHTS + 1];
+
+    __device__ __forceinline__ Terms(Term term, int first_leaf, int leaves)
+    {
+        const int lane = threadIdx.x % 32;
+        const unsigned leaf = term.leaf - first_leaf;
+        int key = leaf < leaves ? (leaf << 16 | term.expert) << 5 | lane : INT_MAX;
+        int kept = leaves << 21;
+
+        count = __popc(__ballot_sync(ALL_LANES, key != INT_MAX));
 #pragma unroll 1
-    for (int i = 0; i < count; i++) {
-        const int least = __reduce_min_sync(ALL_LANES, key);
+        for (int i = 0; i < count; i++) {
+            const int least = __reduce_min_sync(ALL_LANES, key);
 
-        key = key == least ? INT_MAX : key;
-        from = lane == i ? least % 32 : from;
-    }
-    return term.of_lane(from);
-}
+            key = key == least ? INT_MAX : key;
+            kept = lane == i ? least : kept;
+        }
+        mine = {kept >> 21, kept >> 5 & 0xffff, __shfl_sync(ALL_LANES, term.row, kept),
+                __shfl_sync(ALL_LANES, term.weight, kept)};
+        if (lane >= count)
+            mine.row = 0; /* It is loaded all the same, which is quicker than a test. */
 
-/* Eight columns of one token's leaves, which are finished in turn. */
-template <class T>
-class Leaves
-{
-  public:
-    __device__ __forceinline__ Leaves(const Experts &a, unsigned starts, int column)
-        : a(a), starts(starts), column(column)
-    {
-    }
-
-    __device__ __forceinline__ void add(Term term, uint4 row)
-    {
-        Float8 y = unpack<T>(row);
-
-        finish_up_to(term.leaf);
-        if (a.down_bias && term.expert != Term::SHARED && column < a.hidden)
-            y += float8(a.down_bias, term.expert * a.hidden + column);
+        const int differences = mine.leaf ^ __shfl_down_sync(ALL_LANES, mine.leaf, 1);
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            sum.at[i] = fmaf(term.weight, y.at[i], sum.at[i]);
+        for (int height = 0; height <= HEIGHTS; height++)
+            ends[height] = __ballot_sync(ALL_LANES, differences >> height);
     }
+};
 
-    __device__ __forceinline__ void finish_up_to(int end)
+/* Eight columns of a subtree. A node waits at its height for its right sibling; where none waits,
+ * zeros stand for a sibling that has no terms. */
+template <class T>
+struct Subtree {
+    Float8 leaf = {};
+    uint4 waiting[HEIGHTS] = {}, newest = {};
+
+    __device__ __forceinline__ void add(const Terms &terms, int i, const Float8 &y)
     {
-#pragma unroll 1
-        for (; leaf < end; leaf++) {
-            const int start = 31 - __clz(starts & ((2u << leaf) - 1)), index = leaf - start;
-            uint4 node = pack<T>(sum);
+        const float weight = __shfl_sync(ALL_LANES, terms.mine.weight, i);
 
-            sum = {};
-            climb(node, index);
-            if (starts >> (leaf + 1) & 1 && column < a.hidden)
-                half8(a.out, (int64_t(start) * a.rows + blockIdx.x) * a.hidden + column) = node;
+#pragma unroll
+        for (int c = 0; c < 8; c++)
+            leaf.at[c] = fmaf(weight, y.at[c], leaf.at[c]);
+        if (terms.ends[0] >> i & 1) {
+            newest = pack<T>(leaf);
+            leaf = {};
+            climb<0>(terms, i);
         }
     }
 
-  private:
-    /* Joins leaf `index` of a subtree to the nodes before it, which wait by their height. */
-    __device__ __forceinline__ void climb(uint4 &node, int index)
+    template <int HEIGHT>
+    __device__ __forceinline__ void climb(const Terms &terms, int i)
     {
-#pragma unroll
-        for (int height = 0; height < 3; height++) {
-            if (index >> height & 1) {
-                node = add_pairs<T>(waiting[height], node);
-            } else {
-                waiting[height] = node;
-                return;
-            }
+        if constexpr (HEIGHT < HEIGHTS) {
+            const bool climbs = terms.ends[HEIGHT + 1] >> i & 1;
+            const uint4 node = newest;
+
+            if (climbs)
+                newest = add_pairs<T>(waiting[HEIGHT], node);
+            waiting[HEIGHT] = climbs ? uint4{} : node;
+            if (climbs)
+                climb<HEIGHT + 1>(terms, i);
         }
     }
-
-    const Experts &a;
-    const unsigned starts;
-    const int column;
-    int leaf = 0;
-    Float8 sum = {};
-    uint4 waiting[3] = {};
 };
 
-struct Args {
-    Experts a;
-    unsigned starts; /* a bit for each subtree's first leaf, and one for the end of the last */
-};
-
-template <class T>
-__global__ void __launch_bounds__(MOST_THREADS) sum_terms(const __grid_constant__ Args args)
+template <class T, bool BIASED>
+__global__ void __launch_bounds__(MOST_THREADS, BIASED ? 1 : 2)
+    sum_terms(const __grid_constant__ Args a)
 {
-    const Experts &a = args.a;
+    constexpr int IN_FLIGHT = BIASED ? 4 : 8;
+    const int token = blockIdx.x, first_leaf = a.subtree[blockIdx.z];
+    /* Spare threads repeat the last columns: their warps need them for the shuffles. */
+    const int column = min(8 * (blockIdx.y * blockDim.x + threadIdx.x), a.hidden - 8);
+    const uint4 *const rows = &half8(a.sorted, column);
+    Subtree<T> subtree;
 
     pdl_launch_dependents();
 
-    const Term unsorted = find_term(a, blockIdx.x, shared_gate<T>(a, blockIdx.x));
-    const int count = __popc(__ballot_sync(ALL_LANES, unsorted.leaf < LKS_LEAVES));
-    const Term mine = sort_terms(unsorted, count);
-
-    pdl_wait();
+    const Terms terms(find_term(a, token, shared_gate<T>(a, token)), first_leaf,
+                      a.subtree[blockIdx.z + 1] - first_leaf);
 #pragma unroll 1
-    for (int start = 0; start < a.hidden; start += 8 * blockDim.x) {
-        const int column = start + 8 * threadIdx.x;
-        Leaves<T> leaves(a, args.starts, column);
-
-#pragma unroll 1
-        for (int first = 0; first < count; first += IN_FLIGHT) {
-            uint4 rows[IN_FLIGHT] = {};
+    for (int first = 0; first == 0 || first < terms.count; first += IN_FLIGHT) {
+        Float8 biases[IN_FLIGHT] = {};
+        uint4 y[IN_FLIGHT];
 
 #pragma unroll
-            for (int i = 0; i < IN_FLIGHT; i++) {
-                const Term term = mine.of_lane(first + i);
+        for (int i = 0; BIASED && i < IN_FLIGHT; i++) {
+            const int expert = __shfl_sync(ALL_LANES, terms.mine.expert, first + i);
 
-                if (first + i < count && column < a.hidden)
-                    rows[i] = half8(term.expert == Term::SHARED ? a.shared_leaves : a.sorted,
-                                    int64_t(term.row) * a.hidden + column);
-            }
-#pragma unroll
-            for (int i = 0; i < IN_FLIGHT; i++)
-                if (first + i < count)
-                    leaves.add(mine.of_lane(first + i), rows[i]);
+            if (first + i < terms.count && expert != Term::SHARED)
+                biases[i] = float8(a.down_bias, expert * a.hidden + column);
         }
-        leaves.finish_up_to(a.n_leaves);
+        pdl_wait();
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; i++) {
+            const unsigned row = __shfl_sync(ALL_LANES, terms.mine.row, first + i);
+
+            y[i] = rows[uint64_t(row) * (unsigned(a.hidden) / 8)];
+        }
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT && first + i < terms.count; i++) {
+            Float8 wide = unpack<T>(y[i]);
+
+            subtree.add(terms, first + i, BIASED ? wide += biases[i] : wide);
+        }
     }
+    half8(a.out, (int64_t(first_leaf) * a.rows + token) * a.hidden + column) = subtree.newest;
 }
 
 } // namespace
 
-void sum_experts(Device &d, const Experts &a)
+void sum_experts(Device &d, const Experts &layer)
 {
-    const unsigned mask = lks_subtree_mask(a.first_leaf, a.first_leaf + a.n_leaves, LKS_LEAVES);
-    const int threads = LKS_MIN(MOST_THREADS, LKS_ROUND_UP(a.hidden / 8, 32));
+    const int threads = LKS_MIN(MOST_THREADS, LKS_ROUND_UP(layer.hidden / 8, 32));
+    const int end = layer.first_leaf + layer.n_leaves;
+    Args a = {layer, {}, {}};
+    int subtrees = 0;
 
-    d.launch("summing experts", {a.rows, threads}, LKS_FOR_DTYPE(a.dtype, sum_terms<T>),
-             Args{a, mask >> a.first_leaf | 1u << a.n_leaves});
+    for (int i = 0; i < LKS_LEAVES; i++)
+        a.leaf_end[i] = lks_leaf_start(a.first_leaf + i + 1, a.n_experts) - a.first_expert;
+    for (int leaf = a.first_leaf; leaf < end; a.subtree[++subtrees] = leaf - a.first_leaf)
+        leaf += lks_subtree_leaves(leaf, end, LKS_LEAVES);
+    d.launch("summing experts",
+             {dim3(a.rows, LKS_CEIL_DIV(a.hidden / 8, threads), subtrees), threads},
+             a.down_bias ? LKS_FOR_DTYPE(a.dtype, sum_terms<T, true>)
+                         : LKS_FOR_DTYPE(a.dtype, sum_terms<T, false>),
+             a);
 }
 
 } // namespace lks

@@ -10,6 +10,7 @@ namespace
 
 /* From here on, the portable path decodes quantised weights once, ahead of a dense GEMM. */
 constexpr int DECODED_ROWS = 129;
+constexpr int MOST_PORTABLE_TOKENS = 64; /* in one block */
 
 template <class Args>
 Gemm operands(const Args &a)
@@ -109,6 +110,19 @@ bool tune(Device &d, const Args &args)
 void gemm(lks_device *dev, const lks_gemm_args *args)
 {
     run(device(dev), *args, describe(*args));
+}
+
+bool takes_tiles_of(const Device &d, const lks_matrix &w, int tokens)
+{
+    Gemm p = {};
+
+    p.n_leaves = 1;
+    p.k = p.bounds[1] = w.k;
+    if (tokens <= MOST_PORTABLE_TOKENS)
+        return true;
+    if (!lks_traits_of(w.format).quantised)
+        return d.hopper;
+    return (w.fp8_input || stays_quantised(d, p, w)) && (tokens & (tokens - 1)) == 0;
 }
 
 void grouped_gemm(Device &d, const lks_gemm_args &args, const Grouping &grouping)

@@ -40,6 +40,11 @@ struct Grouping {
     const ExpertTile *tiles;
     const int *n_tiles;
 
+    /* Null, unless the input is rounded to FP8. Row i is then x's row sources[i], if that is one of
+     * its `source_rows`: the rounding gathers them. */
+    const int32_t *sources;
+    int source_rows;
+
     __device__ __forceinline__ void wait_for_list() const
     {
         if (!settled)
@@ -135,6 +140,9 @@ unsigned gemm_hopper_fp8(Device &d, const Gemm &p, const lks_matrix &w, void *sc
 unsigned gemm_cublaslt(Device &d, const Gemm &p);
 unsigned gemm_portable(Device &d, Gemm p, int most_leaves = LKS_LEAVES);
 unsigned gemm_quantised(Device &d, const Gemm &p, const lks_matrix &w);
+
+/* Whether a grouped GEMM of `w` has a tile of this width, which is one of the dense kernel's. */
+bool takes_tiles_of(const Device &d, const lks_matrix &w, int tokens);
 
 /* `args.w` is a stack, and `args.rows` counts all the rows of x. */
 void grouped_gemm(Device &d, const lks_gemm_args &args, const Grouping &grouping);

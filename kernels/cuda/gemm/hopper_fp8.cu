@@ -22,6 +22,7 @@ struct RoundArgs {
     uint4 *codes;  /* [rows][groups * 8] */
     float *scales; /* [leaf][rows] */
     int rows, groups;
+    Grouping grouping;
 };
 
 /* Two runs of eight columns, as 16 codes. */
@@ -48,11 +49,12 @@ __global__ void __launch_bounds__(MOST_THREADS) round_input(const __grid_constan
 {
     const int token = blockIdx.x, mine = 16 * threadIdx.x, step = 16 * blockDim.x;
     const StripLeaf leaf = a.leaves[blockIdx.y];
+    unsigned source = token;
     const auto load = [&](int at) {
         const int column = leaf.k + at;
         const bool inside = column >= a.bounds[blockIdx.y] && column < a.bounds[blockIdx.y + 1];
 
-        return unpack<T>(inside ? half8(a.x, int64_t(token) * a.k + column) : uint4{});
+        return unpack<T>(inside ? half8(a.x, int64_t(source) * a.k + column) : uint4{});
     };
     const auto largest = [](const Float8 &left, const Float8 &right, float top) {
 #pragma unroll
@@ -64,6 +66,8 @@ __global__ void __launch_bounds__(MOST_THREADS) round_input(const __grid_constan
 
     pdl_launch_dependents();
     pdl_wait();
+    if (a.grouping.sources && (source = a.grouping.sources[token]) >= a.grouping.source_rows)
+        return;
 
     const Float8 left = load(mine), right = load(mine + 8);
     float top = largest(left, right, LKS_FP8_FLOOR);
@@ -85,7 +89,8 @@ __global__ void __launch_bounds__(MOST_THREADS) round_input(const __grid_constan
 StripInput round_to_fp8(Device &d, const Gemm &p, const lks_matrix &w, void *scratch)
 {
     RoundArgs a = {
-        p.x, p.k, {}, {}, static_cast<uint4 *>(scratch), nullptr, LKS_ROUND_UP(p.rows, 8), 0};
+        p.x, p.k,       {}, {}, static_cast<uint4 *>(scratch), nullptr, LKS_ROUND_UP(p.rows, 8),
+        0,   p.grouping};
     int longest = 0;
 
     std::copy_n(p.bounds, p.n_leaves + 1, a.bounds);

@@ -47,7 +47,10 @@ Choice choose_tile(const Gemm &p, int multiprocessors)
     for (size_t i = 0; i < LKS_COUNT(TILES) && TILES[i].tokens < 2 * p.most_tokens() + 8; i++) {
         const double cost = cycles(p, TILES[i], multiprocessors);
 
-        if (cost < best.cycles && TILES[i].tokens >= p.grouping.tokens)
+        /* Loading past the edge is slow, and for so few weight rows most loads would. */
+        const bool overhangs = TILES[i].groups > 1 && PAIR * TILES[i].groups * TILE_ROWS > p.n;
+
+        if (cost < best.cycles && (p.grouped() ? TILES[i].tokens >= p.grouping.tokens : !overhangs))
             best = {i, cost};
     }
     return best;
