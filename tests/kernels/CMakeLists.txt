@@ -1,5 +1,6 @@
 add_executable(test_kernels main.c harness.c arrays.c attention.c attention_batches.c batch.c
-                            delta_net.c device.c drafts.c fp8_cache.c
+                            delta_net.c device.c drafts.c experts.c experts_reference.c
+                            fp8_cache.c
                             gemm.c operators.c overflow.c quantised.c rejection.c
                             rounds.c rows.c sample.c sample_reference.c)
 target_link_libraries(test_kernels PRIVATE lks_kernels PkgConfig::CMOCKA)

@@ -28,6 +28,7 @@
     X(test_gemm)                                                                                   \
     X(test_row_parallel_gemm)                                                                      \
     X(test_quantised)                                                                              \
+    X(test_experts)                                                                                \
     X(test_attention)                                                                              \
     X(test_attention_fp8)                                                                          \
     X(test_attention_variants)                                                                     \
