@@ -1,27 +1,23 @@
-/* Times attention and sampling alone, by default on Llama-3.1-8B's shapes, and prints a line of
- * JSON for each case. README.md has the method.
+/* Times attention and sampling alone, by default on Llama-3.1-8B's shapes, or a layer of experts,
+ * and prints a line of JSON for each case. README.md has the method.
  *
  * A sample is one replay of a graph of several calls. Planning is not in it. */
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
 
-#include "base/mem.h"
+#include "bench/kernels.h"
 #include "cli/bench/rest.h"
-#include "kernels/kernels.h"
 
 enum { WARM_UP = 2, SAMPLES = 9 };
-enum { CALLS = 16, PREFILL_CALLS = 4 }; /* fewer, to end before the power limiter slows the GPU */
 enum { Q_HEADS = 32, KV_HEADS = 8, HEAD_DIM = 128, PAGE_SIZE = 16, VOCAB = 128256 };
 enum {
     MAX_HEADS = 256,
     MAX_HEAD_DIM = 512,
-    CACHES = 4,       /* used in turn, so that L2 holds none of them */
-    LOGIT_ROWS = 256, /* used in turn too */
+    LOGIT_ROWS = 256, /* used in turn, as the caches are */
     LOGIT_STRIDE = LKS_ROUND_UP(VOCAB, LKS_VOCAB_BLOCK),
     LOGIT_DEVIATION = 3,
 };
-enum { MAX_SEQS = 1024, MAX_ROWS = 8192, MAX_LENGTH = 131072 }; /* the engine's defaults */
 
 /* Phi-3-small's sparse layers. Its heads are Llama's. */
 static const lks_mask sparse_mask = {
@@ -35,18 +31,6 @@ typedef struct {
     bool fp8;
 } attention_case;
 
-typedef struct {
-    const lks_kernels *k;
-    lks_device *dev;
-    LKS_VEC(void *) buffers; /* of the present case */
-    float *logits;           /* [LOGIT_ROWS][LOGIT_STRIDE] on the host, made on first use */
-    int calls;               /* in a sample */
-    lks_attention_args attention[CACHES];
-    lks_sample_args sample;
-} bench;
-
-typedef void call_fn(bench *b, int call);
-
 static void check(lks_status status, const lks_error *err)
 {
     if (status != LKS_OK) {
@@ -55,14 +39,14 @@ static void check(lks_status status, const lks_error *err)
     }
 }
 
-static void finish_work(const bench *b)
+void bench_finish(const bench *b)
 {
     lks_error err;
 
     check(b->k->sync(b->dev, &err), &err);
 }
 
-static void *allocate(bench *b, size_t bytes)
+void *bench_allocate(bench *b, size_t bytes)
 {
     void *memory = b->k->alloc(b->dev, bytes);
     lks_error err;
@@ -75,10 +59,10 @@ static void *allocate(bench *b, size_t bytes)
 
 static void *upload(bench *b, const void *data, size_t bytes)
 {
-    void *memory = allocate(b, bytes);
+    void *memory = bench_allocate(b, bytes);
 
     b->k->copy(b->dev, memory, data, bytes);
-    finish_work(b);
+    bench_finish(b);
     return memory;
 }
 
@@ -96,15 +80,14 @@ static const int32_t *upload_series(bench *b, int count, int first, int step)
     return memory;
 }
 
-/* Uniform, with variance 1. */
-static uint16_t *random_matrix(bench *b, int rows, int columns)
+uint16_t *bench_random_matrix(bench *b, int rows, int columns)
 {
     const lks_fill_args fill = {.dtype = LKS_BF16,
                                 .tensor = (uint32_t)b->buffers.count,
                                 .rows = rows,
                                 .columns = columns,
                                 .scale = sqrtf(3),
-                                .out = allocate(b, (size_t)rows * columns * sizeof(uint16_t)),
+                                .out = bench_allocate(b, (size_t)rows * columns * sizeof(uint16_t)),
                                 .stride = columns};
 
     b->k->fill(b->dev, &fill);
@@ -155,12 +138,12 @@ static lks_kv_cache random_cache(bench *b, lks_heads heads, int pages, bool fp8)
     const int64_t key_bytes = head_tokens * heads.head_dim * element;
     const int64_t page_bytes =
         2 * key_bytes + (fp8 ? head_tokens * 2 * (int64_t)sizeof(uint16_t) : 0);
-    char *k = allocate(b, (size_t)(pages * page_bytes));
+    char *k = bench_allocate(b, (size_t)(pages * page_bytes));
     const int32_t *slots = upload_series(b, tokens, 0, 1);
     lks_rope_args append = {
         .dtype = LKS_BF16,
         .heads = heads,
-        .qkv = random_matrix(b, rows, (heads.q_heads + 2 * heads.kv_heads) * heads.head_dim),
+        .qkv = bench_random_matrix(b, rows, (heads.q_heads + 2 * heads.kv_heads) * heads.head_dim),
         .cache = {k, k + key_bytes, page_bytes / element, fp8 ? k + 2 * key_bytes : NULL,
                   page_bytes / 2}};
 
@@ -194,12 +177,12 @@ static call_fn *plan_attention(bench *b, const attention_case *c)
                   .kv_len = upload_series(b, c->seqs, c->length, 0),
                   .page_start = upload_series(b, c->seqs + 1, 0, pages),
                   .pages = upload_pages(b, c->seqs, pages, c->shared / PAGE_SIZE),
-                  .workspace = allocate(b, b->k->attention_workspace(b->dev, &limits)),
+                  .workspace = bench_allocate(b, b->k->attention_workspace(b->dev, &limits)),
                   .shared_prefixes = c->shared > 0},
         .scale = 1 / sqrtf((float)heads.head_dim),
-        .q = random_matrix(b, rows, qkv_width),
+        .q = bench_random_matrix(b, rows, qkv_width),
         .q_stride = qkv_width,
-        .out = random_matrix(b, rows, heads.q_heads * heads.head_dim)};
+        .out = bench_random_matrix(b, rows, heads.q_heads * heads.head_dim)};
 
     for (int i = 0; i < CACHES; i++) {
         args.cache = random_cache(b, heads, c->seqs * pages, c->fp8);
@@ -241,22 +224,22 @@ static call_fn *plan_sample(bench *b, int rows, int top_k)
         .state = {.max_seqs = rows,
                   .max_len = PAGE_SIZE,
                   .seqs = upload(b, seqs, (size_t)rows * sizeof *seqs),
-                  .tokens = allocate(b, (size_t)rows * PAGE_SIZE * sizeof(int32_t)),
-                  .logit_bias = allocate(b, sizeof(lks_logit_bias) * rows * LKS_MAX_LOGIT_BIAS)},
+                  .tokens = bench_allocate(b, (size_t)rows * PAGE_SIZE * sizeof(int32_t)),
+                  .logit_bias =
+                      bench_allocate(b, sizeof(lks_logit_bias) * rows * LKS_MAX_LOGIT_BIAS)},
         .rows = rows,
         .vocab = VOCAB,
         .shard_tokens = LOGIT_STRIDE,
         .logits = upload(b, b->logits, sizeof(float) * LOGIT_ROWS * LOGIT_STRIDE),
         .logit_rows = upload(b, logit_rows, (size_t)rows * sizeof *logit_rows),
-        .workspace = allocate(b, b->k->sample_workspace(b->dev, rows, VOCAB)),
-        .sampled = allocate(b, (size_t)rows * sizeof(lks_sampled_token))};
+        .workspace = bench_allocate(b, b->k->sample_workspace(b->dev, rows, VOCAB)),
+        .sampled = bench_allocate(b, (size_t)rows * sizeof(lks_sampled_token))};
     free(seqs);
     b->calls = CALLS;
     return call_sample;
 }
 
-/* Reads `prefix` and a number from 1 to `most`, and moves past them. Otherwise 0. */
-static int take(const char **text, const char *prefix, int most)
+int bench_take(const char **text, const char *prefix, int most)
 {
     char *end;
 
@@ -282,9 +265,9 @@ static bool take_word(const char **text, const char *word)
 
 static bool read_heads(const char **name, lks_heads *heads)
 {
-    const int q_heads = take(name, "-heads-", MAX_HEADS);
-    const int kv_heads = q_heads ? take(name, "/", q_heads) : KV_HEADS;
-    const int dim = q_heads ? take(name, "x", MAX_HEAD_DIM) : HEAD_DIM;
+    const int q_heads = bench_take(name, "-heads-", MAX_HEADS);
+    const int kv_heads = q_heads ? bench_take(name, "/", q_heads) : KV_HEADS;
+    const int dim = q_heads ? bench_take(name, "x", MAX_HEAD_DIM) : HEAD_DIM;
 
     *heads = (lks_heads){q_heads ? q_heads : Q_HEADS, kv_heads, 0, 0, dim, PAGE_SIZE};
     if (!kv_heads || heads->q_heads % kv_heads || !dim || dim % 16)
@@ -298,15 +281,15 @@ static bool read_attention(const char *name, attention_case *c)
     *c = (attention_case){.fp8 = take_word(&name, "fp8-"), .queries = 1};
     if (take_word(&name, "sparse-"))
         c->mask = sparse_mask;
-    c->seqs = take(&name, "attention:", MAX_SEQS);
+    c->seqs = bench_take(&name, "attention:", MAX_SEQS);
     if (c->seqs) {
-        c->length = take(&name, "x", MAX_LENGTH);
-        c->shared = take(&name, "-sharing-", c->length);
+        c->length = bench_take(&name, "x", MAX_LENGTH);
+        c->shared = bench_take(&name, "-sharing-", c->length);
     } else {
         c->seqs = 1;
-        c->length = c->queries = take(&name, "prefill-attention:", MAX_LENGTH);
+        c->length = c->queries = bench_take(&name, "prefill-attention:", MAX_LENGTH);
     }
-    c->mask.window = take(&name, "-window-", MAX_LENGTH);
+    c->mask.window = bench_take(&name, "-window-", MAX_LENGTH);
     return c->length && read_heads(&name, &c->heads) && !*name;
 }
 
@@ -318,10 +301,12 @@ static call_fn *plan_case(bench *b, const char *name)
     if (read_attention(name, &attention))
         return plan_attention(b, &attention);
 
-    const int top_k_rows = take(&name, "top-k-top-p:", LOGIT_ROWS);
-    const int rows = top_k_rows ? top_k_rows : take(&name, "top-p:", LOGIT_ROWS);
+    const int top_k_rows = bench_take(&name, "top-k-top-p:", LOGIT_ROWS);
+    const int rows = top_k_rows ? top_k_rows : bench_take(&name, "top-p:", LOGIT_ROWS);
 
-    return rows && !*name ? plan_sample(b, rows, top_k_rows ? 50 : 0) : NULL;
+    if (!rows)
+        return bench_plan_experts(b, name);
+    return !*name ? plan_sample(b, rows, top_k_rows ? 50 : 0) : NULL;
 }
 
 static void run_calls(bench *b, call_fn *call)
@@ -353,7 +338,7 @@ static double time_calls(bench *b, call_fn *call)
     }
     for (size_t i = 0; i < LKS_COUNT(ends); i++)
         ends[i] = k->event_create(b->dev);
-    finish_work(b);
+    bench_finish(b);
     if (!k->host_memory)
         lks_rest_gpu();
     for (size_t i = 0; i < LKS_COUNT(ends); i++) {
@@ -363,7 +348,7 @@ static double time_calls(bench *b, call_fn *call)
             run_calls(b, call);
         k->event_record(b->dev, ends[i]);
     }
-    finish_work(b);
+    bench_finish(b);
     for (int i = 0; i < SAMPLES; i++)
         seconds[i] = k->event_seconds(b->dev, ends[WARM_UP + i - 1], ends[WARM_UP + i]);
     for (size_t i = 0; i < LKS_COUNT(ends); i++)
@@ -400,8 +385,10 @@ static int usage(void)
             "  CASE-heads-Q/KVxSIZE         any of those with other heads than 32/8x128\n"
             "  fp8-CASE                     any of those over an FP8 cache\n"
             "  top-k-top-p:ROWS             sampling with top-k 50 and top-p 0.9, up to %d\n"
-            "  top-p:ROWS                   sampling with top-p 0.9\n",
-            MAX_SEQS, MAX_LENGTH, MAX_LENGTH, LOGIT_ROWS);
+            "  top-p:ROWS                   sampling with top-p 0.9\n"
+            "  experts:MODEL:TOKENS         a layer of experts, up to %d, of qwen3-30b-a3b,\n"
+            "                               qwen3.5-35b-a3b, gpt-oss-20b or gemma-4-26b-a4b\n",
+            MAX_SEQS, MAX_LENGTH, MAX_LENGTH, LOGIT_ROWS, MAX_ROWS);
     return 2;
 }
 
