@@ -33,7 +33,8 @@ def answer(lockstep, folder, *flags):
     """The fingerprint, and the rest of the results, of prefill and decode."""
     common = {"max_tokens": 4, "seed": 1, "ignore_eos": True, "logprobs": 2, "prompt_logprobs": 0}
     requests = [{"prompt": checkpoints.prompt_ids(300, n)} | common for n in (3, 70)]
-    results = lockstep.generate(folder, requests, *FEW_PAGES, *flags)
+    env = {"LOCKSTEP_ACTIVATION_DTYPE": "model"}  # as a twin's are, unless a flag says otherwise
+    results = lockstep.generate(folder, requests, *FEW_PAGES, *flags, env=env)
     (fingerprint,) = {result.pop("fingerprint") for result in results}
     assert all(len(set(result["logprobs"])) == 4 for result in results)
     return fingerprint, results
@@ -81,7 +82,7 @@ def test_the_log_names_the_formats_and_what_stays_unquantised(lockstep, folders)
     flags = "--draft-model", folders("gptq-dynamic")[0], "--max-tokens", 1, *FEW_PAGES
     log = lockstep.run("generate", folders("modelopt-fp8")[0], "Hi", *flags).stderr
     assert "the model's matrices are quantised with modelopt: 14 of FP8 with a scale for" in log
-    assert "calls for 8-bit activations; they are not" in log and "quantised KV cache" in log
+    assert "quantised KV cache" in log
     assert "gptq: 7 of 4-bit integers in groups of 128, 6 of 8-bit integers in groups of" in log
 
 

@@ -1,0 +1,49 @@
+"""--activation-dtype. tests/kernels/quantised.c checks the arithmetic."""
+
+import numpy as np
+import pytest
+from test_quantised import FEW_PAGES, answer, folders  # noqa: F401
+
+FP8 = "--activation-dtype", "fp8"
+UNQUANTISED = "--activation-dtype", "model"
+
+
+def scores(results):
+    return np.array(results[1]["prompt_logprobs"][1:])
+
+
+@pytest.mark.parametrize("name", ["fp8-block-ragged", "ct-fp8-channel", "ct-mixed"])
+def test_the_mode_has_its_own_bits_on_any_number_of_ranks(lockstep, folders, name):  # noqa: F811
+    flags = folders(name)[0], "--dtype", "bfloat16"
+    alone, split = (answer(lockstep, *flags, *FP8, "--tp", n) for n in (1, 3))
+    plain = answer(lockstep, *flags, *UNQUANTISED)
+    assert alone == split
+    assert alone[0] != plain[0]
+    # E4M3 has three bits after the point.
+    assert 0 < np.std(scores(alone[1]) - scores(plain[1])) < np.std(scores(plain[1])) / 4
+
+
+@pytest.mark.slow
+def test_verify_passes_with_leaves_that_cut_blocks(lockstep, folders):  # noqa: F811
+    lockstep.run("verify", folders("fp8-block")[0], *FP8, "--quick", "--tp", "1,3,8")
+
+
+def test_auto_follows_the_device_and_the_log_says_so(lockstep, folders):  # noqa: F811
+    flags = folders("fp8-block")[0], "Hi", "--max-tokens", 1, *FEW_PAGES
+    assert "activations are FP8 for 8 matrices" in lockstep.run("generate", *flags, *FP8).stderr
+    log = lockstep.run("generate", *flags).stderr
+    on_hopper = any(card in log for card in ("H100", "H200"))
+    assert ("activations are FP8" if on_hopper else "activations are not quantised") in log
+
+
+@pytest.mark.parametrize("name", ["awq", "ct-mxfp8"])
+def test_it_is_refused_without_fitting_weights(lockstep, folders, name):  # noqa: F811
+    result = lockstep.run("generate", folders(name)[0], "Hi", *FP8, *FEW_PAGES, status=None)
+    assert result.returncode and "--activation-dtype fp8 needs FP8 weights" in result.stderr
+
+
+@pytest.mark.gpu
+def test_the_portable_kernels_refuse_it(lockstep, folders):  # noqa: F811
+    flags = *FP8, "--portable-kernels", *FEW_PAGES
+    result = lockstep.run("generate", folders("fp8-block")[0], "Hi", *flags, status=None)
+    assert result.returncode and "needs a Hopper GPU" in result.stderr
