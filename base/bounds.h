@@ -2,11 +2,12 @@
 #pragma once
 
 enum {
-    LKS_MAX_TOP_LOGPROBS = 20, /* alternatives reported for one position */
-    LKS_MAX_STOP_IDS = 64,     /* a request's stop tokens and the model's EOS tokens together */
-    LKS_MAX_LOGIT_BIAS = 1024, /* entries in one request's logit_bias */
-    LKS_MAX_PAGE_SIZE = 256,   /* tokens; a page size is a power of two */
-    LKS_MAX_DRAFTS = 8,        /* speculative tokens in one round */
+    LKS_DEFAULT_TOP_LOGPROBS = 20, /* alternatives that a position may report on any server */
+    LKS_MAX_TOP_LOGPROBS = 1024,   /* and under --max-logprobs */
+    LKS_MAX_STOP_IDS = 64,         /* a request's stop tokens and the model's EOS tokens together */
+    LKS_MAX_LOGIT_BIAS = 1024,     /* entries in one request's logit_bias */
+    LKS_MAX_PAGE_SIZE = 256,       /* tokens; a page size is a power of two */
+    LKS_MAX_DRAFTS = 8,            /* speculative tokens in one round */
     LKS_MAX_VOCAB = 1 << 20,
     LKS_MAX_HIDDEN = 16384,      /* and a multiple of 16 */
     LKS_MAX_EXPERTS = 512,       /* in one layer */

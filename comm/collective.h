@@ -17,7 +17,7 @@ typedef struct {
 } lks_extent;
 
 /* The part to[r] of `send` goes to rank r, and rank r's message lands in the part from[r] of
- * `receive`. Both ends agree on its size, which may be 0. The buffers do not overlap. */
+ * `receive`. Both ends agree on its size, which may be 0. No two parts overlap. */
 typedef struct {
     const void *send;
     void *receive;

@@ -18,7 +18,8 @@ add_library(lks_coordinator STATIC
   request/acceptance.c request/answer.c request/constraint.c request/constraint_read.c
   request/fingerprint.c request/json_text.c
   request/messages.c request/messages_render.c request/output.c request/prompt.c request/request.c
-  request/seeds.c request/service.c request/tools.c request/truncate.c request/unknown_fields.c
+  request/seeds.c request/sequence.c request/service.c request/tools.c request/truncate.c
+  request/unknown_fields.c
   request/values.c request/reply/arguments.c request/reply/call_grammar.c request/reply/constrain.c
   request/reply/lark.c request/reply/match.c request/reply/message.c
   request/reply/parameter.c request/reply/parser.c request/reply/parts.c runtime/draft.c

@@ -32,12 +32,13 @@ typedef struct {
     int32_t max_length; /* at most max_len */
     uint32_t seed_low, seed_high, choice;
     lks_sampler_params params;
-    int32_t n_top;        /* alternatives to report for a sampled token; -1: no rank either */
-    int32_t n_prompt_top; /* the same for a scored token */
-    int32_t processed; /* 1: sampled tokens' log-probabilities are processed ones; see sample.h */
-    int32_t n_bias;    /* entries in its row of logit_bias, with distinct tokens */
-    int32_t n_stop;    /* the first n_stop of stop_ids end the sequence */
-    int32_t n_masked;  /* at least n_stop: ignored EOS tokens come after the others */
+    int32_t n_top;        /* alternatives to report for an output token; -1: no rank either */
+    int32_t n_prompt_top; /* the same for a token of the prompt */
+    int32_t listed;       /* 1: the output's alternatives are the tokens that it lists */
+    int32_t processed;    /* 1: the output's log-probabilities are processed ones; see sample.h */
+    int32_t n_bias;       /* entries in its row of logit_bias, with distinct tokens */
+    int32_t n_stop;       /* the first n_stop of stop_ids end the sequence */
+    int32_t n_masked;     /* at least n_stop: ignored EOS tokens come after the others */
     int32_t stop_ids[LKS_MAX_STOP_IDS];
 } lks_seq;
 
@@ -116,12 +117,13 @@ typedef struct {
     int32_t finish;   /* lks_finish: sample sets LKS_FINISH_NONFINITE, and commit the others */
     int32_t rank;     /* 1 + the tokens with a larger logit; 0 if not asked for */
     int32_t accepted; /* 1 if commit kept the token and it is the draft; sample sets 0 */
-    int32_t n_top;
-    struct {
-        int32_t token;
-        float logprob;
-    } top[LKS_MAX_TOP_LOGPROBS]; /* best first; ties go to the lowest id */
+    int32_t n_top;    /* its entries in lks_sample_args.tops */
 } lks_sampled_token;
+
+typedef struct {
+    int32_t token;
+    float logprob;
+} lks_top_token;
 
 /* For each run that was not dropped, goes through its sampled tokens in order. One that is
  * non-finite finishes the sequence so. A sampled token is appended, and the sequence and the

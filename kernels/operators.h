@@ -44,9 +44,9 @@ typedef struct {
     int32_t *kv_len;                     /* [n_seqs] */
 } lks_kv_lengths_args;
 
-/* Makes each row a sequence of its own for the sampler. With `scored`, that is the state's token
- * table, one wide. A row with a value out of range is dropped. Each array is [rows], and may be
- * NULL unless it is written. */
+/* Makes each row a sequence of its own for the sampler. `scored` is the state's token table, one
+ * wide; or, if the rows are processed and so need their history, lks_sample_args.given. A row with
+ * a value out of range is dropped. Each array is [rows], and may be NULL unless it is written. */
 typedef struct {
     int rows, n_top;
     bool processed;
@@ -65,9 +65,10 @@ typedef struct {
 typedef struct {
     int rows, n_top;
     const lks_sampled_token *sampled;
-    int32_t *tokens;     /* [rows], or NULL */
-    float *logprobs;     /* [rows] */
-    int32_t *top_tokens; /* [rows][n_top] */
+    const lks_top_token *tops; /* [rows][n_top] */
+    int32_t *tokens;           /* [rows], or NULL */
+    float *logprobs;           /* [rows] */
+    int32_t *top_tokens;       /* [rows][n_top] */
     float *top_logprobs;
 } lks_unpack_sampled_args;
 
@@ -155,11 +156,12 @@ LKS_ANY_DEVICE void lks_pack_row(const lks_pack_rows_args *a, int r)
 {
     const uint64_t seed = a->seeds ? (uint64_t)a->seeds[r] : 0;
     const int32_t position = a->positions ? a->positions[r] : 0;
+    const bool samples = !a->scored || a->processed;
     lks_seq *seq = &a->seqs[r];
 
-    seq->length = a->scored ? 1 : position;
+    seq->length = samples ? position : 1;
     seq->prompt_length = a->prompt_lengths ? a->prompt_lengths[r] : 0;
-    seq->min_length = seq->n_bias = seq->n_stop = seq->n_masked = 0;
+    seq->min_length = seq->listed = seq->n_bias = seq->n_stop = seq->n_masked = 0;
     seq->seed_low = (uint32_t)seed;
     seq->seed_high = (uint32_t)(seed >> 32);
     seq->choice = a->choices ? (uint32_t)a->choices[r] : 0;
@@ -169,7 +171,8 @@ LKS_ANY_DEVICE void lks_pack_row(const lks_pack_rows_args *a, int r)
     seq->n_top = seq->n_prompt_top = a->n_top > 0 ? a->n_top : -1;
     seq->processed = a->processed;
 
-    const bool valid = a->scored ? a->scored[r] >= 0 : lks_can_sample(seq, a->history);
+    const bool valid =
+        (!a->scored || a->scored[r] >= 0) && (!samples || lks_can_sample(seq, a->history));
     a->logit_rows[r].seq = valid ? r : -1;
     a->logit_rows[r].position = position;
 }
@@ -184,8 +187,9 @@ LKS_ANY_DEVICE void lks_unpack_sampled_token(const lks_unpack_sampled_args *a, i
     a->logprobs[r] = picked ? result->logprob : NAN;
     for (int i = 0; i < a->n_top; i++) {
         const bool there = picked && i < result->n_top;
+        const int at = r * a->n_top + i;
 
-        a->top_tokens[r * a->n_top + i] = there ? result->top[i].token : -1;
-        a->top_logprobs[r * a->n_top + i] = there ? result->top[i].logprob : NAN;
+        a->top_tokens[at] = there ? a->tops[at].token : -1;
+        a->top_logprobs[at] = there ? a->tops[at].logprob : NAN;
     }
 }

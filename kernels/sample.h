@@ -20,13 +20,15 @@
  * A raw log-probability is (z - max(z)) - log(sum), before step 1. The exponentials are summed by
  * fixed groups of tokens, whose size is the back end's and divides LKS_VOCAB_BLOCK.
  *
- * With lks_seq.processed, a sampled row reports the distribution that it was drawn from instead:
+ * With lks_seq.processed, a row of the output reports the distribution that it draws from instead:
  * (y - max(y)) - log(2^-40 * the mass of the tokens left) for those tokens, and -inf for the
  * others. A greedy row has y = z after step 4, and drops nothing. The rank and the best tokens go
- * by y as it was before step 6. A scored row is always raw.
+ * by y as it was before step 6. That holds for a scored row too, which so gets the bits that
+ * sampling its token gave. A row of the prompt is raw. So is one that no step changes, since the
+ * two formulas round differently.
  *
  * A row is LKS_FINISH_NONFINITE, scored or sampled, if its raw logits hold a NaN or +inf or nothing
- * but -inf. So is a sampled row whose max(y) is not finite.
+ * but -inf. So is a sampled or processed row whose max(y) is not finite.
  *
  * The result never depends on the other rows, or on how the row is cut into shards. */
 #pragma once
@@ -62,6 +64,11 @@ typedef struct {
     void *workspace;
     lks_sampled_token *sampled; /* [rows] */
 
+    /* A row's alternatives: the best tokens, with ties by rising id, or those that it lists. */
+    int max_top;           /* more are left out; up to LKS_MAX_TOP_LOGPROBS */
+    const int32_t *listed; /* [max_seqs][max_top] */
+    lks_top_token *tops;   /* [rows][max_top] */
+
     /* Sets of tokens, or NULL. Token v is bit v % 32 of word v / 32, and a set covers whole blocks
      * of LKS_VOCAB_BLOCK tokens. */
     const uint32_t *unused;           /* their raw logits are taken as -inf */
@@ -76,8 +83,66 @@ typedef struct {
      * scored or non-finite has 1 at token 0. */
     float *probs;
     int64_t probs_stride;
-    /* A sampled row r < n_given with given[r] >= 0 reports that token in place of the winner. It
-     * must be one that step 8 left. */
+    /* A sampled row r < n_given with given[r] >= 0 reports that token in place of the winner. */
     const int32_t *given;
     int n_given;
 } lks_sample_args;
+
+LKS_ANY_DEVICE bool lks_is_greedy(const lks_seq *seq)
+{
+    return seq->params.temperature < 1e-5f;
+}
+
+LKS_ANY_DEVICE bool lks_uses_top_k(const lks_seq *seq, int vocab)
+{
+    return seq->params.top_k > 0 && seq->params.top_k < vocab;
+}
+
+/* Whether steps 6 to 8 apply. */
+LKS_ANY_DEVICE bool lks_truncates(const lks_seq *seq, int vocab)
+{
+    return !lks_is_greedy(seq) &&
+           (lks_uses_top_k(seq, vocab) || seq->params.top_p < 1 || seq->params.min_p > 0);
+}
+
+/* Whether the sequence's stop tokens, bias or penalties act on a row. */
+LKS_ANY_DEVICE bool lks_adjusts(const lks_seq *seq, int position)
+{
+    return lks_sampler_penalises(&seq->params) || seq->n_bias > 0 || position < seq->min_length;
+}
+
+LKS_ANY_DEVICE bool lks_is_in_prompt(const lks_seq *seq, int position)
+{
+    return position < seq->prompt_length && position < seq->length;
+}
+
+/* These three are for a row that is not dropped. */
+
+LKS_ANY_DEVICE bool lks_is_processed(const lks_sample_args *a, lks_logit_row row)
+{
+    const lks_seq *seq = &a->state.seqs[row.seq];
+
+    return seq->processed && !lks_is_in_prompt(seq, row.position) &&
+           (a->suppressed || (a->suppressed_first && row.position == seq->prompt_length) ||
+            lks_mask_of(&a->masks, row.seq) || lks_adjusts(seq, row.position) ||
+            lks_truncates(seq, a->vocab) || !(lks_is_greedy(seq) || seq->params.temperature == 1));
+}
+
+/* How many alternatives it reports, or -1 if not even a rank. */
+LKS_ANY_DEVICE int lks_tops_wanted(const lks_sample_args *a, lks_logit_row row)
+{
+    const lks_seq *seq = &a->state.seqs[row.seq];
+    const int wanted = lks_is_in_prompt(seq, row.position) ? seq->n_prompt_top : seq->n_top;
+
+    return LKS_MIN(wanted, LKS_MIN(a->max_top, a->vocab));
+}
+
+/* Those alternatives, or NULL for the best tokens. */
+LKS_ANY_DEVICE const int32_t *lks_listed_tops(const lks_sample_args *a, lks_logit_row row)
+{
+    const lks_seq *seq = &a->state.seqs[row.seq];
+
+    return a->listed && seq->listed && !lks_is_in_prompt(seq, row.position)
+               ? a->listed + (int64_t)row.seq * a->max_top
+               : NULL;
+}

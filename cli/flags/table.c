@@ -378,6 +378,9 @@ static const lks_flag table[] = {
      AT(options.processed_logprobs), 0, DEFAULT("raw_logprobs"), GENERATE | SERVE, "Model",
      "report the model's distribution, or the one that was sampled from, after penalties, "
      "temperature and filters"},
+    {"max-logprobs", NULL, "N", lks_set_number, AT(options.max_logprobs), LKS_MAX_TOP_LOGPROBS,
+     DEFAULT("20"), MODELS, "Model",
+     "the most alternatives that a request may ask for at one position; 20 are always allowed"},
     {"max-model-len", NULL, "N", set_context, AT(options.max_model_len), LKS_MAX_CONTEXT,
      DEFAULT("auto"), MODELS, "Model",
      "the most tokens in a prompt and its output together; auto is the model's, or as many as the "

@@ -79,6 +79,19 @@ static uint64_t hash_constraint(const lks_constraint_spec *spec)
     return hash;
 }
 
+/* 0 for a request that has none of these. */
+static uint64_t hash_rescoring(const lks_request *request)
+{
+    const lks_sampling *s = &request->sampling;
+    const lks_token_list *prefix = &request->output_prefix;
+    const uint64_t facts[] = {
+        s->choice, XXH3_64bits(prefix->items, prefix->count * sizeof *prefix->items),
+        XXH3_64bits(s->logprob_token_ids, s->n_logprob_token_ids * sizeof(int32_t))};
+
+    return s->choice || prefix->count || s->n_logprob_token_ids ? XXH3_64bits(facts, sizeof facts)
+                                                                : 0;
+}
+
 lks_settings_hash lks_hash_settings(const lks_request *request)
 {
     const lks_sampling *s = &request->sampling;
@@ -94,8 +107,8 @@ lks_settings_hash lks_hash_settings(const lks_request *request)
         (uint64_t)s->prompt_logprobs,
         s->processed_logprobs,
     };
-    const uint64_t reading = reading_of(&request->reply);
-    uint64_t words[3 + LKS_COUNT(others) + 2 * (size_t)LKS_N_SAMPLER_FIELDS];
+    const uint64_t reading = reading_of(&request->reply), rescoring = hash_rescoring(request);
+    uint64_t words[4 + LKS_COUNT(others) + 2 * (size_t)LKS_N_SAMPLER_FIELDS];
     size_t n = 0;
     lks_settings_hash hash;
 
@@ -115,6 +128,8 @@ lks_settings_hash lks_hash_settings(const lks_request *request)
         words[n++] = reading;
     if (lks_constraint_is_asked(&request->constraint))
         words[n++] = hash_constraint(&request->constraint);
+    if (rescoring != 0)
+        words[n++] = rescoring;
     snprintf(hash.hex, sizeof hash.hex, "%016" PRIx64, XXH3_64bits(words, n * sizeof *words));
     return hash;
 }

@@ -20,9 +20,9 @@ static const struct {
      .scores_prompt = true},
     {"top-k and top-p", 390, .shared = 270, .temperature = 0.8f, .top_p = 0.9f, .top_k = 50,
      .logprobs = -1},
-    {"one token", 1, .temperature = 1.2f, .min_p = 0.02f, .logprobs = LKS_MAX_TOP_LOGPROBS},
+    {"one token", 1, .temperature = 1.2f, .min_p = 0.02f, .logprobs = LKS_PROBE_LOGPROBS},
     {"penalties", 300, .shared = 270, .temperature = 0.7f, .top_p = 0.95f, .penalty = 0.6f,
-     .logprobs = 2, .biased = true},
+     .logprobs = 2, .biased = true, .processed = true},
     {"processed log-probabilities", 7, .temperature = 0.9f, .top_p = 0.8f, .penalty = 0.2f,
      .logprobs = 5, .processed = true},
     [LKS_FIRST_NGRAM_PROBE + LKS_ALWAYS] = {"one token repeated", 5, .forced = 1, .logprobs = 2},
@@ -39,7 +39,10 @@ static const struct {
 static void add_biases(lks_request *request)
 {
     const lks_token_bias biases[] = {{0, 3}, {1, -100}};
+    const int32_t listed[] = {1, 0};
 
+    request->sampling.logprob_token_ids = lks_memdup(listed, sizeof listed);
+    request->sampling.n_logprob_token_ids = LKS_COUNT(listed);
     request->sampling.logit_bias = lks_memdup(biases, sizeof biases);
     request->sampling.n_logit_bias = LKS_COUNT(biases);
     request->sampling.min_tokens = 2;

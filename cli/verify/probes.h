@@ -3,7 +3,7 @@
 
 #include "coordinator/request/answer.h"
 
-enum { LKS_MAX_PROBES = 12, LKS_MIN_PROBE_CONTEXT = 64 };
+enum { LKS_MAX_PROBES = 12, LKS_MIN_PROBE_CONTEXT = 64, LKS_PROBE_LOGPROBS = 70 };
 
 /* How often drafts are right. N-grams do so on probe LKS_FIRST_NGRAM_PROBE + this, in any model. */
 typedef enum { LKS_ALWAYS, LKS_SOMETIMES, LKS_NEVER, LKS_N_HITS } lks_hits;

@@ -265,6 +265,33 @@ static lks_status prefilled(lks_trial *t, lks_error *err)
     return LKS_OK;
 }
 
+/* Odd probes are given all of the baseline's output as a prefix, and the others half. */
+lks_status lks_traffic_rescored(lks_trial *t, lks_error *err)
+{
+    uint64_t given = 0;
+
+    LKS_TRY(begin(t, uncached(t), err));
+    for (int i = 0; i < t->probes->count; i++) {
+        const lks_score_list *output = &t->baseline->of[i].choices->output;
+        lks_request request = t->probes->requests[i];
+
+        for (size_t at = 0; at < output->scores.count / (2 - i % 2); at++, given++)
+            LKS_PUSH(&request.output_prefix, output->scores.items[at].token);
+
+        const lks_status rc = submit(t, i, &request, err);
+
+        free(request.output_prefix.items);
+        LKS_TRY(rc);
+    }
+    LKS_TRY(lks_service_drain(t->service, err));
+    t->occurred = given > 0 && given + load_of(t).sampled_tokens ==
+                                   (uint64_t)t->probes->count * (uint64_t)t->probes->max_tokens;
+    lks_buf_printf(&t->evidence,
+                   "%" PRIu64 " output tokens given and scored, %" PRIu64 " sampled after them",
+                   given, load_of(t).sampled_tokens);
+    return LKS_OK;
+}
+
 static lks_status with_hits(lks_trial *t, int rounds, lks_error *err)
 {
     lks_engine_config config = uncached(t);
@@ -471,6 +498,7 @@ const lks_traffic lks_traffics[] = {
     {"chunked prefill", in_large_chunks, false},
     {"small chunks", in_small_chunks, true},
     {"prefill for decode", prefilled, false},
+    {"rescored", lks_traffic_rescored, false}, /* and resumed */
     {"shared prefixes", sharing_prefixes, false},
     {"repeated prompts", repeated, true},
     {"among rollouts", among_rollouts, true},

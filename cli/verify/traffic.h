@@ -48,7 +48,7 @@ lks_trial_function lks_traffic_alone;
 lks_trial_function lks_traffic_batched;
 
 lks_trial_function lks_traffic_in_crowd, lks_traffic_chunks_and_hits, lks_traffic_preempted,
-    lks_traffic_displaced, lks_traffic_recovered;
+    lks_traffic_displaced, lks_traffic_recovered, lks_traffic_rescored;
 
 /* The conditions of plain decoding. The last has no name. */
 extern const lks_traffic lks_traffics[];

@@ -191,6 +191,7 @@ static lks_status run_masks(verifier *v, lks_runtime *rt, lks_error *err)
         {"masks, alone", lks_traffic_alone, true},
         {"masks, in a crowd", lks_traffic_in_crowd, true},
         {"masks, resumed", lks_traffic_preempted, false},
+        {"masks, rescored", lks_traffic_rescored, false},
         {"masks, recovered", lks_traffic_recovered, true},
         {NULL, NULL, false},
     };
@@ -564,6 +565,7 @@ static lks_status prepare(verifier *v, const lks_verify_options *verify, lks_err
 
     if (v->launcher->only_group)
         return lks_fail(err, LKS_EINVAL, "verify starts its own workers: run it without mpirun");
+    options->max_logprobs = LKS_PROBE_LOGPROBS;
     options->tensor_parallel_size = choose_sizes(v, verify);
     LKS_TRY(lks_model_files_open(options, v->launcher, &v->model, err));
     /* Only now, so that the fingerprint is the one that the flags as given have anywhere. */

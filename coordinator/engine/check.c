@@ -160,6 +160,7 @@ static lks_status add_fork(checker *c, const lks_plan_fork *fork, lks_error *err
                               parent->prompt_length + fork->n_output, parent->prompt_length,
                               &sampling);
     seq->fork = c->engine->plans;
+    seq->next_score = seq->prompt_length;
     seq->computed = LKS_MIN(parent->computed, seq->length - 1);
     if (!lks_can_run_from(config, &parent->held, seq->computed))
         seq->computed = 0;
@@ -185,6 +186,13 @@ static void choose_logits(lks_flight_run *run)
         run->n_logits = run->samples;
 }
 
+/* Whether a mask would change what the run samples or scores. */
+static bool heeds_masks(const lks_flight_run *run)
+{
+    return run->samples || (run->n_logits > 0 && run->seq->sampling->processed_logprobs &&
+                            run->start + run->n_tokens >= lks_sequence_output_start(run->seq));
+}
+
 static lks_status check_run(checker *c, const lks_plan_run *asked, lks_flight_run *run,
                             lks_error *err)
 {
@@ -205,10 +213,10 @@ static lks_status check_run(checker *c, const lks_plan_run *asked, lks_flight_ru
     }
     if (seq->config->state_pages && seq->slot == LKS_NO_SLOT)
         lks_recurrent_find_source(c->engine, run);
-    run->n_tokens = LKS_MIN(asked->n_tokens, lks_sequence_goal(seq) - run->start);
+    run->n_tokens = LKS_MIN(asked->n_tokens, lks_sequence_run_end(seq) - run->start);
     choose_logits(run);
-    run->masked = run->samples && (seq->sampling->constraint ||
-                                   lks_plan_mask(c->plan, (size_t)(asked - c->plan->runs)));
+    run->masked = heeds_masks(run) && (seq->sampling->constraint ||
+                                       lks_plan_mask(c->plan, (size_t)(asked - c->plan->runs)));
 
     if (seq->slot == LKS_NO_SLOT) {
         spend(&c->slots, seq, 1);

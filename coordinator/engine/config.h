@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "base/bounds.h"
+#include "base/macros.h"
 
 /* Speculative decoding. Zero is none. */
 typedef struct {
@@ -24,6 +25,7 @@ typedef struct {
     int32_t page_size;
     int32_t n_pages; /* in the pool, for all cache groups together */
     bool prefix_caching;
+    int32_t max_logprobs; /* see lks_max_logprobs */
     int32_t n_eos;
     int32_t eos[LKS_MAX_STOP_IDS];
 
@@ -60,4 +62,10 @@ static inline bool lks_has_draft_model(const lks_engine_config *config)
 static inline bool lks_draft_may_lag(const lks_engine_config *config)
 {
     return lks_has_draft_model(config) && !config->state_pages;
+}
+
+/* The alternatives that one position may report. */
+static inline int32_t lks_max_logprobs(const lks_engine_config *config)
+{
+    return LKS_MAX(config->max_logprobs, LKS_DEFAULT_TOP_LOGPROBS);
 }

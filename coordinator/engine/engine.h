@@ -164,8 +164,8 @@ typedef struct {
     int32_t n_drafts;   /* that the run tried; 0 unless it was a round of speculation */
     int32_t n_accepted; /* the first of `tokens` that are drafts */
 
-    /* Prompt tokens from position first_score on. Over a sequence's life, each position but 0
-     * comes once and in order. */
+    /* Prompt tokens from position first_score on. Over a sequence's life, each position from
+     * lks_first_scored on comes once and in order. `tokens` follows them in memory. */
     const lks_scored_token *scores;
     int32_t n_scores, first_score;
 

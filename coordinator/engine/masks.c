@@ -33,13 +33,16 @@ size_t lks_engine_count_masks(const lks_engine *engine)
     return engine->load.in_flight > 0 ? oldest_masked(engine)->count : 0;
 }
 
-static void apply_constraint(lks_sequence *seq, uint32_t *mask)
+static void apply_constraint(const lks_flight_run *run, uint32_t *mask)
 {
+    lks_sequence *seq = run->seq;
+    const int32_t first = lks_sequence_output_start(seq);
+    const int32_t position = run->samples ? seq->length : run->start + run->n_tokens;
     const lks_constraint *constraint = seq->sampling->constraint;
     const double start = lks_now();
 
-    constraint->narrow(constraint, &seq->constraint_state, seq->tokens + seq->prompt_length,
-                       seq->length - seq->prompt_length, mask);
+    constraint->narrow(constraint, &seq->constraint_state, seq->tokens + first, position - first,
+                       mask);
     seq->mask_seconds += (lks_now() - start - seq->mask_seconds) / 8;
 }
 
@@ -55,6 +58,6 @@ void lks_engine_fill_mask(lks_engine *engine, size_t index, uint32_t *mask)
         memset(mask, 0xff, words * sizeof *mask);
     mask[words - 1] &= UINT32_MAX >> (32 * words - (size_t)vocab);
     if (run->seq->sampling->constraint && !lks_flight_run_skipped(run))
-        apply_constraint(run->seq, mask);
+        apply_constraint(run, mask);
     run->allows_nothing = lks_mask_is_empty(mask, words);
 }

@@ -44,13 +44,16 @@ void lks_message_admit(lks_message *m, const lks_sequence *seq)
     admit.tokens = seq->tokens;
     admit.n_tokens = (size_t)seq->length;
     admit.computed = (uint32_t)seq->computed;
-    admit.prompt_length = (uint32_t)seq->prompt_length;
-    admit.min_length = (uint32_t)(seq->prompt_length + (s->constraint ? 0 : s->min_tokens));
+    admit.prompt_length = (uint32_t)lks_sequence_output_start(seq);
+    admit.min_length = admit.prompt_length + (uint32_t)(s->constraint ? 0 : s->min_tokens);
     admit.max_length = (uint32_t)seq->max_length;
     admit.seed = s->seed;
     admit.choice = s->choice;
     admit.params = (ProtobufCBinaryData){sizeof s->params, (uint8_t *)&s->params};
-    admit.n_top = LKS_MIN(s->logprobs, config->vocab);
+    admit.listed_tops = (int32_t *)s->logprob_token_ids;
+    admit.n_listed_tops = s->n_logprob_token_ids;
+    admit.n_top =
+        admit.n_listed_tops ? (int32_t)admit.n_listed_tops : LKS_MIN(s->logprobs, config->vocab);
     admit.n_prompt_top = LKS_MIN(s->prompt_logprobs, config->vocab);
     admit.processed = s->processed_logprobs;
 

@@ -1,5 +1,6 @@
 #include "coordinator/engine/sampling.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
@@ -12,19 +13,26 @@ lks_sampling lks_sampling_defaults(void)
         .max_tokens = 16, .params = LKS_SAMPLER_DEFAULTS, .logprobs = -1, .prompt_logprobs = -1};
 }
 
-static lks_status check_alternatives(const char *name, int32_t count, lks_error *err)
+static lks_status check_alternatives(const char *name, int64_t count,
+                                     const lks_engine_config *config, lks_error *err)
 {
-    return count == -1 ? LKS_OK : lks_check_number(name, count, 0, LKS_MAX_TOP_LOGPROBS, err);
+    if (count >= -1 && count <= lks_max_logprobs(config))
+        return LKS_OK;
+    return lks_fail_field(err, name, LKS_EINVAL,
+                          "%s must ask for 0 to %d tokens (--max-logprobs), not %" PRId64, name,
+                          lks_max_logprobs(config), count);
 }
 
-static lks_status check_numbers(const lks_sampling *s, lks_error *err)
+static lks_status check_numbers(const lks_sampling *s, const lks_engine_config *config,
+                                lks_error *err)
 {
     LKS_TRY(lks_check_number("max_tokens", s->max_tokens, 0, INFINITY, err));
     LKS_TRY(lks_check_number("min_tokens", s->min_tokens, 0, INFINITY, err));
     LKS_TRY(lks_sampler_check(&s->params, err));
-    LKS_TRY(check_alternatives("logprobs", s->logprobs, err));
-    LKS_TRY(check_alternatives("prompt_logprobs", s->prompt_logprobs, err));
-    if (s->min_tokens > s->max_tokens)
+    LKS_TRY(check_alternatives("logprob_token_ids", (int64_t)s->n_logprob_token_ids, config, err));
+    LKS_TRY(check_alternatives("logprobs", s->logprobs, config, err));
+    LKS_TRY(check_alternatives("prompt_logprobs", s->prompt_logprobs, config, err));
+    if (s->min_tokens > (int64_t)s->max_tokens + s->output_prefix)
         return lks_fail_field(err, "min_tokens", LKS_EINVAL,
                               "min_tokens (%d) must not exceed max_tokens (%d)", s->min_tokens,
                               s->max_tokens);
@@ -63,6 +71,28 @@ static int compare_ids(const void *a, const void *b)
     return *(const int32_t *)a - *(const int32_t *)b;
 }
 
+/* Sorts ids[n]. */
+static lks_status check_distinct(const char *field, int32_t *ids, size_t n, lks_error *err)
+{
+    qsort(ids, n, sizeof *ids, compare_ids);
+    for (size_t i = 1; i < n; i++)
+        if (ids[i] == ids[i - 1])
+            return lks_fail(err, LKS_EINVAL, "%s names token %d twice", field, ids[i]);
+    return LKS_OK;
+}
+
+/* After check_numbers. */
+static lks_status check_logprob_ids(const lks_sampling *s, int32_t vocab, lks_error *err)
+{
+    const size_t n = s->n_logprob_token_ids;
+    int32_t ids[LKS_MAX_TOP_LOGPROBS];
+
+    for (size_t i = 0; i < n; i++)
+        ids[i] = s->logprob_token_ids[i];
+    LKS_TRY(lks_check_token_ids("logprob_token_ids", s->logprob_token_ids, n, vocab, err));
+    return check_distinct("logprob_token_ids", ids, n, err);
+}
+
 static lks_status check_logit_bias(const lks_sampling *s, int32_t vocab, lks_error *err)
 {
     const size_t n = s->n_logit_bias;
@@ -77,11 +107,7 @@ static lks_status check_logit_bias(const lks_sampling *s, int32_t vocab, lks_err
         if (isnan(s->logit_bias[i].bias))
             return lks_fail(err, LKS_EINVAL, "logit_bias for token %d is not a number", ids[i]);
     }
-    qsort(ids, n, sizeof *ids, compare_ids);
-    for (size_t i = 1; i < n; i++)
-        if (ids[i] == ids[i - 1])
-            return lks_fail(err, LKS_EINVAL, "logit_bias names token %d twice", ids[i]);
-    return LKS_OK;
+    return check_distinct("logit_bias", ids, n, err);
 }
 
 static lks_status check_length(size_t n_prompt, int32_t max_tokens, const lks_engine_config *config,
@@ -138,9 +164,15 @@ static lks_status check_routes(const lks_sampling *s, const lks_engine_config *c
 lks_status lks_sampling_check(const lks_sampling *sampling, const int32_t *prompt, size_t n_prompt,
                               const lks_engine_config *config, lks_error *err)
 {
-    LKS_TRY(check_numbers(sampling, err));
+    LKS_TRY(check_numbers(sampling, config, err));
     LKS_TRY(check_length(n_prompt, sampling->max_tokens, config, err));
     LKS_TRY(lks_check_token_ids("prompt", prompt, n_prompt, config->vocab, err));
+    if ((size_t)sampling->output_prefix >= n_prompt)
+        return lks_fail(
+            err, LKS_EINVAL,
+            "output_prefix_length is %d, but must leave the prompt one of its %zu tokens",
+            sampling->output_prefix, n_prompt);
+    LKS_TRY_FIELD(err, "logprob_token_ids", check_logprob_ids(sampling, config->vocab, err));
     LKS_TRY_FIELD(err, "stop_token_ids", check_stop_ids(sampling, config, err));
     LKS_TRY_FIELD(err, "routed_experts", check_routes(sampling, config, err));
     LKS_TRY_FIELD(err, "logit_bias", check_logit_bias(sampling, config->vocab, err));
@@ -164,13 +196,15 @@ static const void *append(char **end, const void *data, size_t size)
 lks_sampling *lks_sampling_copy(const lks_sampling *sampling)
 {
     const size_t stops = sampling->n_stop_token_ids * sizeof(int32_t);
+    const size_t listed = sampling->n_logprob_token_ids * sizeof(int32_t);
     const size_t biases = sampling->n_logit_bias * sizeof(lks_token_bias);
     const size_t salt = sampling->cache_salt.size;
-    lks_sampling *copy = lks_alloc(1, sizeof *copy + stops + biases + salt);
+    lks_sampling *copy = lks_alloc(1, sizeof *copy + stops + listed + biases + salt);
     char *end = (char *)(copy + 1);
 
     *copy = *sampling;
     copy->stop_token_ids = append(&end, sampling->stop_token_ids, stops);
+    copy->logprob_token_ids = append(&end, sampling->logprob_token_ids, listed);
     copy->logit_bias = append(&end, sampling->logit_bias, biases);
     copy->cache_salt.data = append(&end, sampling->cache_salt.data, salt);
     lks_constraint_hold(copy->constraint);

@@ -25,15 +25,21 @@ typedef struct {
 typedef struct {
     int32_t max_tokens; /* 0 samples nothing, and only computes or scores the prompt */
     int32_t min_tokens;
+    /* The prompt's last tokens that are output from earlier. They are scored as they were sampled,
+     * and count as output for the sampler, min_tokens and the constraint, but not for max_tokens.
+     */
+    int32_t output_prefix;
     lks_sampler_params params;
     uint64_t seed;
     uint32_t choice;         /* with the seed, it keys the noise */
-    int32_t logprobs;        /* alternatives for each sampled token; -1: none, and no rank */
+    int32_t logprobs;        /* alternatives for each output token; -1: none, and no rank */
     int32_t prompt_logprobs; /* alternatives for each prompt token; -1: the prompt is not scored */
-    bool processed_logprobs; /* of sampled tokens: under the distribution that was sampled from */
+    bool processed_logprobs; /* of the output: under the distribution that was sampled from */
     bool routed_experts;     /* see lks_result.routes */
     int32_t routes_start;    /* the first position that has them reported */
     bool ignore_eos;
+    const int32_t *logprob_token_ids; /* if any, the output's alternatives, in place of the best */
+    size_t n_logprob_token_ids;
     const int32_t *stop_token_ids;
     size_t n_stop_token_ids;
     const lks_token_bias *logit_bias;
@@ -45,6 +51,13 @@ typedef struct {
 
 /* 16 tokens at temperature 1 with seed 0, and everything else off. */
 lks_sampling lks_sampling_defaults(void);
+
+/* The first position of a prompt of this length that is scored, or the length. Only what comes
+ * before the token that predicts it may be taken from the prefix cache. */
+static inline int32_t lks_first_scored(const lks_sampling *sampling, int32_t n_prompt)
+{
+    return sampling->prompt_logprobs >= 0 ? 1 : n_prompt - sampling->output_prefix;
+}
 
 /* LKS_ECONTEXT, or LKS_EINVAL with a message that names the field, unless the engine can run this
  * to its end. */

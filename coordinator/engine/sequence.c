@@ -17,7 +17,7 @@ lks_sequence *lks_sequence_create(const lks_engine_config *config, uint64_t id,
                        .prompt_length = prompt_length,
                        .length = length,
                        .max_length = max_length,
-                       .next_score = sampling->prompt_logprobs >= 0 ? 1 : prompt_length,
+                       .next_score = lks_first_scored(sampling, prompt_length),
                        .next_route = sampling->routed_experts ? sampling->routes_start : INT32_MAX,
                        .sampling = lks_sampling_copy(sampling)};
     /* Left unzeroed, so that room for a long output costs nothing until it is used. */
@@ -44,9 +44,19 @@ int32_t lks_sequence_goal(const lks_sequence *seq)
 {
     /* Only a run's last rows can have logits, and those of the prompt's last token would be
      * sampled. So a sequence that only scores stops before that token. */
-    if (seq->max_length == seq->prompt_length && seq->sampling->prompt_logprobs >= 0)
+    if (seq->max_length == seq->prompt_length && !seq->fork &&
+        (seq->sampling->prompt_logprobs >= 0 || seq->sampling->output_prefix > 0))
         return LKS_MAX(seq->prompt_length - 1, 1);
     return seq->length + seq->pending;
+}
+
+int32_t lks_sequence_run_end(const lks_sequence *seq)
+{
+    const int32_t next = LKS_MAX(seq->next_score, lks_sequence_output_start(seq));
+
+    if (next < seq->prompt_length && seq->sampling->constraint && seq->sampling->processed_logprobs)
+        return next;
+    return lks_sequence_goal(seq);
 }
 
 int32_t lks_sequence_left(const lks_sequence *seq)
@@ -55,7 +65,7 @@ int32_t lks_sequence_left(const lks_sequence *seq)
 
     if (seq->finish != LKS_REASON_NONE || last_in_flight)
         return 0;
-    return lks_sequence_goal(seq) - seq->computed;
+    return lks_sequence_run_end(seq) - seq->computed;
 }
 
 lks_prefix lks_sequence_find_prefix(const lks_sequence *seq, const lks_pool *pool)

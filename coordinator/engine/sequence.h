@@ -84,6 +84,16 @@ static inline bool lks_sequence_is_empty(const lks_sequence *seq)
 /* Where computing must stop until another token is sampled. */
 int32_t lks_sequence_goal(const lks_sequence *seq);
 
+/* Where the output starts for the sampler and the constraint: see lks_sampling.output_prefix. */
+static inline int32_t lks_sequence_output_start(const lks_sequence *seq)
+{
+    return seq->prompt_length - seq->sampling->output_prefix;
+}
+
+/* Where its next run must stop. That is its goal, unless it has output to score under a constraint:
+ * a run has one mask, and so takes one such token. */
+int32_t lks_sequence_run_end(const lks_sequence *seq);
+
 /* See lks_sequence_info.left. */
 int32_t lks_sequence_left(const lks_sequence *seq);
 

@@ -39,7 +39,7 @@ typedef struct {
     lks_saved_state *source;                /* to start from, until the plan is applied; or NULL */
     lks_saved_state *saves[LKS_SAVE_KINDS]; /* references, or NULL */
 
-    bool masked;          /* it samples, under its sequence's constraint or the plan's mask */
+    bool masked;          /* by its sequence's constraint or the plan's mask */
     int32_t mask_number;  /* see Step.run_masks */
     uint32_t *given_mask; /* a copy of the plan's, or NULL */
     bool allows_nothing;

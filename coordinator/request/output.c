@@ -39,6 +39,7 @@ lks_output *lks_output_create(const lks_model_files *model, const lks_request *r
                            .context = context,
                            .model = model,
                            .parser = parser,
+                           .prompt_tokens = (int32_t)request->prompt.count,
                            .needs_end = lks_constraint_needs_end(&request->constraint),
                            .show_stop = request->include_stop_str_in_output};
     if (model->tokenizer)
@@ -134,6 +135,21 @@ static void note_progress(lks_output_progress *progress, const lks_delta *delta)
     progress->n_tokens += delta->n_tokens;
 }
 
+/* Makes output of the scores that are past the request's own prompt. */
+static void take_output_prefix(const lks_output *output, const lks_result *result, lks_delta *delta)
+{
+    const int32_t past = result->first_score + result->n_scores - output->prompt_tokens;
+    const int32_t count = LKS_MIN(past, result->n_scores);
+
+    if (count <= 0)
+        return;
+    delta->n_scores -= count;
+    delta->tokens = delta->scores + delta->n_scores;
+    delta->n_tokens += count;
+    if (output->prefix_stops && delta->finish == LKS_REASON_LENGTH)
+        delta->finish = LKS_REASON_STOP;
+}
+
 bool lks_output_advance(lks_output *output, const lks_result *result, double sent, double now,
                         lks_delta_storage *storage, lks_delta *delta)
 {
@@ -147,12 +163,14 @@ bool lks_output_advance(lks_output *output, const lks_result *result, double sen
                          .n_accepted = result->n_accepted,
                          .scores = result->scores,
                          .n_scores = result->n_scores,
+                         .prompt_tokens = output->prompt_tokens,
                          .cached_tokens = result->prefix_hit,
                          .started = output->started,
                          .now = now,
                          .before = output->progress,
                          .finish = result->finish,
                          .stop_string = LKS_NO_STOP};
+    take_output_prefix(output, result, delta);
     lks_buf_truncate(&storage->text, 0);
     lks_parts_clear(&storage->parts);
     if (output->detokenizer)

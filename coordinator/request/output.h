@@ -49,6 +49,8 @@ typedef struct {
     const lks_model_files *model;
     lks_detokenizer *detokenizer; /* NULL without a tokenizer */
     lks_reply_parser *parser;     /* NULL but for a chat */
+    int32_t prompt_tokens;
+    bool prefix_stops; /* see lks_request_sequence */
     bool show_stop;
     bool needs_end; /* see lks_constraint_needs_end */
     double started; /* 0 until its first result */

@@ -13,6 +13,7 @@ typedef enum {
     COUNT,
     SAMPLER_COUNT,
     CHOICES,
+    CHOICE_INDEX,
     ALTERNATIVES,
     TRUNCATION,
     BUDGET,
@@ -24,6 +25,8 @@ typedef enum {
     SEED,
     STOPS,
     STOP_IDS,
+    LOGPROB_IDS,
+    OUTPUT_PREFIX,
     BIASES,
     SALT,
     OBJECT,
@@ -39,7 +42,7 @@ typedef enum {
 typedef struct {
     lks_request_flag flag;
     kind kind;
-    size_t offset; /* in lks_request, for the kinds up to INTEGER */
+    size_t offset; /* in lks_request, for the kinds that need one */
 } field;
 
 #define OWN(name, kind, value, help)                                                               \
@@ -61,6 +64,11 @@ static const field fields[] = {
     SAMPLING(logit_bias, BIASES, "JSON", "added to logits, as in '{\"13\": -100}'"),
     SAMPLING(seed, SEED, "N", "seed for sampling (default: random, and reported)"),
     OWN(n, CHOICES, "N", "choices for each prompt"),
+    {{"choice_index", "N", "sample the first choice as choice N of a larger n would be"},
+     CHOICE_INDEX,
+     offsetof(lks_request, sampling.choice)},
+    OWN(output_prefix, OUTPUT_PREFIX, "ID,...",
+        "start the output with these tokens, and score them"),
     {{"stop", "TEXT", "stop at this text; may be repeated"}, STOPS, 0},
     SAMPLING(stop_token_ids, STOP_IDS, "ID,...", "stop at any of these tokens"),
     SAMPLING(ignore_eos, BOOLEAN, NULL, "go on past the model's end-of-text tokens"),
@@ -93,6 +101,7 @@ static const field fields[] = {
     OWN(thinking_token_budget, BUDGET, "N", "most tokens of reasoning; -1 sets no limit"),
     OWN(include_reasoning, BOOLEAN, NULL, "show the model's reasoning (default)"),
     SAMPLING(logprobs, ALTERNATIVES, "N", "report the N best tokens at each step"),
+    SAMPLING(logprob_token_ids, LOGPROB_IDS, "ID,...", "report these tokens in place of the best"),
     SAMPLING(prompt_logprobs, ALTERNATIVES, "N", "score the prompt, with the N best tokens"),
     OWN(priority, INTEGER, "N", "lower runs first"),
     SAMPLING(cache_salt, SALT, "TEXT", "share cached prefixes only within this salt"),
@@ -131,18 +140,24 @@ static float as_float(const json_t *value)
     return (float)(fabs(number) > FLT_MAX ? copysign(INFINITY, number) : number);
 }
 
-static lks_status read_stop_ids(lks_sampling *sampling, const json_t *value, lks_error *err)
+static lks_status read_id_list(const char *name, const json_t *value, lks_token_list *ids,
+                               lks_error *err)
+{
+    if (!json_is_array(value))
+        return lks_wrong_value(name, "a list of token ids", value, err);
+    ids->count = 0;
+    return lks_read_ids(name, value, ids, err);
+}
+
+static lks_status read_id_array(const char *name, const json_t *value, const int32_t **array,
+                                size_t *count, lks_error *err)
 {
     lks_token_list ids = {0};
+    const lks_status rc = read_id_list(name, value, &ids, err);
 
-    if (!json_is_array(value))
-        return lks_wrong_value("stop_token_ids", "a list of token ids", value, err);
-
-    const lks_status rc = lks_read_ids("stop_token_ids", value, &ids, err);
-
-    free((void *)sampling->stop_token_ids);
-    sampling->stop_token_ids = ids.items;
-    sampling->n_stop_token_ids = ids.count;
+    free((void *)*array);
+    *array = ids.items;
+    *count = ids.count;
     return rc;
 }
 
@@ -219,8 +234,8 @@ static lks_status read_count(const field *f, const json_t *value, int32_t *out, 
     if (f->kind == CHOICES)
         snprintf(wanted, sizeof wanted, "an integer from 1 to %d", LKS_MAX_CHOICES);
     else if (f->kind == ALTERNATIVES)
-        snprintf(wanted, sizeof wanted, "an integer from 0 to %d", LKS_MAX_TOP_LOGPROBS);
-    else if (f->kind == SAMPLER_COUNT || f->kind == BUDGET)
+        snprintf(wanted, sizeof wanted, "an integer from 0 to --max-logprobs");
+    else if (f->kind == SAMPLER_COUNT || f->kind == BUDGET || f->kind == CHOICE_INDEX)
         snprintf(wanted, sizeof wanted, "an integer from %d to 2^31 - 1", least);
     else
         snprintf(wanted, sizeof wanted, "an integer from %s",
@@ -249,6 +264,7 @@ static lks_status read_field(lks_request *request, const field *f, json_t *value
     case COUNT:
     case SAMPLER_COUNT:
     case CHOICES:
+    case CHOICE_INDEX:
     case ALTERNATIVES:
     case TRUNCATION:
     case BUDGET:
@@ -297,7 +313,11 @@ static lks_status read_field(lks_request *request, const field *f, json_t *value
     case STOPS:
         return read_stops(request, value, err);
     case STOP_IDS:
-        return read_stop_ids(&request->sampling, value, err);
+        return read_id_array(name, value, at, &request->sampling.n_stop_token_ids, err);
+    case LOGPROB_IDS:
+        return read_id_array(name, value, at, &request->sampling.n_logprob_token_ids, err);
+    case OUTPUT_PREFIX:
+        return read_id_list(name, value, at, err);
     case BIASES:
         return read_biases(&request->sampling, value, err);
     case SALT:
@@ -382,12 +402,28 @@ lks_status lks_request_read(lks_request *request, json_t *object, const char *co
     return LKS_OK;
 }
 
+static lks_status check_output_prefix(const lks_request *request, const lks_engine_config *config,
+                                      lks_error *err)
+{
+    const lks_token_list *prefix = &request->output_prefix;
+
+    if (prefix->count > 0 && request->n > 1)
+        return lks_fail(err, LKS_EINVAL,
+                        "output_prefix is for one choice: leave out n, and give choice_index");
+    if (prefix->count > (size_t)request->sampling.max_tokens)
+        return lks_fail(err, LKS_EINVAL,
+                        "output_prefix has %zu tokens, but max_tokens, which counts them, is %d",
+                        prefix->count, request->sampling.max_tokens);
+    return lks_check_token_ids("output_prefix", prefix->items, prefix->count, config->vocab, err);
+}
+
 lks_status lks_request_complete(lks_request *request, const lks_engine_config *config,
                                 int32_t max_tokens, lks_error *err)
 {
     if (request->sampling.min_tokens < 0)
         max_tokens = LKS_MAX(max_tokens, request->model_min_tokens);
     max_tokens = LKS_MIN(max_tokens, request->model_max_tokens);
+    max_tokens = LKS_MAX(max_tokens, (int32_t)LKS_MIN(request->output_prefix.count, INT32_MAX));
     if (request->max_tokens_is_limit)
         request->sampling.max_tokens =
             LKS_MIN(request->sampling.max_tokens, request->model_max_tokens);
@@ -408,11 +444,15 @@ lks_status lks_request_complete(lks_request *request, const lks_engine_config *c
         sampling->max_tokens =
             (int32_t)LKS_MAX(LKS_MIN(max_tokens, room), LKS_MAX(sampling->min_tokens, 0));
     if (sampling->min_tokens < 0) /* The model's gives way to a shorter output. */
-        sampling->min_tokens = LKS_MIN(request->model_min_tokens, sampling->max_tokens);
+        sampling->min_tokens = (int32_t)LKS_MIN(
+            request->model_min_tokens, (int64_t)sampling->max_tokens + sampling->output_prefix);
     if (!request->has_seed)
         LKS_TRY(lks_seeds_draw(request->api_key, &sampling->seed, err));
     request->has_seed = true;
     sampling->cache_salt.api_key = request->api_key;
+    if (sampling->n_logprob_token_ids > 0)
+        sampling->logprobs = (int32_t)LKS_MIN(sampling->n_logprob_token_ids, INT32_MAX);
+    LKS_TRY_FIELD(err, "output_prefix", check_output_prefix(request, config, err));
     return lks_sampling_check(sampling, request->prompt.items, request->prompt.count, config, err);
 }
 
@@ -431,11 +471,13 @@ void lks_request_free(lks_request *request)
     lks_request_clear_stops(request);
     free(request->stops.items);
     free(request->prompt.items);
+    free(request->output_prefix.items);
     lks_buf_free(&request->echoed);
     json_decref(request->chat_template_kwargs);
     lks_tools_free(&request->tools);
     json_decref(request->reply.functions);
     free((void *)request->sampling.stop_token_ids);
+    free((void *)request->sampling.logprob_token_ids);
     free((void *)request->sampling.logit_bias);
     free((void *)request->sampling.cache_salt.data);
     *request = (lks_request){0};
@@ -453,7 +495,8 @@ static json_t *flag_value(kind k, const char *text)
         const double number = strtod(text, &end);
 
         value = end > text && !*end ? json_real(number) : NULL;
-    } else if ((k == STOP_IDS || k == ALLOWED_IDS) && text[0] != '[') {
+    } else if ((k == STOP_IDS || k == LOGPROB_IDS || k == OUTPUT_PREFIX || k == ALLOWED_IDS) &&
+               text[0] != '[') {
         char *list = lks_format("[%s]", text);
 
         value = json_loads(list, 0, NULL);

@@ -33,6 +33,7 @@ static inline bool lks_is_given(const json_t *value)
 /* Owns all of its arrays. */
 typedef struct {
     lks_token_list prompt;
+    lks_token_list output_prefix; /* counts toward max_tokens; sampling.output_prefix stays 0 */
     lks_sampling sampling;    /* max_tokens and min_tokens are negative until given or completed */
     int32_t model_max_tokens; /* of the generation config; INT32_MAX if it has none */
     int32_t model_min_tokens;

@@ -3,6 +3,7 @@
 #include <assert.h>
 
 #include "base/clock.h"
+#include "coordinator/request/sequence.h"
 
 struct lks_service {
     lks_runtime *runtime;
@@ -56,13 +57,23 @@ static lks_status add_prompt(lks_service *service, lks_open_request *open,
         return lks_fail_field(
             err, "stop", LKS_EINVAL,
             "stop needs the tokenizer: use stop_token_ids under --skip-tokenizer-init");
-    LKS_TRY(lks_scheduler_add(service->scheduler, open, request->prompt.items,
-                              request->prompt.count, &request->sampling, request->n, err));
+
+    const lks_request_sequence seq =
+        lks_request_to_sequence(request, lks_engine_get_config(service->runtime->engine));
+    const lks_status rc = lks_scheduler_add(service->scheduler, open, seq.tokens, seq.length,
+                                            &seq.sampling, request->n, err);
+
+    free(seq.tokens);
+    LKS_TRY(rc);
 
     lks_job_prompt *prompt = open->prompts.items[open->prompts.count - 1];
 
-    for (int32_t choice = 0; choice < prompt->n; choice++)
-        prompt->jobs[choice].user = lks_output_create(model, request, choice, handler, context);
+    for (int32_t choice = 0; choice < prompt->n; choice++) {
+        lks_output *output = lks_output_create(model, request, choice, handler, context);
+
+        output->prefix_stops = seq.stops;
+        prompt->jobs[choice].user = output;
+    }
     return LKS_OK;
 }
 
@@ -124,7 +135,6 @@ static void deliver(lks_service *service, lks_job *job, const lks_result *result
         lks_scheduler_cancel(service->scheduler, job);
     delta.prompt = job->prompt->index;
     delta.choice = lks_job_choice(job);
-    delta.prompt_tokens = job->prompt->length;
     delta.last = job->request->n_open == 0;
     if (delta.last)
         lks_service_cancel(service, job->request);

@@ -77,7 +77,6 @@ static const struct {
     {"prompt_embeds", "[]"},
 
     /* Other outputs. */
-    {"logprob_token_ids", "[]"},
     {"modalities", "[\"text\"]"},
     {"moderation", "null"},
     {"return_mm_kwargs", "false"},
@@ -97,6 +96,7 @@ static const struct {
     {"max_output_tokens", "max_tokens"},
     {"min_new_tokens", "min_tokens"},
     {"stop_sequences", "stop"},
+    {"trace_decode_token_ids", "output_prefix"},
     {"temp", "temperature"},
     {"top_logprobs", "logprobs"},
     {"prompt_token_ids", "prompt"},

@@ -11,6 +11,7 @@ enum {
     DEFAULT_MAX_REJECTING_SEQS = 256,
     /* In tokens. A hit may end about this far before what is cached. */
     STATE_SPACING = 128,
+    MAX_STEP_ALTERNATIVES = 1 << 25, /* so that a step's report fits in a message */
 };
 
 static int given_or(int given, int otherwise)
@@ -67,6 +68,18 @@ static lks_status fit_draft(const lks_options *options, const lks_draft *draft,
     return LKS_OK;
 }
 
+static lks_status check_alternatives(const lks_engine_config *config, lks_error *err)
+{
+    const int rows = config->max_step_tokens + config->max_seqs * config->speculation.tokens;
+
+    if (lks_max_logprobs(config) <= MAX_STEP_ALTERNATIVES / rows)
+        return LKS_OK;
+    return lks_fail(err, LKS_EINVAL,
+                    "--max-logprobs can be at most %d in steps of %d tokens: lower it, or "
+                    "--max-num-batched-tokens",
+                    MAX_STEP_ALTERNATIVES / rows, rows);
+}
+
 lks_status lks_limits_choose(const lks_options *options, const lks_model_files *model, bool cuda,
                              lks_engine_config *out, lks_error *err)
 {
@@ -85,6 +98,7 @@ lks_status lks_limits_choose(const lks_options *options, const lks_model_files *
         .max_step_tokens = step_tokens,
         .page_size = options->block_size,
         .prefix_caching = !options->no_prefix_caching,
+        .max_logprobs = options->max_logprobs,
         .n_groups = model->config.n_cache_groups,
         .route_layers = experts.count ? model->config.layers : 0,
         .route_top_k = experts.top_k,
@@ -102,6 +116,7 @@ lks_status lks_limits_choose(const lks_options *options, const lks_model_files *
         return lks_fail(err, LKS_EINVAL,
                         "--max-model-len is %d, but the model's config allows at most %d",
                         options->max_model_len, positions);
+    LKS_TRY(check_alternatives(out, err));
     return fit_draft(options, &model->draft, out, err);
 }
 

@@ -39,6 +39,7 @@ typedef struct {
     bool enforce_eager;               /* --enforce-eager */
     bool portable_kernels;            /* --portable-kernels */
     bool processed_logprobs;          /* --logprobs-mode processed_logprobs */
+    int max_logprobs;                 /* --max-logprobs */
     int step_timeout;                 /* --step-timeout */
     int startup_timeout;              /* --startup-timeout */
     int max_restarts;                 /* --max-restarts */

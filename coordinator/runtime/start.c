@@ -53,6 +53,9 @@ lks_status lks_runtime_send_setup(lks_runtime *rt, lks_error *err)
     setup.portable = options->portable_kernels;
     setup.enforce_eager = options->enforce_eager;
     setup.vocab = (uint32_t)rt->capacity.vocab;
+    /* Processed log-probabilities never cover padding, and a prompt's must agree with them. */
+    setup.ignore_padding = rt->model->processed_logprobs;
+    setup.max_logprobs = (uint32_t)rt->capacity.max_logprobs;
     setup.max_model_len = (uint32_t)rt->capacity.max_model_len;
     setup.max_seqs = (uint32_t)rt->capacity.max_seqs;
     setup.max_step_tokens = (uint32_t)rt->capacity.max_step_tokens;

@@ -206,12 +206,13 @@ static bool scores_prompt(const lks_job *job)
 static int32_t reusable_tokens(const lks_job *job)
 {
     const lks_job_prompt *prompt = job->prompt;
+    const int32_t most = prompt->length - prompt->sampling->output_prefix - 1;
 
     if (scores_prompt(job))
         return 0;
     if (job == prompt->jobs && prompt->sampling->routed_experts)
-        return LKS_MIN(prompt->sampling->routes_start, prompt->length - 1);
-    return prompt->length - 1;
+        return LKS_MIN(prompt->sampling->routes_start, most);
+    return most;
 }
 
 /* Whether a running job has, or will have, what a fork at the prompt's end needs. */
@@ -286,7 +287,7 @@ static int32_t shared_tokens(const planner *p, const lks_job *job, const lks_job
 {
     const lks_job_prompt *a = job->prompt, *b = leader->prompt;
     const int32_t page = p->config->page_size;
-    const int32_t most = LKS_MIN(a->length - 1, b->length);
+    const int32_t most = LKS_MIN(reusable_tokens(job), b->length);
     int32_t end = cached;
 
     while (end + page <= most &&

@@ -56,6 +56,7 @@ lks_status lks_scheduler_add(lks_scheduler *scheduler, lks_open_request *request
 {
     if (n < 1 || n > LKS_MAX_CHOICES)
         return lks_fail(err, LKS_EINVAL, "n must be from 1 to %d, not %d", LKS_MAX_CHOICES, n);
+    assert(n == 1 || sampling->output_prefix == 0);
     LKS_TRY(lks_sampling_check(sampling, tokens, length, lks_engine_get_config(scheduler->engine),
                                err));
 
@@ -196,11 +197,12 @@ int64_t lks_scheduler_backlog(const lks_scheduler *scheduler)
         /* The other choices share the first one's prompt. */
         if (job->state != LKS_JOB_NEW || job != prompt->jobs)
             continue;
-        tokens += prompt->length;
-        if (prompt->sampling->prompt_logprobs < 0)
-            tokens -= lks_engine_match_prefix(scheduler->engine, prompt->tokens,
-                                              (size_t)prompt->length, prompt->sampling->cache_salt)
-                          .tokens;
+
+        const size_t unscored = (size_t)lks_first_scored(prompt->sampling, prompt->length);
+
+        tokens += prompt->length - lks_engine_match_prefix(scheduler->engine, prompt->tokens,
+                                                           unscored, prompt->sampling->cache_salt)
+                                       .tokens;
     }
     return tokens;
 }

@@ -27,7 +27,8 @@ void lks_scheduler_destroy(lks_scheduler *scheduler);
 lks_open_request *lks_scheduler_open(lks_scheduler *scheduler, int32_t api_key, int64_t priority);
 
 /* Checks a prompt (lks_sampling_check), copies it to the end of request->prompts, and queues its n
- * choices. Choice i samples with sampling->choice + i, and only choice 0 scores the prompt. Jobs'
+ * choices. Choice i samples with sampling->choice + i, and only choice 0 scores the prompt. With
+ * an output prefix, n is 1. Jobs'
  * ids start at 1 and are never used again. A request's id is that of its first job. */
 lks_status lks_scheduler_add(lks_scheduler *scheduler, lks_open_request *request,
                              const int32_t *tokens, size_t length, const lks_sampling *sampling,

@@ -8,7 +8,6 @@
 #include "kernels/cpu/simd/simd.h"
 #include "kernels/noise.h"
 
-#define GREEDY_BELOW 1e-5f
 #define MASSLESS_BELOW (-28.0f) /* exp(-28) * 2^40 < 1 */
 
 enum { DIGIT_BITS = 11, DIGITS = 1 << DIGIT_BITS };
@@ -30,7 +29,11 @@ typedef struct {
     const uint32_t *suppressed, *suppressed_first, *mask;
     int position;
     uint32_t purpose;
-    int32_t given;     /* or -1 */
+    bool processed;
+    int32_t given;         /* the token to report in place of a draw, or -1 */
+    int n_top;             /* see lks_tops_wanted */
+    const int32_t *listed; /* or NULL */
+    lks_top_token *tops;
     float *probs;      /* or NULL */
     int vocab, padded; /* z holds -inf from one to the other */
     float *z;
@@ -233,16 +236,11 @@ static int draw(const row *r, int likeliest)
     return winner;
 }
 
-static bool is_greedy(const lks_seq *seq)
-{
-    return seq->params.temperature < GREEDY_BELOW;
-}
-
 /* Steps 1 to 5: turns z into y, and returns its maximum. */
 static float process(const row *r)
 {
     adjust(r);
-    if (!is_greedy(r->seq))
+    if (!lks_is_greedy(r->seq))
         r->simd->divide(r->z, r->padded, r->seq->params.temperature);
     return r->simd->largest(r->z, r->padded);
 }
@@ -277,13 +275,13 @@ static int choose(const row *r, float best)
 
     while (r->z[likeliest] != best)
         likeliest++;
-    if (is_greedy(seq)) {
+    if (lks_is_greedy(seq)) {
         write_certain(r->probs, r->vocab, likeliest);
         return r->given >= 0 ? r->given : likeliest;
     }
     if (seq->params.min_p > 0)
         apply_min_p(r, best);
-    if (seq->params.top_k > 0 && seq->params.top_k < r->vocab)
+    if (lks_uses_top_k(seq, r->vocab))
         apply_top_k(r);
     if (seq->params.top_p < 1)
         apply_top_p(r, best);
@@ -292,21 +290,34 @@ static int choose(const row *r, float best)
     return r->given >= 0 ? r->given : draw(r, likeliest);
 }
 
-/* Leaves the logits of the best tokens where their log-probabilities go. */
-static void find_top(const row *r, int wanted, lks_sampled_token *result)
+/* A prompt may hold a token past `vocab`. */
+static float value_of(const row *r, int token)
 {
+    return token < r->vocab ? r->z[token] : -INFINITY;
+}
+
+/* Sets the alternatives' tokens. */
+static void find_tops(const row *r)
+{
+    lks_top_token *top = r->tops; /* `logprob` holds the logit meanwhile */
     int n = 0;
 
-    for (int v = 0; v < r->vocab && wanted > 0; v++) {
-        if (n == wanted && r->z[v] <= result->top[n - 1].logprob)
+    for (int i = 0; r->listed && i < r->n_top; i++)
+        top[i].token = r->listed[i];
+    for (int v = 0; !r->listed && v < r->vocab && r->n_top > 0; v++) {
+        if (n == r->n_top && r->z[v] <= top[n - 1].logprob)
             continue;
-        int at = n < wanted ? n++ : n - 1;
-        for (; at > 0 && result->top[at - 1].logprob < r->z[v]; at--)
-            result->top[at] = result->top[at - 1];
-        result->top[at].token = v;
-        result->top[at].logprob = r->z[v];
+        int at = n < r->n_top ? n++ : n - 1;
+        for (; at > 0 && top[at - 1].logprob < r->z[v]; at--)
+            top[at] = top[at - 1];
+        top[at] = (lks_top_token){v, r->z[v]};
     }
-    result->n_top = n;
+}
+
+static void score_tops(const row *r, float best, float log_sum)
+{
+    for (int i = 0; i < r->n_top; i++)
+        r->tops[i].logprob = (value_of(r, r->tops[i].token) - best) - log_sum;
 }
 
 static float log_sum_exp(const row *r, float best)
@@ -343,6 +354,8 @@ static int rank_of(const row *r, float value)
 {
     int rank = 1;
 
+    if (r->n_top < 0)
+        return 0;
     for (int v = 0; v < r->vocab; v++)
         rank += r->z[v] > value;
     return rank;
@@ -353,46 +366,42 @@ static const lks_sampled_token nonfinite = {.token = -1, .finish = LKS_FINISH_NO
 static lks_sampled_token sample_processed(const row *r)
 {
     const float best = process(r);
-    lks_sampled_token result = {0};
+    lks_sampled_token result = {.n_top = LKS_MAX(r->n_top, 0)};
     uint64_t mass = 0;
 
     if (!isfinite(best))
         return nonfinite;
-    find_top(r, LKS_MIN(r->seq->n_top, LKS_MAX_TOP_LOGPROBS), &result);
+    find_tops(r);
+    if (r->given >= 0) /* The filters may drop it, and what ranks above it. */
+        result.rank = rank_of(r, value_of(r, r->given));
     result.token = choose(r, best);
+    if (r->given < 0)
+        result.rank = rank_of(r, r->z[result.token]);
     for (int v = 0; v < r->vocab; v++)
         mass += mass_of(r->z[v] - best);
 
     const float log_sum = (float)log((double)mass * 0x1p-40);
-    for (int i = 0; i < result.n_top; i++)
-        result.top[i].logprob = (r->z[result.top[i].token] - best) - log_sum;
-    result.logprob = (r->z[result.token] - best) - log_sum;
-    if (r->seq->n_top >= 0)
-        result.rank = rank_of(r, r->z[result.token]);
+    score_tops(r, best, log_sum);
+    result.logprob = (value_of(r, result.token) - best) - log_sum;
     return result;
 }
 
 static lks_sampled_token sample_row(const lks_sample_args *a, int64_t index, const row *r)
 {
     const bool scored = r->position < r->seq->length;
-    const int wanted = scored ? r->seq->n_prompt_top : r->seq->n_top;
-    lks_sampled_token result = {0};
+    lks_sampled_token result = {.token = r->given, .n_top = LKS_MAX(r->n_top, 0)};
 
     load_row(a, index, r);
     const float best = r->simd->largest(r->z, r->padded);
     if (!isfinite(best))
         return nonfinite;
-    if (!scored && r->seq->processed)
+    if (r->processed)
         return sample_processed(r);
 
     const float log_sum = log_sum_exp(r, best);
-    find_top(r, LKS_MIN(wanted, LKS_MAX_TOP_LOGPROBS), &result);
-    for (int i = 0; i < result.n_top; i++)
-        result.top[i].logprob = (result.top[i].logprob - best) - log_sum;
-
-    if (scored) {
-        result.token = r->history[r->position];
-    } else {
+    find_tops(r);
+    score_tops(r, best, log_sum);
+    if (!scored) {
         const float best_y = process(r);
 
         if (!isfinite(best_y))
@@ -403,11 +412,9 @@ static lks_sampled_token sample_row(const lks_sample_args *a, int64_t index, con
     /* A prompt may hold an unused id, or one past `vocab`. */
     const float logit = is_unused(a, result.token) ? -INFINITY : *logit_at(a, index, result.token);
     result.logprob = (logit - best) - log_sum;
-    if (wanted >= 0) {
-        if (!scored)
-            load_row(a, index, r);
-        result.rank = rank_of(r, logit);
-    }
+    if (r->n_top >= 0 && !scored)
+        load_row(a, index, r);
+    result.rank = rank_of(r, logit);
     return result;
 }
 
@@ -426,17 +433,25 @@ static void sample_rows(const void *context, int64_t first, int64_t end, void *s
             a->sampled[i] = (lks_sampled_token){.token = -1};
             continue;
         }
+        const lks_logit_row place = a->logit_rows[i];
+        const int32_t *history = a->state.tokens + seq * a->state.max_len;
+        const bool scored = place.position < a->state.seqs[seq].length;
+        const int32_t given = i < a->n_given ? a->given[i] : -1;
         const row r = {
             .simd = s->simd,
             .seq = &a->state.seqs[seq],
-            .history = a->state.tokens + seq * a->state.max_len,
+            .history = history,
             .bias = a->state.logit_bias + seq * LKS_MAX_LOGIT_BIAS,
             .suppressed = a->suppressed,
             .suppressed_first = a->suppressed_first,
             .mask = lks_mask_of(&a->masks, (int)seq),
-            .position = a->logit_rows[i].position,
+            .position = place.position,
             .purpose = a->purpose,
-            .given = i < a->n_given ? a->given[i] : -1,
+            .processed = lks_is_processed(a, place),
+            .given = scored ? history[place.position] : given,
+            .n_top = lks_tops_wanted(a, place),
+            .listed = lks_listed_tops(a, place),
+            .tops = a->max_top ? a->tops + i * a->max_top : NULL,
             .probs = probs,
             .vocab = a->vocab,
             .padded = padded,
@@ -444,7 +459,7 @@ static void sample_rows(const void *context, int64_t first, int64_t end, void *s
             .spare = (float *)scratch + padded,
         };
         a->sampled[i] = sample_row(a, i, &r);
-        if (a->sampled[i].token < 0 || r.position < r.seq->length)
+        if (a->sampled[i].token < 0 || scored)
             write_certain(probs, a->vocab, 0);
     }
 }

@@ -8,7 +8,7 @@ enum { MAX_ROWS = 65535 }; /* the height of a CUDA grid */
 
 /* Offsets in the workspace, which starts with the sequences. */
 typedef struct {
-    size_t logit_rows, sampled, sampler, end;
+    size_t logit_rows, sampled, tops, sampler, end;
 } layout;
 
 typedef struct {
@@ -25,11 +25,14 @@ static bool measure(lks_op_call *call, lockstep_sample_args a, layout *l)
 {
     LKS_RANGE(rows, 0, MAX_ROWS);
     LKS_RANGE(vocab, 1, LKS_MAX_VOCAB);
+    LKS_RANGE(n_top, 0, LOCKSTEP_MAX_TOP_LOGPROBS);
     if (!lks_passed(call))
         return false;
     l->logit_rows = after(0, a.rows, sizeof(lks_seq));
     l->sampled = after(l->logit_rows, a.rows, sizeof(lks_logit_row));
-    l->sampler = after(l->sampled, a.rows, sizeof(lks_sampled_token));
+    l->tops = after(l->sampled, a.rows, sizeof(lks_sampled_token));
+    l->sampler =
+        after(l->tops, a.rows * LKS_MAX(a.n_top, LKS_DEFAULT_TOP_LOGPROBS), sizeof(lks_top_token));
     l->end = l->sampler + call->dev->k->sample_workspace(call->dev, (int)a.rows, (int)a.vocab);
     return true;
 }
@@ -57,9 +60,9 @@ static void check_arrays(lks_op_call *call, lockstep_sample_args a)
 {
     LKS_DATA(logits, true);
     LKS_ARRAY(scored, false);
-    lks_require(call, !a.scored || (!a.positions && !a.history && !a.processed),
-                "scoring takes no positions or history, and is never processed");
-    LKS_ARRAY(positions, !a.scored);
+    lks_require(call, !a.scored || a.processed || (!a.positions && !a.history),
+                "scoring takes no positions or history unless it is processed");
+    LKS_ARRAY(positions, !a.scored || a.history);
     LKS_ARRAY(seeds, !a.scored);
     LKS_ARRAY(choices, false);
     LKS_ARRAY(temperature, false);
@@ -96,11 +99,12 @@ static void launch(lks_device *dev, const lockstep_sample_args *a, const layout 
         .seqs = a->workspace,
         .logit_rows = (lks_logit_row *)(workspace + l->logit_rows),
     };
-    const int32_t *tokens = a->scored ? a->scored : a->history;
+    const bool raw_scores = a->scored && !a->processed;
+    const int32_t *tokens = raw_scores ? a->scored : a->history;
     /* Tables that no row reads still need an address to count from. */
     const lks_sample_args sample = {
         .state = {.max_seqs = pack.rows,
-                  .max_len = a->scored ? 1 : pack.history,
+                  .max_len = raw_scores ? 1 : pack.history,
                   .seqs = pack.seqs,
                   .tokens = tokens ? (int32_t *)tokens : a->workspace,
                   .logit_bias = a->workspace},
@@ -111,6 +115,10 @@ static void launch(lks_device *dev, const lockstep_sample_args *a, const layout 
         .logit_rows = pack.logit_rows,
         .workspace = workspace + l->sampler,
         .sampled = (lks_sampled_token *)(workspace + l->sampled),
+        .max_top = pack.n_top,
+        .tops = (lks_top_token *)(workspace + l->tops),
+        .given = a->scored,
+        .n_given = a->scored && a->processed ? pack.rows : 0,
     };
 
     dev->k->pack_rows(dev, &pack);
@@ -118,6 +126,7 @@ static void launch(lks_device *dev, const lockstep_sample_args *a, const layout 
     dev->k->unpack_sampled(dev, &(lks_unpack_sampled_args){.rows = pack.rows,
                                                            .n_top = pack.n_top,
                                                            .sampled = sample.sampled,
+                                                           .tops = sample.tops,
                                                            .tokens = a->tokens,
                                                            .logprobs = a->logprobs,
                                                            .top_tokens = a->top_tokens,
@@ -131,7 +140,6 @@ static void sample(lks_op_call *call, const void *args)
 
     lks_read_args(call, args, &a, sizeof a);
     LKS_RANGE(processed, 0, 1);
-    LKS_RANGE(n_top, 0, LOCKSTEP_MAX_TOP_LOGPROBS);
     if (!measure(call, a, &l) || !a.rows)
         return;
     LKS_MULTIPLE(logits_stride, LOCKSTEP_VOCAB_BLOCK, a.vocab, INT32_MAX);

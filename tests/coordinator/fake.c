@@ -244,7 +244,7 @@ static void write_entry(fake_device *device, which_model model, const fake_slot 
     *entry = value;
 }
 
-static void add_row(fake_report *report, const lks_sampled_token *sampled)
+static void add_row(fake_report *report, const fake_row *sampled)
 {
     LKS_PUSH(&report->tokens, sampled->token);
     LKS_PUSH(&report->logprobs, sampled->logprob);
@@ -332,22 +332,21 @@ static uint64_t propose(fake_device *device, fake_slot *slot, const Lks__Wire__S
 }
 
 /* Sets *drafted if the token was the draft, and so the next row counts too. */
-static lks_sampled_token next_token(const fake_device *device, fake_slot *slot, int32_t position,
-                                    uint64_t context, bool *drafted)
+static fake_row next_token(const fake_device *device, fake_slot *slot, int32_t position,
+                           uint64_t context, bool *drafted)
 {
     lks_seq *seq = &slot->seq;
 
     *drafted = false;
     if (!is_finite(context)) {
         seq->finish = LKS_FINISH_NONFINITE;
-        return (lks_sampled_token){.token = -1, .finish = LKS_FINISH_NONFINITE};
+        return (fake_row){.token = -1, .finish = LKS_FINISH_NONFINITE};
     }
     if (position < seq->length)
         return describe(context, slot->tokens[position], seq->n_prompt_top);
     assert_true(position < seq->max_length);
 
-    lks_sampled_token sampled =
-        describe(context, sample_at(device, slot, position, context), seq->n_top);
+    fake_row sampled = describe(context, sample_at(device, slot, position, context), seq->n_top);
 
     if (seq->finish != LKS_RUNNING)
         return sampled;
@@ -410,7 +409,7 @@ static void run(fake_device *device, const Lks__Wire__Step *step, size_t i, fake
                 break;
 
             const uint64_t context = device->contexts[p];
-            const lks_sampled_token sampled = next_token(device, slot, p + 1, context, &drafted);
+            const fake_row sampled = next_token(device, slot, p + 1, context, &drafted);
 
             add_row(report, &sampled);
             accepted += drafted && p + 1 < end + n_drafts;
@@ -426,7 +425,7 @@ static void run(fake_device *device, const Lks__Wire__Step *step, size_t i, fake
     for (int32_t p = start; is_routed(step, i) && p < end + n_drafts; p++)
         LKS_PUSH(&report->routes, dropped ? 0 : device->contexts[p]);
     while (report->tokens.count < last_row)
-        add_row(report, &(lks_sampled_token){.token = -1});
+        add_row(report, &(fake_row){.token = -1});
     if (n_drafts)
         LKS_PUSH(&report->accepted, accepted);
 }

@@ -89,7 +89,7 @@ void fake_answer_free(fake_answer *a)
 static void expect_token(const fake_answer *a, int32_t position, int32_t n_top,
                          const lks_scored_token *got)
 {
-    const lks_sampled_token want = describe(a->context[position], a->tokens[position], n_top);
+    const fake_row want = describe(a->context[position], a->tokens[position], n_top);
 
     assert_int_equal(got->token, want.token);
     assert_true(got->logprob == want.logprob);

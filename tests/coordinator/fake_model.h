@@ -99,9 +99,15 @@ static inline float logprob_of(uint64_t context, int32_t token)
     return -(float)(mix(context, (uint64_t)token) >> 40);
 }
 
-static inline lks_sampled_token describe(uint64_t context, int32_t token, int32_t n_top)
+typedef struct {
+    int32_t token, finish, rank, n_top;
+    float logprob;
+    lks_top_token top[LKS_DEFAULT_TOP_LOGPROBS];
+} fake_row;
+
+static inline fake_row describe(uint64_t context, int32_t token, int32_t n_top)
 {
-    lks_sampled_token sampled = {.token = token, .logprob = logprob_of(context, token)};
+    fake_row sampled = {.token = token, .logprob = logprob_of(context, token)};
 
     sampled.rank = n_top < 0 ? 0 : 1 + (int32_t)(context % 40);
     for (; sampled.n_top < n_top; sampled.n_top++) {

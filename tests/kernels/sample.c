@@ -36,7 +36,9 @@ typedef struct {
     float repetition, frequency, presence; /* a repetition of 0 stands for 1 */
     int n_top, n_bias, n_masked, min_length;
     bool scored, dropped;
-    int drafts; /* between the sequence's end and the row */
+    int drafts;  /* between the sequence's end and the row */
+    bool output; /* the scored token is past the prompt */
+    bool listed;
 } sample_case;
 
 static const sample_case sample_cases[] = {
@@ -96,12 +98,21 @@ static const sample_case sample_cases[] = {
     {"alternatives past top_p 0", PEAKED, 1, .cut_p = 1, .n_top = 2},
     {"alternatives with masks", PEAKED, .frequency = 1, .n_top = 20, .n_masked = 3,
      .min_length = MAX_LEN},
-    {"every step", PEAKED, 3, 40, 0.2f, 0.02f, 1.2f, 0.3f, 0.2f, 7, 20, 2, MAX_LEN, false, false,
-     0},
+    {"every step", PEAKED, 3, 40, 0.2f, 0.02f, 1.2f, 0.3f, 0.2f, 7, 20, 2, .min_length = MAX_LEN},
     {"scored", PEAKED, .n_top = -1, .scored = true},
-    {"scored in spite of filters", PEAKED, 0.5f, 1, 0.9f, 0.5f, 2, 1, 1, 5, 9, 8, MAX_LEN, true,
-     false, 0},
+    {"scored in spite of filters", PEAKED, 0.5f, 1, 0.9f, 0.5f, 2, 1, 1, 5, 9, 8, MAX_LEN,
+     .scored = true},
     {"scored among ties", STEPS, .n_top = 20, .scored = true},
+    {"scored output", PEAKED, 1, .n_top = 3, .scored = true, .output = true},
+    {"scored output that is dropped", PEAKED, 0.5f, 1, .n_top = 3, .scored = true, .output = true},
+    {"scored output, listed", TIED, 2, .cut_p = 0.3f, .frequency = 0.5f, .n_top = 9, .n_bias = 2,
+     .scored = true, .output = true, .listed = true},
+    {"a prompt lists nothing", PEAKED, 2, .n_top = 4, .scored = true, .listed = true},
+    {"listed", PEAKED, 1, .n_top = 30, .listed = true},
+    {"all listed", PEAKED, 2, .top_k = 5, .n_top = LKS_MAX_TOP_LOGPROBS, .listed = true},
+    {"all alternatives", PEAKED, 2, .n_top = LKS_MAX_TOP_LOGPROBS},
+    {"many alternatives, tied", STEPS, 1, .cut_p = 0.9f, .n_top = 300},
+    {"many alternatives of -inf", SPARSE, .n_top = 700},
     {"scored NaN", WITH_NAN, .scored = true},
     {"NaN", WITH_NAN, .n_top = 5},
     {"NaN and drawn", WITH_NAN, 1, 50, .cut_p = 0.1f},
@@ -115,6 +126,7 @@ typedef struct {
     lks_batch_state state;
     matrix logits; /* [rows][vocab] */
     lks_logit_row *rows;
+    int32_t *listed;
     uint32_t *unused, *suppressed, *suppressed_first;
     lks_token_masks masks; /* N_MASKS of them */
 
@@ -174,11 +186,12 @@ static int favourite_at(int position)
 static void make_seq(const sample_case *c, lks_batch_state *state, int64_t index,
                      const int32_t *order, int vocab)
 {
+    const bool in_prompt = c->scored && !c->output;
     lks_seq *seq = &state->seqs[index];
 
     *seq = (lks_seq){.length = LENGTH,
                      .computed = LENGTH - 1,
-                     .prompt_length = c->scored ? LENGTH : PROMPT,
+                     .prompt_length = in_prompt ? LENGTH : PROMPT,
                      .min_length = c->min_length,
                      .max_length = MAX_LEN,
                      .params.temperature = c->temperature,
@@ -188,8 +201,9 @@ static void make_seq(const sample_case *c, lks_batch_state *state, int64_t index
                      .params.repetition_penalty = c->repetition ? c->repetition : 1,
                      .params.frequency_penalty = c->frequency,
                      .params.presence_penalty = c->presence,
-                     .n_top = c->scored ? 1 : c->n_top,
-                     .n_prompt_top = c->scored ? c->n_top : 1,
+                     .n_top = in_prompt ? 1 : c->n_top,
+                     .n_prompt_top = in_prompt ? c->n_top : 1,
+                     .listed = c->listed,
                      .n_bias = LKS_MIN(c->n_bias, vocab),
                      .n_stop = c->n_masked / 2,
                      .n_masked = c->n_masked};
@@ -217,8 +231,8 @@ static void swap_logits(float *logits, int a, int b)
 static void put_luck_at_the_edge(const sample_inputs *in, lks_logit_row row, float *logits)
 {
     const int vocab = (int)in->logits.columns;
-    const reference_result edge = reference_sample(&in->state, row, logits, vocab,
-                                                   (reference_options){in->purpose, -1, NULL});
+    const reference_result edge = reference_sample(
+        &in->state, row, logits, vocab, (reference_options){in->purpose, -1, NULL, NULL});
     float luck[2] = {-INFINITY, -INFINITY};
     int lucky[2] = {0, 0};
 
@@ -237,25 +251,31 @@ static void put_luck_at_the_edge(const sample_inputs *in, lks_logit_row row, flo
 }
 
 /* Fills in one row and its sequence, and returns the sampled token that it must give. */
-static lks_sampled_token make_row(sample_inputs *in, int r, int seq)
+static sample_result make_row(sample_inputs *in, int r, int seq)
 {
     const sample_case *c = case_of(r);
     const int vocab = (int)in->logits.columns;
     const int32_t *order = random_order(vocab);
     float *logits = address(in->logits, r, 0);
-    reference_options options = {in->purpose, -1, in->probs.data ? address(in->probs, r, 0) : NULL};
+    int32_t *listed = in->listed + (int64_t)seq * LKS_MAX_TOP_LOGPROBS;
+    const int first = c->output ? PROMPT : 1;
+    reference_options options = {in->purpose, -1, in->probs.data ? address(in->probs, r, 0) : NULL,
+                                 listed};
     reference_result want;
 
     make_seq(c, &in->state, seq, order, vocab);
     in->state.seqs[seq].processed = is_processed(r);
+    for (int i = 0; i < LKS_MAX_TOP_LOGPROBS; i++)
+        listed[i] = order[3 * i % vocab];
     for (int place = 0; place < vocab; place++)
         logits[order[place]] = logit_for(c->logits, place, vocab);
     if (c->logits == WITH_NAN)
         logits[vocab - 1] = NAN;
     if (c->logits == WITH_INFINITY)
         logits[order[0]] = INFINITY;
-    in->rows[r] = (lks_logit_row){c->dropped ? -1 : seq,
-                                  c->scored ? 1 + random_below(LENGTH - 1) : LENGTH + c->drafts};
+    in->rows[r] =
+        (lks_logit_row){c->dropped ? -1 : seq,
+                        c->scored ? first + random_below(LENGTH - first) : LENGTH + c->drafts};
     do {
         in->state.seqs[seq].seed_low = random_bits();
         if (c->logits == RAMP)
@@ -264,7 +284,7 @@ static lks_sampled_token make_row(sample_inputs *in, int r, int seq)
     } while (want.margin < NEAR_TIE);
     if (r >= in->n_given || in->given[r] < 0)
         return want.result;
-    if (want.last_kept >= 0) /* the least likely token that may be given */
+    if (want.last_kept >= 0 && r % 2) /* the others' tokens may well have been dropped */
         in->given[r] = want.last_kept;
     options.given = in->given[r];
     return reference_sample(&in->state, in->rows[r], logits, vocab, options).result;
@@ -275,14 +295,17 @@ static int set_words(int vocab)
     return LKS_ROUND_UP(vocab, LKS_VOCAB_BLOCK) / 32;
 }
 
-static lks_sampled_token *run_sample(lks_device *dev, const sample_inputs *in, int first, int rows,
-                                     int shard_tokens)
+static sample_result *run_sample(lks_device *dev, const sample_inputs *in, int first, int rows,
+                                 int shard_tokens)
 {
     const int vocab = (int)in->logits.columns, shards = LKS_CEIL_DIV(vocab, shard_tokens);
     const matrix logits = poisoned(LKS_F32, shards, (int64_t)rows * shard_tokens + 64);
     const size_t bytes = dev->k->sample_workspace(dev, rows, vocab);
     lks_sampled_token *sampled =
         memset(host_alloc((size_t)rows, sizeof *sampled), 0x55, rows * sizeof *sampled);
+    const size_t n_tops = (size_t)rows * LKS_MAX_TOP_LOGPROBS;
+    lks_top_token *tops = host_alloc(n_tops, sizeof *tops);
+    sample_result *results = host_alloc((size_t)rows, sizeof *results);
 
     for (int r = 0; r < rows; r++) {
         for (int v = 0; v < vocab; v += shard_tokens)
@@ -301,6 +324,9 @@ static lks_sampled_token *run_sample(lks_device *dev, const sample_inputs *in, i
         .logit_rows = UPLOAD(dev, in->rows + first, rows),
         .workspace = upload_bytes(dev, host_alloc(bytes, 1), bytes),
         .sampled = UPLOAD(dev, sampled, rows),
+        .max_top = LKS_MAX_TOP_LOGPROBS,
+        .listed = UPLOAD(dev, in->listed, in->state.max_seqs * LKS_MAX_TOP_LOGPROBS),
+        .tops = UPLOAD(dev, tops, n_tops),
         .unused = UPLOAD(dev, in->unused, set_words(vocab)),
         .suppressed = UPLOAD(dev, in->suppressed, set_words(vocab)),
         .suppressed_first = UPLOAD(dev, in->suppressed_first, set_words(vocab)),
@@ -316,10 +342,17 @@ static lks_sampled_token *run_sample(lks_device *dev, const sample_inputs *in, i
     for (int i = 0; i < 2; i++)
         dev->k->sample(dev, &a);
     download_bytes(dev, sampled, a.sampled, (size_t)rows * sizeof *sampled);
+    download_bytes(dev, tops, a.tops, n_tops * sizeof *tops);
+    for (int r = 0; r < rows; r++) {
+        const lks_sampled_token s = sampled[r];
+
+        results[r] = (sample_result){s.token, s.finish, s.rank, s.n_top, .logprob = s.logprob};
+        memcpy(results[r].top, tops + (size_t)r * LKS_MAX_TOP_LOGPROBS, sizeof results[r].top);
+    }
     if (a.probs)
         expect_close("probs", download(dev, a.probs, in->probs), in->probs,
                      (tolerance){1e-5, 1e-11});
-    return sampled;
+    return results;
 }
 
 static bool same_logprob(float got, float want, bool exact)
@@ -329,8 +362,7 @@ static bool same_logprob(float got, float want, bool exact)
 }
 
 /* NULL if they agree. */
-static const char *difference(const lks_sampled_token *got, const lks_sampled_token *want,
-                              bool exact)
+static const char *difference(const sample_result *got, const sample_result *want, bool exact)
 {
     if (got->token != want->token || got->finish != want->finish)
         return label("token %d and finish %d, not %d and %d", got->token, got->finish, want->token,
@@ -351,8 +383,8 @@ static const char *difference(const lks_sampled_token *got, const lks_sampled_to
     return NULL;
 }
 
-static void expect_sampled(const char *what, const lks_sampled_token *got,
-                           const lks_sampled_token *want, int first, int rows, bool exact)
+static void expect_sampled(const char *what, const sample_result *got, const sample_result *want,
+                           int first, int rows, bool exact)
 {
     for (int r = 0; r < rows; r++) {
         const char *why = difference(&got[r], &want[first + r], exact);
@@ -394,6 +426,7 @@ static sample_inputs suppress(sample_inputs *in)
     sample_inputs dropped = *in;
 
     dropped.logits = converted(in->logits, LKS_F32);
+    dropped.suppressed = host_alloc(set_words(vocab), sizeof(uint32_t)); /* for the same formula */
     in->suppressed = host_alloc(set_words(vocab), sizeof(uint32_t));
     in->suppressed_first = host_alloc(set_words(vocab), sizeof(uint32_t));
     for (int v = 0; v < vocab; v++) {
@@ -420,7 +453,8 @@ static sample_inputs mask(sample_inputs *in)
     const int rows = (int)in->logits.rows, vocab = (int)in->logits.columns;
     const int64_t stride = (int64_t)set_words(vocab);
     int32_t *of_seq = host_alloc((size_t)in->state.max_seqs, sizeof *of_seq);
-    uint32_t *sets = host_alloc((size_t)(N_MASKS * stride), sizeof *sets);
+    const size_t bytes = (size_t)(N_MASKS * stride) * sizeof(uint32_t);
+    uint32_t *sets = host_alloc(bytes, 1);
     sample_inputs dropped = *in;
 
     for (int v = 0; v < vocab; v++) {
@@ -431,6 +465,8 @@ static sample_inputs mask(sample_inputs *in)
     for (int seq = 0; seq < in->state.max_seqs; seq++)
         of_seq[seq] = random_below(N_MASKS + 1) - 1;
     in->masks = (lks_token_masks){of_seq, sets, stride};
+    dropped.masks = in->masks; /* that allow all, for the same formula */
+    dropped.masks.sets = memset(host_alloc(bytes, 1), 0xff, bytes);
     dropped.logits = converted(in->logits, LKS_F32);
     for (int r = 0; r < rows; r++) {
         const int which = in->rows[r].seq < 0 ? -1 : of_seq[in->rows[r].seq];
@@ -449,14 +485,15 @@ static void check_barred(const char *what, sample_inputs plain,
     const int rows = (int)plain.logits.rows;
     sample_inputs in = plain;
     const sample_inputs dropped = bar(&in);
-    const lks_sampled_token *got = run_sample(rig.subject, &in, 0, rows, LKS_VOCAB_BLOCK);
-    const lks_sampled_token *raw = run_sample(rig.subject, &plain, 0, rows, LKS_VOCAB_BLOCK);
-    lks_sampled_token *want = run_sample(rig.subject, &dropped, 0, rows, LKS_VOCAB_BLOCK);
+    const sample_result *got = run_sample(rig.subject, &in, 0, rows, LKS_VOCAB_BLOCK);
+    const sample_result *raw = run_sample(rig.subject, &plain, 0, rows, LKS_VOCAB_BLOCK);
+    sample_result *want = run_sample(rig.subject, &dropped, 0, rows, LKS_VOCAB_BLOCK);
 
     for (int r = 0; r < rows; r++) {
         const lks_logit_row row = in.rows[r];
+        const lks_seq *seq = &in.state.seqs[LKS_MAX(row.seq, 0)];
 
-        if (row.seq < 0 || row.position < in.state.seqs[row.seq].length) {
+        if (row.seq < 0 || row.position < (is_processed(r) ? seq->prompt_length : seq->length)) {
             want[r] = raw[r];
         } else if (!is_processed(r) && want[r].token >= 0) {
             memcpy(want[r].top, raw[r].top, sizeof want[r].top);
@@ -467,14 +504,57 @@ static void check_barred(const char *what, sample_inputs plain,
     expect_sampled(what, got, want, 0, rows, true);
 }
 
+/* Scoring the token that a row sampled must give its bits, in either mode. */
+static void check_rescoring(sample_inputs in, const sample_result *sampled)
+{
+    const int rows = (int)in.logits.rows;
+    const lks_batch_state before = in.state;
+
+    in.state = host_state(rows, MAX_LEN, 16);
+    in.state.logit_bias = before.logit_bias;
+    memcpy(in.state.seqs, before.seqs, (size_t)rows * sizeof(lks_seq));
+    memcpy(in.state.tokens, before.tokens, (size_t)rows * MAX_LEN * sizeof(int32_t));
+    for (int r = 0; r < rows; r++) {
+        if (sampled[r].token < 0)
+            continue;
+        in.state.seqs[in.rows[r].seq].length = MAX_LEN;
+        in.state.tokens[in.rows[r].seq * MAX_LEN + in.rows[r].position] = sampled[r].token;
+    }
+    expect_sampled("rescored", run_sample(rig.subject, &in, 0, rows, LKS_VOCAB_BLOCK), sampled, 0,
+                   rows, true);
+}
+
+/* Where nothing is processed, the two modes must agree to the bit. */
+static void check_plain(sample_inputs in)
+{
+    const int rows = (int)in.logits.rows;
+    const sample_result *got[2];
+
+    in.state.seqs = memcpy(host_alloc((size_t)rows, sizeof(lks_seq)), in.state.seqs,
+                           (size_t)rows * sizeof(lks_seq));
+    for (int processed = 0; processed < 2; processed++) {
+        for (int i = 0; i < rows; i++) {
+            lks_seq *seq = &in.state.seqs[i];
+
+            seq->params = (lks_sampler_params)LKS_SAMPLER_DEFAULTS;
+            seq->params.temperature = (float)(i % 2);
+            seq->n_bias = seq->min_length = 0;
+            seq->processed = processed;
+        }
+        got[processed] = run_sample(rig.subject, &in, 0, rows, LKS_VOCAB_BLOCK);
+    }
+    expect_sampled("nothing processed", got[1], got[0], 0, rows, true);
+}
+
 /* Makes the rows, and returns the sampled tokens that they must give. */
-static const lks_sampled_token *make_batch(sample_inputs *in, int rows, int vocab)
+static const sample_result *make_batch(sample_inputs *in, int rows, int vocab)
 {
     const int32_t *seqs = random_order(rows);
-    lks_sampled_token *want = host_alloc((size_t)rows, sizeof *want);
+    sample_result *want = host_alloc((size_t)rows, sizeof *want);
 
     in->state = host_state(rows, MAX_LEN, 16);
     in->logits = poisoned(LKS_F32, rows, vocab);
+    in->listed = host_alloc((size_t)rows * LKS_MAX_TOP_LOGPROBS, sizeof *in->listed);
     in->rows = host_alloc((size_t)rows, sizeof *in->rows);
     for (int r = 0; r < rows; r++)
         want[r] = make_row(in, r, seqs[r]);
@@ -486,8 +566,8 @@ static void check_sample(int vocab, int seeds)
     const int rows = 2 * seeds * (int)LKS_COUNT(sample_cases);
     const int whole = LKS_ROUND_UP(vocab, LKS_VOCAB_BLOCK);
     sample_inputs in = {0};
-    const lks_sampled_token *want = make_batch(&in, rows, vocab);
-    const lks_sampled_token *got = run_sample(rig.subject, &in, 0, rows, whole);
+    const sample_result *want = make_batch(&in, rows, vocab);
+    const sample_result *got = run_sample(rig.subject, &in, 0, rows, whole);
     expect_sampled("the reference", got, want, 0, rows, false);
     if (rig.cpu)
         expect_sampled("the CPU", got, run_sample(rig.cpu, &in, 0, rows, whole), 0, rows, false);
@@ -498,6 +578,8 @@ static void check_sample(int vocab, int seeds)
     for (int r = 0; r < 2 * (int)LKS_COUNT(sample_cases); r += rig.size == SMALL ? 9 : 3)
         expect_sampled("alone", run_sample(rig.subject, &in, r, 1, whole), got, r, 1, true);
     run_sample(rig.subject, &in, 0, 0, whole);
+    check_rescoring(in, got);
+    check_plain(in);
     check_barred("suppressed tokens", in, suppress);
     check_barred("masks", in, mask);
     check_unused(in);
@@ -533,7 +615,7 @@ static void check_for_rejection(int vocab, uint32_t purpose, bool probs, bool gi
     for (int r = 0; r < in.n_given; r++)
         in.given[r] = random_below(4) ? random_below(vocab) : -1;
 
-    const lks_sampled_token *want = make_batch(&in, rows, vocab);
+    const sample_result *want = make_batch(&in, rows, vocab);
     expect_sampled("the reference", run_sample(rig.subject, &in, 0, rows, LKS_VOCAB_BLOCK), want, 0,
                    rows, false);
 }
@@ -587,7 +669,7 @@ static void check_distribution(const char *coordinate)
             in.rows[r] = (lks_logit_row){r, in.state.seqs[r].length};
         }
 
-        const lks_sampled_token *sampled = run_sample(rig.subject, &in, 0, ROWS, LKS_VOCAB_BLOCK);
+        const sample_result *sampled = run_sample(rig.subject, &in, 0, ROWS, LKS_VOCAB_BLOCK);
         for (int r = 0; r < ROWS; r++)
             counts[(unsigned)sampled[r].token % VOCAB]++;
     }

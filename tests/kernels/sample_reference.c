@@ -95,24 +95,35 @@ static void write_probs(float *probs, int vocab, const entry *sorted, int kept)
         probs[sorted[i].token] = (float)(mass(sorted, i) / total);
 }
 
-static void report_processed(lks_sampled_token *result, const entry *sorted, int vocab, int kept,
-                             int wanted)
+static int place_of(const entry *sorted, int token)
+{
+    int at = 0;
+
+    while (sorted[at].token != token)
+        at++;
+    return at;
+}
+
+static float logprob_at(const entry *sorted, int at, int kept, double sum)
+{
+    return at < kept ? (float)((double)sorted[at].value - sorted[0].value - log(sum)) : -INFINITY;
+}
+
+static void report(sample_result *result, const entry *sorted, int vocab, int kept, int wanted,
+                   const int32_t *listed)
 {
     double sum = 0;
-    int at = 0;
+    int at = place_of(sorted, result->token);
 
     for (int i = 0; i < kept; i++)
         sum += exp((double)sorted[i].value - sorted[0].value);
-    while (sorted[at].token != result->token)
-        at++;
-    result->logprob = (float)((double)sorted[at].value - sorted[0].value - log(sum));
+    result->logprob = logprob_at(sorted, at, kept, sum);
     while (at > 0 && sorted[at - 1].value == sorted[at].value)
         at--;
     result->rank = wanted >= 0 ? at + 1 : 0;
     for (int i = 0; i < LKS_MIN(wanted, vocab); i++, result->n_top++) {
-        result->top[i].token = sorted[i].token;
-        result->top[i].logprob =
-            i < kept ? (float)((double)sorted[i].value - sorted[0].value - log(sum)) : -INFINITY;
+        at = listed ? place_of(sorted, listed[i]) : i;
+        result->top[i] = (lks_top_token){sorted[at].token, logprob_at(sorted, at, kept, sum)};
     }
 }
 
@@ -149,29 +160,6 @@ static int draw(const lks_batch_state *state, lks_logit_row row, entry *entries,
     return kept;
 }
 
-static void report_top(lks_sampled_token *result, const float *logits, int vocab, int wanted,
-                       double log_sum)
-{
-    entry last = {INFINITY, -1};
-
-    result->rank = 1;
-    for (int v = 0; v < vocab; v++)
-        result->rank += logits[v] > logits[result->token];
-    for (; result->n_top < LKS_MIN(wanted, vocab); result->n_top++) {
-        entry next = {-INFINITY, vocab};
-
-        for (int v = 0; v < vocab; v++) {
-            const entry e = {logits[v], v};
-
-            if (best_first(&last, &e) < 0 && best_first(&e, &next) < 0)
-                next = e;
-        }
-        result->top[result->n_top].token = next.token;
-        result->top[result->n_top].logprob = (float)(next.value - log_sum);
-        last = next;
-    }
-}
-
 reference_result reference_sample(const lks_batch_state *state, lks_logit_row row,
                                   const float *logits, int vocab, reference_options options)
 {
@@ -184,10 +172,11 @@ reference_result reference_sample(const lks_batch_state *state, lks_logit_row ro
 
     const lks_seq *seq = &state->seqs[row.seq];
     const bool scored = row.position < seq->length;
-    const bool processed = !scored && seq->processed;
-    const int wanted = scored ? seq->n_prompt_top : seq->n_top;
+    const bool output = !scored || row.position >= seq->prompt_length;
+    const bool processed = output && seq->processed;
+    const int wanted = output ? seq->n_top : seq->n_prompt_top;
     entry *entries = lks_alloc((size_t)vocab, sizeof *entries);
-    int kept = 0;
+    int kept = vocab;
 
     for (int v = 0; v < vocab; v++) {
         entries[v] = (entry){logits[v], v};
@@ -195,26 +184,24 @@ reference_result reference_sample(const lks_batch_state *state, lks_logit_row ro
     }
     for (int v = 0; v < vocab; v++)
         sum += exp(logits[v] - most); /* NaN just when the row is unusable */
-    if (!isnan(sum) && scored)
-        out.result.token = state->tokens[(int64_t)row.seq * state->max_len + row.position];
-    else if (!isnan(sum))
+    if (!isnan(sum) && (processed || !scored))
         kept = draw(state, row, entries, vocab, options.purpose, &out);
+    if (!isnan(sum) && scored && (!processed || out.result.token >= 0))
+        out.result.token = state->tokens[(int64_t)row.seq * state->max_len + row.position];
     if (!scored && out.result.token >= 0) {
         write_probs(options.probs, vocab, entries, seq->params.temperature < 1e-5f ? 1 : kept);
         out.result.token = options.given >= 0 ? options.given : out.result.token;
     }
-    if (processed && out.result.token >= 0)
-        report_processed(&out.result, entries, vocab, kept, wanted);
-    free(entries);
-
-    if (out.result.token < 0) {
-        out.result.finish = LKS_FINISH_NONFINITE;
-        return out;
+    if (out.result.token >= 0 && !processed) {
+        for (int v = 0; v < vocab; v++)
+            entries[v] = (entry){logits[v], v};
+        qsort(entries, (size_t)vocab, sizeof *entries, best_first);
     }
-    if (processed)
-        return out;
-    out.result.logprob = (float)(logits[out.result.token] - most - log(sum));
-    if (wanted >= 0)
-        report_top(&out.result, logits, vocab, wanted, most + log(sum));
+    if (out.result.token >= 0)
+        report(&out.result, entries, vocab, processed ? kept : vocab, wanted,
+               output && seq->listed ? options.listed : NULL);
+    else
+        out.result.finish = LKS_FINISH_NONFINITE;
+    free(entries);
     return out;
 }

@@ -15,5 +15,8 @@ void lks_forward(const lks_pass *pass);
 /* After lks_forward of the same pass. A draft model proposes its tokens, and commits nothing. */
 void lks_sample(const lks_pass *pass);
 
+/* After lks_sample, for a step that reports alternatives: brings all rows' to rank 0. */
+void lks_gather_tops(const lks_pass *pass);
+
 /* Before the first pass: tunes each distinct GEMM for the most rows that it will see. */
 void lks_forward_tune(const lks_model *model);

@@ -25,6 +25,9 @@ static lks_sample_args sample_args(const lks_pass *pass, lks_logit_block block)
         .logit_rows = space->step.logit_rows + first_own_row(pass, block),
         .workspace = space->sampler,
         .sampled = space->sampled + first_own_row(pass, block),
+        .max_top = model->setup.max_top,
+        .listed = space->listed_tops,
+        .tops = space->tops + (size_t)first_own_row(pass, block) * model->setup.max_top,
         .unused = model->weights.tables.unused,
         .suppressed = model->weights.tables.suppressed,
         .suppressed_first = model->weights.tables.suppressed_first,
@@ -162,4 +165,28 @@ void lks_sample(const lks_pass *pass)
         commit(pass);
     else if (pass->shape.logit_rows)
         propose(pass);
+}
+
+void lks_gather_tops(const lks_pass *pass)
+{
+    const lks_model *model = pass->model;
+    const lks_shard *shard = &model->setup.shard;
+    const size_t row = model->setup.max_top * sizeof(lks_top_token);
+
+    for (int first = 0; pass->group && first < pass->shape.logit_rows;) {
+        const lks_logit_block block = lks_logit_block_at(pass, first);
+        lks_all_to_all e = {.send = model->space.tops, .receive = model->space.tops};
+
+        for (int rank = 1; rank < shard->ranks; rank++) {
+            const lks_extent rows = {(size_t)(first + rank * block.share) * row,
+                                     lks_rows_of_rank(block, rank) * row};
+
+            if (rows.bytes && shard->rank == 0)
+                e.from[rank] = rows;
+            if (rows.bytes && shard->rank == rank)
+                e.to[0] = rows;
+        }
+        pass->group->all_to_all(pass->group, &e);
+        first += block.rows;
+    }
 }

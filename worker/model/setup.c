@@ -19,6 +19,7 @@ static lks_status check_ranges(const Lks__Wire__Setup *wire, const lks_config *c
          learned ? config->max_positions : LKS_MAX_CONTEXT},
         {"--max-num-seqs", wire->max_seqs, 1, LKS_MAX_SEQUENCES},
         {"--max-num-batched-tokens", wire->max_step_tokens, 1, LKS_MAX_STEP_TOKENS},
+        {"--max-logprobs", wire->max_logprobs, 0, LKS_MAX_TOP_LOGPROBS},
         {"--block-size", wire->page_size, 1, LKS_MAX_PAGE_SIZE},
         {"--num-speculative-tokens", wire->max_drafts, wire->rejection || wire->draft,
          LKS_MAX_DRAFTS},
@@ -187,7 +188,8 @@ lks_status lks_setup_read(const Lks__Wire__Setup *wire, int rank, int ranks, lks
 
     out->dtype = (lks_dtype)wire->dtype;
     out->vocab = (int)wire->vocab;
-    out->scored_vocab = out->config.vocab;
+    out->scored_vocab = wire->ignore_padding ? out->vocab : out->config.vocab;
+    out->max_top = LKS_MAX((int)wire->max_logprobs, LKS_DEFAULT_TOP_LOGPROBS);
     out->max_seqs = (int)wire->max_seqs;
     out->max_drafts = (int)wire->max_drafts;
     out->max_rounds = wire->max_drafts ? (int)LKS_MIN(wire->max_seqs, wire->max_step_tokens) : 0;
@@ -216,6 +218,7 @@ lks_status lks_setup_read_draft(const Lks__Wire__Setup *wire, lks_setup *target,
     LKS_TRY(lks_config_fit_draft(config, &target->config, err));
 
     out->scored_vocab = out->vocab;
+    out->max_top = 0;
     out->is_draft_model = true;
     if (!target->state_pages) /* Otherwise it follows, and computes the target's rows. */
         out->max_rows = (int)wire->max_step_tokens + out->max_rounds;

@@ -18,6 +18,7 @@ typedef struct {
     lks_inputs inputs;
     int vocab;        /* tokens that can be sampled */
     int scored_vocab; /* those, and the padding after them, which raw scores cover too */
+    int max_top;      /* alternatives in one row; none for a draft model */
     int max_seqs;
     int max_len;   /* the context, and a round's drafts past it */
     int max_rows;  /* tokens in a step, drafts included */

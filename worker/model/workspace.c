@@ -64,6 +64,7 @@ static void carve_common(lks_workspace *w, const lks_setup *s)
     state->logit_bias = carve(w, seqs * LKS_MAX_LOGIT_BIAS, sizeof(lks_logit_bias));
     if (s->state_pages)
         carve_state_tables(w, s);
+    w->listed_tops = carve(w, seqs * s->max_top, sizeof(int32_t));
     w->inbox = carve(w, lks_upload_words(s), sizeof(int32_t));
     w->masks = carve(w, lks_masks_words(s), sizeof(int32_t));
 
@@ -107,6 +108,7 @@ static void carve_step(lks_workspace *w, const lks_setup *s)
     step->logit_rows = carve(w, rows, sizeof(lks_logit_row));
     w->sampled =
         carve(w, rows + (size_t)LKS_MAX_RANKS * (1 + s->max_drafts), sizeof(lks_sampled_token));
+    w->tops = carve(w, rows * s->max_top, sizeof(lks_top_token));
 }
 
 /* The columns of each buffer, in the type of layer that needs most. */

@@ -19,6 +19,8 @@ typedef struct {
     int32_t *inbox;             /* lks_upload_words */
     int32_t *masks;             /* lks_masks_words; the target's only */
     lks_sampled_token *sampled; /* with room for a last block that is padded to whole shares */
+    int32_t *listed_tops;       /* these two are the target's only: see lks_sample_args */
+    lks_top_token *tops;
 
     void *attention_plans[LKS_MAX_LAYER_TYPES];
     void *sampler;

@@ -11,9 +11,10 @@
 #include "worker/step/validator.h"
 
 typedef struct {
-    int32_t *staging; /* pinned, as are the next three */
+    int32_t *staging; /* pinned, as are the next four */
     int32_t *masks;
     lks_sampled_token *sampled;
+    lks_top_token *tops;
     int32_t *inputs; /* the step's tokens and each group's KV slots, for the checksum */
     uint32_t *round_slots;
     lks_event *start, *end;
@@ -22,7 +23,7 @@ typedef struct {
     uint64_t number;
     lks_shape shape;
     int rounds, drafts;
-    bool graph;
+    bool graph, has_tops;
     lks_reduce_path reduce_path;
 } flight;
 
@@ -54,19 +55,21 @@ lks_status lks_pipeline_create(const lks_rank *rank, lks_pipeline **out, lks_err
     p->rank = rank;
     p->dev = dev;
     p->validator = lks_validator_create(setup, rank->target.kv_pool.pages);
-    lks_results_create(&p->done, setup->max_rows);
+    lks_results_create(&p->done, setup->max_rows, setup->max_top);
 
     lks_status rc = lks_waiter_create(dev, &p->waiter, err);
     for (flight *f = p->flights; f < p->flights + LKS_MAX_IN_FLIGHT; f++) {
         f->staging = dev->k->alloc_host(dev, lks_upload_words(setup) * sizeof *f->staging);
         f->masks = dev->k->alloc_host(dev, lks_masks_words(setup) * sizeof *f->masks);
         f->sampled = dev->k->alloc_host(dev, setup->max_rows * sizeof *f->sampled);
+        f->tops =
+            dev->k->alloc_host(dev, (size_t)setup->max_rows * setup->max_top * sizeof *f->tops);
         f->inputs =
             dev->k->alloc_host(dev, count_inputs(setup, setup->max_rows) * sizeof *f->inputs);
         f->round_slots = lks_alloc(setup->max_rounds + 1, sizeof *f->round_slots);
         f->start = dev->k->event_create(dev);
         f->end = dev->k->event_create(dev);
-        if (!f->staging || !f->masks || !f->sampled || !f->inputs)
+        if (!f->staging || !f->masks || !f->sampled || !f->tops || !f->inputs)
             rc = lks_fail(err, LKS_EFULL, "cannot pin host memory for the steps");
         if (rc == LKS_OK && rank->context->host->rank == 0)
             rc = lks_routes_create(&rank->target, &f->routes, err);
@@ -94,6 +97,7 @@ void lks_pipeline_destroy(lks_pipeline *pipeline)
         dev->k->free_host(dev, f->staging);
         dev->k->free_host(dev, f->masks);
         dev->k->free_host(dev, f->sampled);
+        dev->k->free_host(dev, f->tops);
         dev->k->free_host(dev, f->inputs);
         free(f->round_slots);
     }
@@ -126,6 +130,17 @@ static void queue_results(const lks_rank *rank, const flight *f)
             dev->k->copy(dev, f->inputs + (size_t)(1 + group) * f->shape.rows,
                          space->step.kv_slots[group], bytes);
     }
+}
+
+/* Few steps have alternatives, and they may be many, so this is no part of a graph. */
+static void queue_tops(const lks_pass *pass, const flight *f)
+{
+    const lks_model *model = pass->model;
+
+    lks_gather_tops(pass);
+    if (model->setup.shard.rank == 0)
+        model->dev->k->copy(model->dev, f->tops, model->space.tops,
+                            (size_t)f->shape.logit_rows * model->setup.max_top * sizeof *f->tops);
 }
 
 /* Leaves *pass with the shape that is computed. */
@@ -170,8 +185,11 @@ static lks_status queue(const lks_rank *rank, flight *f, const Lks__Wire__Step *
 }
 
 /* Ends a step whose sampling is queued. */
-static lks_status send_off(lks_pipeline *pipeline, const flight *f, lks_error *err)
+static lks_status send_off(lks_pipeline *pipeline, const lks_pass *pass, const flight *f,
+                           lks_error *err)
 {
+    if (f->has_tops)
+        queue_tops(pass, f);
     queue_results(pipeline->rank, f);
     pipeline->dev->k->event_record(pipeline->dev, f->end);
     if (lks_rank_check(pipeline->rank, err) != LKS_OK)
@@ -197,6 +215,7 @@ lks_status lks_pipeline_submit(lks_pipeline *pipeline, const Lks__Wire__Step *st
     pass.drafting = lks_drafting_of(step);
     pass.masked = step->n_run_masks > 0;
     pass.shared_prefixes = lks_validator_shares_prefixes(pipeline->validator);
+    f->has_tops = lks_validator_has_tops(pipeline->validator);
 
     pipeline->dev->k->range_push(pipeline->dev, "step");
     const lks_status rc = queue(rank, f, step, &pass, err);
@@ -204,7 +223,7 @@ lks_status lks_pipeline_submit(lks_pipeline *pipeline, const Lks__Wire__Step *st
     if (rc != LKS_OK)
         return lks_error_wrap(err, "step %" PRIu64, step->number);
     if (!pass.masked)
-        return send_off(pipeline, f, err);
+        return send_off(pipeline, &pass, f, err);
     pipeline->held = pass;
     lks_masks_list(step, &pipeline->held_slots);
     return LKS_OK;
@@ -224,7 +243,7 @@ lks_status lks_pipeline_give_masks(lks_pipeline *pipeline, const Lks__Wire__Mask
         lks_profile_mark(pipeline->held.profile, pipeline->dev, "masks", (lks_cost){0});
     lks_step_sample(target, &pipeline->rank->draft, pipeline->held);
     pipeline->held.masked = false;
-    return send_off(pipeline, f, err);
+    return send_off(pipeline, &pipeline->held, f, err);
 }
 
 static void count_rounds(lks_pipeline *pipeline, const flight *f)
@@ -269,7 +288,8 @@ lks_status lks_pipeline_collect(lks_pipeline *pipeline, bool wait, Lks__Wire__St
     const lks_device_context *context = pipeline->rank->context;
     const size_t n_sampled = f->shape.logit_rows;
 
-    lks_results_set(done, f->sampled, context->host->rank == 0 ? n_sampled : 0);
+    lks_results_set(done, f->sampled, f->tops, pipeline->rank->target.setup.max_top,
+                    context->host->rank == 0 ? n_sampled : 0);
     count_rounds(pipeline, f);
     if (context->group)
         done->checksum = lks_results_checksum(

@@ -3,7 +3,7 @@
 #include "base/half.h"
 #include "base/mem.h"
 
-void lks_results_create(Lks__Wire__StepDone *done, size_t max_sampled)
+void lks_results_create(Lks__Wire__StepDone *done, size_t max_sampled, int max_top)
 {
     lks__wire__step_done__init(done);
     done->tokens = lks_alloc(max_sampled, sizeof *done->tokens);
@@ -12,19 +12,20 @@ void lks_results_create(Lks__Wire__StepDone *done, size_t max_sampled)
     done->ranks = lks_alloc(max_sampled, sizeof *done->ranks);
     done->top_counts = lks_alloc(max_sampled, sizeof *done->top_counts);
     done->accepted = lks_alloc(max_sampled, sizeof *done->accepted);
-    done->top_tokens = lks_alloc(max_sampled * LKS_MAX_TOP_LOGPROBS, sizeof *done->top_tokens);
-    done->top_logprobs = lks_alloc(max_sampled * LKS_MAX_TOP_LOGPROBS, sizeof *done->top_logprobs);
+    done->top_tokens = lks_alloc(max_sampled * max_top, sizeof *done->top_tokens);
+    done->top_logprobs = lks_alloc(max_sampled * max_top, sizeof *done->top_logprobs);
 }
 
-void lks_results_set(Lks__Wire__StepDone *done, const lks_sampled_token *sampled, size_t count)
+void lks_results_set(Lks__Wire__StepDone *done, const lks_sampled_token *sampled,
+                     const lks_top_token *tops, int max_top, size_t count)
 {
     bool ranked = false;
-    size_t tops = 0;
+    size_t n_tops = 0;
 
     for (size_t i = 0; i < count; i++) {
         const lks_sampled_token *result = &sampled[i];
         const int rank = result->token < 0 ? 0 : result->rank;
-        const int n_top = rank > 0 ? LKS_MAX(0, LKS_MIN(result->n_top, LKS_MAX_TOP_LOGPROBS)) : 0;
+        const int n_top = rank > 0 ? LKS_MAX(0, LKS_MIN(result->n_top, max_top)) : 0;
 
         done->tokens[i] = result->token;
         done->logprobs[i] = result->logprob;
@@ -32,14 +33,14 @@ void lks_results_set(Lks__Wire__StepDone *done, const lks_sampled_token *sampled
         done->ranks[i] = (uint32_t)rank;
         done->top_counts[i] = (uint32_t)n_top;
         ranked |= rank > 0;
-        for (int j = 0; j < n_top; j++, tops++) {
-            done->top_tokens[tops] = result->top[j].token;
-            done->top_logprobs[tops] = result->top[j].logprob;
+        for (int j = 0; j < n_top; j++, n_tops++) {
+            done->top_tokens[n_tops] = tops[i * max_top + j].token;
+            done->top_logprobs[n_tops] = tops[i * max_top + j].logprob;
         }
     }
     done->n_tokens = done->n_logprobs = done->n_finishes = count;
     done->n_ranks = done->n_top_counts = ranked ? count : 0;
-    done->n_top_tokens = done->n_top_logprobs = tops;
+    done->n_top_tokens = done->n_top_logprobs = n_tops;
 }
 
 /* FNV-1a by words: a change in any one of them always shows. */

@@ -82,6 +82,7 @@ static lks_seq seq_of(const Lks__Wire__Admit *admit)
         .choice = admit->choice,
         .n_top = admit->n_top,
         .n_prompt_top = admit->n_prompt_top,
+        .listed = admit->n_listed_tops > 0,
         .processed = admit->processed != 0,
         .n_bias = (int32_t)admit->n_bias_tokens,
         .n_stop = (int32_t)admit->n_stop,
@@ -94,7 +95,7 @@ static lks_seq seq_of(const Lks__Wire__Admit *admit)
     return seq;
 }
 
-static void put_admit(packer *p, const Lks__Wire__Admit *admit)
+static void put_admit(packer *p, const lks_setup *setup, const Lks__Wire__Admit *admit)
 {
     const lks_batch_state *state = &p->space->step.state;
     const lks_seq seq = seq_of(admit);
@@ -110,6 +111,8 @@ static void put_admit(packer *p, const Lks__Wire__Admit *admit)
     if (admit->n_state_pages)
         put(p, p->space->state_tables + lks_own_state((int)admit->n_state_pages, (int)slot),
             admit->state_pages, admit->n_state_pages * sizeof(int32_t));
+    put(p, p->space->listed_tops + slot * setup->max_top, admit->listed_tops,
+        admit->n_listed_tops * sizeof(int32_t));
 }
 
 static void put_pages(packer *p, const Lks__Wire__Step *step)
@@ -180,7 +183,7 @@ lks_status lks_upload(lks_device *dev, const lks_setup *setup, const lks_workspa
         }
     }
     for (size_t i = 0; i < step->n_admits; i++)
-        put_admit(&p, step->admits[i]);
+        put_admit(&p, setup, step->admits[i]);
     put_pages(&p, step);
     if (setup->state_pages)
         put_states(&p, step, setup->state_pages);

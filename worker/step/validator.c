@@ -13,8 +13,9 @@ typedef struct {
     uint32_t length; /* 0 until a sequence is admitted */
     uint32_t computed, max_length;
     uint32_t pages[LKS_MAX_CACHE_GROUPS]; /* entries of each table that are set */
-    uint32_t prefix_page;      /* the first group's, for the last token of the shortest prefix */
-    bool finished;             /* it has certainly reached max_length */
+    uint32_t prefix_page; /* the first group's, for the last token of the shortest prefix */
+    bool finished;        /* it has certainly reached max_length */
+    bool wants_tops;
     uint64_t last_step[LISTS]; /* in which each list named it */
 } slot;
 
@@ -24,6 +25,7 @@ struct lks_validator {
     uint64_t step;
     uint64_t *prefix_steps; /* for each page, the last step in which it was a run's prefix_page */
     int sharers;            /* runs of this step whose prefix_page an earlier run has too */
+    bool has_tops;
     slot slots[];
 };
 
@@ -98,7 +100,8 @@ static const char *fault_of(const lks_setup *setup, const Lks__Wire__Admit *a)
     if (a->computed > a->n_tokens || a->prompt_length > a->n_tokens)
         return "more computed or prompt tokens than tokens";
     if (LKS_MIN(a->n_top, a->n_prompt_top) < -1 ||
-        LKS_MAX(a->n_top, a->n_prompt_top) > LKS_MAX_TOP_LOGPROBS)
+        LKS_MAX(a->n_top, a->n_prompt_top) > setup->max_top ||
+        (a->n_listed_tops && (int64_t)a->n_listed_tops != a->n_top))
         return "a number of alternatives out of range";
     if (a->n_bias_tokens != a->n_bias_values || a->n_bias_tokens > LKS_MAX_LOGIT_BIAS)
         return "a logit bias that is uneven or too long";
@@ -106,6 +109,7 @@ static const char *fault_of(const lks_setup *setup, const Lks__Wire__Admit *a)
         return "too many stop tokens";
     if (!all_below(a->tokens, a->n_tokens, vocab) ||
         !all_below(a->bias_tokens, a->n_bias_tokens, vocab) ||
+        !all_below(a->listed_tops, a->n_listed_tops, vocab) ||
         !all_below(a->stop_ids, a->n_stop_ids, vocab))
         return "a token outside the vocabulary";
     if (a->n_state_pages != (size_t)setup->state_pages)
@@ -132,6 +136,7 @@ static lks_status enter_admit(lks_validator *validator, const Lks__Wire__Admit *
     s->max_length = admit->max_length;
     memset(s->pages, 0, sizeof s->pages);
     s->finished = false;
+    s->wants_tops = admit->n_top > 0 || admit->n_prompt_top > 0;
     return LKS_OK;
 }
 
@@ -286,6 +291,7 @@ static lks_status enter_run(lks_validator *validator, const Lks__Wire__Step *ste
         validator->sharers += validator->prefix_steps[s->prefix_page] == validator->step;
         validator->prefix_steps[s->prefix_page] = validator->step;
     }
+    validator->has_tops |= logits && s->wants_tops;
     shape->runs++;
     shape->rows += (int)(tokens + drafts);
     shape->logit_rows += (int)(logits + drafts);
@@ -300,6 +306,7 @@ lks_status lks_validator_enter(lks_validator *validator, const Lks__Wire__Step *
     memset(attention, 0, validator->setup->config.n_types * sizeof *attention);
     validator->step++;
     validator->sharers = 0;
+    validator->has_tops = false;
     if (step->reduce_path >= LKS_REDUCE_PATHS)
         return lks_fail(err, LKS_EFORMAT, "there is no path %u between ranks", step->reduce_path);
     if (step->n_page_firsts != step->n_page_slots || step->n_page_counts != step->n_page_slots ||
@@ -332,6 +339,11 @@ lks_status lks_validator_enter(lks_validator *validator, const Lks__Wire__Step *
 bool lks_validator_shares_prefixes(const lks_validator *validator)
 {
     return validator->sharers + 1 >= LKS_FEWEST_SHARERS;
+}
+
+bool lks_validator_has_tops(const lks_validator *validator)
+{
+    return validator->has_tops;
 }
 
 void lks_validator_accept_drafts(lks_validator *validator, uint64_t step, uint32_t index,

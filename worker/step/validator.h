@@ -25,6 +25,9 @@ lks_status lks_validator_enter(lks_validator *validator, const Lks__Wire__Step *
  * look for what they share. It decides only what is launched, so a wrong guess costs time alone. */
 bool lks_validator_shares_prefixes(const lks_validator *validator);
 
+/* Whether a row of the step just entered may have alternatives. */
+bool lks_validator_has_tops(const lks_validator *validator);
+
 /* Enters the result of a round in step `step`, counted from 1: `accepted` tokens beyond the first.
  */
 void lks_validator_accept_drafts(lks_validator *validator, uint64_t step, uint32_t index,

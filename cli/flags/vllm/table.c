@@ -281,8 +281,6 @@ const lks_limited_flag lks_vllm_limited_flags[] = {
     {"speculative-model", VALUE, "", "use --draft-model or --ngram"},
 
     /* Sampling. */
-    {"max-logprobs", VALUE, "0|1|2|3|4|5|6|7|8|9|10|11|12|13|14|15|16|17|18|19|20",
-     "leave it out: the limit is 20"},
     {"masked-token-ids", LIST, "", "give them as suppress_tokens in --override-generation-config"},
     {"logits-processors", LIST, "", "use a request's logit_bias and penalties"},
     {"use-fp64-gumbel", SWITCH, "false",

@@ -177,6 +177,9 @@ static lks_status read_request(generation *g, const Lockstep__V1__GenerateReques
     if (request->n > g->grpc->server->options->max_n)
         return lks_fail(err, LKS_EINVAL, "n is %d, but the limit is %d (--max-n)", request->n,
                         g->grpc->server->options->max_n);
+    request->sampling.choice = message->choice_index;
+    for (size_t i = 0; i < message->n_output_prefix; i++)
+        LKS_PUSH(&request->output_prefix, message->output_prefix[i]);
     request->priority = message->priority;
     request->include_stop_str_in_output = message->include_stop_str_in_output;
     if (message->optional_skip_special_tokens_case)

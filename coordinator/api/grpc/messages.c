@@ -122,6 +122,9 @@ static void read_lists(lks_sampling *s, const Lockstep__V1__SamplingParams *para
     s->stop_token_ids =
         lks_memdup(params->stop_token_ids, params->n_stop_token_ids * sizeof(int32_t));
     s->n_stop_token_ids = params->n_stop_token_ids;
+    s->logprob_token_ids =
+        lks_memdup(params->logprob_token_ids, params->n_logprob_token_ids * sizeof(int32_t));
+    s->n_logprob_token_ids = params->n_logprob_token_ids;
     s->cache_salt.data = lks_memdup(params->cache_salt.data, params->cache_salt.len);
     s->cache_salt.size = params->cache_salt.len;
 }
@@ -156,6 +159,8 @@ Lockstep__V1__SamplingParams *lks_grpc_write_sampling(lks_arena *arena, const lk
         .seed = (int64_t)s->seed,
         .n_stop_token_ids = s->n_stop_token_ids,
         .stop_token_ids = (int32_t *)s->stop_token_ids,
+        .n_logprob_token_ids = s->n_logprob_token_ids,
+        .logprob_token_ids = (int32_t *)s->logprob_token_ids,
         .ignore_eos = s->ignore_eos,
         .optional_logprobs_case = s->logprobs >= 0 ? GIVEN(LOGPROBS) : 0,
         .logprobs = (uint32_t)s->logprobs,

@@ -17,7 +17,7 @@ static Lockstep__V1__Limits limits_of(const lks_server *server)
     limits.max_live_sequences = LKS_MAX_LIVE_SEQUENCES;
     limits.max_live_tokens = LKS_MAX_LIVE_TOKENS;
     limits.max_steps_in_flight = LKS_MAX_IN_FLIGHT;
-    limits.max_logprobs = LKS_MAX_TOP_LOGPROBS;
+    limits.max_logprobs = (uint32_t)lks_max_logprobs(config);
     limits.max_message_bytes = (uint64_t)server->options->grpc_max_message_bytes;
     return limits;
 }
@@ -126,6 +126,7 @@ static Lockstep__V1__Sequence *write_sequence(lks_arena *arena, const lks_engine
     out->sequence_id = info->id;
     out->sampling = lks_grpc_write_sampling(arena, info->sampling);
     out->choice_index = info->sampling->choice;
+    out->output_prefix_length = (uint32_t)info->sampling->output_prefix;
     if (with_tokens) {
         out->prompt_token_ids = (int32_t *)info->tokens;
         out->n_prompt_token_ids = (size_t)info->prompt_length;

@@ -43,7 +43,7 @@ uint64_t lks_grpc_step_digest(const Lockstep__V1__StepRequest *r)
         digest = XXH3_64bits_withSeed(admit->prompt_token_ids,
                                       admit->n_prompt_token_ids * sizeof(int32_t),
                                       mix(digest, admit->sequence_id, admit->choice_index));
-        digest = mix_sampling(digest, admit->sampling);
+        digest = mix_sampling(mix(digest, admit->output_prefix_length, 0), admit->sampling);
     }
     for (size_t i = 0; i < r->n_fork; i++) {
         digest = mix(digest, r->fork[i]->sequence_id, r->fork[i]->parent_id);
@@ -65,6 +65,7 @@ static lks_status read_admit(const lks_runtime *runtime, const Lockstep__V1__Adm
 {
     lks_request_init(request, runtime->model);
     request->sampling.choice = admit->choice_index;
+    request->sampling.output_prefix = lks_grpc_count(admit->output_prefix_length);
     LKS_TRY(lks_grpc_check_known(&admit->base, err));
     LKS_TRY(lks_grpc_read_request(request, admit->sampling, admit->prompt_token_ids,
                                   admit->n_prompt_token_ids, err));

@@ -38,13 +38,13 @@ lks_status lks_completion_create_fitted(const lks_server *server, int32_t api_ke
 void lks_completion_gather(void *completion, const lks_delta *delta)
 {
     lks_completion *c = completion;
+    const int32_t listed = c->requests.items[0].sampling.logprobs + 1;
 
     lks_answer_add(c->answers, delta);
     c->n_scores += (size_t)delta->n_scores;
     c->output_tokens += (size_t)delta->n_tokens;
     c->reasoning_tokens += (size_t)delta->reasoning_tokens;
-    c->output_bytes +=
-        lks_delta_bytes(delta) + (size_t)delta->n_tokens * (c->logprobs + 1) * TOKEN_BYTES;
+    c->output_bytes += lks_delta_bytes(delta) + (size_t)delta->n_tokens * listed * TOKEN_BYTES;
     c->output_bytes +=
         c->return_token_ids || !c->tokenizer ? (size_t)delta->n_tokens * LKS_ID_BYTES : 0;
     c->complete = delta->last;

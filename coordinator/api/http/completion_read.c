@@ -106,7 +106,7 @@ static lks_status read_count(const json_t *body, const char *name, int32_t least
 }
 
 /* A completion's logprobs is a number. A chat's is a switch, and top_logprobs the number. */
-static lks_status read_logprobs(lks_completion *c, const json_t *body, lks_error *err)
+static lks_status read_logprobs(lks_completion *c, const json_t *body, int32_t most, lks_error *err)
 {
     bool wanted = false;
     int32_t top = 0;
@@ -115,9 +115,9 @@ static lks_status read_logprobs(lks_completion *c, const json_t *body, lks_error
     if (!c->chat && json_is_false(json_object_get(body, "logprobs")))
         return LKS_OK;
     if (!c->chat)
-        return read_count(body, "logprobs", 0, LKS_MAX_TOP_LOGPROBS, &c->logprobs, err);
+        return read_count(body, "logprobs", 0, most, &c->logprobs, err);
     LKS_TRY(lks_body_boolean(body, "logprobs", &wanted, err));
-    LKS_TRY(read_count(body, "top_logprobs", 0, LKS_MAX_TOP_LOGPROBS, &top, err));
+    LKS_TRY(read_count(body, "top_logprobs", 0, most, &top, err));
     if (top > 0 && !wanted)
         return lks_fail_field(err, "top_logprobs", LKS_EINVAL,
                               "top_logprobs needs logprobs to be true");
@@ -154,6 +154,10 @@ static lks_status check_copies(const lks_request *request, size_t n_prompts,
     LKS_TRY_FIELD(err, "logit_bias",
                   check_limit("logit_bias entries", request->sampling.n_logit_bias,
                               LKS_MAX_LOGIT_BIAS, "fixed", err));
+    LKS_TRY_FIELD(err, "output_prefix",
+                  check_limit("the tokens of output_prefix times the number of prompts",
+                              request->output_prefix.count * n_prompts, limits->max_body_bytes,
+                              raised_by(limits, "--max-body-bytes"), err));
     LKS_TRY_FIELD(err, "stop",
                   check_limit("the bytes of stop times the number of choices", stop_bytes * choices,
                               limits->max_body_bytes, raised_by(limits, "--max-body-bytes"), err));
@@ -200,6 +204,10 @@ static lks_status read_parameters(lks_completion *c, lks_request *request, json_
                   check_limit("stop strings", request->stops.count, limits->max_stop_strings,
                               raised_by(limits, "--max-stop-strings"), err));
     LKS_TRY(check_copies(request, n_prompts, limits, err));
+    if (sampling->n_logprob_token_ids > 0 && c->logprobs < 0)
+        return lks_fail_field(err, "logprob_token_ids", LKS_EINVAL,
+                              "logprob_token_ids needs logprobs to be %s",
+                              c->chat ? "true" : "given");
     c->n = request->n;
     c->echo = request->echo;
     if (c->chat) /* The request echoes the rendered prompt, and the reply only a message. */
@@ -320,7 +328,7 @@ lks_status lks_completion_read(lks_completion *c, const lks_server *server, json
         c->request_id = lks_format("%s", json_string_value(id));
     LKS_TRY(check_route(c, body, err));
     LKS_TRY(read_switches(c, limits, body, err));
-    LKS_TRY(read_logprobs(c, body, err));
+    LKS_TRY(read_logprobs(c, body, lks_max_logprobs(&server->runtime->capacity), err));
     LKS_TRY(check_limit("prompt list", count, limits->max_prompts,
                         raised_by(limits, "--max-prompts"), err));
     for (size_t i = 0; i < count; i++) {

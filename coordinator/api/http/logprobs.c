@@ -55,30 +55,53 @@ static int alternatives(const lks_score_list *scores, const lks_score *score, in
 typedef struct {
     const lks_completion *completion;
     lks_cursor *cursor;
+    int32_t wanted; /* alternatives in each row */
     lks_buf tokens, logprobs, tops, offsets, scratch;
 } columns;
 
-/* Two tokens may have the same bytes. The better one gets the key, or else the earlier. */
-static bool is_repeated(const lks_completion *c, const ranked *list, int count, int index)
-{
-    for (int i = 0; i < count && !c->tokens_as_ids; i++) {
-        const bool wins = list[i].logprob > list[index].logprob ||
-                          (list[i].logprob == list[index].logprob && i < index);
+typedef struct {
+    lks_text bytes;
+    float logprob;
+    int index;
+} key;
 
-        if (wins && lks_text_equal(bytes_of(c, list[i].token), bytes_of(c, list[index].token)))
-            return true;
-    }
-    return false;
+static int by_bytes_then_best(const void *left, const void *right)
+{
+    const key *a = left, *b = right;
+
+    if (a->bytes.size != b->bytes.size)
+        return a->bytes.size < b->bytes.size ? -1 : 1;
+    if (!lks_text_equal(a->bytes, b->bytes))
+        return memcmp(a->bytes.data, b->bytes.data, a->bytes.size);
+    if (a->logprob != b->logprob)
+        return a->logprob > b->logprob ? -1 : 1;
+    return a->index - b->index;
+}
+
+/* Two tokens may have the same bytes. The better one gets the key, or else the earlier, and the
+ * other's token becomes -1. */
+static void drop_repeats(const lks_completion *c, ranked *list, int count)
+{
+    key keys[LKS_MAX_TOP_LOGPROBS + 1];
+
+    for (int i = 0; i < count; i++)
+        keys[i] = (key){bytes_of(c, list[i].token), list[i].logprob, i};
+    qsort(keys, (size_t)count, sizeof *keys, by_bytes_then_best);
+    for (int i = 1; i < count; i++)
+        if (lks_text_equal(keys[i - 1].bytes, keys[i].bytes))
+            list[keys[i].index].token = -1;
 }
 
 static void put_top_object(lks_buf *out, const lks_completion *c, const lks_score_list *scores,
-                           const lks_score *score)
+                           const lks_score *score, int32_t wanted)
 {
     ranked list[LKS_MAX_TOP_LOGPROBS + 1];
-    const int count = alternatives(scores, score, c->logprobs, list);
+    const int count = alternatives(scores, score, wanted, list);
 
+    if (!c->tokens_as_ids)
+        drop_repeats(c, list, count);
     for (int i = 0, written = 0; i < count; i++) {
-        if (is_repeated(c, list, count, i))
+        if (list[i].token < 0)
             continue;
         lks_buf_putc(out, written++ ? ',' : '{');
         put_token(out, c, list[i].token, true);
@@ -100,7 +123,7 @@ static void add_row(columns *t, int32_t token, const lks_score_list *scores, con
     lks_buf_puts(&t->tops, score ? comma : "null");
     if (score) {
         lks_json_logprob(&t->logprobs, score->logprob);
-        put_top_object(&t->tops, t->completion, scores, score);
+        put_top_object(&t->tops, t->completion, scores, score, t->wanted);
     }
 }
 
@@ -152,6 +175,7 @@ static void add_output(columns *t, const lks_request *request, const lks_score_l
                                              .prompt_count = request->prompt.count,
                                              .skip_special_tokens = request->skip_special_tokens};
 
+    t->wanted = request->sampling.logprobs;
     if (!t->cursor->decoder)
         t->cursor->decoder = open_decoder(t->completion, &options);
     for (size_t i = 0; i < scores->scores.count; i++) {
@@ -171,7 +195,7 @@ void lks_put_completion_logprobs(lks_buf *out, lks_completion *c, size_t index, 
                                  const lks_score_list *output)
 {
     const size_t which = index / (size_t)c->n;
-    columns t = {.completion = c, .cursor = &c->cursors[index]};
+    columns t = {.completion = c, .cursor = &c->cursors[index], .wanted = c->logprobs};
 
     if (prompt)
         add_prompt(&t, &c->requests.items[which], &c->answers[which].prompt);
@@ -200,6 +224,26 @@ static void put_chat_token(lks_buf *out, const lks_completion *c, lks_alternativ
     lks_buf_putc(out, ']');
 }
 
+/* As in vLLM, the token itself leads those of logprob_token_ids. */
+static void put_chat_tops(lks_buf *out, const lks_completion *c, const lks_score_list *scores,
+                          const lks_score *score)
+{
+    const bool leads = c->requests.items[0].sampling.n_logprob_token_ids > 0;
+
+    if (leads) {
+        put_chat_token(out, c, (lks_alternative){score->token, score->logprob}, false);
+        lks_buf_putc(out, '}');
+    }
+    for (int32_t k = 0; k < score->n_top; k++) {
+        const lks_alternative top = scores->tops.items[score->first_top + (size_t)k];
+
+        if (leads && top.token == score->token)
+            continue;
+        put_chat_token(out, c, top, leads || k > 0);
+        lks_buf_putc(out, '}');
+    }
+}
+
 void lks_put_chat_logprobs(lks_buf *out, const lks_completion *c, const lks_score_list *output)
 {
     lks_buf_puts(out, "{\"content\":[");
@@ -208,10 +252,7 @@ void lks_put_chat_logprobs(lks_buf *out, const lks_completion *c, const lks_scor
 
         put_chat_token(out, c, (lks_alternative){score->token, score->logprob}, i > 0);
         lks_buf_puts(out, ",\"top_logprobs\":[");
-        for (int32_t k = 0; k < score->n_top; k++) {
-            put_chat_token(out, c, output->tops.items[score->first_top + (size_t)k], k > 0);
-            lks_buf_putc(out, '}');
-        }
+        put_chat_tops(out, c, output, score);
         lks_buf_puts(out, "]}");
     }
     lks_buf_puts(out, "],\"refusal\":null}");

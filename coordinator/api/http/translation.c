@@ -23,6 +23,7 @@ static const lks_field_rule shared_rules[] = {
     {"echo", .refusal = CHAT_ONLY},
     {"logprobs", .refusal = CHAT_ONLY},
     {"top_logprobs", .refusal = CHAT_ONLY},
+    {"logprob_token_ids", .refusal = CHAT_ONLY},
     {"prompt_logprobs", .refusal = CHAT_ONLY},
     {"return_prompt_text", .refusal = CHAT_ONLY},
     {"return_token_ids", .refusal = CHAT_ONLY},

@@ -10,8 +10,7 @@ typedef struct {
     int32_t token;
     float logprob;
     uint32_t finish, rank, n_top;
-    int32_t top_tokens[LKS_MAX_TOP_LOGPROBS];
-    float top_logprobs[LKS_MAX_TOP_LOGPROBS];
+    size_t first_top;
 } report_row;
 
 struct lks_replay {
@@ -22,6 +21,8 @@ struct lks_replay {
 
     /* The report of the engine's oldest step, as far as it is known. */
     LKS_VEC(report_row) rows;
+    LKS_VEC(int32_t) top_tokens;
+    LKS_VEC(float) top_logprobs;
     lks_u32_list accepted;
     LKS_VEC(uint8_t) routes;
     Lks__Wire__StepDone done; /* the last one given out */
@@ -94,6 +95,8 @@ void lks_replay_destroy(lks_replay *replay)
     drop_report(&replay->done);
     free(replay->script.items);
     free(replay->rows.items);
+    free(replay->top_tokens.items);
+    free(replay->top_logprobs.items);
     free(replay->accepted.items);
     free(replay->routes.items);
     free(replay);
@@ -156,9 +159,10 @@ static void keep_rows(lks_replay *replay, const lks_script_step *step,
             p->logprob = done->logprobs[row];
             p->finish = done->finishes[row];
             p->rank = done->n_ranks ? done->ranks[row] : 0;
+            p->first_top = replay->top_tokens.count;
             for (; done->n_ranks && p->n_top < done->top_counts[row]; p->n_top++, tops++) {
-                p->top_tokens[p->n_top] = done->top_tokens[tops];
-                p->top_logprobs[p->n_top] = done->top_logprobs[tops];
+                LKS_PUSH(&replay->top_tokens, done->top_tokens[tops]);
+                LKS_PUSH(&replay->top_logprobs, done->top_logprobs[tops]);
             }
         }
     }
@@ -223,14 +227,16 @@ static void write_report(lks_replay *replay, size_t rows, size_t rounds)
         done->finishes[row] = p->finish;
         done->ranks[row] = p->rank;
         done->top_counts[row] = p->n_top;
-        memcpy(done->top_tokens + tops, p->top_tokens, p->n_top * sizeof *p->top_tokens);
-        memcpy(done->top_logprobs + tops, p->top_logprobs, p->n_top * sizeof *p->top_logprobs);
-        tops += p->n_top;
+        for (size_t i = p->first_top; i < p->first_top + p->n_top; i++, tops++) {
+            done->top_tokens[tops] = replay->top_tokens.items[i];
+            done->top_logprobs[tops] = replay->top_logprobs.items[i];
+        }
     }
     ALLOCATE(done, accepted, rounds);
     for (size_t i = 0; i < rounds; i++)
         done->accepted[i] = replay->accepted.items[i];
     replay->rows.count = replay->accepted.count = 0;
+    replay->top_tokens.count = replay->top_logprobs.count = 0;
 }
 
 lks_status lks_replay_take(lks_replay *replay, const Lks__Wire__StepDone *done,

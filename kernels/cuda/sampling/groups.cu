@@ -19,11 +19,6 @@ struct Adjustments {
     uint32_t seen[LKS_VOCAB_BLOCK]; /* twice the count in the output, plus 1 if in the prompt */
 };
 
-__device__ bool penalises(const lks_seq &seq)
-{
-    return lks_sampler_penalises(&seq.params);
-}
-
 __device__ void collect(const lks_batch_state &state, lks_logit_row row, int first, Adjustments &to)
 {
     const lks_seq &seq = state.seqs[row.seq];
@@ -40,7 +35,7 @@ __device__ void collect(const lks_batch_state &state, lks_logit_row row, int fir
         if (mine(biases[i].token))
             to.bias[biases[i].token - first] = biases[i].bias;
     for (int i = threadIdx.x + (seq.params.repetition_penalty != 1 ? 0 : seq.prompt_length);
-         penalises(seq) && i < row.position; i += THREADS) {
+         lks_sampler_penalises(&seq.params) && i < row.position; i += THREADS) {
         const int token = history[i];
 
         if (mine(token) && i < seq.prompt_length)
@@ -80,17 +75,17 @@ __device__ Ranked warp_best(Ranked r)
 
 /* Sets y_max and best, from the adjusted logits. */
 template <bool REJECTION>
-__device__ void nominate(const Sampler &s, const lks_seq &seq, int position, int token,
-                         float (&y)[4], Group &group)
+__device__ void nominate(const Sampler &s, const lks_seq &seq, int position, bool processed,
+                         int token, float (&y)[4], Group &group)
 {
-    if (!is_greedy(seq)) {
+    if (!lks_is_greedy(&seq)) {
 #pragma unroll
         for (float &x : y)
             x /= seq.params.temperature;
     }
-    if (seq.processed || truncates(seq, s.args.vocab) || (REJECTION && s.args.probs))
+    if (processed || lks_truncates(&seq, s.args.vocab) || (REJECTION && s.args.probs))
         *reinterpret_cast<float4 *>(s.y_row(blockIdx.y) + token) = {y[0], y[1], y[2], y[3]};
-    if (is_greedy(seq)) {
+    if (lks_is_greedy(&seq)) {
         group.best = warp_best(max(max(ranked(y[0], token), ranked(y[1], token + 1)),
                                    max(ranked(y[2], token + 2), ranked(y[3], token + 3))));
         group.y_max = value_of(group.best);
@@ -98,7 +93,7 @@ __device__ void nominate(const Sampler &s, const lks_seq &seq, int position, int
     }
     group.y_max = warp_max(y);
     /* Top-k leaves so few groups that noise for all of them would be wasted. */
-    group.best = uses_top_k(seq, s.args.vocab)
+    group.best = lks_uses_top_k(&seq, s.args.vocab)
                      ? ~Ranked(0)
                      : warp_best(draw_four(noise_of<REJECTION>(s, seq, position), token, y,
                                            [](float, int) { return true; }));
@@ -121,9 +116,9 @@ __global__ void __launch_bounds__(THREADS) summarize(const __grid_constant__ Sam
         s.load_raw(r, first + 4 * (g * THREADS + threadIdx.x), z[g]);
 
     const lks_seq &seq = s.args.state.seqs[row.seq];
-    const bool samples = row.position >= seq.length;
-    const bool adjusts =
-        samples && (penalises(seq) || seq.n_bias > 0 || row.position < seq.min_length);
+    const bool processed = lks_is_processed(&s.args, row);
+    const bool needs_y = processed || row.position >= seq.length;
+    const bool adjusts = needs_y && lks_adjusts(&seq, row.position);
     const uint32_t *suppressed_first =
         row.position == seq.prompt_length ? s.args.suppressed_first : nullptr;
     const uint32_t *mask = lks_mask_of(&s.args.masks, row.seq);
@@ -148,8 +143,8 @@ __global__ void __launch_bounds__(THREADS) summarize(const __grid_constant__ Sam
                 z[g][i] = adjust(seq, z[g][i], adjustments.bias[at + i], adjustments.seen[at + i]);
         }
         group.raw_sum = warp_reduce(group.raw_sum, Sum());
-        if (samples)
-            nominate<REJECTION>(s, seq, row.position, first + at, z[g], group);
+        if (needs_y)
+            nominate<REJECTION>(s, seq, row.position, processed, first + at, z[g], group);
         if (threadIdx.x % 32 == 0)
             s.groups[int64_t(r) * s.n_groups + (first + at) / GROUP_TOKENS] = group;
     }

@@ -30,6 +30,14 @@ struct Values {
         return RAW ? group.raw_max : group.y_max;
     }
 
+    /* A prompt may hold an unused id, or one past `vocab`. */
+    __device__ float at(int token) const
+    {
+        if (token >= s.args.vocab || bits_from(s.args.unused, token) & 1)
+            return -INFINITY;
+        return RAW ? *s.logit(blockIdx.x, token) : s.y_row(blockIdx.x)[token];
+    }
+
     template <class F>
     __device__ void each_group(F f) const
     {
@@ -94,23 +102,23 @@ struct Values {
     }
 };
 
-/* The k-th largest of the values, at least k, that each(f) passes to f. A radix select. */
-template <class Each>
-__device__ float kth_largest(int k, Each each)
+/* The k-th largest of the keys, at least k, that each(f) passes to f. A radix select. */
+template <class Key, class Each>
+__device__ Key kth_key(int k, Each each)
 {
     __shared__ int counts[256], digit, above;
-    uint32_t key = 0;
+    Key key = 0;
 
 #pragma unroll 1
-    for (int shift = 24; shift >= 0; shift -= 8) {
+    for (int shift = 8 * sizeof(Key) - 8; shift >= 0; shift -= 8) {
         int total = 0;
 
         if (threadIdx.x < 256)
             counts[threadIdx.x] = 0;
         __syncthreads();
-        each([&](float x) {
-            if ((ordered(x) ^ key) >> shift < 256)
-                atomicAdd(&counts[255 - (ordered(x) >> shift & 255)], 1);
+        each([&](Key x) {
+            if ((x ^ key) >> shift < 256)
+                atomicAdd(&counts[255 - (x >> shift & 255)], 1);
         });
         __syncthreads();
         const int count = threadIdx.x < 256 ? counts[threadIdx.x] : 0;
@@ -120,10 +128,18 @@ __device__ float kth_largest(int k, Each each)
             above = before;
         }
         __syncthreads();
-        key |= uint32_t(digit) << shift;
+        key |= Key(digit) << shift;
         k -= above;
     }
-    return from_ordered(key);
+    return key;
+}
+
+/* The same for values. */
+template <class Each>
+__device__ float kth_largest(int k, Each each)
+{
+    return from_ordered(
+        kth_key<uint32_t>(k, [&](auto f) { each([&](float x) { f(ordered(x)); }); }));
 }
 
 /* At least k values reach this, and few others do: it is the k-th largest of the groups' maxima. */
@@ -150,10 +166,10 @@ struct Filter {
     __device__ Filter(const Values<false> &values, const lks_seq &seq, float most)
         : y(values), y_max(most)
     {
-        if (is_greedy(seq))
+        if (lks_is_greedy(&seq))
             return;
         log_min_p = logf(seq.params.min_p);
-        if (uses_top_k(seq, y.s.args.vocab)) {
+        if (lks_uses_top_k(&seq, y.s.args.vocab)) {
             const float rough = floor_for(y, seq.params.top_k);
             const float floor = kth_largest(
                 seq.params.top_k, [&](auto f) { y.each_from(rough, [&](float x, int) { f(x); }); });
@@ -289,41 +305,68 @@ struct LogSumExp {
     }
 };
 
-/* Fills in the sampled token of `token`, whose value is z, and unless n is -1 its rank and the n
- * best. */
-template <bool RAW, class Distribution>
-__device__ void report(const Values<RAW> &values, const Distribution &under, int token, float z,
-                       int n, lks_sampled_token &result)
+static_assert(LKS_MAX_TOP_LOGPROBS <= THREADS);
+
+/* For each of the first n threads: one of the n best tokens, and in *place how many beat it. */
+template <bool RAW>
+__device__ int one_of_the_best(const Values<RAW> &values, int n, int &place)
 {
+    __shared__ Ranked best[LKS_MAX_TOP_LOGPROBS];
+    __shared__ int count;
+    const float floor = floor_for(values, n);
+    const auto each = [&](auto f) {
+        values.each_from(floor, [&](float x, int token) { f(ranked(x, token)); });
+    };
+
+    if (threadIdx.x == 0)
+        count = 0;
+    const Ranked last = kth_key<Ranked>(n, each);
+    each([&](Ranked candidate) {
+        if (candidate >= last)
+            best[atomicAdd(&count, 1)] = candidate;
+    });
+    __syncthreads();
+    if (int(threadIdx.x) >= n)
+        return -1;
+
+    const Ranked mine = best[threadIdx.x];
+    place = 0;
+    for (int i = 0; i < n; i++)
+        place += best[i] > mine;
+    return token_of(mine);
+}
+
+/* Fills in the row's sampled token and its alternatives. */
+template <bool RAW, class Distribution>
+__device__ void report(const Values<RAW> &values, const Distribution &under, lks_logit_row row,
+                       int token)
+{
+    const lks_sample_args &args = values.s.args;
+    const int n = lks_tops_wanted(&args, row);
+    const int32_t *listed = lks_listed_tops(&args, row);
+    const float z = values.at(token);
+    lks_sampled_token &result = args.sampled[blockIdx.x];
+    int larger = 0, place = threadIdx.x, other = -1;
+
     if (threadIdx.x == 0) {
         result.token = token;
         result.logprob = under.logprob(z, token);
     }
     if (n < 0)
         return;
-
-    const float floor = n > 0 ? floor_for(values, n) : 0;
-    Ranked previous = ~Ranked(0);
-    int larger = 0;
-
     values.each_from(z, [&](float x, int) { larger += x > z; });
     larger = block_reduce(larger, Sum());
     if (threadIdx.x == 0) {
         result.rank = larger + 1;
         result.n_top = n;
     }
-    for (int i = 0; i < n; i++) {
-        Ranked best = 0;
-
-        values.each_from(floor, [&](float x, int v) {
-            if (ranked(x, v) < previous)
-                best = max(best, ranked(x, v));
-        });
-        previous = block_reduce(best, Max());
-        if (threadIdx.x == 0)
-            result.top[i] = {token_of(previous),
-                             under.logprob(value_of(previous), token_of(previous))};
-    }
+    if (n > 0 && !listed)
+        other = one_of_the_best(values, n, place);
+    else if (place < n)
+        other = listed[place];
+    if (other >= 0)
+        args.tops[int64_t(blockIdx.x) * args.max_top + place] = {
+            other, under.logprob(values.at(other), other)};
 }
 
 /* These two fill in the row of `probs`, if there is one. */
@@ -349,13 +392,13 @@ __device__ void write_probs(const lks_sample_args &args, const Filter &filter)
                        });
 }
 
-/* The token, or -1 if none can be sampled. If the sequence is processed, also fills in the sampled
- * token. */
+/* The row's token, or -1 if none can be sampled. If `known` is not -1, that is it. A processed row
+ * is reported too. */
 template <bool REJECTION>
-__device__ int choose(const Values<false> &y, const lks_seq &seq, int position,
-                      lks_sampled_token &result)
+__device__ int choose(const Values<false> &y, lks_logit_row row, int known, bool processed)
 {
     const lks_sample_args &args = y.s.args;
+    const lks_seq &seq = args.state.seqs[row.seq];
     Ranked best = 0;
     float y_max = -INFINITY;
 
@@ -368,20 +411,19 @@ __device__ int choose(const Values<false> &y, const lks_seq &seq, int position,
         return -1;
 
     const Filter filter(y, seq, y_max);
-    int token = truncates(seq, args.vocab)
-                    ? draw_truncated(filter, noise_of<REJECTION>(y.s, seq, position))
-                    : token_of(block_reduce(best, Max()));
-    if constexpr (REJECTION) {
-        if (is_greedy(seq))
-            write_certain(args, token);
+    const int winner = known < 0 && lks_truncates(&seq, args.vocab)
+                           ? draw_truncated(filter, noise_of<REJECTION>(y.s, seq, row.position))
+                           : token_of(block_reduce(best, Max()));
+    const int token = known < 0 ? winner : known;
+
+    if (REJECTION && row.position >= seq.length) {
+        if (lks_is_greedy(&seq))
+            write_certain(args, winner);
         else
             write_probs(args, filter);
-        if (int(blockIdx.x) < args.n_given && args.given[blockIdx.x] >= 0)
-            token = args.given[blockIdx.x];
     }
-    if (seq.processed)
-        report(y, Processed(filter), token, y.s.y_row(blockIdx.x)[token],
-               min(seq.n_top, args.vocab), result);
+    if (processed)
+        report(y, Processed(filter), row, token);
     return token;
 }
 
@@ -397,33 +439,30 @@ __global__ void __launch_bounds__(THREADS) sample_tokens(const __grid_constant__
     pdl_wait();
     const lks_logit_row row = s.args.logit_rows[blockIdx.x];
     if (threadIdx.x == 0)
-        result = {-1, 0, LKS_RUNNING, 0, 0, 0, {}};
+        result = {-1, 0, LKS_RUNNING, 0, 0, 0};
     if (REJECTION && row.seq < 0)
         write_certain(s.args, 0);
     if (row.seq < 0)
         return;
 
-    const lks_seq &seq = state.seqs[row.seq];
-    const bool scored = row.position < seq.length;
+    const bool scored = row.position < state.seqs[row.seq].length;
+    const bool processed = lks_is_processed(&s.args, row);
     const LogSumExp lse(raw);
     int token = -1;
-    if (isfinite(lse.log_sum))
-        token = scored ? state.tokens[int64_t(row.seq) * state.max_len + row.position]
-                       : choose<REJECTION>({s, groups}, seq, row.position, result);
+    if (scored)
+        token = state.tokens[int64_t(row.seq) * state.max_len + row.position];
+    else if (REJECTION && int(blockIdx.x) < s.args.n_given)
+        token = s.args.given[blockIdx.x];
+    if (!isfinite(lse.log_sum))
+        token = -1;
+    else if (!scored || processed)
+        token = choose<REJECTION>({s, groups}, row, token, processed);
     if (REJECTION && (scored || token < 0))
         write_certain(s.args, 0);
-    if (token < 0) {
-        if (threadIdx.x == 0)
-            result.finish = LKS_FINISH_NONFINITE;
-        return;
-    }
-    if (!scored && seq.processed)
-        return;
-
-    /* A prompt may hold an unused id, or one past `vocab`. */
-    const bool used = token < s.args.vocab && !(bits_from(s.args.unused, token) & 1);
-    const float z = used ? *s.logit(blockIdx.x, token) : -INFINITY;
-    report(raw, lse, token, z, min(scored ? seq.n_prompt_top : seq.n_top, s.args.vocab), result);
+    if (token < 0 && threadIdx.x == 0)
+        result.finish = LKS_FINISH_NONFINITE;
+    if (token >= 0 && !processed)
+        report(raw, lse, row, token);
 }
 
 int count_groups(int vocab)

@@ -85,22 +85,6 @@ struct Sampler {
     }
 };
 
-__device__ __forceinline__ bool is_greedy(const lks_seq &seq)
-{
-    return seq.params.temperature < 1e-5f;
-}
-
-__device__ __forceinline__ bool uses_top_k(const lks_seq &seq, int vocab)
-{
-    return seq.params.top_k > 0 && seq.params.top_k < vocab;
-}
-
-__device__ __forceinline__ bool truncates(const lks_seq &seq, int vocab)
-{
-    return !is_greedy(seq) &&
-           (uses_top_k(seq, vocab) || seq.params.top_p < 1 || seq.params.min_p > 0);
-}
-
 /* Both kernels are built with and without REJECTION: the arguments for rejection sampling, which
  * plain decoding then does not pay for. */
 inline bool for_rejection(const lks_sample_args &args)

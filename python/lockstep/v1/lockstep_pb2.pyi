@@ -306,6 +306,7 @@ class SamplingParams(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    LOGPROB_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to output. 0 only computes or scores the prompt. Default: 256, or what is
     left of the context if that is less.
@@ -350,6 +351,12 @@ class SamplingParams(_message.Message):
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens that end the sequence, beside the model's EOS tokens."""
 
+    @_builtins.property
+    def logprob_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Report these tokens at each position of the output, in place of the best, and in this order.
+        They are distinct, and at most Limits.max_logprobs.
+        """
+
     def __init__(
         self,
         *,
@@ -369,10 +376,11 @@ class SamplingParams(_message.Message):
         logprobs: _builtins.int = ...,
         prompt_logprobs: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
+        logprob_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "optional_frequency_penalty", b"optional_frequency_penalty", "optional_logprobs", b"optional_logprobs", "optional_max_tokens", b"optional_max_tokens", "optional_min_p", b"optional_min_p", "optional_presence_penalty", b"optional_presence_penalty", "optional_prompt_logprobs", b"optional_prompt_logprobs", "optional_repetition_penalty", b"optional_repetition_penalty", "optional_seed", b"optional_seed", "optional_temperature", b"optional_temperature", "optional_top_k", b"optional_top_k", "optional_top_p", b"optional_top_p", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "optional_frequency_penalty", b"optional_frequency_penalty", "optional_logprobs", b"optional_logprobs", "optional_max_tokens", b"optional_max_tokens", "optional_min_p", b"optional_min_p", "optional_presence_penalty", b"optional_presence_penalty", "optional_prompt_logprobs", b"optional_prompt_logprobs", "optional_repetition_penalty", b"optional_repetition_penalty", "optional_seed", b"optional_seed", "optional_temperature", b"optional_temperature", "optional_top_k", b"optional_top_k", "optional_top_p", b"optional_top_p", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprob_token_ids", b"logprob_token_ids", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "optional_frequency_penalty", b"optional_frequency_penalty", "optional_logprobs", b"optional_logprobs", "optional_max_tokens", b"optional_max_tokens", "optional_min_p", b"optional_min_p", "optional_presence_penalty", b"optional_presence_penalty", "optional_prompt_logprobs", b"optional_prompt_logprobs", "optional_repetition_penalty", b"optional_repetition_penalty", "optional_seed", b"optional_seed", "optional_temperature", b"optional_temperature", "optional_top_k", b"optional_top_k", "optional_top_p", b"optional_top_p", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_optional_frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType_optional_frequency_penalty: _TypeAlias = _typing.Literal["optional_frequency_penalty", b"optional_frequency_penalty"]  # noqa: Y015
@@ -434,7 +442,7 @@ class TopLogprobs(_message.Message):
     """The place among all tokens of the one that is really there, from 1."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Best first."""
+        """Best first; or SamplingParams.logprob_token_ids."""
 
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
@@ -457,7 +465,9 @@ Global___TopLogprobs: _TypeAlias = TopLogprobs  # noqa: Y015
 
 @_typing.final
 class PromptLogprobs(_message.Message):
-    """Scores for a stretch of the prompt. Each position but 0 comes once, and in order."""
+    """Scores for a stretch of the prompt. Each position but 0 comes once, and in order; or without
+    SamplingParams.prompt_logprobs, each of an Admit's output prefix.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -638,10 +648,16 @@ class Admit(_message.Message):
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     CHOICE_INDEX_FIELD_NUMBER: _builtins.int
+    OUTPUT_PREFIX_LENGTH_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     """Any id that no live sequence has."""
     choice_index: _builtins.int
     """Keys the sampler's noise with the seed: this is choice choice_index of a request with n choices."""
+    output_prefix_length: _builtins.int
+    """So many of the prompt's last tokens are output from earlier. They count as output for penalties
+    and min_tokens, but not for max_tokens. They are never taken from the prefix cache, and are
+    reported in prompt_logprobs, with the bits and alternatives that sampling them gives.
+    """
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """At least one token."""
@@ -657,10 +673,11 @@ class Admit(_message.Message):
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         sampling: Global___SamplingParams | None = ...,
         choice_index: _builtins.int = ...,
+        output_prefix_length: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice_index", b"choice_index", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "sequence_id", b"sequence_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice_index", b"choice_index", "output_prefix_length", b"output_prefix_length", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "sequence_id", b"sequence_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -732,7 +749,8 @@ class Run(_message.Message):
     """The tokens that this run may sample: token v is bit v % 8 of byte v / 8. Empty allows all, and
     any other has 4 * ceil(vocab_size / 32) bytes. It acts before temperature and truncation, and
     changes no raw log-probability. A run with a mask tries no drafts. If it allows no token, the
-    sequence ends with FINISH_REASON_ERROR.
+    sequence ends with FINISH_REASON_ERROR. It acts on each token of an output prefix that the run
+    scores, too.
     """
     def __init__(
         self,
@@ -1077,6 +1095,7 @@ class Sequence(_message.Message):
     PAGES_FIELD_NUMBER: _builtins.int
     HAS_SLOT_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
+    OUTPUT_PREFIX_LENGTH_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     """As its scheduler gave it."""
     choice_index: _builtins.int
@@ -1095,6 +1114,8 @@ class Sequence(_message.Message):
     """It has run, and was not preempted since."""
     finish_reason: Global___FinishReason.ValueType
     """Not set while it can go on."""
+    output_prefix_length: _builtins.int
+    """As in Admit."""
     @_builtins.property
     def sampling(self) -> Global___SamplingParams:
         """With every default filled in, the seed too."""
@@ -1122,10 +1143,11 @@ class Sequence(_message.Message):
         pages: _builtins.int = ...,
         has_slot: _builtins.bool = ...,
         finish_reason: Global___FinishReason.ValueType = ...,
+        output_prefix_length: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice_index", b"choice_index", "computed_tokens", b"computed_tokens", "finish_reason", b"finish_reason", "has_slot", b"has_slot", "length", b"length", "pages", b"pages", "prompt_length", b"prompt_length", "prompt_token_ids", b"prompt_token_ids", "remaining_tokens", b"remaining_tokens", "sampling", b"sampling", "sequence_id", b"sequence_id", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice_index", b"choice_index", "computed_tokens", b"computed_tokens", "finish_reason", b"finish_reason", "has_slot", b"has_slot", "length", b"length", "output_prefix_length", b"output_prefix_length", "pages", b"pages", "prompt_length", b"prompt_length", "prompt_token_ids", b"prompt_token_ids", "remaining_tokens", b"remaining_tokens", "sampling", b"sampling", "sequence_id", b"sequence_id", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1568,6 +1590,8 @@ class GenerateRequest(_message.Message):
     STRUCTURED_OUTPUTS_FIELD_NUMBER: _builtins.int
     ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     BAD_WORDS_FIELD_NUMBER: _builtins.int
+    CHOICE_INDEX_FIELD_NUMBER: _builtins.int
+    OUTPUT_PREFIX_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """The prompt as text. Give either this or prompt_token_ids."""
     n: _builtins.int
@@ -1580,6 +1604,8 @@ class GenerateRequest(_message.Message):
     """As in TokenizeRequest, for a prompt given as text. Default: true."""
     priority: _builtins.int
     """Lower runs first, and equals in order of arrival."""
+    choice_index: _builtins.int
+    """Choice i is sampled as choice choice_index + i of a larger n would be. Replies still count from 0."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt as tokens, which are used as they are."""
@@ -1604,6 +1630,12 @@ class GenerateRequest(_message.Message):
     def bad_words(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Words that are never sampled, with or without a space before them."""
 
+    @_builtins.property
+    def output_prefix(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The output starts with these tokens, which are reported as if they had been sampled, and count
+        toward max_tokens. It needs an n of 1.
+        """
+
     def __init__(
         self,
         *,
@@ -1619,10 +1651,12 @@ class GenerateRequest(_message.Message):
         structured_outputs: Global___StructuredOutputs | None = ...,
         allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         bad_words: _abc.Iterable[_builtins.str] | None = ...,
+        choice_index: _builtins.int = ...,
+        output_prefix: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["add_special_tokens", b"add_special_tokens", "optional_add_special_tokens", b"optional_add_special_tokens", "optional_skip_special_tokens", b"optional_skip_special_tokens", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "structured_outputs", b"structured_outputs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_special_tokens", b"add_special_tokens", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "include_stop_str_in_output", b"include_stop_str_in_output", "n", b"n", "optional_add_special_tokens", b"optional_add_special_tokens", "optional_skip_special_tokens", b"optional_skip_special_tokens", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "structured_outputs", b"structured_outputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_special_tokens", b"add_special_tokens", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "choice_index", b"choice_index", "include_stop_str_in_output", b"include_stop_str_in_output", "n", b"n", "optional_add_special_tokens", b"optional_add_special_tokens", "optional_skip_special_tokens", b"optional_skip_special_tokens", "output_prefix", b"output_prefix", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "structured_outputs", b"structured_outputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_optional_add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType_optional_add_special_tokens: _TypeAlias = _typing.Literal["optional_add_special_tokens", b"optional_add_special_tokens"]  # noqa: Y015
