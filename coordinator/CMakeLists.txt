@@ -1,3 +1,4 @@
+pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
@@ -16,7 +17,7 @@ target_link_libraries(lks_engine PUBLIC lks_base lks_proto PRIVATE PkgConfig::XX
 # The request path, and the workers behind it.
 add_library(lks_coordinator STATIC
   request/acceptance.c request/answer.c request/constraint.c request/constraint_read.c
-  request/fingerprint.c request/json_text.c
+  request/fingerprint.c request/json_text.c request/routed_experts.c
   request/messages.c request/messages_render.c request/output.c request/prompt.c request/request.c
   request/seeds.c request/sequence.c request/service.c request/tools.c request/truncate.c
   request/unknown_fields.c
@@ -27,6 +28,7 @@ add_library(lks_coordinator STATIC
   runtime/start.c runtime/steps.c runtime/thread_pool.c runtime/waiting.c)
 target_link_libraries(lks_coordinator
                       PUBLIC lks_engine lks_grammar lks_model lks_text PkgConfig::JANSSON
-                      PRIVATE lks_hub lks_version PkgConfig::UTF8PROC PkgConfig::XXHASH)
+                      PRIVATE lks_hub lks_version PkgConfig::CRYPTO PkgConfig::UTF8PROC
+                              PkgConfig::XXHASH)
 
 add_subdirectory(api)

@@ -212,6 +212,9 @@ static const lks_flag table[] = {
      "Server", "do not log a line for each request"},
     {"return-tokens-as-token-ids", NULL, NULL, lks_set_switch, AT(serve.tokens_as_ids), 0, NONE,
      SERVE, "Server", "write tokens in log-probabilities as token_id:13"},
+    {"enable-return-routed-experts", NULL, NULL, lks_set_switch, AT(serve.routed_experts), 0, NONE,
+     SERVE, "Server",
+     "put the experts that each token took in every completion that is not streamed"},
     {"enable-force-include-usage", NULL, NULL, lks_set_switch, AT(serve.force_include_usage), 0,
      NONE, SERVE, "Server", "put usage in every event of every stream"},
 

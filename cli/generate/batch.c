@@ -119,6 +119,7 @@ static void on_delta(void *context, const lks_delta *delta)
 
     e->format->gather(&e->item, delta);
     hold(e, delta->text_size + lks_parts_bytes(delta->parts) +
+                (size_t)delta->n_routes * delta->route_bytes +
                 scores_bytes(delta->n_tokens, sampling->logprobs) +
                 scores_bytes(delta->n_scores, sampling->prompt_logprobs));
     totals->output_tokens += (uint64_t)delta->n_tokens;

@@ -7,6 +7,7 @@
 #include "coordinator/request/fingerprint.h"
 #include "coordinator/request/json_text.h"
 #include "coordinator/request/reply/message.h"
+#include "coordinator/request/routed_experts.h"
 
 static void put_ids(lks_buf *out, const lks_request *request, const lks_score_list *output)
 {
@@ -95,6 +96,10 @@ void lks_result_line(lks_buf *out, const char *id, const lks_request *request,
     put_scores(out, &choice->output, false, sampling->logprobs > 0, tokenizer);
     if (sampling->prompt_logprobs >= 0)
         put_scores(out, &answer->prompt, true, sampling->prompt_logprobs > 0, tokenizer);
+    if (sampling->routed_experts) {
+        lks_buf_puts(out, ", \"routed_experts\": ");
+        lks_json_routed_experts(out, request, answer, index, &runtime->capacity);
+    }
     lks_buf_printf(out, ", \"seed\": %" PRId64, (int64_t)sampling->seed);
     lks_buf_printf(out, ", \"settings_hash\": \"%s\"", lks_hash_settings(request).hex);
     lks_buf_printf(out, ", \"fingerprint\": \"%s\"",

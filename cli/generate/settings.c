@@ -56,9 +56,11 @@ static uint64_t word_of(const lks_sampler_params *params, const lks_sampler_fiel
 }
 
 /* How the text is split. 0 for a request without tools that shows its reasoning. */
-static uint64_t reading_of(const lks_reply_options *reply)
+static uint64_t reading_of(const lks_request *request)
 {
-    const uint64_t calls = reply->calls ? 1 + reply->one_call : 0;
+    const lks_reply_options *reply = &request->reply;
+    const bool named = request->tools.choice == LKS_CHOICE_NAMED; /* has its own finish_reason */
+    const uint64_t calls = reply->calls ? 1 + reply->one_call + named : 0;
 
     return 2 * calls + reply->hide_reasoning;
 }
@@ -79,17 +81,19 @@ static uint64_t hash_constraint(const lks_constraint_spec *spec)
     return hash;
 }
 
-/* 0 for a request that has none of these. */
-static uint64_t hash_rescoring(const lks_request *request)
+/* Of the fields for training; 0 for a request that has none. */
+static uint64_t hash_training(const lks_request *request)
 {
     const lks_sampling *s = &request->sampling;
     const lks_token_list *prefix = &request->output_prefix;
+    const uint64_t routes = s->routed_experts ? 1 + (uint64_t)s->routes_start : 0;
     const uint64_t facts[] = {
-        s->choice, XXH3_64bits(prefix->items, prefix->count * sizeof *prefix->items),
+        routes, s->choice, XXH3_64bits(prefix->items, prefix->count * sizeof *prefix->items),
         XXH3_64bits(s->logprob_token_ids, s->n_logprob_token_ids * sizeof(int32_t))};
 
-    return s->choice || prefix->count || s->n_logprob_token_ids ? XXH3_64bits(facts, sizeof facts)
-                                                                : 0;
+    return routes || s->choice || prefix->count || s->n_logprob_token_ids
+               ? XXH3_64bits(facts, sizeof facts)
+               : 0;
 }
 
 lks_settings_hash lks_hash_settings(const lks_request *request)
@@ -107,7 +111,7 @@ lks_settings_hash lks_hash_settings(const lks_request *request)
         (uint64_t)s->prompt_logprobs,
         s->processed_logprobs,
     };
-    const uint64_t reading = reading_of(&request->reply), rescoring = hash_rescoring(request);
+    const uint64_t reading = reading_of(request), training = hash_training(request);
     uint64_t words[4 + LKS_COUNT(others) + 2 * (size_t)LKS_N_SAMPLER_FIELDS];
     size_t n = 0;
     lks_settings_hash hash;
@@ -128,8 +132,8 @@ lks_settings_hash lks_hash_settings(const lks_request *request)
         words[n++] = reading;
     if (lks_constraint_is_asked(&request->constraint))
         words[n++] = hash_constraint(&request->constraint);
-    if (rescoring != 0)
-        words[n++] = rescoring;
+    if (training != 0)
+        words[n++] = training;
     snprintf(hash.hex, sizeof hash.hex, "%016" PRIx64, XXH3_64bits(words, n * sizeof *words));
     return hash;
 }

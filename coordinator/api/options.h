@@ -25,6 +25,7 @@ typedef struct {
     lks_names allowed_origins;    /* --cors-origin */
     bool no_request_log;          /* --no-enable-log-requests */
     bool tokens_as_ids;           /* --return-tokens-as-token-ids */
+    bool routed_experts;          /* --enable-return-routed-experts */
     bool force_include_usage;     /* --enable-force-include-usage */
 
     /* Limits, each with the flag of its name. */

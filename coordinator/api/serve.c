@@ -167,6 +167,12 @@ static void on_loaded(void *argument)
         fail(s);
         return;
     }
+    if (server->options->routed_experts && !s->runtime->capacity.n_experts) {
+        lks_error_set(&s->failure, LKS_EINVAL,
+                      "--enable-return-routed-experts needs a model with experts");
+        fail(s);
+        return;
+    }
     lks_runtime_log(s->runtime);
     if (s->model.tokenizer && !s->model.chat && s->model.chat_error.status != LKS_ENOTFOUND)
         lks_warn("chat requests will fail: %s", s->model.chat_error.message);

@@ -149,15 +149,16 @@ static lks_status check_routes(const lks_sampling *s, const lks_engine_config *c
     if (!s->routed_experts)
         return LKS_OK;
     if (!config->n_experts)
-        return lks_fail(err, LKS_EINVAL, "routed_experts needs a model with experts");
+        return lks_fail(err, LKS_EINVAL, "return_routed_experts needs a model with experts");
     if (s->routes_start < 0)
         return lks_fail(err, LKS_EINVAL, "routed_experts cannot start at position %d",
                         s->routes_start);
     if (rows * lks_route_bytes(config) > MOST_BYTES)
-        return lks_fail(err, LKS_EINVAL,
-                        "routed_experts needs steps of at most %zu tokens with this model; lower "
-                        "--max-num-batched-tokens",
-                        MOST_BYTES / lks_route_bytes(config));
+        return lks_fail(
+            err, LKS_EINVAL,
+            "return_routed_experts needs steps of at most %zu tokens with this model; lower "
+            "--max-num-batched-tokens",
+            MOST_BYTES / lks_route_bytes(config));
     return LKS_OK;
 }
 
@@ -174,7 +175,7 @@ lks_status lks_sampling_check(const lks_sampling *sampling, const int32_t *promp
             sampling->output_prefix, n_prompt);
     LKS_TRY_FIELD(err, "logprob_token_ids", check_logprob_ids(sampling, config->vocab, err));
     LKS_TRY_FIELD(err, "stop_token_ids", check_stop_ids(sampling, config, err));
-    LKS_TRY_FIELD(err, "routed_experts", check_routes(sampling, config, err));
+    LKS_TRY_FIELD(err, "return_routed_experts", check_routes(sampling, config, err));
     LKS_TRY_FIELD(err, "logit_bias", check_logit_bias(sampling, config->vocab, err));
     if (sampling->cache_salt.size > LKS_MAX_CACHE_SALT)
         return lks_fail_field(err, "cache_salt", LKS_EINVAL,

@@ -16,6 +16,17 @@ static void free_scores(lks_score_list *list)
     free(list->tops.items);
 }
 
+/* Only choice 0 has the routes that all choices share. */
+static void add_routes(lks_answer *answer, lks_choice *choice, const lks_delta *delta)
+{
+    const int32_t before_last = LKS_MAX(delta->prompt_tokens - 1 - delta->first_route, 0);
+    const size_t shared = (size_t)LKS_MIN(before_last, delta->n_routes) * delta->route_bytes;
+
+    lks_buf_add(&answer->routes, delta->routes, shared);
+    lks_buf_add(&choice->routes, (const char *)delta->routes + shared,
+                (size_t)delta->n_routes * delta->route_bytes - shared);
+}
+
 void lks_answer_init(lks_answer *answer, int32_t n)
 {
     *answer = (lks_answer){.choices = lks_alloc((size_t)n, sizeof(lks_choice)), .n = n};
@@ -28,6 +39,8 @@ void lks_answer_add(void *context, const lks_delta *delta)
 
     add_scores(&answer->prompt, delta->scores, delta->n_scores);
     add_scores(&choice->output, delta->tokens, delta->n_tokens);
+    if (delta->n_routes > 0)
+        add_routes(answer, choice, delta);
     lks_buf_add(&choice->text, delta->text, delta->text_size);
     lks_parts_extend(&choice->parts, delta->parts);
     for (size_t i = 0; i < delta->parts->count; i++)
@@ -51,10 +64,12 @@ void lks_answer_free(lks_answer *answer)
 {
     for (int32_t i = 0; i < answer->n; i++) {
         free_scores(&answer->choices[i].output);
+        lks_buf_free(&answer->choices[i].routes);
         lks_buf_free(&answer->choices[i].text);
         lks_parts_clear(&answer->choices[i].parts);
     }
     free(answer->choices);
     free_scores(&answer->prompt);
+    lks_buf_free(&answer->routes);
     *answer = (lks_answer){0};
 }

@@ -23,6 +23,7 @@ typedef struct {
 
 typedef struct {
     lks_score_list output;
+    lks_buf routes; /* from the prompt's last token on */
     lks_buf text;
     lks_parts parts;                   /* as in lks_delta */
     int32_t n_calls, reasoning_tokens; /* in all, even once a stream has taken the parts */
@@ -36,6 +37,7 @@ typedef struct {
     lks_choice *choices;
     int32_t n;
     lks_score_list prompt; /* from position 1 */
+    lks_buf routes;        /* of the prompt, but for its last token */
     int32_t cached_tokens; /* of choice 0 */
 } lks_answer;
 

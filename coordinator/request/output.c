@@ -155,7 +155,8 @@ bool lks_output_advance(lks_output *output, const lks_result *result, double sen
 {
     if (output->started == 0)
         output->started = sent;
-    if (result->n_tokens == 0 && result->n_scores == 0 && result->finish == LKS_REASON_NONE)
+    if (result->n_tokens + result->n_scores + result->n_routes == 0 &&
+        result->finish == LKS_REASON_NONE)
         return false;
     *delta = (lks_delta){.tokens = result->tokens,
                          .n_tokens = result->n_tokens,
@@ -163,6 +164,8 @@ bool lks_output_advance(lks_output *output, const lks_result *result, double sen
                          .n_accepted = result->n_accepted,
                          .scores = result->scores,
                          .n_scores = result->n_scores,
+                         .routes = result->routes,
+                         .first_route = result->first_route,
                          .prompt_tokens = output->prompt_tokens,
                          .cached_tokens = result->prefix_hit,
                          .started = output->started,
@@ -182,5 +185,9 @@ bool lks_output_advance(lks_output *output, const lks_result *result, double sen
     if (is_cut_short(output, delta))
         delta->finish = LKS_REASON_LENGTH;
     note_progress(&output->progress, delta);
+
+    const int32_t last = output->prompt_tokens + output->progress.n_tokens - 1;
+
+    delta->n_routes = LKS_MAX(0, LKS_MIN(result->n_routes, last - result->first_route));
     return true;
 }

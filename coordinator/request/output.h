@@ -23,6 +23,9 @@ typedef struct {
     int32_t reasoning_tokens;       /* how many of the tokens were reasoning, markers included */
     const lks_scored_token *scores; /* of the prompt, in order from position 1; choice 0 only */
     int32_t n_scores;
+    const uint16_t *routes; /* as in lks_result; they stop short of the choice's last token */
+    int32_t n_routes, first_route;
+    size_t route_bytes; /* of each */
     int32_t prompt_tokens, cached_tokens;
 
     double started, now;        /* when the choice's first step was sent, and this one reported */

@@ -103,6 +103,12 @@ static const field fields[] = {
     SAMPLING(logprobs, ALTERNATIVES, "N", "report the N best tokens at each step"),
     SAMPLING(logprob_token_ids, LOGPROB_IDS, "ID,...", "report these tokens in place of the best"),
     SAMPLING(prompt_logprobs, ALTERNATIVES, "N", "score the prompt, with the N best tokens"),
+    {{"return_routed_experts", NULL, "report the experts that each token took"},
+     BOOLEAN,
+     offsetof(lks_request, sampling.routed_experts)},
+    {{"routed_experts_prompt_start", "N", "leave out those of the prompt's first N tokens"},
+     COUNT,
+     offsetof(lks_request, sampling.routes_start)},
     OWN(priority, INTEGER, "N", "lower runs first"),
     SAMPLING(cache_salt, SALT, "TEXT", "share cached prefixes only within this salt"),
 };
@@ -452,6 +458,10 @@ lks_status lks_request_complete(lks_request *request, const lks_engine_config *c
     sampling->cache_salt.api_key = request->api_key;
     if (sampling->n_logprob_token_ids > 0)
         sampling->logprobs = (int32_t)LKS_MIN(sampling->n_logprob_token_ids, INT32_MAX);
+    if ((size_t)sampling->routes_start > request->prompt.count)
+        return lks_fail_field(err, "routed_experts_prompt_start", LKS_EINVAL,
+                              "routed_experts_prompt_start is %d, but the prompt has %zu tokens",
+                              sampling->routes_start, request->prompt.count);
     LKS_TRY_FIELD(err, "output_prefix", check_output_prefix(request, config, err));
     return lks_sampling_check(sampling, request->prompt.items, request->prompt.count, config, err);
 }

@@ -135,6 +135,7 @@ static void deliver(lks_service *service, lks_job *job, const lks_result *result
         lks_scheduler_cancel(service->scheduler, job);
     delta.prompt = job->prompt->index;
     delta.choice = lks_job_choice(job);
+    delta.route_bytes = lks_route_bytes(lks_engine_get_config(service->runtime->engine));
     delta.last = job->request->n_open == 0;
     if (delta.last)
         lks_service_cancel(service, job->request);

@@ -82,7 +82,6 @@ static const struct {
     {"return_mm_kwargs", "false"},
     {"return_token_offsets", "false"},
     {"return_weight_versions", "false"},
-    {"routed_experts_prompt_start", "0"},
     {"store", "false"},
     {"stream_interval", "1"},
 };
@@ -97,6 +96,7 @@ static const struct {
     {"min_new_tokens", "min_tokens"},
     {"stop_sequences", "stop"},
     {"trace_decode_token_ids", "output_prefix"},
+    {"routed_experts_start_len", "routed_experts_prompt_start"},
     {"temp", "temperature"},
     {"top_logprobs", "logprobs"},
     {"prompt_token_ids", "prompt"},

@@ -8,6 +8,7 @@ import shutil
 import signal
 import time
 
+import agent_model
 import checkpoints
 import pytest
 
@@ -200,25 +201,50 @@ HASHED = {
     "echo": True,
     "logprobs": 1,
     "prompt_logprobs": 0,
+    "choice_index": 1,
+    "output_prefix": [1],
+    "logprob_token_ids": [1],
 }
 SHOWN = {"max_tokens", "seed", "n", "add_special_tokens", "chat_template_kwargs"}
 SHOWN |= {"add_generation_prompt", "continue_final_message"}
 SHOWN |= {"truncate_prompt_tokens", "truncation_side"}
-# These apply only to a chat, so the bare prompts below cannot vary them.
-SHOWN |= {"tools", "tool_choice", "parallel_tool_calls"}
-SHOWN |= {"reasoning_effort", "include_reasoning", "thinking_token_budget"}
+SHOWN |= {"return_routed_experts", "routed_experts_prompt_start"}  # see test_api_training.py
+TOOL = {"type": "function", "function": {"name": "get_time"}}
+FORCED = {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False}
+# For each field of a chat's: the request before, and the value after.
+CHAT_EDITS = [
+    ("tools", {"tools": [TOOL]}, [{"function": {"name": "get_time", "strict": True}}]),
+    ("tool_choice", {"tools": [TOOL]}, "none"),
+    ("tool_choice", FORCED, TOOL),
+    ("parallel_tool_calls", {"tools": [TOOL]}, False),
+    ("reasoning_effort", {}, "none"),
+    ("include_reasoning", {}, False),
+    ("thinking_token_budget", {"thinking_token_budget": 1}, 2),
+]
 NO_EFFECT = {"priority": 3, "cache_salt": "a"}
 
 
 def test_the_hash_tells_apart_every_field_that_a_result_does_not_show(lockstep, model):
     section = lockstep.run("generate", "--help").stdout.split("\nRequest")[1].split("\n\n")[0]
     flags = re.findall(r"^  --(?:no-)?([\w-]+)", section, re.MULTILINE)
-    assert {flag.replace("-", "_") for flag in flags} == {*HASHED, *SHOWN, *NO_EFFECT}
+    known = {*HASHED, *SHOWN, *NO_EFFECT, *(field for field, _, _ in CHAT_EDITS)}
+    assert {flag.replace("-", "_") for flag in flags} == known
 
     edits = [{}, *({name: value} for name, value in HASHED.items())]
     edits += [{"logit_bias": {"1": 1, "2": 0.5}}, {"stop": ["a", "bc"]}, {"stop_token_ids": [3]}]
+    edits += [{"choice_index": 2}, {"output_prefix": [2]}, {"logprob_token_ids": [2]}]
     results = lockstep.generate(model, [{"prompt": "a"} | edit for edit in edits], *FLAGS)
     assert len({result["settings_hash"] for result in results}) == len(edits)
+
+
+def test_a_change_in_a_chats_tools_or_reasoning_is_noticed(lockstep, tmp_path):
+    batch = Batch(lockstep, agent_model.write(tmp_path / "agent"), tmp_path)
+    chat = {"id": 0, "messages": [{"role": "user", "content": "Hi"}], "seed": 1}
+    batch.run(requests=[chat | before for _, before, _ in CHAT_EDITS], status=0)
+    results = batch.output.read_bytes().splitlines(keepends=True)
+    for (field, before, value), result in zip(CHAT_EDITS, results, strict=True):
+        stderr = batch.refusal(result, requests=[chat | before | {field: value}])
+        assert re.search("tokens differ|another such field differs", stderr), field
 
 
 def test_the_same_settings_may_be_spelt_another_way(batch):

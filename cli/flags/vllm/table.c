@@ -351,7 +351,6 @@ const lks_limited_flag lks_vllm_limited_flags[] = {
     {"tokens-only", SWITCH, "false", "use --skip-tokenizer-init"},
     {"enable-scale-out", SWITCH, "false",
      "use /tokenize and /detokenize, or the step API of --grpc"},
-    {"enable-return-routed-experts", SWITCH, "false", not_in_replies},
     {"return-sampling-mask", SWITCH, "false", not_in_replies},
     {"aux-output-config", JSON, "", not_in_replies},
     {"enable-per-request-metrics", SWITCH, "false",

@@ -388,7 +388,7 @@ static lks_status finish_step(lks_driver *d, const Lks__Wire__StepDone *done, lk
                            results[i].n_accepted, results[i].n_tokens);
     }
     lks_arena_reset(&d->arena);
-    lks_grpc_pack_results(&r->reply, &d->arena, results, n_results);
+    lks_grpc_pack_results(&r->reply, &d->arena, results, n_results, &d->server->runtime->capacity);
     r->host_seconds += lks_now() - began;
     end_record(r, done->device_seconds);
     for (caller *c = LIST_FIRST(&d->callers), *next; c; c = next) {

@@ -4,11 +4,11 @@
 
 typedef struct {
     lks_grpc *grpc; /* gone if the call is */
+    const lks_runtime *runtime;
     lks_rpc_call *call;
     lks_request request;
 
     /* Until it is submitted. */
-    const lks_runtime *runtime;
     lks_buf text;
     json_t *constraints; /* or NULL */
     lks_error err;
@@ -60,6 +60,8 @@ static void send_delta(generation *g, const lks_delta *delta)
     LKS_GRPC_SET_OUTPUT(&out, output);
     out.prompt_logprobs =
         lks_grpc_write_scores(arena, delta->scores, delta->n_scores, 1 + g->scored);
+    out.routed_experts = lks_grpc_write_routes(arena, delta->routes, delta->n_routes,
+                                               delta->first_route, &g->runtime->capacity);
     out.text = (ProtobufCBinaryData){delta->text_size, (uint8_t *)delta->text};
     out.finish_reason = lks_grpc_write_finish(delta->finish);
     if (lks_finish_error(delta->finish))

@@ -102,6 +102,8 @@ static void read_numbers(lks_sampling *s, const Lockstep__V1__SamplingParams *pa
         s->min_tokens = lks_grpc_count(params->min_tokens);
     s->seed = (uint64_t)params->seed;
     s->ignore_eos = params->ignore_eos;
+    s->routed_experts = params->return_routed_experts;
+    s->routes_start = lks_grpc_count(params->routed_experts_prompt_start);
 }
 
 static void read_biases(lks_sampling *s, const Lockstep__V1__SamplingParams *params)
@@ -162,6 +164,8 @@ Lockstep__V1__SamplingParams *lks_grpc_write_sampling(lks_arena *arena, const lk
         .n_logprob_token_ids = s->n_logprob_token_ids,
         .logprob_token_ids = (int32_t *)s->logprob_token_ids,
         .ignore_eos = s->ignore_eos,
+        .return_routed_experts = s->routed_experts,
+        .routed_experts_prompt_start = (uint32_t)s->routes_start,
         .optional_logprobs_case = s->logprobs >= 0 ? GIVEN(LOGPROBS) : 0,
         .logprobs = (uint32_t)s->logprobs,
         .optional_prompt_logprobs_case = s->prompt_logprobs >= 0 ? GIVEN(PROMPT_LOGPROBS) : 0,
@@ -254,5 +258,21 @@ Lockstep__V1__PromptLogprobs *lks_grpc_write_scores(lks_arena *arena,
     out->n_logprobs = lists.n;
     out->top_logprobs = lists.tops;
     out->n_top_logprobs = lists.n_tops;
+    return out;
+}
+
+Lockstep__V1__RoutedExperts *lks_grpc_write_routes(lks_arena *arena, const uint16_t *routes,
+                                                   int32_t n, int32_t first_position,
+                                                   const lks_engine_config *config)
+{
+    Lockstep__V1__RoutedExperts *out;
+
+    if (n == 0)
+        return NULL;
+    LKS_GRPC_NEW(arena, out, ROUTED_EXPERTS);
+    out->first_position = (uint32_t)first_position;
+    out->layers = (uint32_t)config->route_layers;
+    out->top_k = (uint32_t)config->route_top_k;
+    out->expert_ids = (ProtobufCBinaryData){(size_t)n * lks_route_bytes(config), (uint8_t *)routes};
     return out;
 }

@@ -71,3 +71,8 @@ Lockstep__V1__PromptLogprobs *lks_grpc_write_scores(lks_arena *arena,
 lks_status lks_grpc_read_constraint(lks_request *request,
                                     const Lockstep__V1__GenerateRequest *message, json_t **fields,
                                     lks_error *err);
+
+/* NULL if n is 0. It borrows the routes. */
+Lockstep__V1__RoutedExperts *lks_grpc_write_routes(lks_arena *arena, const uint16_t *routes,
+                                                   int32_t n, int32_t first_position,
+                                                   const lks_engine_config *config);

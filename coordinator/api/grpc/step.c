@@ -202,7 +202,8 @@ lks_status lks_grpc_apply_step(const lks_runtime *runtime, const Lockstep__V1__S
     return rc;
 }
 
-void lks_grpc_pack_results(lks_buf *reply, lks_arena *arena, const lks_result *results, size_t n)
+void lks_grpc_pack_results(lks_buf *reply, lks_arena *arena, const lks_result *results, size_t n,
+                           const lks_engine_config *config)
 {
     Lockstep__V1__StepResponse part = LOCKSTEP__V1__STEP_RESPONSE__INIT;
     lks_acceptance counts = {0};
@@ -220,6 +221,8 @@ void lks_grpc_pack_results(lks_buf *reply, lks_arena *arena, const lks_result *r
         LKS_GRPC_SET_OUTPUT(out, output);
         out->prompt_logprobs =
             lks_grpc_write_scores(arena, result->scores, result->n_scores, result->first_score);
+        out->routed_experts = lks_grpc_write_routes(arena, result->routes, result->n_routes,
+                                                    result->first_route, config);
         out->finish_reason = lks_grpc_write_finish(result->finish);
         if (lks_finish_error(result->finish))
             out->error = lks_rpc_string(lks_finish_error(result->finish));

@@ -1,6 +1,7 @@
 #include "coordinator/api/http/completion.h"
 
 #include "coordinator/api/http/body.h"
+#include "coordinator/request/routed_experts.h"
 
 enum { TOKEN_BYTES = 64, CHOICE_BYTES = 256 }; /* rough sizes in a reply */
 
@@ -47,6 +48,8 @@ void lks_completion_gather(void *completion, const lks_delta *delta)
     c->output_bytes += lks_delta_bytes(delta) + (size_t)delta->n_tokens * listed * TOKEN_BYTES;
     c->output_bytes +=
         c->return_token_ids || !c->tokenizer ? (size_t)delta->n_tokens * LKS_ID_BYTES : 0;
+    if (delta->n_routes > 0)
+        c->output_bytes += lks_routed_experts_bytes((size_t)delta->n_tokens, c->config);
     c->complete = delta->last;
 }
 

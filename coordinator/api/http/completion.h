@@ -18,7 +18,8 @@ typedef struct {
 typedef struct {
     /* Fixed once it is read. */
     const lks_tokenizer *tokenizer; /* or NULL */
-    LKS_VEC(lks_request) requests;  /* one for each prompt, with the same parameters */
+    const lks_engine_config *config;
+    LKS_VEC(lks_request) requests; /* one for each prompt, with the same parameters */
     bool chat, stream, echo;
     bool fitted; /* max_tokens may pass the context's end, and is then lowered */
     bool include_usage, continuous_usage, return_token_ids, tokens_as_ids, return_prompt_text;

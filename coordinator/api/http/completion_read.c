@@ -2,6 +2,7 @@
 #include "coordinator/api/http/body.h"
 #include "coordinator/api/http/completion.h"
 #include "coordinator/request/messages.h"
+#include "coordinator/request/routed_experts.h"
 
 enum {
     DEFAULT_MAX_TOKENS = 16, /* for a completion; a chat goes on to the context's end */
@@ -198,7 +199,11 @@ static lks_status read_parameters(lks_completion *c, lks_request *request, json_
     lks_sampling *sampling = &request->sampling;
 
     LKS_TRY(read_n(request, body, limits, err));
+    sampling->routed_experts = limits->routed_experts && !c->stream && !c->fitted;
     LKS_TRY(lks_request_read(request, body, own_fields, err));
+    if (sampling->routed_experts && c->stream)
+        return lks_fail_field(err, "return_routed_experts", LKS_EUNSUPPORTED,
+                              "return_routed_experts cannot go with stream");
     LKS_TRY(read_max_completion_tokens(request, body, err));
     LKS_TRY_FIELD(err, "stop",
                   check_limit("stop strings", request->stops.count, limits->max_stop_strings,
@@ -282,10 +287,11 @@ static lks_status set_reply_start(lks_completion *c, lks_request *request, const
 /* The field that makes a reply large before it has any output. */
 static const char *dearest_field(const lks_completion *c)
 {
-    return c->echo                   ? "echo"
-           : c->prompt_logprobs >= 0 ? "prompt_logprobs"
-           : c->return_token_ids     ? "return_token_ids"
-                                     : "return_prompt_text";
+    return c->echo                                        ? "echo"
+           : c->prompt_logprobs >= 0                      ? "prompt_logprobs"
+           : c->requests.items[0].sampling.routed_experts ? "return_routed_experts"
+           : c->return_token_ids                          ? "return_token_ids"
+                                                          : "return_prompt_text";
 }
 
 static size_t prompt_bytes(const lks_completion *c, const lks_request *request)
@@ -293,9 +299,12 @@ static size_t prompt_bytes(const lks_completion *c, const lks_request *request)
     const int32_t echoed_scores = c->echo && !c->chat ? c->logprobs + 1 : 0;
     const size_t each = (size_t)(echoed_scores + c->prompt_logprobs + 1) * SCORE_BYTES +
                         (c->return_token_ids ? LKS_ID_BYTES : 0);
+    const size_t routed = request->sampling.routed_experts
+                              ? request->prompt.count - (size_t)request->sampling.routes_start
+                              : 0;
 
-    return (size_t)c->n * request->echoed.size + c->prompt_text.size +
-           (size_t)(c->chat ? 1 : c->n) * request->prompt.count * each;
+    return (size_t)c->n * (request->echoed.size + lks_routed_experts_bytes(routed, c->config)) +
+           c->prompt_text.size + (size_t)(c->chat ? 1 : c->n) * request->prompt.count * each;
 }
 
 /* The fields are read once for each prompt, and only nulls can be there in any number. */
@@ -323,12 +332,13 @@ lks_status lks_completion_read(lks_completion *c, const lks_server *server, json
     const bool list = !c->chat && (json_is_string(first) || json_is_array(first));
     const size_t count = list ? json_array_size(input) : 1;
 
+    c->config = &server->runtime->capacity;
     c->tokenizer = server->runtime->model->tokenizer;
     if (json_is_string(id))
         c->request_id = lks_format("%s", json_string_value(id));
     LKS_TRY(check_route(c, body, err));
     LKS_TRY(read_switches(c, limits, body, err));
-    LKS_TRY(read_logprobs(c, body, lks_max_logprobs(&server->runtime->capacity), err));
+    LKS_TRY(read_logprobs(c, body, lks_max_logprobs(c->config), err));
     LKS_TRY(check_limit("prompt list", count, limits->max_prompts,
                         raised_by(limits, "--max-prompts"), err));
     for (size_t i = 0; i < count; i++) {
@@ -349,7 +359,7 @@ lks_status lks_completion_read(lks_completion *c, const lks_server *server, json
         c->prompt_bytes += prompt_bytes(c, request);
         LKS_TRY_FIELD(
             err, dearest_field(c),
-            check_limit("the reply's bytes for echo, prompt_logprobs and return_token_ids",
+            check_limit("the reply's bytes for echo, prompt_logprobs, routes and return_token_ids",
                         c->prompt_bytes, limits->max_unsent_bytes,
                         raised_by(limits, "--max-unsent-bytes"), err));
     }

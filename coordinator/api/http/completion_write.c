@@ -7,6 +7,7 @@
 #include "coordinator/request/fingerprint.h"
 #include "coordinator/request/json_text.h"
 #include "coordinator/request/reply/message.h"
+#include "coordinator/request/routed_experts.h"
 #include "text/utf8.h"
 
 /* One choice, and which parts of it to write. */
@@ -211,8 +212,11 @@ static void put_choice(lks_buf *out, lks_completion *c, const view *v)
         put_token_ids(out, c, v);
     if (!c->chat)
         put_prompt_fields(out, c, v, v->prompt != NULL);
-    if (!c->stream)
-        lks_buf_puts(out, ",\"routed_experts\":null");
+    if (!c->stream) {
+        lks_buf_puts(out, ",\"routed_experts\":");
+        lks_json_routed_experts(out, v->request, &c->answers[v->index / (size_t)c->n],
+                                (int32_t)(v->index % (size_t)c->n), c->config);
+    }
     if (!c->chat || (v->output && v->output->finish != LKS_REASON_NONE))
         lks_buf_puts(out, ",\"weight_versions\":null");
     lks_buf_putc(out, '}');

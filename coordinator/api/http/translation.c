@@ -26,6 +26,7 @@ static const lks_field_rule shared_rules[] = {
     {"logprob_token_ids", .refusal = CHAT_ONLY},
     {"prompt_logprobs", .refusal = CHAT_ONLY},
     {"return_prompt_text", .refusal = CHAT_ONLY},
+    {"return_routed_experts", .refusal = CHAT_ONLY},
     {"return_token_ids", .refusal = CHAT_ONLY},
 };
 

@@ -307,6 +307,8 @@ class SamplingParams(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     LOGPROB_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    RETURN_ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
+    ROUTED_EXPERTS_PROMPT_START_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to output. 0 only computes or scores the prompt. Default: 256, or what is
     left of the context if that is less.
@@ -343,6 +345,10 @@ class SamplingParams(_message.Message):
     """
     cache_salt: _builtins.str
     """Sequences share cached pages only if their salts are equal. Empty is no salt."""
+    return_routed_experts: _builtins.bool
+    """Report the experts that each token took. The model must have some."""
+    routed_experts_prompt_start: _builtins.int
+    """Leave out those of so many tokens of the prompt. Only these can come from the prefix cache."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """Added to the logits of these token ids, after clamping to [-100, 100]."""
@@ -377,10 +383,12 @@ class SamplingParams(_message.Message):
         prompt_logprobs: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
         logprob_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        return_routed_experts: _builtins.bool = ...,
+        routed_experts_prompt_start: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "optional_frequency_penalty", b"optional_frequency_penalty", "optional_logprobs", b"optional_logprobs", "optional_max_tokens", b"optional_max_tokens", "optional_min_p", b"optional_min_p", "optional_presence_penalty", b"optional_presence_penalty", "optional_prompt_logprobs", b"optional_prompt_logprobs", "optional_repetition_penalty", b"optional_repetition_penalty", "optional_seed", b"optional_seed", "optional_temperature", b"optional_temperature", "optional_top_k", b"optional_top_k", "optional_top_p", b"optional_top_p", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprob_token_ids", b"logprob_token_ids", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "optional_frequency_penalty", b"optional_frequency_penalty", "optional_logprobs", b"optional_logprobs", "optional_max_tokens", b"optional_max_tokens", "optional_min_p", b"optional_min_p", "optional_presence_penalty", b"optional_presence_penalty", "optional_prompt_logprobs", b"optional_prompt_logprobs", "optional_repetition_penalty", b"optional_repetition_penalty", "optional_seed", b"optional_seed", "optional_temperature", b"optional_temperature", "optional_top_k", b"optional_top_k", "optional_top_p", b"optional_top_p", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprob_token_ids", b"logprob_token_ids", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "optional_frequency_penalty", b"optional_frequency_penalty", "optional_logprobs", b"optional_logprobs", "optional_max_tokens", b"optional_max_tokens", "optional_min_p", b"optional_min_p", "optional_presence_penalty", b"optional_presence_penalty", "optional_prompt_logprobs", b"optional_prompt_logprobs", "optional_repetition_penalty", b"optional_repetition_penalty", "optional_seed", b"optional_seed", "optional_temperature", b"optional_temperature", "optional_top_k", b"optional_top_k", "optional_top_p", b"optional_top_p", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "return_routed_experts", b"return_routed_experts", "routed_experts_prompt_start", b"routed_experts_prompt_start", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_optional_frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType_optional_frequency_penalty: _TypeAlias = _typing.Literal["optional_frequency_penalty", b"optional_frequency_penalty"]  # noqa: Y015
@@ -462,6 +470,42 @@ class TopLogprobs(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TopLogprobs: _TypeAlias = TopLogprobs  # noqa: Y015
+
+@_typing.final
+class RoutedExperts(_message.Message):
+    """The experts that a stretch of tokens took. Each position that is computed comes once, and in
+    order. A fork, and a choice after the first, has them from the last token that it starts with.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_POSITION_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
+    EXPERT_IDS_FIELD_NUMBER: _builtins.int
+    first_position: _builtins.int
+    """Of the first token, counting the prompt's from 0."""
+    layers: _builtins.int
+    """The model's layers. One without experts has zeros."""
+    top_k: _builtins.int
+    """The experts that a token takes in one layer."""
+    expert_ids: _builtins.bytes
+    """Little-endian uint16, of the shape [tokens][layers][top_k], best first."""
+    def __init__(
+        self,
+        *,
+        first_position: _builtins.int = ...,
+        layers: _builtins.int = ...,
+        top_k: _builtins.int = ...,
+        expert_ids: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expert_ids", b"expert_ids", "first_position", b"first_position", "layers", b"layers", "top_k", b"top_k"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RoutedExperts: _TypeAlias = RoutedExperts  # noqa: Y015
 
 @_typing.final
 class PromptLogprobs(_message.Message):
@@ -925,6 +969,7 @@ class RunResult(_message.Message):
     DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     """That of the Run."""
     finish_reason: Global___FinishReason.ValueType
@@ -969,6 +1014,10 @@ class RunResult(_message.Message):
     def prompt_logprobs(self) -> Global___PromptLogprobs:
         """Set if this run scored any of the prompt."""
 
+    @_builtins.property
+    def routed_experts(self) -> Global___RoutedExperts:
+        """Under SamplingParams.return_routed_experts, if the run computed tokens that are yet to have them."""
+
     def __init__(
         self,
         *,
@@ -986,10 +1035,11 @@ class RunResult(_message.Message):
         draft_tokens: _builtins.int = ...,
         accepted_tokens: _builtins.int = ...,
         error: _builtins.str = ...,
+        routed_experts: Global___RoutedExperts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prompt_logprobs", b"prompt_logprobs", "routed_experts", b"routed_experts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "draft_tokens", b"draft_tokens", "error", b"error", "finish_reason", b"finish_reason", "length", b"length", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "run_tokens", b"run_tokens", "sequence_id", b"sequence_id", "skipped", b"skipped", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "draft_tokens", b"draft_tokens", "error", b"error", "finish_reason", b"finish_reason", "length", b"length", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "routed_experts", b"routed_experts", "run_tokens", b"run_tokens", "sequence_id", b"sequence_id", "skipped", b"skipped", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1762,6 +1812,7 @@ class GenerateResponse(_message.Message):
     STOP_TOKEN_ID_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     choice_index: _builtins.int
     """Which choice, from 0."""
     text: _builtins.str
@@ -1796,6 +1847,10 @@ class GenerateResponse(_message.Message):
     def start(self) -> Global___GenerateStart:
         """Set in the stream's first message only."""
 
+    @_builtins.property
+    def routed_experts(self) -> Global___RoutedExperts:
+        """As in RunResult. The choice's last token has none."""
+
     def __init__(
         self,
         *,
@@ -1810,10 +1865,11 @@ class GenerateResponse(_message.Message):
         stop_token_id: _builtins.int = ...,
         start: Global___GenerateStart | None = ...,
         error: _builtins.str = ...,
+        routed_experts: Global___RoutedExperts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prompt_logprobs", b"prompt_logprobs", "start", b"start", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prompt_logprobs", b"prompt_logprobs", "routed_experts", b"routed_experts", "start", b"start", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice_index", b"choice_index", "error", b"error", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "start", b"start", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice_index", b"choice_index", "error", b"error", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "routed_experts", b"routed_experts", "start", b"start", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_string", "stop_token_id"]  # noqa: Y015
     _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015
