@@ -54,6 +54,7 @@ typedef struct {
     const float *taps;            /* [channel][LKS_CONV_TAPS] */
     const float *a_log, *dt_bias; /* [value_heads] */
     lks_delta_keep keep;
+    void *workspace; /* see lks_delta_workspace_bytes */
 
     void *out;                /* [rows][value_heads][D]; with NULL, the rest is not used */
     const void *z;            /* [rows][stride], of which the first value_heads * D */
@@ -61,6 +62,13 @@ typedef struct {
     float eps;
     bool sigmoid_gate; /* in place of silu(z) */
 } lks_delta_net_args;
+
+/* For each row's normalised q and k, and their product. A call whose runs are no longer than a
+ * round of drafts needs none. */
+static inline size_t lks_delta_workspace_bytes(int rows, int key_heads)
+{
+    return sizeof(float) * rows * key_heads * (2 * LKS_DELTA_DIM + 4);
+}
 
 /* Where a row of x has one part of a value head's inputs. */
 LKS_ANY_DEVICE int lks_delta_channel(const lks_delta_net_args *a, int head, int part)

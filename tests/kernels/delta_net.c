@@ -175,6 +175,13 @@ static layer make_layer(lks_device *dev, const net *n)
     return l;
 }
 
+static void *workspace_for(const layer *l, int rows)
+{
+    const size_t bytes = lks_delta_workspace_bytes(rows, l->n->key_heads);
+
+    return upload(l->dev, poisoned(LKS_F32, 1, (int64_t)(bytes / sizeof(float))));
+}
+
 static int32_t state_of(const layer *l, int seq, int copy)
 {
     return (copy * SEQS + seq) * l->pages;
@@ -210,6 +217,7 @@ static outputs run_whole(lks_device *dev, const net *n)
     l.args.x = upload(dev, n->x);
     l.args.z = upload(dev, n->z);
     l.args.out = upload(dev, got.out);
+    l.args.workspace = workspace_for(&l, n->tokens);
     dev->k->delta_net(dev, &l.args);
     got.out = download(dev, l.args.out, got.out);
     read_state(&l, download(dev, l.args.pool.memory, l.memory), 0, &got);
@@ -308,6 +316,7 @@ static void run_step(const layer *l, progress *seqs, int longest)
     a.x = upload(l->dev, x);
     a.z = upload(l->dev, z);
     a.out = upload(l->dev, out);
+    a.workspace = longest > 1 + LKS_MAX_DRAFTS ? workspace_for(l, a.rows) : NULL;
     l->dev->k->delta_net(l->dev, &a);
     out = download(l->dev, a.out, out);
     replay(l, a.keep, replays);

@@ -1,7 +1,5 @@
 #include "worker/model/delta_net.h"
 
-#include "worker/model/states.h"
-
 static lks_delta_row row_of(const lks_model *model, int layer)
 {
     return lks_delta_row_of(&lks_type_of(&model->setup.config, layer)->mixer.delta,
@@ -98,6 +96,7 @@ static void recur(const lks_pass *pass, int layer)
     args.longest_run = pass->shape.longest_run;
     args.x = column_of(model, row.q);
     args.stride = row.width;
+    args.workspace = model->space.scratch;
     args.out = model->space.attended;
     args.z = column_of(model, 0);
     args.norm_weight = lks_weights_vector(&model->weights, LKS_W_DELTA_NORM, layer);

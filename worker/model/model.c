@@ -51,6 +51,20 @@ lks_status lks_model_load(lks_model *model, const lks_model *target, int threads
     return LKS_OK;
 }
 
+lks_state_pool lks_model_states(const lks_model *model)
+{
+    const lks_kv_pool *pool = &model->kv_pool;
+
+    return (lks_state_pool){
+        .memory = pool->memory,
+        .layer_stride = (int64_t)pool->layer_page_bytes * pool->pages,
+        .page_stride = (int64_t)pool->layer_page_bytes,
+        .layers = pool->layers,
+        .block_shift = __builtin_ctzll(lks_setup_state_block(&model->setup)),
+        .tables = model->space.state_tables,
+    };
+}
+
 void lks_model_free(lks_model *model)
 {
     lks_device *dev = model->dev;

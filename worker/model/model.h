@@ -30,5 +30,8 @@ void lks_model_lower_seqs(lks_model *model, int max_seqs);
  * otherwise NULL. */
 lks_status lks_model_load(lks_model *model, const lks_model *target, int threads, lks_error *err);
 
+/* Its KV pool, as the kernels of recurrent layers see it. */
+lks_state_pool lks_model_states(const lks_model *model);
+
 /* The device must be idle. */
 void lks_model_free(lks_model *model);

@@ -2,20 +2,6 @@
 
 #include "worker/model/delta_net.h"
 
-lks_state_pool lks_model_states(const lks_model *model)
-{
-    const lks_kv_pool *pool = &model->kv_pool;
-
-    return (lks_state_pool){
-        .memory = pool->memory,
-        .layer_stride = (int64_t)pool->layer_page_bytes * pool->pages,
-        .page_stride = (int64_t)pool->layer_page_bytes,
-        .layers = pool->layers,
-        .block_shift = __builtin_ctzll(lks_setup_state_block(&model->setup)),
-        .tables = model->space.state_tables,
-    };
-}
-
 static void plan(const lks_pass *pass, lks_states_phase phase, int n_runs)
 {
     const lks_workspace *space = &pass->model->space;

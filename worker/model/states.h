@@ -4,8 +4,6 @@
 
 #include "worker/model/pass.h"
 
-lks_state_pool lks_model_states(const lks_model *model);
-
 /* After prepare: fills the workspace's state_runs for the pass. */
 void lks_plan_states(const lks_pass *pass);
 

@@ -114,6 +114,7 @@ static void carve_step(lks_workspace *w, const lks_setup *s)
 /* The columns of each buffer, in the type of layer that needs most. */
 typedef struct {
     size_t qkv, attended, activated, scratch, kept;
+    int key_heads;
 } widths;
 
 static widths widest(const lks_setup *s)
@@ -131,6 +132,7 @@ static widths widest(const lks_setup *s)
         most.attended = LKS_MAX(most.attended, head * shard->q_heads);
         most.attended = LKS_MAX(most.attended, (size_t)shard->value_heads * LKS_DELTA_DIM);
         most.kept = LKS_MAX(most.kept, (size_t)(delta.width - delta.q));
+        most.key_heads = LKS_MAX(most.key_heads, shard->key_heads);
         most.activated = LKS_MAX(most.activated, ffn);
         most.scratch = LKS_MAX(most.scratch, s->config.features & LKS_GATED_FFN ? 2 * ffn : ffn);
     }
@@ -157,6 +159,8 @@ static void carve_activations(lks_workspace *w, const lks_setup *s, lks_device *
     const size_t rows = s->max_rows, column = rows * lks_dtype_size(s->dtype);
     const size_t embedded = s->config.features & LKS_EMBEDDING_NORM ? s->config.hidden : 0;
     const size_t partials = lks_reduce_partial_bytes(s);
+    const size_t scratch = LKS_MAX(column * columns.scratch,
+                                   lks_delta_workspace_bytes(s->max_rows, columns.key_heads));
     const size_t routes = lks_route_stride(s, s->max_rows), experts = expert_bytes(s, dev);
 
     w->residual = carve(w, rows * s->config.hidden, sizeof(float));
@@ -183,7 +187,7 @@ static void carve_activations(lks_workspace *w, const lks_setup *s, lks_device *
     w->bytes = LKS_MAX(w->bytes, inner + LKS_ROUND_UP(others, LKS_ALIGNMENT));
 
     w->partials = w->scratch = w->logits =
-        carve(w, LKS_MAX(LKS_MAX(partials, column * columns.scratch), logit_bytes), 1);
+        carve(w, LKS_MAX(LKS_MAX(partials, scratch), logit_bytes), 1);
 }
 
 static void carve_attention_plans(lks_workspace *w, const lks_setup *s, lks_device *dev)

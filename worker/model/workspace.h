@@ -5,7 +5,8 @@
  *                 embedding    attention        FFN                       head
  *     inner       embedded     qkv, attended    activated, or experts
  *     wide        partials     partials         scratch, then partials    logits
- */
+ *
+ * A delta net uses them as attention does, and its kernel has `scratch` before the partials. */
 #pragma once
 
 #include "worker/model/setup.h"
