@@ -1,7 +1,7 @@
 add_executable(bench_coordinator coordinator.c)
 target_link_libraries(bench_coordinator PRIVATE lks_engine)
 
-add_executable(bench_kernels experts.c kernels.c)
+add_executable(bench_kernels delta_net.c experts.c kernels.c)
 target_link_libraries(bench_kernels PRIVATE lks_kernels m)
 
 add_executable(bench_reduce reduce.c)

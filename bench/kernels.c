@@ -1,5 +1,5 @@
-/* Times attention and sampling alone, by default on Llama-3.1-8B's shapes, or a layer of experts,
- * and prints a line of JSON for each case. README.md has the method.
+/* Times attention and sampling alone, by default on Llama-3.1-8B's shapes, or a layer of experts or
+ * a gated delta net, and prints a line of JSON for each case. README.md has the method.
  *
  * A sample is one replay of a graph of several calls. Planning is not in it. */
 #include <math.h>
@@ -57,7 +57,7 @@ void *bench_allocate(bench *b, size_t bytes)
     return memory;
 }
 
-static void *upload(bench *b, const void *data, size_t bytes)
+void *bench_upload(bench *b, const void *data, size_t bytes)
 {
     void *memory = bench_allocate(b, bytes);
 
@@ -66,15 +66,14 @@ static void *upload(bench *b, const void *data, size_t bytes)
     return memory;
 }
 
-/* first, first + step, ... */
-static const int32_t *upload_series(bench *b, int count, int first, int step)
+const int32_t *bench_upload_series(bench *b, int count, int first, int step)
 {
     int32_t *series = lks_alloc((size_t)count, sizeof *series);
 
     for (int i = 0; i < count; i++)
         series[i] = first + i * step;
 
-    const int32_t *memory = upload(b, series, (size_t)count * sizeof *series);
+    const int32_t *memory = bench_upload(b, series, (size_t)count * sizeof *series);
 
     free(series);
     return memory;
@@ -124,7 +123,7 @@ static const int32_t *upload_pages(bench *b, int seqs, int pages, int shared)
     for (int i = 0; i < seqs * pages; i++)
         tables[i] = i % pages < shared ? i % pages : i;
 
-    const int32_t *memory = upload(b, tables, count * sizeof *tables);
+    const int32_t *memory = bench_upload(b, tables, count * sizeof *tables);
 
     free(tables);
     return memory;
@@ -139,7 +138,7 @@ static lks_kv_cache random_cache(bench *b, lks_heads heads, int pages, bool fp8)
     const int64_t page_bytes =
         2 * key_bytes + (fp8 ? head_tokens * 2 * (int64_t)sizeof(uint16_t) : 0);
     char *k = bench_allocate(b, (size_t)(pages * page_bytes));
-    const int32_t *slots = upload_series(b, tokens, 0, 1);
+    const int32_t *slots = bench_upload_series(b, tokens, 0, 1);
     lks_rope_args append = {
         .dtype = LKS_BF16,
         .heads = heads,
@@ -173,9 +172,9 @@ static call_fn *plan_attention(bench *b, const attention_case *c)
                   .n_seqs = c->seqs,
                   .rows = rows,
                   .max_q_len = c->queries,
-                  .q_start = upload_series(b, c->seqs + 1, 0, c->queries),
-                  .kv_len = upload_series(b, c->seqs, c->length, 0),
-                  .page_start = upload_series(b, c->seqs + 1, 0, pages),
+                  .q_start = bench_upload_series(b, c->seqs + 1, 0, c->queries),
+                  .kv_len = bench_upload_series(b, c->seqs, c->length, 0),
+                  .page_start = bench_upload_series(b, c->seqs + 1, 0, pages),
                   .pages = upload_pages(b, c->seqs, pages, c->shared / PAGE_SIZE),
                   .workspace = bench_allocate(b, b->k->attention_workspace(b->dev, &limits)),
                   .shared_prefixes = c->shared > 0},
@@ -223,15 +222,15 @@ static call_fn *plan_sample(bench *b, int rows, int top_k)
     b->sample = (lks_sample_args){
         .state = {.max_seqs = rows,
                   .max_len = PAGE_SIZE,
-                  .seqs = upload(b, seqs, (size_t)rows * sizeof *seqs),
+                  .seqs = bench_upload(b, seqs, (size_t)rows * sizeof *seqs),
                   .tokens = bench_allocate(b, (size_t)rows * PAGE_SIZE * sizeof(int32_t)),
                   .logit_bias =
                       bench_allocate(b, sizeof(lks_logit_bias) * rows * LKS_MAX_LOGIT_BIAS)},
         .rows = rows,
         .vocab = VOCAB,
         .shard_tokens = LOGIT_STRIDE,
-        .logits = upload(b, b->logits, sizeof(float) * LOGIT_ROWS * LOGIT_STRIDE),
-        .logit_rows = upload(b, logit_rows, (size_t)rows * sizeof *logit_rows),
+        .logits = bench_upload(b, b->logits, sizeof(float) * LOGIT_ROWS * LOGIT_STRIDE),
+        .logit_rows = bench_upload(b, logit_rows, (size_t)rows * sizeof *logit_rows),
         .workspace = bench_allocate(b, b->k->sample_workspace(b->dev, rows, VOCAB)),
         .sampled = bench_allocate(b, (size_t)rows * sizeof(lks_sampled_token))};
     free(seqs);
@@ -304,9 +303,11 @@ static call_fn *plan_case(bench *b, const char *name)
     const int top_k_rows = bench_take(&name, "top-k-top-p:", LOGIT_ROWS);
     const int rows = top_k_rows ? top_k_rows : bench_take(&name, "top-p:", LOGIT_ROWS);
 
-    if (!rows)
-        return bench_plan_experts(b, name);
-    return !*name ? plan_sample(b, rows, top_k_rows ? 50 : 0) : NULL;
+    if (rows)
+        return !*name ? plan_sample(b, rows, top_k_rows ? 50 : 0) : NULL;
+
+    call_fn *experts = bench_plan_experts(b, name);
+    return experts ? experts : bench_plan_delta_net(b, name);
 }
 
 static void run_calls(bench *b, call_fn *call)
@@ -387,7 +388,9 @@ static int usage(void)
             "  top-k-top-p:ROWS             sampling with top-k 50 and top-p 0.9, up to %d\n"
             "  top-p:ROWS                   sampling with top-p 0.9\n"
             "  experts:MODEL:TOKENS         a layer of experts, up to %d, of qwen3-30b-a3b,\n"
-            "                               qwen3.5-35b-a3b, gpt-oss-20b or gemma-4-26b-a4b\n",
+            "                               qwen3.5-35b-a3b, gpt-oss-20b or gemma-4-26b-a4b\n"
+            "  delta-net:SEQUENCESxTOKENS   a gated delta net of Qwen3.5-27B, without its GEMMs\n"
+            "  CASE-heads-COUNT             the same with 16, 32 or 64 value heads, not 48\n",
             MAX_SEQS, MAX_LENGTH, MAX_LENGTH, LOGIT_ROWS, MAX_ROWS);
     return 2;
 }

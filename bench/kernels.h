@@ -17,12 +17,18 @@ typedef struct {
     lks_attention_args attention[CACHES];
     lks_sample_args sample;
     lks_experts_args experts[CACHES];
+    lks_delta_net_args delta;
 } bench;
 
 typedef void call_fn(bench *b, int call);
 
 /* Zeroed device memory, which lasts until the case ends. */
 void *bench_allocate(bench *b, size_t bytes);
+
+void *bench_upload(bench *b, const void *data, size_t bytes);
+
+/* first, first + step, ... */
+const int32_t *bench_upload_series(bench *b, int count, int first, int step);
 
 /* Uniform, with variance 1. */
 uint16_t *bench_random_matrix(bench *b, int rows, int columns);
@@ -35,3 +41,6 @@ int bench_take(const char **text, const char *prefix, int most);
 
 /* experts.c. NULL if `name` is not one of its cases. */
 call_fn *bench_plan_experts(bench *b, const char *name);
+
+/* delta_net.c. The same. */
+call_fn *bench_plan_delta_net(bench *b, const char *name);
