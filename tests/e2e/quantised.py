@@ -301,6 +301,17 @@ FORMATS = {
         modelopt_tensors,
         {"0.self_attn": None, LAYERS: NVFP4},
     ),
+    # As NVIDIA's Gemma 4: attention stays dense, and the names have the wrapper's prefix.
+    "modelopt-gemma4": Format(
+        {
+            "quant_method": "modelopt",
+            "quant_algo": "NVFP4",
+            "ignore": ["lm_head", "model.language_model.layers.*.self_attn*"],
+        },
+        modelopt_tensors,
+        {"self_attn": None, LAYERS: NVFP4},
+        replace(checkpoints.GEMMA4, ffn=192, wrapper="gemma4", **checkpoints.INSIDE),
+    ),
     "experts-fp8-block": Format(BLOCKS, fp8_tensors, ROUTERS | {LAYERS: FP8_BLOCK}, MOE),
     "experts-fp8-stacked": Format(
         BLOCKS,

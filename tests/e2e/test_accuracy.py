@@ -52,7 +52,7 @@ def test_published_models(lockstep, hub_model, name, model):
 # Where the split is the point. The other variants run on one rank.
 RANKS = {"llama-biases": 2, "llama-9-heads": 2, "llama-52-heads": 3, "llama-1-head": 3, "gpt2": 4}
 RANKS |= {"bloom-7-heads": 3, "phi3small": 4, "phi3small-grouped": 3}
-RANKS |= {"gemma4": 2, "gemma4-moe": 3}
+RANKS |= {"gemma4-saved": 2, "gemma4-moe": 3}
 RANKS |= {"gpt_oss": 3, "qwen2_moe-shared": 3}
 
 

@@ -213,6 +213,16 @@ def test_shards_of_a_revision_with_slashes(hub, tmp_path):
     assert (hub.repository / "refs" / "refs" / "pr" / "1").read_text() == hub.commit
 
 
+def test_a_file_with_only_a_vision_encoder_is_not_fetched(hub, tmp_path):
+    hub.files = model_files(tmp_path / "sharded", files=2)
+    index = json.loads(hub.files["model.safetensors.index.json"])
+    index["weight_map"]["model.vision_tower.weight"] = "vision.safetensors"
+    hub.files["model.safetensors.index.json"] = json.dumps(index).encode()
+    hub.files["vision.safetensors"] = b"an encoder"
+    hub.run()
+    assert set(hub.files) - set(hub.snapshot()) == {"vision.safetensors"}
+
+
 def test_a_tokenizer_of_its_own_comes_without_weights(hub, tmp_path):
     folder = tmp_path / "model"
     text = hub.run(name=folder).stdout
