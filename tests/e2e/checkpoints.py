@@ -166,6 +166,17 @@ INSIDE: Json = {"prefix": "model.language_model."}
 OUTSIDE: Json = {"prefix": "language_model.model."}
 # Five of its leaves have no key head.
 QWEN3_5 = Variant("qwen3_5_text", 3, ffn=200, delta=DeltaNet(3, 6, 3))
+# The smallest state there is, for tests of the cache.
+TINY_RECURRENT = replace(
+    QWEN3_5,
+    hidden=32,
+    heads=2,
+    kv_heads=1,
+    ffn=64,
+    vocab=2100,
+    positions=8192,
+    delta=DeltaNet(1, 1, 3),
+)
 QWEN3_5_WRAPPED = replace(QWEN3_5, layers=2, wrapper="qwen3_5", prompt_lengths=(2, 37), **INSIDE)
 QWEN3_5_MOE = Variant(
     "qwen3_5_moe_text", heads=4, delta=DeltaNet(2, 2, 2), experts=Experts(10, 3, 64, shared=64)

@@ -85,6 +85,15 @@ def test_cache_groups_work_with_a_draft_model_and_recovery(lockstep, tmp_path):
     assert rows.keys() >= {*CONDITIONS, "recovery", "drafts, resumed", "rejection, resumed"}
 
 
+def test_recurrent_states_are_copied_dropped_and_rolled_back(lockstep, tmp_path):
+    model = checkpoints.write(checkpoints.TINY_RECURRENT, tmp_path)
+    rows = table(lockstep.run("verify", model, "--draft-model", model, "--quick", "--tp", "1,2"))
+    assert rows.pop("1 rank") == rows.pop("masks") == rows.pop("rejection") == "baseline"
+    assert set(rows.values()) == {"same"}
+    on_ranks = by_size([2], "hits, ", "forks, ", "preemption, ", "draft, ", "n-grams, ")
+    assert rows.keys() >= {*CONDITIONS, "forks", *on_ranks}
+
+
 @pytest.mark.slow
 def test_a_model_that_drafts_for_itself_is_right_always_sometimes_and_never(lockstep, tmp_path):
     small = checkpoints.Variant(hidden=64, heads=4, ffn=256, vocab=600, positions=420)

@@ -14,6 +14,8 @@
     X(test_scatter)                                                                                \
     X(test_prepare_and_commit)                                                                     \
     X(test_commit_rounds)                                                                          \
+    X(test_plan_states)                                                                            \
+    X(test_copy_states)                                                                            \
     X(test_metadata)                                                                               \
     X(test_kv_lengths)                                                                             \
     X(test_noise)                                                                                  \

@@ -24,6 +24,8 @@ typedef struct {
     uint32_t page_slot, page_group, page_first, page_count, pages[4], copy_from, copy_to;
     uint32_t run_slots[2], run_tokens[2], run_logits[2];
     uint32_t draft_lag, draft_tokens;
+    uint32_t state_pages[2], state_from[9], state_to[9];
+    uint32_t save_runs[4], save_positions[4], save_pages[8];
 } example;
 
 static void make_example(example *e)
@@ -197,6 +199,56 @@ static void inconsistent_rounds_are_refused(void **state)
     }
 }
 
+/* States of two pages: one is copied, and the run saves two. */
+static void add_states(example *e)
+{
+    e->admit.n_state_pages = e->step.n_state_from = e->step.n_state_to = 2;
+    e->admit.state_pages = e->state_pages;
+    e->step.state_from = e->state_from;
+    e->step.state_to = e->state_to;
+    e->step.n_save_runs = e->step.n_save_positions = 2;
+    e->step.n_save_pages = 4;
+    e->step.save_runs = e->save_runs;
+    e->step.save_positions = e->save_positions;
+    e->step.save_pages = e->save_pages;
+    for (uint32_t i = 0; i < LKS_COUNT(e->save_positions); i++)
+        e->save_positions[i] = 3 + i;
+}
+
+static void inconsistent_states_are_refused(void **state)
+{
+    static const step_case cases[] = {
+        {"the example", NULL, {{0}}},
+        {"a state too short", "wrong number of pages", {SET(admit.n_state_pages, 1)}},
+        {"a state past the pool", "outside the pool", {SET(state_pages[1], POOL)}},
+        {"uneven copies", "uneven", {SET(step.n_state_to, 1)}},
+        {"too many copies", "too many", {SET(step.n_state_from, 9), SET(step.n_state_to, 9)}},
+        {"a copy from past the pool", "outside the pool", {SET(state_from[1], POOL)}},
+        {"a copy to past the pool", "outside the pool", {SET(state_to[0], POOL)}},
+        {"a save without a position", "wrong number", {SET(step.n_save_positions, 1)}},
+        {"a save without pages", "wrong number", {SET(step.n_save_pages, 2)}},
+        {"a save past the pool", "outside the pool", {SET(save_pages[3], POOL)}},
+        {"a save by no run", "out of range", {SET(save_runs[1], 1)}},
+        {"a save past the context", "out of range", {SET(save_positions[1], 13)}},
+        {"saves in the wrong order", "out of order", {SET(save_positions[0], 5)}},
+        {"four saves by one run",
+         "too many",
+         {SET(step.n_save_runs, 4), SET(step.n_save_positions, 4), SET(step.n_save_pages, 8)}},
+        {"a draft model that is not there", "not set up", {SET(step.draft_follows, 1)}},
+    };
+    lks_setup recurrent = setup;
+
+    (void)state;
+    recurrent.state_pages = 2;
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        example e;
+
+        make_example(&e);
+        add_states(&e);
+        try_case(&recurrent, &e, &cases[i]);
+    }
+}
+
 static void a_run_needs_pages_in_every_group(void **state)
 {
     static const step_case cases[] = {
@@ -311,6 +363,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(inconsistent_steps_are_refused),
         cmocka_unit_test(inconsistent_rounds_are_refused),
+        cmocka_unit_test(inconsistent_states_are_refused),
         cmocka_unit_test(a_run_needs_pages_in_every_group),
         cmocka_unit_test(runs_that_share_their_first_pages_are_noticed),
         cmocka_unit_test(lengths_are_followed_from_step_to_step),

@@ -17,9 +17,12 @@ from lockstep import Refused, pb
 PAGE, PAGES, SLOTS, STEP_TOKENS, VOCAB, MAX_LIVE = 4, 48, 6, 32, 2100, 9
 FLAGS = [
     *("--block-size", PAGE, "--max-num-seqs", SLOTS),
-    *("--max-num-batched-tokens", STEP_TOKENS, "--max-model-len", 80),
+    *("--max-num-batched-tokens", STEP_TOKENS),
 ]
 UNKNOWN = 10**9
+
+# A recurrent state is saved only for a prompt that is long enough, and only in available pages.
+STATE_PAGES, PREAMBLE, RECURRENT_PAGES = 36, 160, 130
 
 
 def pages(tokens):
@@ -38,6 +41,7 @@ class Sequence:
     scores: list = field(default_factory=list)
     computed: int = 0
     has_slot: bool = False
+    forked: bool = False
     finish: int = 0
 
     @property
@@ -75,6 +79,7 @@ class RandomScheduler:
         info = self.client.info()
         self.lookahead, self.window = info.lookahead_tokens, info.sliding_window
         self.available = info.total_pages
+        self.preamble = self.tokens(PREAMBLE if info.state_pages else 0)
 
     def connect(self):
         self.client = self.server.client()
@@ -94,6 +99,8 @@ class RandomScheduler:
     def new_sequence(self):
         rng = self.rng
         prompt = rng.choice(self.stems)[: rng.randint(1, 40)] + self.tokens(rng.randint(0, 8))
+        if self.preamble and self.chance(0.5):
+            prompt = self.preamble + prompt
         sampling = {"seed": rng.getrandbits(62), "max_tokens": rng.randint(0, 24), "min_tokens": 0}
         for name, value in {
             "temperature": rng.choice([0, 0.5, 1.5]),
@@ -118,7 +125,7 @@ class RandomScheduler:
         rng = self.rng
         count = rng.randint(0, max(len(parent.output) - bool(parent.finish), 0))
         sampling = {k: v for k, v in parent.sampling.items() if k != "prompt_logprobs"}
-        child = Sequence(parent.prompt, sampling, parent.choice, parent.moved)
+        child = Sequence(parent.prompt, sampling, parent.choice, parent.moved, forked=True)
         if count < parent.moved or self.chance(0.7):
             # A batch has to take these as prompt, which the frequency penalty does not count.
             count *= "frequency_penalty" not in sampling
@@ -250,7 +257,7 @@ class RandomScheduler:
         sequence.computed, sequence.has_slot = result.computed_tokens, True
         sequence.finish = result.finish_reason
         assert result.length == sequence.length
-        self.seen["prefix hits"] += result.cached_tokens > 0
+        self.seen["prefix hits"] += result.cached_tokens > 0 and not sequence.forked
         self.seen["stops"] += result.finish_reason == pb.FINISH_REASON_STOP
 
     def receive(self):
@@ -297,28 +304,36 @@ class RandomScheduler:
             self.receive()
 
 
+STATE = -1  # in place of a cache group
+
+
 def check_events(events, client):
     """Replays the run's events, which must leave the pages that a new snapshot has."""
     snapshot = []
     for last in client.cache_events():
         if last.kind == last.KIND_SNAPSHOT_END:
             break
-        snapshot.append((last.cache_group, last.hash))
+        snapshot.append(
+            (STATE if last.kind == last.KIND_STATE_STORED else last.cache_group, last.hash)
+        )
     cached = set()
     for number, event in zip(range(1, last.number + 1), events, strict=False):
         assert event.number == number
-        page = (event.cache_group, event.hash)
+        is_state = event.kind in (event.KIND_STATE_STORED, event.KIND_STATE_EVICTED)
+        assert not is_state or (0, event.hash) in cached
+        page = (STATE if is_state else event.cache_group, event.hash)
         if event.kind == event.KIND_STORED:
             assert event.first_page or (0, event.parent_hash) in cached
-        if event.kind in (event.KIND_STORED, event.KIND_GROUP_STORED):
+        if event.kind in (event.KIND_STORED, event.KIND_GROUP_STORED, event.KIND_STATE_STORED):
             assert page not in cached
             cached.add(page)
-        elif event.kind in (event.KIND_EVICTED, event.KIND_GROUP_EVICTED):
+        elif event.kind in (event.KIND_EVICTED, event.KIND_GROUP_EVICTED, event.KIND_STATE_EVICTED):
             cached.remove(page)
         else:
             cached.clear()
     assert sorted(cached) == sorted(snapshot)
-    assert -(-len(cached) // len(client.info().cache_group_windows)) == client.load().cached_pages
+    parts = sum(group != STATE for group, _ in cached)
+    assert -(-parts // len(client.info().cache_group_windows)) == client.load().cached_pages
 
 
 def check_bits(sequences, results):
@@ -347,24 +362,30 @@ def draft_flags(model, folder):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize(
-    ("ranks", "steps", "drafts", "window"),
+    ("ranks", "steps", "drafts", "cache"),
     [
-        (1, 1500, False, 0),
-        *(pytest.param(ranks, 5000, False, 0, marks=pytest.mark.slow) for ranks in (1, 2, 4)),
-        (1, 1000, True, 0),
-        pytest.param(2, 1000, True, 0, marks=pytest.mark.slow),
-        pytest.param(1, 1500, False, 7, id="cache groups"),
-        pytest.param(2, 1000, True, 7, id="cache groups and drafts", marks=pytest.mark.slow),
+        (1, 1500, False, "full"),
+        *(pytest.param(ranks, 5000, False, "full", marks=pytest.mark.slow) for ranks in (1, 2, 4)),
+        (1, 1000, True, "full"),
+        pytest.param(2, 1000, True, "full", marks=pytest.mark.slow),
+        (1, 1500, False, "groups"),
+        pytest.param(2, 1000, True, "groups", marks=pytest.mark.slow),
+        (1, 700, True, "recurrent"),
     ],
 )
 def test_any_schedule_gives_the_bits_of_a_batch(
-    lockstep, model, tmp_path, ranks, steps, drafts, window
+    lockstep, model, tmp_path, ranks, steps, drafts, cache
 ):
-    if window:
-        variant = checkpoints.with_windowed_layers(serving.TINY, window)
+    total, set_aside = PAGES, 0
+    if cache == "groups":
+        variant = checkpoints.with_windowed_layers(serving.TINY, 7)
         model = checkpoints.write(variant, tmp_path / "mixed")
-    total = PAGES // 2 if window else PAGES  # Windows free so much that PAGES would never run out.
-    flags = [*EXTERNAL, *FLAGS, "--num-gpu-blocks-override", total, "--tp", ranks]
+        total = PAGES // 2  # Windows free so much that PAGES would never run out.
+    if cache == "recurrent":
+        model = checkpoints.write(checkpoints.TINY_RECURRENT, tmp_path / "recurrent")
+        total, set_aside = RECURRENT_PAGES, SLOTS * STATE_PAGES
+    flags = [*EXTERNAL, *FLAGS, "--num-gpu-blocks-override", total + set_aside, "--tp", ranks]
+    flags += ["--max-model-len", 80 + (PREAMBLE if set_aside else 0)]
     flags += draft_flags(model, tmp_path / "draft") if drafts else []
     with serving.serve(lockstep, model, tmp_path, *flags) as server, server.client() as watcher:
         assert watcher.info().tensor_parallel_size == ranks
