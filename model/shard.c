@@ -145,6 +145,7 @@ static void join_scheme(lks_weight *w, const lks_scheme *scheme, int first_colum
     w->code = w->present ? lks_common_code(w->code, scheme->code) : scheme->code;
     w->group = w->present ? LKS_MIN(w->group, scheme->group) : scheme->group;
     w->phase = w->code ? first_column & (w->group - 1) : 0;
+    w->e8m0_scales = scheme->e8m0_scales && (!w->present || w->e8m0_scales);
     w->calls_for_fp8_input = scheme->input_bits == 8 && (!w->present || w->calls_for_fp8_input);
 }
 

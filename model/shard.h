@@ -134,7 +134,7 @@ typedef struct {
      * Column c is in group (phase + c) / group. */
     lks_code code;
     int group, phase;
-    bool calls_for_fp8_input; /* all of their schemes do */
+    bool calls_for_fp8_input, e8m0_scales; /* as all of their schemes say */
 
     int n_pieces; /* what they leave uncovered is zero */
     lks_piece pieces[6];

@@ -145,6 +145,7 @@ static lks_status bind_scales(const lks_module *m, lks_packed *p, lks_error *err
         if (is_type(p->scales.tensor, types[i].dtype) &&
             !(p->scheme.global_scale && types[i].type == LKS_SCALE_E8M0)) {
             p->scale_type = types[i].type;
+            p->scheme.e8m0_scales &= p->scale_type == LKS_SCALE_E8M0;
             return bind_grid(m, p, count_blocks(m, p), &p->scales, err);
         }
     }

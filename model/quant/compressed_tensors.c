@@ -48,6 +48,7 @@ static lks_status read_strategy(const json_t *weights, lks_scheme *s, lks_error 
         return LKS_OK;
     LKS_TRY(
         lks_setting_present(weights, strategy == BLOCK ? "block_structure" : "group_size", err));
+    s->e8m0_scales = s->code == LKS_CODE_E2M1 && strategy == GROUP;
     return strategy == BLOCK ? lks_read_block_size(weights, "block_structure", s, err)
                              : lks_read_group_size(weights, s, err);
 }

@@ -66,6 +66,8 @@ static void make_scales(const lks_piece *piece, int row, lks_codes out)
 
         /* Checkpoints keep scales in 16 bits, but a global scale makes full floats of them. */
         out.scales[g] = s->global_scale ? scale : lks_bf16_to_float(lks_float_to_bf16(scale));
+        if (s->e8m0_scales)
+            out.scales[g] = ldexpf(1, ilogbf(scale * (float)M_SQRT2));
         out.zeros[g] =
             (uint8_t)(lks_middle_code(s->code) + (s->asymmetric ? (int)((bits >> 16) % 3) - 1 : 0));
     }

@@ -34,7 +34,7 @@ static lks_status read_fp8(const json_t *settings, lks_config *c, lks_error *err
 /* As gpt-oss is published: only the experts are quantised. */
 static lks_status read_mxfp4(const json_t *settings, lks_config *c, lks_error *err)
 {
-    const lks_scheme scheme = {LKS_CODE_E2M1, .block_rows = 1, .group = 32};
+    const lks_scheme scheme = {LKS_CODE_E2M1, .block_rows = 1, .group = 32, .e8m0_scales = true};
     int index;
 
     LKS_TRY(lks_scheme_add(c, scheme, &index, err));

@@ -32,6 +32,7 @@ typedef struct {
     int group;        /* a power of two */
     int asymmetric;   /* the zero points are stored; else they are the middle code */
     int global_scale; /* one more scale serves the whole tensor, as in NVFP4 */
+    int e8m0_scales;  /* each is a power of two, and is stored as one byte */
     int input_bits;   /* of the activations that it calls for; 0 if they are not quantised */
 } lks_scheme;
 

@@ -31,7 +31,8 @@ static lks_matrix matrix_of(const lks_weight *w, lks_dtype dtype)
 
     if (!w->code)
         return lks_dense_matrix(dtype, w->stack * w->rows, w->columns, NULL);
-    return (lks_matrix){.format = formats[w->code],
+    return (lks_matrix){.format = w->code == LKS_CODE_E2M1 && w->e8m0_scales ? LKS_MATRIX_MXFP4
+                                                                             : formats[w->code],
                         .n = w->stack * w->rows,
                         .k = w->columns,
                         .group = w->group == LKS_WHOLE_AXIS ? LKS_WHOLE_ROW : w->group,
