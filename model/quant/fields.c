@@ -73,7 +73,7 @@ lks_kv_scheme lks_read_kv_scheme(const json_t *settings)
         return LKS_KV_SCHEME_NONE;
     if (name ? strcasecmp(name, "FP8") == 0
              : type && strcmp(type, "float") == 0 &&
-                   json_integer_value(json_object_get(scheme, "num_bits")) == 8)
+                   json_number_value(json_object_get(scheme, "num_bits")) == 8)
         return LKS_KV_SCHEME_FP8;
     return LKS_KV_SCHEME_OTHER;
 }
