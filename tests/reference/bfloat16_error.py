@@ -78,10 +78,11 @@ class Error:
     mean_logprob: float
     ours: float
     theirs: float
+    most_ratio: float = MOST_RATIO
 
     @property
     def acceptable(self) -> bool:
-        return self.ours <= MOST_RATIO * self.theirs
+        return self.ours <= self.most_ratio * self.theirs
 
     def __str__(self) -> str:
         return (
@@ -99,20 +100,21 @@ def load(name: str | Path, dtype: torch.dtype) -> Any:
 
 
 @torch.no_grad()
-def score(folder: Path, dtype: torch.dtype, device: str, results: list[Json]) -> torch.Tensor:
+def score_with(model: Any, device: str, results: list[Json]) -> torch.Tensor:
     """The log-probability of each token but a sequence's first, one sequence after another."""
-    # Loaded anew for each dtype: casting a model would also round its RoPE frequencies.
-    model: Any
-    if own := json.loads((folder / "config.json").read_text())["model_type"] == "phi3small":
-        model = Phi3Small(folder, dtype, device)
-    else:
-        model = load(folder, dtype).to(device)
-    scores = []
+    scores, own = [], isinstance(model, Phi3Small)
     for result in results:
         ids = torch.tensor(result["prompt_token_ids"] + result["token_ids"], device=device)
         logits = model(ids[:-1]) if own else model(ids[None, :-1], use_cache=False).logits[0]
         scores.append(logits.float().log_softmax(-1).gather(1, ids[1:, None])[:, 0])
     return torch.cat(scores).cpu()
+
+
+def score(folder: Path, dtype: torch.dtype, device: str, results: list[Json]) -> torch.Tensor:
+    # Loaded anew for each dtype: casting a model would also round its RoPE frequencies.
+    if json.loads((folder / "config.json").read_text())["model_type"] == "phi3small":
+        return score_with(Phi3Small(folder, dtype, device), device, results)
+    return score_with(load(folder, dtype).to(device), device, results)
 
 
 def measure(folder: Path, device: str, results: list[Json]) -> list[Error]:

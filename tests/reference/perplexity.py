@@ -1,8 +1,8 @@
-"""A model's perplexity on a text, in bfloat16 and in each quantised format, as a Markdown table.
+"""A model's perplexity on a text, in bfloat16 and in each quantised mode, as a Markdown table.
 
     python tests/reference/perplexity.py MODEL_FOLDER TEXT_FILE [FLAGS OF lockstep generate]
 
-compressed-tensors quantises the model, with no calibration.
+For the other formats, compressed-tensors quantises the model, with no calibration.
 """
 
 import argparse
@@ -18,6 +18,15 @@ import compress
 import tokenizers
 
 ROOT = Path(__file__).resolve().parents[2]
+
+WEIGHTS = "--quantization", "fp8", "--activation-dtype"
+CACHE = "--kv-cache-dtype", "fp8"
+MODES = {
+    "`--quantization fp8`": (*WEIGHTS, "model"),
+    "The same with `--activation-dtype fp8`": (*WEIGHTS, "fp8"),
+    "`--kv-cache-dtype fp8`": CACHE,
+    "All three": (*WEIGHTS, "fp8", *CACHE),
+}
 
 # name: (a preset of compressed-tensors, changes to it)
 FORMATS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -45,18 +54,21 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--tokens", type=int, default=2048, help="from the start of the text")
     parser.add_argument("--lockstep", type=Path, default=ROOT / "build" / "bin" / "lockstep")
+    parser.add_argument("--modes-only", action="store_true", help="leave the other formats out")
     args, own_flags = parser.parse_known_args()
     tokenizer = tokenizers.Tokenizer.from_file(str(args.model / "tokenizer.json"))
     tokens = tokenizer.encode(args.text.read_text(encoding="utf-8")).ids[: args.tokens]
 
     def report(name: str, folder: Path, *flags: str) -> None:
-        value = perplexity(args.lockstep, folder, tokens, *flags, *own_flags)
+        plain = "--activation-dtype", "model"
+        value = perplexity(args.lockstep, folder, tokens, *plain, *flags, *own_flags)
         print(f"| {name} | {value:.2f} |", flush=True)
 
-    print("| Weights | Perplexity |\n|---|--:|")
+    print("| Mode, or the weights' format | Perplexity |\n|---|--:|")
     report("bfloat16", args.model)
-    report("`--quantization fp8`", args.model, "--quantization", "fp8")
-    for name, (preset, changes) in FORMATS.items():
+    for name, flags in MODES.items():
+        report(name, args.model, *flags)
+    for name, (preset, changes) in () if args.modes_only else FORMATS.items():
         with tempfile.TemporaryDirectory() as folder:
             report(name, compress.write(args.model, preset, Path(folder), None, **changes))
 
