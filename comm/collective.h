@@ -50,9 +50,10 @@ lks_status lks_collective_agree(lks_collective *host, lks_status status, lks_err
 lks_status lks_collective_open_mpi(lks_collective **out, lks_error *err);
 
 typedef struct {
-    void *stream;   /* a cudaStream_t of the calling thread's current GPU */
-    bool one_host;  /* no rank needs to be reachable from the network */
-    bool share_gpu; /* ranks on one host use the same GPU */
+    void *stream;      /* a cudaStream_t of the calling thread's current GPU */
+    bool one_host;     /* no rank needs to be reachable from the network */
+    bool share_gpu;    /* ranks on one host use the same GPU */
+    bool with_trainer; /* the process may join a trainer's group too: see trainer.h */
 } lks_nccl_options;
 
 /* Over the ranks of `host`, which carries NCCL's id. Loads NCCL, and sets some of its environment

@@ -79,8 +79,11 @@ static void close_group(lks_collective *self)
 static void set_environment(int rank, const lks_nccl_options *options)
 {
     /* Connect everything now: later, it would take memory that the KV cache was promised, and in
-     * the middle of a capture. Registering buffers for each graph would slow the start. */
-    setenv("NCCL_RUNTIME_CONNECT", "0", 0);
+     * the middle of a capture. But NCCL has one such setting for a process, and a trainer's group
+     * hangs unless both ends agree on it. */
+    if (!options->with_trainer)
+        setenv("NCCL_RUNTIME_CONNECT", "0", 0);
+    /* Registering buffers for each graph would slow the start. */
     setenv("NCCL_GRAPH_REGISTER", "0", 0);
     /* Whatever the site says: a switch adds in its own way, which could change the bits, and
      * setting it up hangs where the Fabric Manager is faulty. Steps with and without graphs queue
@@ -125,4 +128,4 @@ static lks_status open_group(lks_collective *host, const lks_nccl_options *optio
     return rc;
 }
 
-const lks_nccl_module lks_nccl = {open_group};
+const lks_nccl_module lks_nccl = {open_group, lks_nccl_open_trainer};

@@ -7,7 +7,7 @@ add_library(lks_model STATIC
   features.c files.c generation.c gpt_oss.c
   identity.c layer.c
   masks.c overrides.c read.c rope.c safetensors.c settings.c shard.c shard_plan.c stored.c
-  gemma.c wrapper.c
+  gemma.c successor.c wrapper.c
   quant/bind.c quant/choice.c quant/codes.c quant/compressed_tensors.c quant/dummy.c quant/fields.c
   quant/kv_cache.c
   quant/methods.c quant/modelopt.c quant/modules.c quant/packed.c quant/rows.c quant/scheme.c)

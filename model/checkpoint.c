@@ -96,9 +96,12 @@ static const lks_tensor *look_up_head(binder b, char module[LKS_MAX_TENSOR_NAME]
 
 static lks_status refuse_missing(const binder *b, const char *module, lks_role role, lks_error *err)
 {
-    return lks_fail(err, LKS_EFORMAT, "%s/%s lacks tensor %s%s, %s", b->dir,
-                    lks_file_exists(b->dir, LKS_WEIGHTS_FILE) ? LKS_WEIGHTS_FILE : LKS_INDEX_FILE,
-                    module, strrchr(lks_arch_rule(b->config->arch, role)->name, '.'),
+    const char *file = strcmp(b->dir, LKS_BARE_NAME) == 0          ? ""
+                       : lks_file_exists(b->dir, LKS_WEIGHTS_FILE) ? "/" LKS_WEIGHTS_FILE
+                                                                   : "/" LKS_INDEX_FILE;
+
+    return lks_fail(err, LKS_EFORMAT, "%s%s lacks tensor %s%s, %s", b->dir, file, module,
+                    strrchr(lks_arch_rule(b->config->arch, role)->name, '.'),
                     role == LKS_ROLE_HEAD ? "and config.json does not set tie_word_embeddings"
                                           : "which config.json calls for");
 }
@@ -412,6 +415,17 @@ lks_status lks_checkpoint_open(const char *dir, lks_config *config, lks_checkpoi
     if (rc == LKS_OK && (config->features & LKS_TIED_HEAD))
         untie_trained_head(c, dir, config);
     return bind_set(c, rc, dir, config, out, err);
+}
+
+lks_status lks_checkpoint_open_bare(const char *path, const char *header, lks_config *config,
+                                    lks_checkpoint **out, lks_error *err)
+{
+    lks_checkpoint *c = create();
+    const lks_status rc = lks_tensor_set_open_bare(path, header, &c->set, err);
+
+    if (rc == LKS_OK && (config->features & LKS_TIED_HEAD))
+        untie_trained_head(c, LKS_BARE_NAME, config);
+    return bind_set(c, rc, LKS_BARE_NAME, config, out, err);
 }
 
 lks_status lks_checkpoint_reopen(const char *dir, lks_file_names files, const lks_config *config,

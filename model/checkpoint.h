@@ -20,8 +20,14 @@ typedef struct {
 lks_status lks_checkpoint_open(const char *dir, lks_config *config, lks_checkpoint **out,
                                lks_error *err);
 
-/* The same in another process, with the config and the files that the first one found. The index is
- * read only if `dir` lacks one of those files, as a copy that is sharded otherwise does. */
+/* The same for a file that holds only the tensors' bytes, as a trainer has sent them. `header` is
+ * the JSON of a safetensors file, but may leave gaps. */
+lks_status lks_checkpoint_open_bare(const char *path, const char *header, lks_config *config,
+                                    lks_checkpoint **out, lks_error *err);
+
+/* lks_checkpoint_open in another process, with the config and the files that the first one found.
+ * The index is read only if `dir` lacks one of those files, as a copy that is sharded otherwise
+ * does. */
 lks_status lks_checkpoint_reopen(const char *dir, lks_file_names files, const lks_config *config,
                                  lks_checkpoint **out, lks_error *err);
 

@@ -127,21 +127,29 @@ static lks_status read_header(lks_tensor_file *file, lks_mapping *data, lks_erro
     return LKS_OK;
 }
 
-static lks_status read_tensors(lks_tensor_set *set, lks_tensor_file *file, lks_error *err)
+static lks_status read_entries(lks_tensor_set *set, const lks_tensor_file *file, lks_mapping data,
+                               lks_error *err)
 {
-    const size_t first = set->tensors.count;
-    lks_mapping data;
     const char *name;
     json_t *entry;
 
-    LKS_TRY(read_header(file, &data, err));
-    json_object_del(file->header, "__metadata__");
     json_object_foreach (file->header, name, entry) {
         lks_tensor tensor = {.name = name, .path = file->path};
 
         LKS_TRY(read_entry(entry, data, &tensor, err));
         LKS_PUSH(&set->tensors, tensor);
     }
+    return LKS_OK;
+}
+
+static lks_status read_tensors(lks_tensor_set *set, lks_tensor_file *file, lks_error *err)
+{
+    const size_t first = set->tensors.count;
+    lks_mapping data;
+
+    LKS_TRY(read_header(file, &data, err));
+    json_object_del(file->header, "__metadata__");
+    LKS_TRY(read_entries(set, file, data, err));
     if (set->tensors.count == first)
         return lks_fail(err, LKS_EFORMAT, "the file holds no tensors");
     return check_tiling(set->tensors.items + first, set->tensors.count - first, data, err);
@@ -304,6 +312,21 @@ lks_status lks_tensor_set_change(lks_tensor_set *set, const lks_tensor_changes *
     for (size_t i = 0; i < changes->added.count; i++)
         LKS_PUSH(&set->tensors, changes->added.items[i]);
     return sort_by_name(set, err);
+}
+
+lks_status lks_tensor_set_open_bare(const char *path, const char *header, lks_tensor_set *out,
+                                    lks_error *err)
+{
+    *out = (lks_tensor_set){0};
+    LKS_PUSH(&out->files, (lks_tensor_file){.path = lks_strdup(LKS_BARE_NAME),
+                                            .name = "",
+                                            .header = json_loads(header, 0, NULL)});
+    lks_tensor_file *file = out->files.items;
+
+    LKS_TRY(lks_map_file(path, &file->mapping, err));
+    LKS_TRY(read_entries(out, file, file->mapping, err));
+    return out->tensors.count ? sort_by_name(out, err)
+                              : lks_fail(err, LKS_EFORMAT, LKS_BARE_NAME " has no tensors");
 }
 
 void lks_tensor_set_close(lks_tensor_set *set)

@@ -10,6 +10,7 @@
 
 #define LKS_WEIGHTS_FILE "model.safetensors"
 #define LKS_INDEX_FILE "model.safetensors.index.json"
+#define LKS_BARE_NAME "what the trainer sent" /* in messages, for a file without a header */
 
 #define LKS_PICKLE_REMEDY                                                                          \
     "has only pickled weights, which can run code when loaded; convert them to safetensors with "  \
@@ -40,10 +41,13 @@ typedef struct {
     LKS_VEC(char *) names;       /* of the tensors that no header has */
 } lks_tensor_set;
 
-/* Close *out whether or not these succeed. The second reads no index. */
+/* Close *out whether or not these succeed. The second reads no index, and the third is
+ * for lks_checkpoint_open_bare. */
 lks_status lks_tensor_set_open(const char *dir, lks_tensor_set *out, lks_error *err);
 lks_status lks_tensor_set_open_files(const char *dir, char *const *names, size_t count,
                                      lks_tensor_set *out, lks_error *err);
+lks_status lks_tensor_set_open_bare(const char *path, const char *header, lks_tensor_set *out,
+                                    lks_error *err);
 void lks_tensor_set_close(lks_tensor_set *set);
 
 typedef struct {

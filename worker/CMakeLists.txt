@@ -7,6 +7,7 @@ add_library(lks_worker STATIC rank.c worker.c
   start/reduce_planner.c start/reduce_probe.c start/selftest.c
   step/graphs.c step/masks.c step/pipeline.c step/results.c step/routes.c
   step/step.c step/upload.c step/validator.c
-  step/waiter.c)
+  step/waiter.c
+  update/host_copy.c update/receiver.c update/sleep.c update/staging.c update/updater.c)
 target_link_libraries(lks_worker PUBLIC lks_base lks_channel lks_collective lks_kernels lks_model
                                         lks_proto lks_version Threads::Threads)

@@ -73,6 +73,20 @@ static int count_fp8_products(const lks_rank *rank)
            lks_weights_fp8_products(&rank->draft.weights);
 }
 
+/* A trainer may have removed the folder since the last workers read it. The coordinator can tell by
+ * the digest. */
+static lks_status plan_target(lks_rank *rank, const Lks__Wire__Setup *wire, lks_error *err)
+{
+    const bool stored = !wire->without_weights && (wire->updated || !wire->dummy_weights);
+    lks_device *dev = rank->context->dev;
+    const lks_status rc = lks_model_plan(&rank->target, dev, stored ? wire->model : NULL, err);
+
+    if (rc == LKS_OK || !wire->weight_updates)
+        return rc;
+    lks_warn("%s", err->message);
+    return lks_model_plan(&rank->target, dev, NULL, err);
+}
+
 static lks_status plan_models(lks_rank *rank, const Lks__Wire__Setup *wire, lks_error *err)
 {
     const lks_device_context *context = rank->context;
@@ -85,8 +99,7 @@ static lks_status plan_models(lks_rank *rank, const Lks__Wire__Setup *wire, lks_
          lks_model_plan(&rank->draft, context->dev, wire->dummy_weights ? NULL : wire->draft,
                         err) != LKS_OK))
         return lks_error_wrap(err, "the draft model");
-    LKS_TRY(
-        lks_model_plan(&rank->target, context->dev, wire->dummy_weights ? NULL : wire->model, err));
+    LKS_TRY(plan_target(rank, wire, err));
     if (setup->inputs == LKS_INPUTS_FP8 && !count_fp8_products(rank))
         return lks_fail(
             err, LKS_EUNSUPPORTED,
@@ -216,6 +229,8 @@ lks_status lks_rank_load(lks_rank *rank, const lks_device_context *context,
     lks_device *dev = context->dev;
 
     *rank = (lks_rank){.context = context};
+    if (wire->weight_updates && dev->k->use_virtual_memory)
+        dev->k->use_virtual_memory(dev);
     LKS_TRY(plan_models(rank, wire, err));
 
     const lks_memory_budget budget = lks_memory_budget_open(context, wire);
@@ -279,6 +294,20 @@ lks_status lks_rank_allocate(lks_rank *rank, uint32_t pages, Lks__Wire__Ready *r
               lks_gib(target->kv_pool.bytes + draft->kv_pool.bytes), ready->graphs,
               lks_now() - start);
     return LKS_OK;
+}
+
+lks_status lks_rank_record_again(lks_rank *rank, lks_error *err)
+{
+    lks_device *dev = rank->context->dev;
+    const bool eager = rank->graphs.largest[0] == 0;
+
+    lks_graphs_free(&rank->graphs, dev);
+    if (!eager)
+        rank->graphs = lks_graphs_plan(&rank->target.setup);
+    lks_forward_tune(&rank->target);
+    LKS_TRY(lks_graphs_record(&rank->graphs, &rank->draft, lks_rank_pass(rank), err));
+    lks_debug("recorded the graphs again, for weights that are laid out otherwise");
+    return dev->k->sync(dev, err);
 }
 
 static lks_status time_reads(const lks_device_context *context, const void *memory, size_t bytes,

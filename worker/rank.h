@@ -21,6 +21,9 @@ lks_status lks_rank_load(lks_rank *rank, const lks_device_context *context,
 lks_status lks_rank_allocate(lks_rank *rank, uint32_t pages, Lks__Wire__Ready *ready,
                              lks_error *err);
 
+/* Tunes and records the graphs anew, once the target's weights have another layout or address. */
+lks_status lks_rank_record_again(lks_rank *rank, lks_error *err);
+
 /* The device's read bandwidth, while no step runs. */
 lks_status lks_rank_measure(const lks_rank *rank, double *bytes_per_second, lks_error *err);
 

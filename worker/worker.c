@@ -8,6 +8,10 @@
 #include "worker/start/reduce_planner.h"
 #include "worker/start/selftest.h"
 #include "worker/step/pipeline.h"
+#include "worker/update/updater.h"
+
+/* How often it looks whether the trainer has sent anything, or an order is done. */
+enum { TRAINER_POLL_MS = 1, ORDER_POLL_MS = 5 };
 
 typedef struct {
     const lks_worker_options *options;
@@ -16,7 +20,8 @@ typedef struct {
     lks_device_context context;
     lks_rank rank;
     lks_pipeline *pipeline; /* from Allocate on */
-    bool stopped;
+    lks_updater *updater;   /* under --enable-weight-updates */
+    bool stopped, must_leave;
 } worker;
 
 /* Sends a report whose one field is `field`, which protobuf-c calls KIND. */
@@ -51,6 +56,21 @@ static Lks__Wire__Model *relocate(const Lks__Wire__Model *sent, const char *dir,
     return copy;
 }
 
+/* While an order waits for the trainer, the coordinator sends nothing but to end the wait. */
+static lks_status listen_for_end(void *context, lks_error *err)
+{
+    worker *w = context;
+    Lks__Wire__Command *command;
+
+    LKS_TRY(lks_link_receive(w->link, -1, TRAINER_POLL_MS, &command, err));
+    if (!command)
+        return LKS_OK;
+    w->stopped = command->kind_case == LKS__WIRE__COMMAND__KIND_SHUTDOWN;
+    w->must_leave = true;
+    lks__wire__command__free_unpacked(command, NULL);
+    return lks_fail(err, LKS_EWORKER, "the wait was called off");
+}
+
 static lks_status set_up(worker *w, const Lks__Wire__Setup *sent, lks_error *err)
 {
     Lks__Wire__Connected connected = LKS__WIRE__CONNECTED__INIT;
@@ -58,7 +78,7 @@ static lks_status set_up(worker *w, const Lks__Wire__Setup *sent, lks_error *err
     Lks__Wire__Loaded loaded = LKS__WIRE__LOADED__INIT;
     Lks__Wire__Model model, draft;
 
-    setup.model = relocate(sent->model, w->options->model_dir, &model);
+    setup.model = relocate(sent->model, sent->updated ? NULL : w->options->model_dir, &model);
     setup.draft = relocate(sent->draft, w->options->draft_dir, &draft);
     LKS_TRY(lks_device_context_open(w->host, &setup, &w->context, err));
     LKS_TRY(lks_selftest(&w->context, err));
@@ -67,6 +87,9 @@ static lks_status set_up(worker *w, const Lks__Wire__Setup *sent, lks_error *err
         (ProtobufCBinaryData){sizeof w->context.reduce_plan, (uint8_t *)&w->context.reduce_plan};
     LKS_TRY(SEND(w, CONNECTED, connected, &connected, err));
     LKS_TRY(lks_rank_load(&w->rank, &w->context, &setup, &loaded, err));
+    if (setup.weight_updates)
+        LKS_TRY(lks_updater_create(&w->rank, &setup, (lks_patience){listen_for_end, w}, &w->updater,
+                                   err));
     return SEND(w, LOADED, loaded, &loaded, err);
 }
 
@@ -103,6 +126,16 @@ static lks_status measure(worker *w, lks_error *err)
     return SEND(w, MEASURED, measured, &measured, err);
 }
 
+static lks_status report_order(worker *w, lks_error *err)
+{
+    Lks__Wire__OrderDone *done = w->updater ? lks_updater_collect(w->updater) : NULL;
+
+    if (w->must_leave)
+        lks_updater_leave(w->updater);
+    w->must_leave = false;
+    return done ? SEND(w, ORDER_DONE, order_done, done, err) : LKS_OK;
+}
+
 static lks_status obey(worker *w, const Lks__Wire__Command *command, lks_error *err)
 {
     const Lks__Wire__Command__KindCase kind = command->kind_case;
@@ -118,11 +151,25 @@ static lks_status obey(worker *w, const Lks__Wire__Command *command, lks_error *
         return allocate(w, command->allocate->pages, err);
     if (kind == LKS__WIRE__COMMAND__KIND_MEASURE && loaded)
         return measure(w, err);
+    if (kind == LKS__WIRE__COMMAND__KIND_ORDER && w->pipeline && w->updater)
+        return lks_updater_obey(w->updater, command->order, err);
+    if (kind == LKS__WIRE__COMMAND__KIND_LEAVE && w->updater) {
+        w->must_leave = true;
+        return LKS_OK;
+    }
     if (kind == LKS__WIRE__COMMAND__KIND_SHUTDOWN) {
         w->stopped = true;
         return report_steps(w, 0, err);
     }
     return lks_fail(err, LKS_ESTATE, "the coordinator sent command %d out of turn", (int)kind);
+}
+
+static int time_to_wait(const worker *w)
+{
+    if (w->updater && lks_updater_is_busy(w->updater))
+        return ORDER_POLL_MS;
+    return w->pipeline && lks_pipeline_in_flight(w->pipeline) ? LKS_FAULT_POLL_MS
+                                                              : LKS_WAIT_FOREVER;
 }
 
 static lks_status serve(worker *w, lks_error *err)
@@ -134,11 +181,8 @@ static lks_status serve(worker *w, lks_error *err)
 
         /* This rank may be behind the one that the coordinator last heard from. */
         LKS_TRY(report_steps(w, LKS_MAX_IN_FLIGHT - 1, err));
-
-        const bool busy = w->pipeline && lks_pipeline_in_flight(w->pipeline);
-
-        LKS_TRY(lks_link_receive(w->link, wake_fd, busy ? LKS_FAULT_POLL_MS : LKS_WAIT_FOREVER,
-                                 &command, err));
+        LKS_TRY(report_order(w, err));
+        LKS_TRY(lks_link_receive(w->link, wake_fd, time_to_wait(w), &command, err));
         if (command) {
             const lks_status rc = obey(w, command, err);
 
@@ -169,6 +213,7 @@ lks_status lks_worker_run(const lks_worker_options *options, lks_error *err)
         return err->status;
     }
     lks_pipeline_destroy(w.pipeline);
+    lks_updater_destroy(w.updater);
     lks_rank_free(&w.rank);
     lks_device_context_close(&w.context);
     return LKS_OK;

@@ -43,5 +43,5 @@ endfunction()
 lockstep_variant(lockstep-wrong-order SOURCES wrap_wrong_order.c WRAP lks_reduce lks_shard_plan)
 lockstep_variant(lockstep-faulty SOURCES wrap_faults.c
                  WRAP lks_pipeline_collect lks_pipeline_submit lks_selftest)
-lockstep_variant(lockstep-simulated-gpu SOURCES wrap_simulated_gpu.c LIBS simulated_gpu
-                 WRAP lks_collective_open_nccl lks_cuda_kernels lks_gpus_choose)
+lockstep_variant(lockstep-simulated-gpu SOURCES wrap_simulated_gpu.c wrap_trainer.c LIBS simulated_gpu
+                 WRAP lks_collective_open_nccl lks_cuda_kernels lks_gpus_choose lks_trainer_open)

@@ -125,6 +125,18 @@ static void *make_tables(void *argument)
     return NULL;
 }
 
+void lks_weights_place(lks_weights *weights, const lks_setup *setup)
+{
+    weights->tables = lks_tables_layout(setup, weights->memory + weights->tables_offset);
+    for (int i = 0; i < weights->count; i++) {
+        lks_device_weight *w = &weights->items[i];
+
+        w->matrix.data = w->source.present ? weights->memory + w->offset : NULL;
+        if (w->source.code)
+            w->matrix.scales = weights->memory + lks_scales_offset(w);
+    }
+}
+
 lks_status lks_weights_load(lks_weights *weights, lks_device *dev, const lks_setup *setup,
                             const lks_checkpoint *checkpoint, int threads, lks_error *err)
 {
@@ -135,13 +147,10 @@ lks_status lks_weights_load(lks_weights *weights, lks_device *dev, const lks_set
 
     if (!staging)
         return lks_fail(err, LKS_EFULL, "no host memory for RoPE tables of %zu bytes", table_bytes);
-    weights->tables = lks_tables_layout(setup, weights->memory + weights->tables_offset);
+    lks_weights_place(weights, setup);
     for (int i = 0; i < weights->count; i++) {
-        lks_device_weight *w = &weights->items[i];
+        const lks_device_weight *w = &weights->items[i];
 
-        w->matrix.data = w->source.present ? weights->memory + w->offset : NULL;
-        if (w->source.code)
-            w->matrix.scales = weights->memory + lks_scales_offset(w);
         for (int index = 0; !checkpoint && !w->source.code && index < w->source.stack; index++)
             fill_dummy(weights, dev, w, index);
     }

@@ -31,6 +31,10 @@ void lks_weights_plan(const lks_setup *setup, const lks_checkpoint *checkpoint, 
 /* What the weights of setup->shard would take, without the tables. */
 uint64_t lks_weights_shard_bytes(const lks_setup *setup, const lks_checkpoint *checkpoint);
 
+/* Sets every pointer into the block, from weights->memory. Loading does this, and a block that is
+ * copied elsewhere needs it again. */
+void lks_weights_place(lks_weights *weights, const lks_setup *setup);
+
 /* Fills weights->memory, which the caller owns and has set to `bytes` zeros, and waits for that. */
 lks_status lks_weights_load(lks_weights *weights, lks_device *dev, const lks_setup *setup,
                             const lks_checkpoint *checkpoint, int threads, lks_error *err);

@@ -113,8 +113,9 @@ static lks_status open_gpu(lks_device_context *context, const Lks__Wire__Setup *
     k->memory(context->dev, &context->free_before_group, &total_bytes);
 
     const lks_nccl_options nccl = {.stream = context->dev->stream,
-                                   .one_host = context->one_host,
-                                   .share_gpu = wire->share_gpu};
+                                   .one_host = context->one_host && !wire->remote_trainer,
+                                   .share_gpu = wire->share_gpu,
+                                   .with_trainer = wire->weight_updates};
     return lks_collective_open_nccl(context->host, &nccl, &context->group, err);
 }
 
@@ -125,6 +126,7 @@ lks_status lks_device_context_open(lks_collective *host, const Lks__Wire__Setup 
 
     *out = (lks_device_context){
         .host = host,
+        .neighbours = near.mask,
         .sharers = near.mask,
         .threads = wire->threads ? (int)LKS_MIN(wire->threads, INT32_MAX) : near.threads,
         .one_host = near.ranks == host->ranks,

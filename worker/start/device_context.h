@@ -8,6 +8,7 @@ typedef struct {
     lks_collective *host; /* over host memory; borrowed */
     lks_device *dev;
     lks_collective *group; /* over the device's memory; NULL for one rank */
+    unsigned neighbours;   /* a mask of the ranks on this host, with this one */
     unsigned sharers; /* a mask of the ranks that draw on this device's memory, with this one */
     int threads;      /* this rank's share of the cores, or what the user chose */
     bool one_host;    /* all ranks are on this one */
