@@ -21,11 +21,12 @@ add_library(lks_coordinator STATIC
   request/messages.c request/messages_render.c request/output.c request/prompt.c request/request.c
   request/seeds.c request/sequence.c request/service.c request/tools.c request/truncate.c
   request/unknown_fields.c
-  request/values.c request/reply/arguments.c request/reply/call_grammar.c request/reply/constrain.c
+  request/values.c request/weight_spans.c
+  request/reply/arguments.c request/reply/call_grammar.c request/reply/constrain.c
   request/reply/lark.c request/reply/match.c request/reply/message.c
   request/reply/parameter.c request/reply/parser.c request/reply/parts.c runtime/draft.c
   runtime/faults.c runtime/limits.c runtime/masker.c runtime/model_files.c runtime/recover.c runtime/runtime.c
-  runtime/start.c runtime/steps.c runtime/thread_pool.c runtime/waiting.c)
+  runtime/start.c runtime/steps.c runtime/thread_pool.c runtime/updates.c runtime/waiting.c)
 target_link_libraries(lks_coordinator
                       PUBLIC lks_engine lks_grammar lks_model lks_text PkgConfig::JANSSON
                       PRIVATE lks_hub lks_version PkgConfig::CRYPTO PkgConfig::UTF8PROC

@@ -218,6 +218,14 @@ static const lks_flag table[] = {
     {"enable-force-include-usage", NULL, NULL, lks_set_switch, AT(serve.force_include_usage), 0,
      NONE, SERVE, "Server", "put usage in every event of every stream"},
 
+    {"enable-weight-updates", NULL, NULL, lks_set_switch, AT(options.weight_updates), 0, NONE,
+     SERVE, "Training", "let a trainer pause the server, put it to sleep, and replace its weights"},
+    {"weight-update-timeout", NULL, "SECONDS", lks_set_count, AT(options.trainer_timeout), 0,
+     DEFAULT("120"), SERVE, "Training", "for a trainer to join, and for each broadcast or call"},
+    {"weight-packing", NULL, "auto|split|whole", lks_set_choice, AT(serve.weight_packing), 0,
+     DEFAULT("auto"), SERVE, "Training",
+     "of a trainer's broadcasts: split from vLLM 0.35 on, and whole before"},
+
     {"max-body-bytes", NULL, "N", lks_set_count, AT(serve.max_body_bytes), 0, DEFAULT("16M"), SERVE,
      "Limits", "in one request"},
     {"max-total-body-bytes", NULL, "N", lks_set_count, AT(serve.max_total_body_bytes), 0,

@@ -18,6 +18,7 @@ struct lks_call {
     double opened, submitted, first_token;
 
     lks_open_request *request;  /* from its submission until it finishes or is cancelled */
+    LIST_ENTRY(lks_call) link;  /* in a list for as long */
     lks_delta_handler *handler; /* NULL unless it was submitted */
     void *context;
     uint64_t prompt_tokens, cached_tokens, output_tokens;
@@ -73,6 +74,13 @@ void lks_call_note(lks_call *call, const char *name, const char *text)
     lks_json_string(&call->notes, text, strnlen(text, MAX_NOTE));
 }
 
+static void forget_request(lks_call *call)
+{
+    call->request = NULL;
+    call->server->n_unfinished--;
+    LIST_REMOVE(call, link);
+}
+
 static void count_tokens(lks_call *call, const lks_delta *delta)
 {
     lks_metrics *metrics = &call->server->metrics;
@@ -93,6 +101,10 @@ static void count_finish(const lks_call *call, const lks_delta *delta)
     const int32_t n_tokens = delta->before.n_tokens + delta->n_tokens;
     const double first = delta->before.n_tokens > 0 ? delta->before.first_token : delta->now;
 
+    if (delta->finish == LKS_REASON_ABORT) {
+        metrics->finished[LKS_REASON_NONE]++;
+        return;
+    }
     metrics->finished[lks_finish_error(delta->finish) ? LKS_REASON_NONFINITE : delta->finish]++;
     lks_histogram_add(&metrics->whole, delta->now - call->opened);
     if (n_tokens > 1)
@@ -104,7 +116,7 @@ static void on_delta(void *context, const lks_delta *delta)
     lks_call *call = context;
     lks_metrics *metrics = &call->server->metrics;
 
-    if (delta->before.n_deltas == 0 && delta->choice == 0) {
+    if (delta->before.n_deltas == 0 && delta->choice == 0 && delta->finish != LKS_REASON_ABORT) {
         lks_histogram_add(&metrics->queue, delta->started - call->submitted);
         metrics->prompt_tokens += (uint64_t)delta->prompt_tokens;
         call->cached_tokens += (uint64_t)delta->cached_tokens;
@@ -115,7 +127,7 @@ static void on_delta(void *context, const lks_delta *delta)
     if (delta->finish != LKS_REASON_NONE)
         count_finish(call, delta);
     if (delta->last)
-        call->request = NULL;
+        forget_request(call);
     call->handler(call->context, delta);
 }
 
@@ -126,13 +138,42 @@ void lks_call_cancel(lks_call *call)
     if (!call->request)
         return;
     server->metrics.finished[LKS_REASON_NONE] += lks_service_cancel(server->service, call->request);
-    call->request = NULL;
+    forget_request(call);
     lks_server_wake(server);
+}
+
+static bool has_id(const lks_call *call, const lks_text *ids, size_t n_ids)
+{
+    for (size_t i = 0; i < n_ids; i++)
+        if (lks_text_is(ids[i], call->id) || lks_text_is(ids[i], lks_call_bare_id(call)))
+            return true;
+    return n_ids == 0;
+}
+
+size_t lks_calls_abort(lks_server *server, const lks_text *ids, size_t n_ids)
+{
+    LIST_HEAD(, lks_call) chosen = LIST_HEAD_INITIALIZER(chosen);
+    size_t count = 0;
+
+    for (lks_call *call = LIST_FIRST(&server->unfinished), *next; call; call = next) {
+        next = LIST_NEXT(call, link);
+        if (!has_id(call, ids, n_ids))
+            continue;
+        LIST_REMOVE(call, link);
+        LIST_INSERT_HEAD(&chosen, call, link);
+        count++;
+    }
+    /* A handler may close its call, which then leaves the list. */
+    while (!LIST_EMPTY(&chosen))
+        lks_service_abort_choice(server->service, LIST_FIRST(&chosen)->request);
+    if (count > 0)
+        lks_server_wake(server);
+    return count;
 }
 
 static lks_status check_room(lks_server *server, int32_t api_key, size_t choices, lks_error *err)
 {
-    LKS_TRY(lks_server_check_ready(server, err));
+    LKS_TRY(lks_server_check_open(server, err));
     if (!server->service)
         return lks_fail(err, LKS_ESTATE, LKS_EXTERNAL_MESSAGE);
     if (lks_service_has_room(server->service, api_key, choices))
@@ -153,6 +194,8 @@ lks_status lks_call_submit(lks_call *call, const lks_request *requests, size_t c
     LKS_TRY(
         lks_service_submit(server->service, requests, count, on_delta, call, &call->request, err));
     server->n_submitted++;
+    server->n_unfinished++;
+    LIST_INSERT_HEAD(&server->unfinished, call, link);
     call->handler = handler;
     call->context = context;
     call->submitted = lks_now();

@@ -29,7 +29,7 @@ void lks_call_note(lks_call *call, const char *name, const char *text);
 /* lks_service_submit, at most once for a call, if the server can take it. The requests have the
  * same n. The handler may close the call.
  *
- *     LKS_ESTATE  the server is loading or stopping, or has an external scheduler
+ *     LKS_ESTATE  the server is loading, stopping or paused, or has an external scheduler
  *     LKS_EFULL   the queue has no room (lks_scheduler_has_room): the client should try again
  *     LKS_EINVAL  a request cannot run */
 lks_status lks_call_submit(lks_call *call, const lks_request *requests, size_t count,
@@ -37,6 +37,11 @@ lks_status lks_call_submit(lks_call *call, const lks_request *requests, size_t c
 
 /* Ends the choices that are still open. No delta follows. */
 void lks_call_cancel(lks_call *call);
+
+/* Ends each choice of the calls that have one of these ids, with or without its prefix, or of all
+ * calls if there are no ids. Their handlers get LKS_REASON_ABORT. Returns how many calls that was.
+ */
+size_t lks_calls_abort(lks_server *server, const lks_text *ids, size_t n_ids);
 
 /* Cancels the call, logs it with `outcome` ("200", "cancelled") unless that is NULL, and frees it.
  * Accepts NULL. */

@@ -220,6 +220,14 @@ const char *lks_listener_address(const lks_listener *listener)
     return listener->address;
 }
 
+bool lks_listener_is_local(const lks_listener *listener)
+{
+    const char *address = lks_listener_address(listener);
+
+    return strncmp(address, "127.", 4) == 0 || strncmp(address, "[::1]", 5) == 0 ||
+           strncmp(address, "unix:", 5) == 0;
+}
+
 void lks_listener_close(lks_listener *listener)
 {
     if (!listener)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <event2/event.h>
+#include <stdbool.h>
 
 #include "base/error.h"
 
@@ -19,6 +20,9 @@ lks_status lks_listener_open(struct event_base *base, const char *address,
 
 /* What was bound, as in "127.0.0.1:8000", "[::1]:8000" or "unix:/run/lockstep.sock". */
 const char *lks_listener_address(const lks_listener *listener);
+
+/* Whether only this host can reach it: it is on loopback, or a Unix socket. */
+bool lks_listener_is_local(const lks_listener *listener);
 
 /* Also removes a socket file. Accepts NULL. */
 void lks_listener_close(lks_listener *listener);

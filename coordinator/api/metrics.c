@@ -155,6 +155,7 @@ static void put_engine(const page *p, const lks_runtime *runtime, const lks_serv
               "Times that the workers were replaced after a fault.");
     put_value(p, "worker_pause_seconds_total", runtime->paused_seconds,
               "Time from faults until new workers had caught up.");
+    put_value(p, "weight_updates_total", (double)runtime->updates, "New weights that took effect.");
     put_heading(p, "info", "gauge", "The build, and the fingerprint of the bits.");
     lks_buf_printf(p->out, "lockstep_info{%s,build=\"%s\",fingerprint=\"%s\",ranks=\"%d\"} 1\n",
                    p->label.data, lks_build_id, runtime->fingerprint, runtime->n_ranks);

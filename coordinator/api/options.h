@@ -27,6 +27,7 @@ typedef struct {
     bool tokens_as_ids;           /* --return-tokens-as-token-ids */
     bool routed_experts;          /* --enable-return-routed-experts */
     bool force_include_usage;     /* --enable-force-include-usage */
+    const char *weight_packing;   /* --weight-packing */
 
     /* Limits, each with the flag of its name. */
     int grpc_max_message_bytes;

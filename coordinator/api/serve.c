@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "coordinator/api/control/control.h"
 #include "coordinator/api/grpc/server.h"
 #include "coordinator/api/http/server.h"
 
@@ -16,7 +17,7 @@ enum {
 
 typedef struct {
     lks_server server;
-    const lks_options *options;
+    lks_options options;
     const lks_launcher *launcher;
     lks_http *http;
     lks_grpc *grpc; /* or NULL */
@@ -102,8 +103,10 @@ static void on_pump(evutil_socket_t fd, short what, void *argument)
         fail(s);
         return;
     }
+    if (s->server.control)
+        lks_control_advance(s->server.control);
     if (s->grpc && s->server.phase == LKS_READY)
-        lks_grpc_set_health(s->grpc, lks_runtime_is_ready(s->runtime));
+        lks_grpc_set_health(s->grpc, lks_runtime_is_ready(s->runtime) && !s->server.not_ready);
     if (busy)
         lks_server_wake(&s->server);
 }
@@ -139,8 +142,8 @@ static void load(void *argument)
     serving *s = argument;
     lks_error err;
 
-    if (lks_model_files_open(s->options, s->launcher, &s->model, &err) != LKS_OK ||
-        lks_runtime_start(s->options, &s->model, s->launcher, &s->runtime, &err) != LKS_OK)
+    if (lks_model_files_open(&s->options, s->launcher, &s->model, &err) != LKS_OK ||
+        lks_runtime_start(&s->options, &s->model, s->launcher, &s->runtime, &err) != LKS_OK)
         s->failure = err;
 }
 
@@ -182,6 +185,8 @@ static void on_loaded(void *argument)
     server->service = server->options->external_scheduler ? NULL : lks_service_create(s->runtime);
     if (server->service)
         lks_service_limit_queue(server->service, (size_t)server->options->max_waiting);
+    if (server->weight_updates)
+        server->control = lks_control_create(server);
     server->phase = LKS_READY;
     s->reports =
         event_new(server->base, lks_runtime_fd(s->runtime), EV_READ | EV_PERSIST, on_pump, s);
@@ -205,6 +210,7 @@ static lks_status run(serving *s, lks_error *err)
     s->tick = event_new(server->base, -1, EV_PERSIST, on_tick, s);
     LKS_TRY(lks_tasks_create(server->base, &server->tasks, err));
     LKS_TRY(lks_http_create(server, &s->http, err));
+    s->options.remote_trainer = server->weight_updates && !lks_http_is_local(s->http);
     if (server->options->grpc)
         LKS_TRY(lks_grpc_create(server, &s->grpc, err));
     lks_tasks_run(server->tasks, SIZE_MAX, load, on_loaded, s);
@@ -222,6 +228,7 @@ static void release(serving *s)
     lks_grpc_destroy(s->grpc, NULL);
     lks_http_destroy(s->http);
     lks_tasks_destroy(server->tasks);
+    lks_control_destroy(server->control);
 
     struct event *const events[] = {s->reports, s->signal, s->tick, server->pump, server->rest};
 
@@ -258,8 +265,10 @@ lks_status lks_serve(const lks_options *options, const lks_serve_options *serve,
                             .started = time(NULL),
                             .bodies.limit = (size_t)serve->max_total_body_bytes,
                             .replies.limit = (size_t)serve->max_total_unsent_bytes,
+                            .weight_updates = options->weight_updates,
+                            .trainer_timeout = options->trainer_timeout,
                             .base = new_loop()},
-                 .options = options,
+                 .options = *options,
                  .launcher = launcher};
 
     if (!s.server.base)

@@ -65,9 +65,29 @@ lks_status lks_server_check_ready(const lks_server *server, lks_error *err)
                                                  : "the server is stopping");
 }
 
+lks_status lks_server_check_open(const lks_server *server, lks_error *err)
+{
+    LKS_TRY(lks_server_check_ready(server, err));
+    return server->refusal ? lks_fail(err, LKS_ESTATE, "%s", server->refusal) : LKS_OK;
+}
+
+lks_status lks_server_check_exposure(const lks_server *server, const lks_listener *listener,
+                                     lks_error *err)
+{
+    if (!server->weight_updates || server->options->api_keys.count > 0 ||
+        lks_listener_is_local(listener))
+        return LKS_OK;
+    return lks_fail(err, LKS_EINVAL,
+                    "under --enable-weight-updates, anyone who can reach %s could replace the "
+                    "model: set --api-key, or listen on loopback",
+                    lks_listener_address(listener));
+}
+
 lks_status lks_server_check_workers(const lks_server *server, lks_error *err)
 {
     LKS_TRY(lks_server_check_ready(server, err));
+    if (server->not_ready)
+        return lks_fail(err, LKS_ESTATE, "%s", server->not_ready);
     if (!lks_runtime_is_ready(server->runtime))
         return lks_fail(err, LKS_ESTATE, "the workers are being restarted after a fault");
     return LKS_OK;

@@ -137,6 +137,7 @@ typedef enum {
     LKS_REASON_NONFINITE, /* its logits held a NaN or +inf, or nothing could be sampled */
     LKS_REASON_FAULT,     /* it kept killing the workers (replay/replay.h) */
     LKS_REASON_NO_TOKEN,  /* its mask allowed none */
+    LKS_REASON_ABORT,     /* never the engine's: see lks_service_abort_choice */
 } lks_finish_reason;
 
 /* A sampled token, or a scored one of the prompt. */

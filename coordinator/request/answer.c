@@ -39,6 +39,8 @@ void lks_answer_add(void *context, const lks_delta *delta)
 
     add_scores(&answer->prompt, delta->scores, delta->n_scores);
     add_scores(&choice->output, delta->tokens, delta->n_tokens);
+    lks_weight_spans_add(&answer->prompt_weights, delta->weights, delta->n_scores);
+    lks_weight_spans_add(&choice->weights, delta->weights, delta->n_tokens);
     if (delta->n_routes > 0)
         add_routes(answer, choice, delta);
     lks_buf_add(&choice->text, delta->text, delta->text_size);
@@ -55,6 +57,8 @@ void lks_answer_add(void *context, const lks_delta *delta)
 
 const char *lks_choice_finish_name(const lks_choice *choice, const lks_request *request)
 {
+    if (choice->finish == LKS_REASON_ABORT)
+        return "abort";
     if (choice->finish != LKS_REASON_STOP)
         return "length";
     return choice->n_calls > 0 && request->tools.choice != LKS_CHOICE_NAMED ? "tool_calls" : "stop";
@@ -67,9 +71,11 @@ void lks_answer_free(lks_answer *answer)
         lks_buf_free(&answer->choices[i].routes);
         lks_buf_free(&answer->choices[i].text);
         lks_parts_clear(&answer->choices[i].parts);
+        free(answer->choices[i].weights.items);
     }
     free(answer->choices);
     free_scores(&answer->prompt);
+    free(answer->prompt_weights.items);
     lks_buf_free(&answer->routes);
     *answer = (lks_answer){0};
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "coordinator/request/service.h"
+#include "coordinator/request/weight_spans.h"
 
 typedef struct {
     int32_t token;
@@ -30,15 +31,17 @@ typedef struct {
     lks_finish_reason finish;
     int stop_string; /* as in lks_delta */
     int32_t stop_token;
+    lks_weight_spans weights; /* of all its tokens, even once a stream has taken them */
 } lks_choice;
 
 /* Owns all of its arrays. */
 typedef struct {
     lks_choice *choices;
     int32_t n;
-    lks_score_list prompt; /* from position 1 */
-    lks_buf routes;        /* of the prompt, but for its last token */
-    int32_t cached_tokens; /* of choice 0 */
+    lks_score_list prompt;           /* from position 1 */
+    lks_weight_spans prompt_weights; /* of those scores */
+    lks_buf routes;                  /* of the prompt, but for its last token */
+    int32_t cached_tokens;           /* of choice 0 */
 } lks_answer;
 
 void lks_answer_init(lks_answer *answer, int32_t n);

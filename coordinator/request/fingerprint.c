@@ -4,9 +4,8 @@
 #include <stdio.h>
 #include <xxhash.h>
 
-lks_fingerprint lks_reply_fingerprint(const lks_runtime *runtime, const char *date)
+lks_fingerprint lks_dated_fingerprint(const char *own, const char *date)
 {
-    const char *own = runtime->fingerprint;
     lks_fingerprint out;
 
     if (*date)
@@ -15,4 +14,18 @@ lks_fingerprint lks_reply_fingerprint(const lks_runtime *runtime, const char *da
     else
         snprintf(out.text, sizeof out.text, "%s", own);
     return out;
+}
+
+lks_fingerprint lks_reply_fingerprint(const lks_runtime *runtime, const char *date)
+{
+    return lks_dated_fingerprint(runtime->fingerprint, date);
+}
+
+lks_weights_name lks_name_weights(const lks_runtime *runtime)
+{
+    lks_weights_name name;
+
+    memcpy(name.fingerprint.text, runtime->fingerprint, sizeof name.fingerprint.text);
+    memcpy(name.version, runtime->weight_version, sizeof name.version);
+    return name;
 }

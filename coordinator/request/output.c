@@ -155,6 +155,7 @@ bool lks_output_advance(lks_output *output, const lks_result *result, double sen
 {
     if (output->started == 0)
         output->started = sent;
+    output->cached_tokens = result->prefix_hit;
     if (result->n_tokens + result->n_scores + result->n_routes == 0 &&
         result->finish == LKS_REASON_NONE)
         return false;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "coordinator/engine/engine.h"
+#include "coordinator/request/fingerprint.h"
 #include "coordinator/request/request.h"
 
 /* How far a choice has come. Times are by lks_now. */
@@ -27,6 +28,7 @@ typedef struct {
     int32_t n_routes, first_route;
     size_t route_bytes; /* of each */
     int32_t prompt_tokens, cached_tokens;
+    const lks_weights_name *weights; /* that computed the tokens and the scores */
 
     double started, now;        /* when the choice's first step was sent, and this one reported */
     lks_output_progress before; /* this delta */
@@ -57,6 +59,7 @@ typedef struct {
     bool show_stop;
     bool needs_end; /* see lks_constraint_needs_end */
     double started; /* 0 until its first result */
+    int32_t cached_tokens;
     lks_output_progress progress;
 } lks_output;
 

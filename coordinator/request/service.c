@@ -9,6 +9,7 @@ struct lks_service {
     lks_runtime *runtime;
     lks_scheduler *scheduler;  /* the `user` of each of its jobs is a lks_output */
     lks_delta_storage storage; /* of the delta being handled */
+    lks_weights_name weights;  /* likewise */
     uint64_t n_sent, n_done;
     double sent_at[LKS_MAX_IN_FLIGHT]; /* a ring, for the steps in flight */
 };
@@ -135,6 +136,7 @@ static void deliver(lks_service *service, lks_job *job, const lks_result *result
         lks_scheduler_cancel(service->scheduler, job);
     delta.prompt = job->prompt->index;
     delta.choice = lks_job_choice(job);
+    delta.weights = &service->weights;
     delta.route_bytes = lks_route_bytes(lks_engine_get_config(service->runtime->engine));
     delta.last = job->request->n_open == 0;
     if (delta.last)
@@ -142,11 +144,36 @@ static void deliver(lks_service *service, lks_job *job, const lks_result *result
     handler(context, &delta);
 }
 
+static lks_job *find_open_job(const lks_open_request *request)
+{
+    lks_job *job = TAILQ_FIRST(&request->waiting);
+
+    for (size_t i = 0; !job; i++) {
+        lks_job_prompt *prompt = request->prompts.items[i];
+
+        for (int32_t choice = 0; choice < prompt->n && !job; choice++)
+            if (prompt->jobs[choice].state != LKS_JOB_ENDED)
+                job = &prompt->jobs[choice];
+    }
+    return job;
+}
+
+void lks_service_abort_choice(lks_service *service, lks_open_request *request)
+{
+    lks_job *job = find_open_job(request);
+    const lks_result result = {.finish = LKS_REASON_ABORT,
+                               .prefix_hit = ((const lks_output *)job->user)->cached_tokens};
+
+    service->weights = lks_name_weights(service->runtime);
+    deliver(service, job, &result, lks_now());
+}
+
 static lks_status send_steps(lks_service *service, lks_error *err)
 {
     const Lks__Wire__Step *step;
 
-    while ((step = lks_scheduler_next(service->scheduler))) {
+    while (!lks_runtime_is_held(service->runtime) &&
+           (step = lks_scheduler_next(service->scheduler))) {
         LKS_TRY(lks_runtime_send(service->runtime, step, err));
         service->sent_at[service->n_sent++ % LKS_MAX_IN_FLIGHT] = lks_now();
     }
@@ -168,6 +195,7 @@ lks_status lks_service_pump(lks_service *service, int timeout_ms, bool *busy, lk
 
     const double now = lks_now();
 
+    service->weights = lks_name_weights(service->runtime);
     for (lks_job *job; (job = lks_scheduler_poll(service->scheduler, &result));)
         deliver(service, job, result, now);
     service->n_done++;

@@ -41,6 +41,10 @@ bool lks_service_has_room(const lks_service *service, int32_t api_key, size_t ch
 /* No delta follows. Returns how many choices had not finished. */
 size_t lks_service_cancel(lks_service *service, lks_open_request *request);
 
+/* Ends one more of a request's choices, with a last delta of LKS_REASON_ABORT. Not from a handler.
+ */
+void lks_service_abort_choice(lks_service *service, lks_open_request *request);
+
 /* Keeps two steps in flight, and hands out the deltas of at most one step, for which it waits as
  * lks_channel_receive does. *busy: there was one, so there may be another. A failure is the
  * runtime's, and ends the service. */

@@ -33,6 +33,7 @@ static const struct {
     {"max_completion_tokens", "null"},
     {"return_prompt_text", "false"},
     {"return_tokens_as_token_ids", "false"},
+    {"return_weight_versions", "false"},
     {"stream", "false"},
     {"stream_options", "{}"},
     {"top_logprobs", "0"},
@@ -81,7 +82,6 @@ static const struct {
     {"moderation", "null"},
     {"return_mm_kwargs", "false"},
     {"return_token_offsets", "false"},
-    {"return_weight_versions", "false"},
     {"store", "false"},
     {"stream_interval", "1"},
 };

@@ -291,8 +291,7 @@ lks_status lks_model_files_load_tokenizer(lks_model_files *model, lks_error *err
 
 void lks_model_files_describe(const lks_model_files *model, lks_buf *facts)
 {
-    lks_buf_printf(facts, "weights %" PRIx64 " in %s\n", lks_identity_get(model->identity),
-                   lks_dtype_name(model->dtype));
+    lks_buf_printf(facts, " in %s\n", lks_dtype_name(model->dtype));
     lks_generation_describe(&model->config, facts);
     lks_buf_printf(facts, "grammars by %s, compact %d, closed %d\n", lks_grammar_engine_id,
                    model->schema_defaults.compact, model->schema_defaults.closed);

@@ -61,8 +61,9 @@ lks_status lks_model_files_find_tokenizer(const lks_options *options, char **dir
  */
 lks_status lks_model_files_load_tokenizer(lks_model_files *model, lks_error *err);
 
-/* Appends all that a request's result depends on here, for a fingerprint. Needs the tokenizer to
- * be loaded. The first call waits for the weights' hash, and only one thread may make calls. */
+/* Appends all that a request's result depends on here but the target's weights, for a fingerprint.
+ * Needs the tokenizer to be loaded. It may wait for a draft's hash, so only one thread may call it.
+ */
 void lks_model_files_describe(const lks_model_files *model, lks_buf *facts);
 
 /* The date that a template sees: the one that is set, or else today's. The time is always midnight,

@@ -16,6 +16,7 @@ enum {
     /* Workers on which every request fails are broken, and must not be restarted for ever. */
     RETRY_BUDGET = 4,
     LONGEST_BACKOFF = 16, /* seconds */
+    UNTIL_WOKEN = 1 << 30,
 };
 
 /* Whether new workers could do better. A first start also fails for what the user must put right.
@@ -121,6 +122,11 @@ lks_status lks_runtime_recover(lks_runtime *rt, lks_error *err)
         lks_warn("%s; restarting the workers (%zu of %d)", err->message, h->counted.count, most);
         if (rt->state->attempt.replaying)
             look_for_culprit(rt);
+        if (rt->asleep) { /* See lks_runtime_is_dormant. */
+            rt->asleep = LKS_ALL_MEMORY;
+            back_off(rt, UNTIL_WOKEN);
+            break;
+        }
         if (rt->engine && rt->state->attempt.stage != LKS_STAGE_READY &&
             err->status != LKS_EWORKER) {
             /* A host is down, or memory not yet free. Tries in quick succession would all fail. */

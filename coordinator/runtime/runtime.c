@@ -5,10 +5,12 @@
 
 #include "coordinator/runtime/faults.h"
 #include "coordinator/runtime/limits.h"
+#include "coordinator/runtime/orders.h"
 #include "coordinator/runtime/recover.h"
 #include "coordinator/runtime/start.h"
 #include "coordinator/runtime/steps.h"
 #include "coordinator/runtime/waiting.h"
+#include "model/successor.h"
 
 /* Starting and stopping. */
 
@@ -19,6 +21,9 @@ static lks_status start(lks_runtime *rt, const lks_options *options, lks_model_f
     const Lks__Wire__StepDone *none;
 
     LKS_TRY(lks_limits_choose(options, model, launcher->cuda, &rt->capacity, err));
+    if (options->weight_updates)
+        LKS_TRY(lks_config_identity(model->dir, options->hf_overrides, &rt->state->config_identity,
+                                    err));
     LKS_TRY(launcher->start(launcher->context, rt->n_ranks, &rt->state->group, err));
     LKS_TRY(lks_runtime_open_events(rt, err));
     LKS_TRY(lks_model_files_load_tokenizer(model, err));
@@ -42,6 +47,7 @@ lks_status lks_runtime_start(const lks_options *options, lks_model_files *model,
     rt->state->events = rt->state->timer = -1;
     rt->model = model;
     rt->launcher = launcher;
+    strcpy(rt->weight_version, "default");
     rt->n_ranks = options->tensor_parallel_size;
 
     const lks_status rc = start(rt, options, model, err);
@@ -58,6 +64,8 @@ void lks_runtime_stop(lks_runtime *rt)
         return;
     rt->launcher->stop(rt->state->group);
     lks_runtime_forget_workers(rt);
+    lks_runtime_forget_source(rt);
+    free(rt->state->staged_dir);
     lks_masker_destroy(rt->state->masker);
     lks_engine_destroy(rt->engine);
     if (rt->state->events >= 0)
@@ -91,11 +99,25 @@ lks_status lks_runtime_send(lks_runtime *rt, const Lks__Wire__Step *step, lks_er
     rt->totals.most_tokens = LKS_MAX(rt->totals.most_tokens, tokens);
 
     /* Until the workers are ready it goes nowhere: their replay will find it in the engine. */
+    if (a->stage != LKS_STAGE_READY || a->stale)
+        return LKS_OK;
     if (a->replaying)
         lks_replay_defer(a->replay, &copy);
-    else if (a->stage == LKS_STAGE_READY && lks_runtime_send_step(rt, copy, err) != LKS_OK)
+    else if (lks_runtime_is_held(rt) || a->n_withheld > 0)
+        lks_runtime_withhold(rt, &copy);
+    else if (lks_runtime_send_step(rt, copy, err) != LKS_OK)
         return lks_runtime_recover(rt, err);
     return LKS_OK;
+}
+
+static lks_status take_report(lks_runtime *rt, Lks__Wire__Report **report,
+                              Lks__Wire__StepDone **done, lks_error *err)
+{
+    if (rt->state->attempt.stage != LKS_STAGE_READY)
+        return lks_runtime_take_start_report(rt, *report, err);
+    if ((*report)->kind_case == LKS__WIRE__REPORT__KIND_ORDER_DONE)
+        return lks_runtime_take_order_report(rt, report, err);
+    return lks_runtime_take_step_report(rt, report, done, err);
 }
 
 /* Takes reports until one completes a step of the engine's or makes the workers ready, or none
@@ -109,6 +131,7 @@ static lks_status take_reports(lks_runtime *rt, int wake_fd, int timeout_ms,
 
     if (s->attempt.backing_off)
         LKS_TRY(lks_runtime_go_on_backing_off(rt, wake_fd, timeout_ms, err));
+    LKS_TRY(lks_runtime_go_on(rt, err));
     LKS_TRY(lks_runtime_send_masks(rt, err));
     while (!*done && !s->attempt.backing_off) {
         Lks__Wire__Report *report;
@@ -117,12 +140,12 @@ static lks_status take_reports(lks_runtime *rt, int wake_fd, int timeout_ms,
             timeout_ms = 0;
         LKS_TRY(rt->launcher->receive(
             s->group, wake_fd, lks_runtime_cut_to_deadline(&s->attempt, timeout_ms), &report, err));
-        if (!report)
+        if (!report) {
+            LKS_TRY(lks_runtime_check_order(rt, err));
             return lks_runtime_check_deadline(rt, err);
+        }
 
-        const lks_status rc = s->attempt.stage == LKS_STAGE_READY
-                                  ? lks_runtime_take_step_report(rt, &report, done, err)
-                                  : lks_runtime_take_start_report(rt, report, err);
+        const lks_status rc = take_report(rt, &report, done, err);
 
         lks_drop_report(&report);
         LKS_TRY(rc);

@@ -14,6 +14,11 @@
 #include "coordinator/runtime/launcher.h"
 #include "coordinator/runtime/model_files.h"
 
+enum { LKS_MAX_WEIGHT_VERSION = 128 }; /* bytes */
+
+/* What sleeps and wakes together. */
+typedef enum { LKS_WEIGHT_MEMORY = 1, LKS_CACHE_MEMORY = 2, LKS_ALL_MEMORY = 3 } lks_memory;
+
 typedef struct {
     uint32_t pid;
     int threads;
@@ -50,10 +55,15 @@ typedef struct {
     lks_step_totals totals;
     uint64_t restarts;     /* of the workers */
     double paused_seconds; /* by those that are over */
+    uint64_t updates;      /* of the weights: see updates.h */
+    bool lacks_weights;    /* the workers have none that may be served */
+    unsigned asleep;       /* of lks_memory */
 
     /* The owner may set these at any time. */
-    bool profile;                /* see Step.profile */
-    lks_reduce_path reduce_path; /* see Step.reduce_path */
+    bool held; /* see lks_runtime_is_held; receive after clearing it */
+    char weight_version[LKS_MAX_WEIGHT_VERSION + 1]; /* a trainer's label for the weights */
+    bool profile;                                    /* see Step.profile */
+    lks_reduce_path reduce_path;                     /* see Step.reduce_path */
     lks_step_observer *observer;
     void *observer_context;
 
@@ -84,6 +94,13 @@ lks_status lks_runtime_receive(lks_runtime *runtime, int wake_fd, int timeout_ms
 
 /* False from a fault until new workers have caught up. Steps may be sent all the same. */
 bool lks_runtime_is_ready(const lks_runtime *runtime);
+
+/* Whether a step that is sent now has to wait. Its results are of the weights that it then meets.
+ */
+static inline bool lks_runtime_is_held(const lks_runtime *runtime)
+{
+    return runtime->held || runtime->lacks_weights || runtime->asleep;
+}
 
 /* Kills the workers and recovers, as after a fault. Not for lks_launcher.only_group. */
 lks_status lks_runtime_restart(lks_runtime *runtime, lks_error *err);

@@ -34,6 +34,17 @@ static lks_inputs inputs_of(const char *activation_dtype)
     return strcmp(activation_dtype, "fp8") == 0 ? LKS_INPUTS_FP8 : LKS_INPUTS_UNQUANTISED;
 }
 
+static void describe_source(const lks_weight_source *source, Lks__Wire__Setup *setup)
+{
+    setup->without_weights = source->gone;
+    setup->updated = source->dir != NULL;
+    if (!source->dir)
+        return;
+    setup->model->dir = source->dir;
+    setup->model->weight_files = source->staged->order_done->weight_files;
+    setup->model->n_weight_files = source->staged->order_done->n_weight_files;
+}
+
 lks_status lks_runtime_send_setup(lks_runtime *rt, lks_error *err)
 {
     const lks_options *options = &rt->state->options;
@@ -75,6 +86,10 @@ lks_status lks_runtime_send_setup(lks_runtime *rt, lks_error *err)
     setup.disable_custom_all_reduce = options->disable_custom_all_reduce;
     setup.step_timeout = (uint32_t)lks_limits_timeouts(options, rt->launcher->cuda).step;
     setup.timed_width = (uint32_t)options->timed_width;
+    setup.weight_updates = options->weight_updates;
+    setup.remote_trainer = options->remote_trainer;
+    setup.trainer_timeout = (uint32_t)options->trainer_timeout;
+    describe_source(&rt->state->source, &setup);
     command.kind_case = LKS__WIRE__COMMAND__KIND_SETUP;
     command.setup = &setup;
 
@@ -116,19 +131,42 @@ static lks_status take_reduce_plan(lks_runtime *rt, ProtobufCBinaryData plan, lk
     return LKS_OK;
 }
 
+static bool has_target(const lks_runtime *rt, int rank, const Lks__Wire__Loaded *loaded)
+{
+    const Lks__Wire__Report *staged = rt->state->source.staged;
+    const int ranks = LKS_MAX(rt->n_ranks, rt->state->options.share_of_ranks);
+    const lks_shard shard = lks_shard_plan(&rt->model->config, rank, ranks);
+
+    return loaded->digest == (staged ? staged->order_done->digests[rank]
+                                     : lks_identity_digest(rt->model->identity, &shard));
+}
+
+/* A trainer may well have written over the folder, and can send the weights again. */
+static void notice_lost_weights(lks_runtime *rt, int rank, const Lks__Wire__Loaded *loaded)
+{
+    lks_weight_source *source = &rt->state->source;
+
+    if (!rt->engine || !rt->state->options.weight_updates || source->gone ||
+        has_target(rt, rank, loaded))
+        return;
+    lks_warn("%s no longer has the weights that were being served",
+             source->dir ? source->dir : rt->model->dir);
+    rt->lacks_weights = source->gone = true;
+}
+
 /* The folder of the model or the draft of which a rank loaded other bytes, or NULL. */
 static const char *find_other_weights(const lks_runtime *rt, int rank,
                                       const Lks__Wire__Loaded *loaded)
 {
     const lks_model_files *model = rt->model;
-    const int ranks = LKS_MAX(rt->n_ranks, rt->state->options.share_of_ranks);
-    lks_shard shard = lks_shard_plan(&model->config, rank, ranks);
 
-    if (loaded->digest != lks_identity_digest(model->identity, &shard))
+    if (!rt->lacks_weights && !has_target(rt, rank, loaded))
         return model->dir;
     if (!model->draft.dir)
         return NULL;
-    shard = lks_shard_plan(&model->draft.config, 0, 1);
+
+    const lks_shard shard = lks_shard_plan(&model->draft.config, 0, 1);
+
     return loaded->draft_digest == lks_identity_digest(model->draft.identity, &shard)
                ? NULL
                : model->draft.dir;
@@ -237,6 +275,7 @@ lks_status lks_runtime_take_start_report(lks_runtime *rt, const Lks__Wire__Repor
     if (rank->stage == LKS_STAGE_CONNECTING && report->rank == 0)
         LKS_TRY(take_reduce_plan(rt, report->connected->reduce_plan, err));
     if (rank->stage == LKS_STAGE_LOADING) {
+        notice_lost_weights(rt, (int)report->rank, report->loaded);
         LKS_TRY(check_identity(rt, report->rank, report->loaded, err));
         take_loaded(&rt->ranks[report->rank], report->loaded);
     }
@@ -248,9 +287,11 @@ lks_status lks_runtime_take_start_report(lks_runtime *rt, const Lks__Wire__Repor
 
 void lks_runtime_set_fingerprint(lks_runtime *rt)
 {
+    const Lks__Wire__Report *staged = rt->state->source.staged;
     lks_buf facts = {0};
 
-    lks_buf_printf(&facts, "%s\n%s\n", lks_build_id, rt->device);
+    lks_buf_printf(&facts, "%s\n%s\nweights %" PRIx64, lks_build_id, rt->device,
+                   staged ? staged->order_done->identity : lks_identity_get(rt->model->identity));
     lks_buf_printf(&facts, "FP8 products %d\n", rt->ranks[0].fp8_products);
     lks_model_files_describe(rt->model, &facts);
     snprintf(rt->fingerprint, sizeof rt->fingerprint, "fp_%016" PRIx64,

@@ -9,5 +9,5 @@ lks_status lks_runtime_send_setup(lks_runtime *rt, lks_error *err);
 lks_status lks_runtime_take_start_report(lks_runtime *rt, const Lks__Wire__Report *report,
                                          lks_error *err);
 
-/* Once the first group is ready. */
+/* Once the first group is ready, and for each new source of weights. */
 void lks_runtime_set_fingerprint(lks_runtime *rt);

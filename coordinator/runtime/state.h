@@ -1,5 +1,6 @@
 /* The runtime's state, for its parts. Each calls only those after it:
- * runtime.c, recover.c, start.c, steps.c, faults.c, waiting.c. A group goes through these stages:
+ * runtime.c, updates.c, recover.c, start.c, steps.c, faults.c, waiting.c. A group goes through
+ * these stages:
  *
  *     JOINING → CONNECTING → LOADING → ALLOCATING → READY: a replay, and then the engine's steps
  *        ↑                                            │
@@ -30,6 +31,24 @@ typedef struct {
     char host[LKS_HOST_NAME_BYTES];
 } lks_rank_progress;
 
+/* The latest of the orders in updates.h. */
+typedef struct {
+    Lks__Wire__Order__KindCase kind;
+    unsigned awaited; /* a mask of the ranks that have not reported it */
+    double deadline;
+    lks_error refusal;        /* the first, if there is any */
+    Lks__Wire__Report *first; /* rank 0's */
+    uint64_t digests[LKS_MAX_RANKS];
+    unsigned wakes; /* of lks_memory */
+} lks_order;
+
+/* Where new workers find the weights. Zero is the model's own folder. */
+typedef struct {
+    Lks__Wire__Report *staged; /* rank 0's report of the last update, or NULL */
+    char *dir;                 /* that update's */
+    bool gone;                 /* nowhere: they were broadcast, dropped, or changed on the disk */
+} lks_weight_source;
+
 /* All that starts afresh with new workers. */
 typedef struct {
     lks_stage stage;
@@ -41,6 +60,13 @@ typedef struct {
     lks_replay *replay;                            /* kept, as the last report may be its own */
     bool replaying;
     bool backing_off; /* they have failed, and are replaced at the deadline */
+    bool stale;       /* they lack what the engine holds, and the replay has not begun */
+    lks_buf withheld[LKS_MAX_IN_FLIGHT]; /* packed steps that wait while the runtime is held */
+    int n_withheld;
+
+    lks_order order;
+    lks_error unsent; /* why a command of updates.c could not be sent */
+    bool has_trainer;
 } lks_attempt;
 
 /* What the faults so far have shown. */
@@ -62,6 +88,9 @@ struct lks_runtime_state {
     lks_group *group;
     lks_attempt attempt;
     lks_history history;
+    lks_weight_source source;
+    char *staged_dir;         /* of the order to stage, or NULL */
+    uint64_t config_identity; /* see Stage */
     lks_masker *masker;       /* from the engine's first mask on */
     uint64_t first_budget;    /* see Setup.earlier_budget_bytes */
     uint64_t n_made, n_given; /* the engine's steps, and the reports that it has had */

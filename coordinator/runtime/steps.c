@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "coordinator/engine/replay/script.h"
 #include "coordinator/runtime/faults.h"
 #include "coordinator/runtime/waiting.h"
 
@@ -47,7 +48,7 @@ static void end_pause(lks_runtime *rt)
 {
     lks_history *h = &rt->state->history;
 
-    if (rt->state->attempt.replay) {
+    if (rt->engine && h->paused_at > 0) {
         const double seconds = lks_now() - h->paused_at;
 
         rt->paused_seconds += seconds;
@@ -72,17 +73,60 @@ static lks_status continue_replay(lks_runtime *rt, lks_error *err)
     return LKS_OK;
 }
 
-lks_status lks_runtime_catch_up(lks_runtime *rt, lks_error *err)
+void lks_runtime_withhold(lks_runtime *rt, const Lks__Wire__Step *step)
 {
     lks_attempt *a = &rt->state->attempt;
 
+    assert(a->n_withheld < LKS_MAX_IN_FLIGHT);
+    lks_script_pack(step, &a->withheld[a->n_withheld++]);
+}
+
+static void drop_withheld(lks_attempt *a)
+{
+    while (a->n_withheld > 0)
+        lks_buf_free(&a->withheld[--a->n_withheld]);
+}
+
+static lks_status send_withheld(lks_runtime *rt, lks_error *err)
+{
+    lks_attempt *a = &rt->state->attempt;
+    lks_status rc = LKS_OK;
+
+    for (int i = 0; i < a->n_withheld && rc == LKS_OK; i++) {
+        Lks__Wire__Step *step =
+            lks__wire__step__unpack(NULL, a->withheld[i].size, (uint8_t *)a->withheld[i].data);
+
+        rc = lks_runtime_send_step(rt, *step, err);
+        lks__wire__step__free_unpacked(step, NULL);
+    }
+    drop_withheld(a);
+    return rc;
+}
+
+lks_status lks_runtime_go_on(lks_runtime *rt, lks_error *err)
+{
+    lks_attempt *a = &rt->state->attempt;
+
+    if (lks_runtime_is_held(rt))
+        return LKS_OK;
+    if (!a->stale)
+        return send_withheld(rt, err);
+    drop_withheld(a); /* The replay finds them in the engine. */
+    lks_replay_destroy(a->replay);
+    a->replay = lks_replay_create(rt->engine, rt->state->history.isolate);
+    a->replaying = true;
+    a->stale = false;
+    return continue_replay(rt, err);
+}
+
+lks_status lks_runtime_catch_up(lks_runtime *rt, lks_error *err)
+{
     if (!rt->engine) {
         end_pause(rt);
         return LKS_OK;
     }
-    a->replay = lks_replay_create(rt->engine, rt->state->history.isolate);
-    a->replaying = true;
-    return continue_replay(rt, err);
+    rt->state->attempt.stale = true;
+    return lks_runtime_go_on(rt, err);
 }
 
 void lks_drop_report(Lks__Wire__Report **report)
@@ -147,6 +191,16 @@ void lks_runtime_forget_workers(lks_runtime *rt)
 
     for (size_t i = 0; i < LKS_COUNT(a->reports); i++)
         lks_drop_report(&a->reports[i]);
+    lks_drop_report(&a->order.first);
+    drop_withheld(a);
     lks_replay_destroy(a->replay);
     *a = (lks_attempt){0};
+    rt->lacks_weights = rt->state->source.gone;
+}
+
+void lks_runtime_forget_source(lks_runtime *rt)
+{
+    lks_drop_report(&rt->state->source.staged);
+    free(rt->state->source.dir);
+    rt->state->source = (lks_weight_source){0};
 }

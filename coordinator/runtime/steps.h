@@ -4,8 +4,13 @@
 
 #include "coordinator/runtime/state.h"
 
-/* For a group that has just become ready: starts the replay of what the engine holds, if any. */
+/* For a group that has just become ready: it needs a replay of what the engine holds, if any. */
 lks_status lks_runtime_catch_up(lks_runtime *rt, lks_error *err);
+
+/* Unless the runtime is held: starts the replay that is due, or sends the steps that waited. */
+lks_status lks_runtime_go_on(lks_runtime *rt, lks_error *err);
+
+void lks_runtime_withhold(lks_runtime *rt, const Lks__Wire__Step *step);
 
 lks_status lks_runtime_send_step(lks_runtime *rt, Lks__Wire__Step step, lks_error *err);
 
@@ -19,6 +24,8 @@ void lks_drop_report(Lks__Wire__Report **report);
 
 /* Drops what the runtime has of its present workers. */
 void lks_runtime_forget_workers(lks_runtime *rt);
+
+void lks_runtime_forget_source(lks_runtime *rt);
 
 /* Sends the masks that the workers wait for, once the step before theirs has been reported. */
 lks_status lks_runtime_send_masks(lks_runtime *rt, lks_error *err);

@@ -59,10 +59,19 @@ void lks_runtime_reset_deadline(lks_runtime *rt)
     a->deadline = limit ? lks_now() + limit : 0;
 }
 
+/* Of a stage, a step or an order, whichever is first; 0 if there is none. */
+static double next_deadline(const lks_attempt *a)
+{
+    const double order = a->order.awaited ? a->order.deadline : 0;
+
+    return order > 0 && a->deadline > 0 ? LKS_MIN(order, a->deadline) : order + a->deadline;
+}
+
 /* The timer may go off early, which spares a system call for each step. */
 void lks_runtime_arm_timer(struct lks_runtime_state *s)
 {
-    const time_t due = s->attempt.deadline > 0 ? (time_t)s->attempt.deadline + 1 : 0;
+    const double deadline = next_deadline(&s->attempt);
+    const time_t due = deadline > 0 ? (time_t)deadline + 1 : 0;
     const bool spent = s->armed > 0 && (double)s->armed <= lks_now();
     const bool too_late = due > 0 && (s->armed == 0 || s->armed > due);
 

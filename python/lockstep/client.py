@@ -101,6 +101,38 @@ class Client:
         request = pb.ClearCacheRequest()
         return self.stub.ClearCache(request, self.timeout, self.metadata).cleared_pages
 
+    def pause(
+        self, mode: pb.PauseMode.ValueType = pb.PAUSE_MODE_ABORT, *, keep_cache: bool = False
+    ) -> pb.ControlState:
+        """This and the next six need --enable-weight-updates."""
+        request = pb.PauseRequest(mode=mode, keep_cache=keep_cache)
+        return self.stub.Pause(request, self.timeout, self.metadata)
+
+    def resume(self) -> pb.ControlState:
+        return self.stub.Resume(pb.ResumeRequest(), self.timeout, self.metadata)
+
+    def sleep(
+        self, mode: pb.PauseMode.ValueType = pb.PAUSE_MODE_ABORT, *, drop_weights: bool = False
+    ) -> pb.ControlState:
+        request = pb.SleepRequest(mode=mode, drop_weights=drop_weights)
+        return self.stub.Sleep(request, self.timeout, self.metadata)
+
+    def wake_up(self, *, only_weights: bool = False) -> pb.ControlState:
+        request = pb.WakeUpRequest(only_weights=only_weights)
+        return self.stub.WakeUp(request, self.timeout, self.metadata)
+
+    def update_weights_from_disk(self, model_path: str, version: str = "") -> pb.ControlState:
+        request = pb.UpdateWeightsFromDiskRequest(model_path=model_path, weight_version=version)
+        return self.stub.UpdateWeightsFromDisk(request, self.timeout, self.metadata)
+
+    def abort_requests(self, request_ids: Iterable[str] = ()) -> int:
+        """Ends those requests, or else all, and returns how many were open."""
+        request = pb.AbortRequestsRequest(request_ids=request_ids)
+        return self.stub.AbortRequests(request, self.timeout, self.metadata).aborted
+
+    def control_state(self) -> pb.ControlState:
+        return self.stub.GetControlState(pb.GetControlStateRequest(), self.timeout, self.metadata)
+
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         request = pb.TokenizeRequest(text=text, add_special_tokens=add_special_tokens)
         return list(self.stub.Tokenize(request, self.timeout, self.metadata).token_ids)

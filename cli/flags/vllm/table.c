@@ -247,7 +247,7 @@ static const char no_offload[] =
 static const char no_transfer[] = "leave it out: each server does its own prefill";
 static const char no_lora[] = "merge the adapter into the weights, and serve those";
 static const char use_reasoning_parser[] = "name a built-in format with --reasoning-parser";
-static const char no_sleep[] = "leave it out, and stop the server to free its GPUs";
+static const char no_sleep[] = "use --enable-weight-updates, which has /sleep and /wake_up";
 static const char not_in_replies[] = "leave it out: replies cannot carry that";
 static const char fixed_metrics[] = "leave it out: /metrics has a fixed set of metrics";
 static const char use_breakdown[] = "time the kernels with 'lockstep bench --breakdown'";
@@ -320,7 +320,7 @@ const lks_limited_flag lks_vllm_limited_flags[] = {
     {"kv-events-config", JSON, "", "use --grpc, whose CacheEvents streams them"},
     {"enable-sleep-mode", SWITCH, "false", no_sleep},
     {"checkpoint-prepare-on-startup", SWITCH, "false", no_sleep},
-    {"weight-transfer-config", JSON, "", "restart the server with the new weights"},
+    {"weight-transfer-config", JSON, "", "use --enable-weight-updates, which has NCCL's routes"},
     {"model-share-config", JSON, "", "leave it out: each server reads the weights from its files"},
     {"enable-chunked-prefill", SWITCH, "true",
      "leave it out: chunks change no bits, and --max-num-batched-tokens sizes them"},

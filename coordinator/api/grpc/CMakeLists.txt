@@ -17,6 +17,7 @@ endif()
 
 # The lockstep.v1 service.
 add_library(lks_grpc STATIC
-            async_task.c cache.c constraint.c driver.c generate.c messages.c queries.c server.c step.c text.c)
+            async_task.c cache.c constraint.c control.c driver.c
+            generate.c messages.c queries.c server.c step.c text.c)
 target_link_libraries(lks_grpc PUBLIC lks_server
                       PRIVATE lks_rpc lks_version PkgConfig::XXHASH)

@@ -49,6 +49,10 @@ uint64_t lks_driver_next_step(const lks_driver *driver);
 /* cache.c */
 lks_rpc_handler lks_grpc_cache_events, lks_grpc_clear_cache;
 
+/* control.c */
+lks_rpc_handler lks_grpc_pause, lks_grpc_resume, lks_grpc_sleep, lks_grpc_wake_up;
+lks_rpc_handler lks_grpc_update_weights, lks_grpc_abort_requests, lks_grpc_control_state;
+
 /* text.c and generate.c */
 lks_rpc_handler lks_grpc_tokenize, lks_grpc_detokenize, lks_grpc_generate;
 

@@ -278,7 +278,10 @@ static lks_rpc_code start_step(lks_driver *d, const Lockstep__V1__StepRequest *r
                       "step %" PRIu64 " is still in flight: wait for its reply", slot->number);
     if (d->failure.status != LKS_OK)
         return REFUSE(err, LKS_RPC_UNAVAILABLE, "the workers have failed");
-    if (request->n_admit > 0 && lks_server_check_ready(d->server, err) != LKS_OK)
+    if (request->n_admit > 0 && lks_server_check_open(d->server, err) != LKS_OK)
+        return LKS_RPC_UNAVAILABLE;
+    if (request->n_run > 0 && d->server->runtime->lacks_weights &&
+        lks_server_check_open(d->server, err) != LKS_OK)
         return LKS_RPC_UNAVAILABLE;
     lks_arena_reset(&d->arena);
     if (lks_grpc_apply_step(d->server->runtime, request, &d->arena, &r.reply, &step, err) != LKS_OK)
@@ -389,6 +392,8 @@ static lks_status finish_step(lks_driver *d, const Lks__Wire__StepDone *done, lk
     }
     lks_arena_reset(&d->arena);
     lks_grpc_pack_results(&r->reply, &d->arena, results, n_results, &d->server->runtime->capacity);
+    if (d->server->weight_updates)
+        lks_grpc_pack_weights(&r->reply, d->server->runtime);
     r->host_seconds += lks_now() - began;
     end_record(r, done->device_seconds);
     for (caller *c = LIST_FIRST(&d->callers), *next; c; c = next) {

@@ -47,6 +47,7 @@ static Lockstep__V1__GenerateStart *write_start(const generation *g, const lks_d
     start->seed = (int64_t)g->request.sampling.seed;
     start->fingerprint = lks_rpc_string(g->grpc->server->runtime->fingerprint);
     start->cached_tokens = (uint32_t)delta->cached_tokens;
+    start->request_id = lks_rpc_string(lks_call_id(g->served));
     return start;
 }
 
@@ -74,6 +75,10 @@ static void send_delta(generation *g, const lks_delta *delta)
     } else if (delta->stop_token >= 0) {
         out.stop_reason_case = LOCKSTEP__V1__GENERATE_RESPONSE__STOP_REASON_STOP_TOKEN_ID;
         out.stop_token_id = delta->stop_token;
+    }
+    if (g->grpc->server->weight_updates) {
+        out.fingerprint = lks_rpc_string(delta->weights->fingerprint.text);
+        out.weight_version = lks_rpc_string(delta->weights->version);
     }
     out.start = g->started ? NULL : write_start(g, delta);
     lks_rpc_call_send(g->call, &out.base);

@@ -5,7 +5,7 @@
 extern const unsigned char lks_descriptors[];
 extern const size_t lks_descriptors_size;
 
-enum { NEEDS_EXTERNAL = 1, NEEDS_BUILTIN = 2, NEEDS_TOKENIZER = 4 };
+enum { NEEDS_EXTERNAL = 1, NEEDS_BUILTIN = 2, NEEDS_TOKENIZER = 4, NEEDS_CONTROL = 8 };
 
 #define REQUEST(name) &lockstep__v1__##name##_request__descriptor
 
@@ -22,6 +22,14 @@ static const lks_rpc_method methods[] = {
     {"Tokenize", REQUEST(tokenize), lks_grpc_tokenize, .tag = NEEDS_TOKENIZER},
     {"Detokenize", REQUEST(detokenize), lks_grpc_detokenize, .tag = NEEDS_TOKENIZER},
     {"Generate", REQUEST(generate), lks_grpc_generate, .tag = NEEDS_BUILTIN},
+    {"Pause", REQUEST(pause), lks_grpc_pause, .tag = NEEDS_CONTROL},
+    {"Resume", REQUEST(resume), lks_grpc_resume, .tag = NEEDS_CONTROL},
+    {"Sleep", REQUEST(sleep), lks_grpc_sleep, .tag = NEEDS_CONTROL},
+    {"WakeUp", REQUEST(wake_up), lks_grpc_wake_up, .tag = NEEDS_CONTROL},
+    {"UpdateWeightsFromDisk", REQUEST(update_weights_from_disk), lks_grpc_update_weights,
+     .tag = NEEDS_CONTROL},
+    {"AbortRequests", REQUEST(abort_requests), lks_grpc_abort_requests, .tag = NEEDS_CONTROL},
+    {"GetControlState", REQUEST(get_control_state), lks_grpc_control_state, .tag = NEEDS_CONTROL},
 };
 
 static void admit(void *context, lks_rpc_call *call, int needs)
@@ -41,6 +49,12 @@ static void admit(void *context, lks_rpc_call *call, int needs)
         lks_rpc_call_finish(call, LKS_RPC_PERMISSION_DENIED,
                             "a scheduler sees every prompt, so only the server's first API key may "
                             "be one");
+    else if ((needs & NEEDS_CONTROL) && !grpc->server->weight_updates)
+        lks_rpc_call_finish(call, LKS_RPC_FAILED_PRECONDITION,
+                            "this call needs --enable-weight-updates");
+    else if ((needs & NEEDS_CONTROL) && lks_rpc_call_key(call) != 0)
+        lks_rpc_call_finish(call, LKS_RPC_PERMISSION_DENIED,
+                            "only the server's first API key may change what it serves");
     else if (!grpc->started)
         lks_rpc_call_finish(call, LKS_RPC_UNAVAILABLE, "the model is still loading");
     else if ((needs & NEEDS_TOKENIZER) && !grpc->server->runtime->model->tokenizer)
@@ -84,7 +98,8 @@ lks_status lks_grpc_create(lks_server *server, lks_grpc **out, lks_error *err)
     if (options->external_scheduler)
         grpc->driver = lks_driver_create(server);
     if (lks_listener_open(server->base, options->grpc, on_accept, grpc->rpc, &grpc->listener,
-                          err) != LKS_OK) {
+                          err) != LKS_OK ||
+        lks_server_check_exposure(server, grpc->listener, err) != LKS_OK) {
         lks_grpc_destroy(grpc, NULL);
         return lks_error_wrap(err, "--grpc");
     }

@@ -240,6 +240,15 @@ void lks_grpc_pack_results(lks_buf *reply, lks_arena *arena, const lks_result *r
     lks_rpc_pack(reply, &part.base);
 }
 
+void lks_grpc_pack_weights(lks_buf *reply, const lks_runtime *runtime)
+{
+    Lockstep__V1__StepResponse part = LOCKSTEP__V1__STEP_RESPONSE__INIT;
+
+    part.fingerprint = lks_rpc_string(runtime->fingerprint);
+    part.weight_version = lks_rpc_string(runtime->weight_version);
+    lks_rpc_pack(reply, &part.base);
+}
+
 void lks_grpc_pack_timings(lks_buf *reply, double total, double device, double host)
 {
     Lockstep__V1__StepResponse part = LOCKSTEP__V1__STEP_RESPONSE__INIT;

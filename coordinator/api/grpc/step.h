@@ -15,6 +15,7 @@ lks_status lks_grpc_apply_step(const lks_runtime *runtime, const Lockstep__V1__S
 
 void lks_grpc_pack_results(lks_buf *reply, lks_arena *arena, const lks_result *results, size_t n,
                            const lks_engine_config *config);
+void lks_grpc_pack_weights(lks_buf *reply, const lks_runtime *runtime);
 void lks_grpc_pack_timings(lks_buf *reply, double total, double device, double host);
 
 /* A whole reply. */

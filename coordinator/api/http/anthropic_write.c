@@ -1,6 +1,7 @@
 /* The dialect of Anthropic's /v1/messages. */
 #include "coordinator/api/http/blocks.h"
 #include "coordinator/api/http/dialect.h"
+#include "coordinator/api/http/provenance.h"
 #include "coordinator/request/json_text.h"
 
 /* Clients drop a thinking block that has no signature. Nothing checks it when it comes back. */
@@ -99,6 +100,7 @@ static void put_stop(lks_buf *out, const lks_exchange *x)
 static void put_message_start(lks_buf *out, const lks_generation *g)
 {
     lks_buf_add(out, g->completion->envelope.data, g->completion->envelope.size);
+    lks_put_provenance(out, g->completion);
     lks_buf_puts(out, ",\"type\":\"message\",\"role\":\"assistant\",\"content\":[");
 }
 
@@ -218,6 +220,8 @@ static void write_closing(lks_exchange *x)
     put_stop(out, x);
     lks_buf_putc(out, '}');
     put_final_usage(out, g);
+    if (g->completion->mixed || g->completion->return_weight_versions)
+        lks_put_provenance(out, g->completion);
     lks_event_end(out);
     lks_event_start(g, "message_stop", out);
     lks_event_end(out);

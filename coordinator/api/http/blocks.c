@@ -33,9 +33,8 @@ void lks_blocks_write_envelope(lks_exchange *x)
     const lks_request *request = &c->requests.items[0];
     lks_buf *out = &c->envelope;
 
-    lks_buf_printf(out, "{\"seed\":%" PRId64 ",\"system_fingerprint\":\"%s\"",
-                   (int64_t)request->sampling.seed,
-                   lks_reply_fingerprint(x->server->runtime, request->chat_date).text);
+    lks_buf_printf(out, "{\"seed\":%" PRId64, (int64_t)request->sampling.seed);
+    c->fingerprint = lks_reply_fingerprint(x->server->runtime, "");
     if (request->chat_date[0])
         lks_put_member(out, "chat_template_date", lks_text_of(request->chat_date));
     lks_put_member(out, "id", lks_text_of(lks_call_id(x->call)));

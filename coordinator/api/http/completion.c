@@ -36,6 +36,17 @@ lks_status lks_completion_create_fitted(const lks_server *server, int32_t api_ke
                   out, err);
 }
 
+static void note_weights(lks_completion *c, const lks_delta *delta)
+{
+    const lks_fingerprint *fingerprint = &delta->weights->fingerprint;
+
+    if (!c->has_delta)
+        c->fingerprint = *fingerprint;
+    else if (delta->n_tokens + delta->n_scores > 0)
+        c->mixed |= strcmp(c->fingerprint.text, fingerprint->text) != 0;
+    c->has_delta = true;
+}
+
 void lks_completion_gather(void *completion, const lks_delta *delta)
 {
     lks_completion *c = completion;
@@ -50,6 +61,7 @@ void lks_completion_gather(void *completion, const lks_delta *delta)
         c->return_token_ids || !c->tokenizer ? (size_t)delta->n_tokens * LKS_ID_BYTES : 0;
     if (delta->n_routes > 0)
         c->output_bytes += lks_routed_experts_bytes((size_t)delta->n_tokens, c->config);
+    note_weights(c, delta);
     c->complete = delta->last;
 }
 

@@ -22,6 +22,7 @@ typedef struct {
     LKS_VEC(lks_request) requests; /* one for each prompt, with the same parameters */
     bool chat, stream, echo;
     bool fitted; /* max_tokens may pass the context's end, and is then lowered */
+    bool return_weight_versions;
     bool include_usage, continuous_usage, return_token_ids, tokens_as_ids, return_prompt_text;
     int32_t n, api_key;
     int32_t logprobs, prompt_logprobs; /* the alternatives to show, or -1 */
@@ -37,6 +38,9 @@ typedef struct {
     size_t n_scores, output_tokens, reasoning_tokens, output_bytes;
     enum { LKS_UNOPENED, LKS_OPENING, LKS_OPENED } opening; /* of a stream */
     bool complete;
+
+    lks_fingerprint fingerprint; /* of the first delta, and until then the runtime's; undated */
+    bool has_delta, mixed;       /* a later delta had another */
 } lks_completion;
 
 static inline size_t lks_completion_choices(const lks_completion *completion)

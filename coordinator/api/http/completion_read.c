@@ -17,6 +17,7 @@ static const char *const own_fields[] = {"prompt",
                                          "stream_options",
                                          "return_tokens_as_token_ids",
                                          "return_prompt_text",
+                                         "return_weight_versions",
                                          "max_completion_tokens",
                                          "logprobs",
                                          "top_logprobs",
@@ -74,6 +75,7 @@ static lks_status read_switches(lks_completion *c, const lks_serve_options *serv
     LKS_TRY(lks_body_boolean(body, "return_token_ids", &c->return_token_ids, err));
     LKS_TRY(lks_body_boolean(body, "return_tokens_as_token_ids", &c->tokens_as_ids, err));
     LKS_TRY(lks_body_boolean(body, "return_prompt_text", &c->return_prompt_text, err));
+    LKS_TRY(lks_body_boolean(body, "return_weight_versions", &c->return_weight_versions, err));
     c->tokens_as_ids |= !c->tokenizer;
     if (lks_is_given(options) && !json_is_object(options))
         return lks_body_wrong_value("stream_options", "an object", options, err);

@@ -4,7 +4,7 @@
 
 #include "coordinator/api/http/completion.h"
 #include "coordinator/api/http/logprobs.h"
-#include "coordinator/request/fingerprint.h"
+#include "coordinator/api/http/provenance.h"
 #include "coordinator/request/json_text.h"
 #include "coordinator/request/reply/message.h"
 #include "coordinator/request/routed_experts.h"
@@ -41,17 +41,15 @@ void lks_completion_write_envelope(lks_completion *c, const lks_server *server, 
     lks_json_string(out, server->model_name, strlen(server->model_name));
     if (date[0])
         lks_buf_printf(out, ",\"chat_template_date\":\"%s\"", date);
-    lks_buf_printf(out, ",\"system_fingerprint\":\"%s\",\"seed\":",
-                   lks_reply_fingerprint(server->runtime, date).text);
+    c->fingerprint = lks_reply_fingerprint(server->runtime, "");
 }
 
 /* The seed of these requests is one number if they share it, and otherwise a list. */
-static void put_envelope(lks_buf *out, const lks_completion *c, const lks_request *requests,
-                         size_t count)
+static void put_seed_and_open_choices(lks_buf *out, const lks_request *requests, size_t count)
 {
     bool shared = true;
 
-    lks_buf_add(out, c->envelope.data, c->envelope.size);
+    lks_buf_puts(out, ",\"seed\":");
     for (size_t i = 1; i < count; i++)
         shared &= requests[i].sampling.seed == requests[0].sampling.seed;
     for (size_t i = 0; i < (shared ? 1 : count); i++)
@@ -61,6 +59,31 @@ static void put_envelope(lks_buf *out, const lks_completion *c, const lks_reques
                               : "[",
                        (int64_t)requests[i].sampling.seed);
     lks_buf_puts(out, shared ? ",\"choices\":[" : "],\"choices\":[");
+}
+
+/* For what speaks of the whole reply. */
+static void put_envelope(lks_buf *out, const lks_completion *c)
+{
+    lks_buf_add(out, c->envelope.data, c->envelope.size);
+    lks_put_reply_fingerprint(out, c);
+    put_seed_and_open_choices(out, c->requests.items, c->requests.count);
+}
+
+static const lks_answer *answer_of(const lks_completion *c, const view *v)
+{
+    return &c->answers[v->index / (size_t)c->n];
+}
+
+static void put_event_envelope(lks_buf *out, const lks_completion *c, const view *v)
+{
+    lks_buf_add(out, c->envelope.data, c->envelope.size);
+    if (v->output)
+        lks_put_event_fingerprint(out, c, &v->output->weights,
+                                  c->cursors[v->index].sent_tokens -
+                                      v->output->output.scores.count);
+    else
+        lks_put_event_fingerprint(out, c, &answer_of(c, v)->prompt_weights, 0);
+    put_seed_and_open_choices(out, v->request, 1);
 }
 
 /* Leaves the object open. */
@@ -105,6 +128,9 @@ static void put_prompt_fields(lks_buf *out, const lks_completion *c, const view 
     } else if (!c->stream) {
         lks_buf_puts(out, ",\"prompt_logprobs\":null");
     }
+
+    if (shown)
+        lks_put_prompt_weight_versions(out, c, answer_of(c, v), c->stream);
 
     if (shown && c->return_prompt_text) {
         lks_buf_puts(out, ",\"prompt_text\":");
@@ -218,7 +244,7 @@ static void put_choice(lks_buf *out, lks_completion *c, const view *v)
                                 (int32_t)(v->index % (size_t)c->n), c->config);
     }
     if (!c->chat || (v->output && v->output->finish != LKS_REASON_NONE))
-        lks_buf_puts(out, ",\"weight_versions\":null");
+        lks_put_weight_versions(out, c, v->output);
     lks_buf_putc(out, '}');
 }
 
@@ -226,7 +252,7 @@ void lks_completion_write_whole(lks_completion *c, lks_buf *out)
 {
     const view first = view_of(c, 0, 0, true, true);
 
-    put_envelope(out, c, c->requests.items, c->requests.count);
+    put_envelope(out, c);
     for (size_t prompt = 0; prompt < c->requests.count; prompt++) {
         for (size_t choice = 0; choice < (size_t)c->n; choice++) {
             const view v = view_of(c, prompt, choice, true, true);
@@ -245,7 +271,7 @@ void lks_completion_write_whole(lks_completion *c, lks_buf *out)
 
 static void put_event(lks_buf *out, lks_completion *c, const view *v)
 {
-    put_envelope(out, c, v->request, 1);
+    put_event_envelope(out, c, v);
     put_choice(out, c, v);
     lks_buf_putc(out, ']');
     if (c->chat && v->prompt)
@@ -292,7 +318,7 @@ void lks_completion_write_news(lks_completion *c, int32_t prompt, int32_t choice
 
 void lks_completion_write_usage_event(const lks_completion *c, lks_buf *out)
 {
-    put_envelope(out, c, c->requests.items, c->requests.count);
+    put_envelope(out, c);
     lks_buf_putc(out, ']');
     put_usage(out, c);
     lks_buf_puts(out, "}\n\n");

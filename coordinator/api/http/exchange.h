@@ -17,13 +17,14 @@ typedef struct {
     const char *name;      /* the method and the path; a final * takes any rest */
     const char *id_prefix; /* NULL for a probe, which needs no key and is not logged */
 
-    /* Runs off the loop with the body, a JSON object. A route that has no body has no `read`. */
+    /* Runs off the loop with the body, a JSON object. A route that reads none has no `read`. */
     lks_status (*read)(lks_exchange *exchange, json_t *body, lks_error *err);
 
     /* Then this runs on the loop. NULL sends `text` as JSON. */
     lks_exchange_step *answer;
 
     const lks_dialect *dialect; /* NULL for that of completions */
+    bool body_is_optional;      /* none is read as {} */
 } lks_route;
 
 struct lks_exchange {

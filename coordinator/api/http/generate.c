@@ -89,14 +89,17 @@ static void send_news(lks_exchange *x, const lks_delta *delta)
     send_events(x);
 }
 
+static bool is_scored(const lks_completion *c)
+{
+    return c->requests.items[0].sampling.prompt_logprobs < 0 ||
+           c->n_scores == c->prompt_tokens - c->requests.count;
+}
+
 /* A stream opens with its first token, from which benchmarks time it, and once the prompts that it
  * shows are scored. Until then the answers gather. */
 static bool can_open(const lks_completion *c, const lks_delta *delta)
 {
-    const bool scored = c->requests.items[0].sampling.prompt_logprobs < 0 ||
-                        c->n_scores == c->prompt_tokens - c->requests.count;
-
-    return scored && (c->output_tokens > 0 || delta->finish != LKS_REASON_NONE);
+    return is_scored(c) && (c->output_tokens > 0 || delta->finish != LKS_REASON_NONE);
 }
 
 /* Sends what it can, now that a delta has come while all of the reply is still held. */
@@ -127,6 +130,9 @@ static void on_delta(void *exchange, const lks_delta *delta)
     lks_completion_gather(c, delta);
     if (lks_finish_error(delta->finish))
         lks_exchange_fail(x, 500, NULL, "%s", lks_finish_error(delta->finish));
+    else if (delta->finish == LKS_REASON_ABORT && (x->route->dialect || !is_scored(c)))
+        /* The reply could not say that it is cut short. */
+        lks_exchange_fail(x, 503, "aborted", "the request was aborted; send it again");
     else if (!c->stream && c->output_bytes > most)
         lks_exchange_fail(x, 400, NULL,
                           "the reply has outgrown the limit of %zu bytes (--max-unsent-bytes): "

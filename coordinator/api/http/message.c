@@ -48,6 +48,7 @@ static bool read_request_line(lks_http_message *m, char *line, lks_http_fault *f
     m->keep_alive = !m->old_version;
     if (!m->old_version && strcmp(line, "HTTP/1.1") != 0)
         return refuse(fault, 505, "this port speaks HTTP/1.1; for gRPC, use the --grpc address");
+    m->query = strchr(target, '?') ? strchr(target, '?') + 1 : NULL;
     target[strcspn(target, "?")] = '\0';
     if (strncasecmp(target, "http://", 7) == 0)
         target += 7 + strcspn(target + 7, "/");

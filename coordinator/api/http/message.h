@@ -17,6 +17,7 @@ typedef struct {
 typedef struct {
     /* Set once the head has been read. The headers are NULL if absent. */
     const char *method, *path; /* the path has no query, and is still percent-encoded */
+    const char *query;         /* after the ?, or NULL */
     const char *authorization, *request_id, *origin, *requested_headers, *host, *user_agent;
     const char *x_api_key;
     bool old_version; /* HTTP/1.0 */

@@ -5,6 +5,7 @@
 
 #include "coordinator/api/http/blocks.h"
 #include "coordinator/api/http/dialect.h"
+#include "coordinator/api/http/provenance.h"
 #include "text/files.h"
 
 typedef struct {
@@ -119,6 +120,7 @@ static void put_item(lks_buf *out, const lks_generation *g, size_t index, bool d
 static void put_response(lks_buf *out, const lks_generation *g, const char *status, size_t n_items)
 {
     lks_buf_add(out, g->completion->envelope.data, g->completion->envelope.size);
+    lks_put_provenance(out, g->completion);
     lks_buf_add(out, g->settings.data, g->settings.size);
     lks_buf_printf(out, ",\"status\":\"%s\",\"output\":[", status);
     for (size_t i = 0; i < n_items; i++) {

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "coordinator/api/http/body.h"
+#include "coordinator/api/http/control.h"
 #include "coordinator/api/http/dialect.h"
 #include "coordinator/api/http/origin.h"
 #include "coordinator/api/http/routes.h"
@@ -18,10 +19,10 @@ static const lks_route routes[] = {
     {"POST /v1/completions", "cmpl-", lks_route_read_completion, .answer = lks_route_generate},
     {"POST /v1/chat/completions", "chatcmpl-", lks_route_read_chat, .answer = lks_route_generate},
     {"POST /v1/responses", "resp_", lks_route_read_responses, lks_route_generate,
-     &lks_responses_dialect},
+     .dialect = &lks_responses_dialect},
     {"POST /v1/responses/input_tokens", "req-", .read = lks_route_count_responses},
     {"POST /v1/messages", "msg_", lks_route_read_anthropic, lks_route_generate,
-     &lks_anthropic_dialect},
+     .dialect = &lks_anthropic_dialect},
     {"POST /v1/messages/count_tokens", "req-", lks_route_count_anthropic,
      .dialect = &lks_anthropic_dialect},
     {"POST /invocations", "req-", lks_route_read_either, .answer = lks_route_generate},
@@ -36,25 +37,38 @@ static const lks_route routes[] = {
     {"GET /ready", .answer = lks_route_ready},
     {"GET /load", .answer = lks_route_load},
     {"GET /metrics", .answer = lks_route_metrics},
+    {0},
 };
 
-static const lks_route *find_route(const char *path)
+static const lks_route *find_in(const lks_route *table, const char *path)
 {
-    for (size_t i = 0; i < LKS_COUNT(routes) && path; i++) {
-        const char *own = strchr(routes[i].name, '/');
+    for (const lks_route *route = table; route->name && path; route++) {
+        const char *own = strchr(route->name, '/');
         const size_t length = strcspn(own, "*");
 
         if (strncmp(path, own, length) == 0 &&
             (own[length] || !path[length] || strcmp(path + length, "/") == 0))
-            return &routes[i];
+            return route;
     }
     return NULL;
 }
 
+static const lks_route *find_route(const lks_server *server, const char *path)
+{
+    const lks_route *route = find_in(routes, path);
+
+    return route || !server->weight_updates ? route : find_in(lks_control_routes, path);
+}
+
+static bool is_post(const lks_route *route)
+{
+    return strncmp(route->name, "POST ", 5) == 0;
+}
+
 static bool takes_method(const lks_route *route, const char *method)
 {
-    return route->read ? strcmp(method, "POST") == 0
-                       : strcmp(method, "GET") == 0 || strcmp(method, "HEAD") == 0;
+    return is_post(route) ? strcmp(method, "POST") == 0
+                          : strcmp(method, "GET") == 0 || strcmp(method, "HEAD") == 0;
 }
 
 static void *on_open(void *context, lks_http_connection *connection,
@@ -62,7 +76,7 @@ static void *on_open(void *context, lks_http_connection *connection,
 {
     lks_http *http = context;
     lks_exchange *x = lks_alloc(1, sizeof *x);
-    const lks_route *route = find_route(message->path);
+    const lks_route *route = find_route(http->connections.server, message->path);
 
     x->server = http->connections.server;
     x->connection = connection;
@@ -112,10 +126,13 @@ static void refuse_key(lks_exchange *x)
 static void refuse_route(lks_exchange *x)
 {
     const lks_http_message *message = x->message;
-    const lks_route *route = find_route(message->path);
+    const lks_route *route = find_route(x->server, message->path);
 
     if (!route && x->api_key < 0) {
         refuse_key(x);
+    } else if (!route && find_in(lks_control_routes, message->path)) {
+        lks_exchange_fail(x, 404, "unknown_url", "the route %.200s needs --enable-weight-updates",
+                          message->path);
     } else if (!route) {
         lks_exchange_fail(x, 404, "unknown_url",
                           "there is no route %.200s; the APIs are under /v1, with completions, "
@@ -129,7 +146,7 @@ static void refuse_route(lks_exchange *x)
                        message->requested_headers ? message->requested_headers : "");
         lks_exchange_reply(x, "text/plain");
     } else {
-        lks_buf_printf(&x->headers, "Allow: %s\r\n", route->read ? "POST" : "GET, HEAD");
+        lks_buf_printf(&x->headers, "Allow: %s\r\n", is_post(route) ? "POST" : "GET, HEAD");
         lks_exchange_fail(x, 405, NULL, "the route is %s, not %.20s", route->name, message->method);
     }
 }
@@ -141,7 +158,7 @@ static bool refuse_web_page(const lks_http *http, lks_exchange *x)
     const lks_serve_options *options = x->server->options;
     const lks_http_message *message = x->message;
     const bool keyless = options->api_keys.count == 0 || (x->route && !x->route->id_prefix);
-    const bool reads = x->route && !x->route->read && x->route->answer != lks_route_health &&
+    const bool reads = x->route && !is_post(x->route) && x->route->answer != lks_route_health &&
                        x->route->answer != lks_route_ready;
 
     if (options->api_keys.count == 0 && message->origin &&
@@ -178,6 +195,9 @@ static void on_head(void *context, void *exchange)
             x->server->options->max_connections);
     } else if (x->api_key < 0) {
         refuse_key(x);
+    } else if (x->api_key > 0 && find_in(lks_control_routes, x->message->path)) {
+        lks_exchange_fail(x, 403, NULL,
+                          "only the server's first API key may change what it serves");
     } else if (lks_server_check_ready(x->server, &err) != LKS_OK) {
         lks_exchange_fail(x, 503, NULL, "%s", err.message);
     } else if (x->route->answer == lks_route_generate && !x->server->service) {
@@ -200,6 +220,8 @@ static void on_body(void *exchange, lks_buf body)
     lks_exchange *x = exchange;
 
     x->body = body;
+    if (x->route->body_is_optional && body.size == 0)
+        lks_buf_puts(&x->body, "{}");
     if (x->route->read)
         lks_exchange_work(x, body.size, lks_body_read, answer);
     else
@@ -227,7 +249,7 @@ static void announce(lks_http *http, const lks_serve_options *options)
 {
     const char *address = lks_listener_address(http->listener);
 
-    http->on_loopback = strncmp(address, "127.", 4) == 0 || strstr(address, "[::1]");
+    http->on_loopback = !options->uds && lks_listener_is_local(http->listener);
     lks_info("HTTP on %s%s", options->uds ? "" : "http://", address);
     if (!options->uds && !http->on_loopback && options->api_keys.count == 0)
         lks_warn("anyone who can reach %s can use the model: consider --api-key", address);
@@ -241,16 +263,23 @@ lks_status lks_http_create(lks_server *server, lks_http **out, lks_error *err)
 
     http->connections = (lks_connections){.server = server, .handler = &handler, .context = http};
 
-    const lks_status rc = lks_listener_open(server->base, address, lks_connections_accept,
-                                            &http->connections, &http->listener, err);
+    lks_status rc = lks_listener_open(server->base, address, lks_connections_accept,
+                                      &http->connections, &http->listener, err);
 
     free(address);
+    if (rc == LKS_OK)
+        rc = lks_server_check_exposure(server, http->listener, err);
     *out = rc == LKS_OK ? http : NULL;
     if (rc == LKS_OK)
         announce(http, server->options);
     else
-        free(http);
+        lks_http_destroy(http);
     return rc;
+}
+
+bool lks_http_is_local(const lks_http *http)
+{
+    return lks_listener_is_local(http->listener);
 }
 
 bool lks_http_idle(const lks_http *http)

@@ -17,3 +17,6 @@ void lks_http_abort(lks_http *http, const char *why);
 
 /* Call it before the service, the tasks and the loop go. Accepts NULL. */
 void lks_http_destroy(lks_http *http);
+
+/* See lks_listener_is_local. */
+bool lks_http_is_local(const lks_http *http);

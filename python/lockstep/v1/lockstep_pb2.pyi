@@ -63,6 +63,8 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     """It cannot go on: its logits were not finite or left no token to sample, or the workers kept
     failing on it. Others are unharmed.
     """
+    FINISH_REASON_ABORT: _FinishReason.ValueType  # 4
+    """In Generate only: by AbortRequests or a pause, or because the server lost its weights."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper): ...
 
@@ -76,7 +78,37 @@ FINISH_REASON_ERROR: FinishReason.ValueType  # 3
 """It cannot go on: its logits were not finite or left no token to sample, or the workers kept
 failing on it. Others are unharmed.
 """
+FINISH_REASON_ABORT: FinishReason.ValueType  # 4
+"""In Generate only: by AbortRequests or a pause, or because the server lost its weights."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
+
+class _PauseMode:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PauseModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PauseMode.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PAUSE_MODE_UNSPECIFIED: _PauseMode.ValueType  # 0
+    """As ABORT."""
+    PAUSE_MODE_ABORT: _PauseMode.ValueType  # 1
+    """They end at once, and new ones are refused."""
+    PAUSE_MODE_WAIT: _PauseMode.ValueType  # 2
+    """They finish first, and new ones are refused."""
+    PAUSE_MODE_KEEP: _PauseMode.ValueType  # 3
+    """They wait, and so do new ones."""
+
+class PauseMode(_PauseMode, metaclass=_PauseModeEnumTypeWrapper):
+    """What becomes of open requests. Under --scheduler external only KEEP allows live sequences."""
+
+PAUSE_MODE_UNSPECIFIED: PauseMode.ValueType  # 0
+"""As ABORT."""
+PAUSE_MODE_ABORT: PauseMode.ValueType  # 1
+"""They end at once, and new ones are refused."""
+PAUSE_MODE_WAIT: PauseMode.ValueType  # 2
+"""They finish first, and new ones are refused."""
+PAUSE_MODE_KEEP: PauseMode.ValueType  # 3
+"""They wait, and so do new ones."""
+Global___PauseMode: _TypeAlias = PauseMode  # noqa: Y015
 
 @_typing.final
 class InfoRequest(_message.Message):
@@ -613,7 +645,8 @@ class StepRequest(_message.Message):
       OUT_OF_RANGE         a number out of turn, as that of a step sent behind a refused one
       FAILED_PRECONDITION  no session_id, or two steps are in flight already
       ABORTED              the session has ended: another scheduler took over, or the server restarted
-      UNAVAILABLE          it admits a sequence, and the server is shutting down
+      UNAVAILABLE          it admits a sequence, and the server is shutting down or has paused in a
+                           mode other than keep; or it runs one, and the server needs weights
 
     Pages. With pages(n) = ceil(n / page_size), and counting what steps in flight will compute and
     sample, with their lookahead_tokens, a step needs at most
@@ -823,6 +856,8 @@ class StepResponse(_message.Message):
     AVAILABLE_SLOTS_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
     ACCEPTANCE_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """That of the request."""
     available_pages: _builtins.int
@@ -831,6 +866,10 @@ class StepResponse(_message.Message):
     """
     available_slots: _builtins.int
     """Slots that no sequence held at that moment."""
+    fingerprint: _builtins.str
+    """Under --enable-weight-updates: InfoResponse.fingerprint, as it was when `results` were computed."""
+    weight_version: _builtins.str
+    """Likewise ControlState.weight_version."""
     @_builtins.property
     def refusal(self) -> Global___Refusal:
         """In Steps only: the step was refused, and no field below is set."""
@@ -862,10 +901,12 @@ class StepResponse(_message.Message):
         available_slots: _builtins.int = ...,
         timings: Global___StepTimings | None = ...,
         acceptance: Global___Acceptance | None = ...,
+        fingerprint: _builtins.str = ...,
+        weight_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "refusal", b"refusal", "timings", b"timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "available_pages", b"available_pages", "available_slots", b"available_slots", "number", b"number", "refusal", b"refusal", "results", b"results", "seeds", b"seeds", "timings", b"timings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "available_pages", b"available_pages", "available_slots", b"available_slots", "fingerprint", b"fingerprint", "number", b"number", "refusal", b"refusal", "results", b"results", "seeds", b"seeds", "timings", b"timings", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1813,6 +1854,8 @@ class GenerateResponse(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
     choice_index: _builtins.int
     """Which choice, from 0."""
     text: _builtins.str
@@ -1827,6 +1870,10 @@ class GenerateResponse(_message.Message):
     """One of SamplingParams.stop_token_ids."""
     error: _builtins.str
     """The cause of FINISH_REASON_ERROR, in words."""
+    fingerprint: _builtins.str
+    """As in StepResponse, for this message's tokens and scores."""
+    weight_version: _builtins.str
+    """Likewise."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """New output, as in RunResult."""
@@ -1866,10 +1913,12 @@ class GenerateResponse(_message.Message):
         start: Global___GenerateStart | None = ...,
         error: _builtins.str = ...,
         routed_experts: Global___RoutedExperts | None = ...,
+        fingerprint: _builtins.str = ...,
+        weight_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt_logprobs", b"prompt_logprobs", "routed_experts", b"routed_experts", "start", b"start", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice_index", b"choice_index", "error", b"error", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "routed_experts", b"routed_experts", "start", b"start", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice_index", b"choice_index", "error", b"error", "fingerprint", b"fingerprint", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "routed_experts", b"routed_experts", "start", b"start", "stop_reason", b"stop_reason", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "text", b"text", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_string", "stop_token_id"]  # noqa: Y015
     _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015
@@ -1887,12 +1936,15 @@ class GenerateStart(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     """The seed that was given or drawn."""
     fingerprint: _builtins.str
     """As in InfoResponse."""
     cached_tokens: _builtins.int
     """The prompt's tokens that came from the prefix cache."""
+    request_id: _builtins.str
+    """Names the request in the server's log, and to AbortRequests."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt as the model saw it."""
@@ -1904,11 +1956,220 @@ class GenerateStart(_message.Message):
         seed: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
         cached_tokens: _builtins.int = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "fingerprint", b"fingerprint", "prompt_token_ids", b"prompt_token_ids", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "fingerprint", b"fingerprint", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateStart: _TypeAlias = GenerateStart  # noqa: Y015
+
+@_typing.final
+class PauseRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODE_FIELD_NUMBER: _builtins.int
+    KEEP_CACHE_FIELD_NUMBER: _builtins.int
+    mode: Global___PauseMode.ValueType
+    """Default: abort."""
+    keep_cache: _builtins.bool
+    """Do not empty the prefix cache. New weights and a sleep empty it all the same."""
+    def __init__(
+        self,
+        *,
+        mode: Global___PauseMode.ValueType = ...,
+        keep_cache: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_cache", b"keep_cache", "mode", b"mode"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PauseRequest: _TypeAlias = PauseRequest  # noqa: Y015
+
+@_typing.final
+class ResumeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResumeRequest: _TypeAlias = ResumeRequest  # noqa: Y015
+
+@_typing.final
+class SleepRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODE_FIELD_NUMBER: _builtins.int
+    DROP_WEIGHTS_FIELD_NUMBER: _builtins.int
+    mode: Global___PauseMode.ValueType
+    """Default: abort."""
+    drop_weights: _builtins.bool
+    """Do not keep the weights on the host, so that the server needs new ones: HTTP's level 2."""
+    def __init__(
+        self,
+        *,
+        mode: Global___PauseMode.ValueType = ...,
+        drop_weights: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drop_weights", b"drop_weights", "mode", b"mode"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SleepRequest: _TypeAlias = SleepRequest  # noqa: Y015
+
+@_typing.final
+class WakeUpRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ONLY_WEIGHTS_FIELD_NUMBER: _builtins.int
+    only_weights: _builtins.bool
+    """Leave the KV cache asleep, and the server paused. That is enough for an update."""
+    def __init__(
+        self,
+        *,
+        only_weights: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["only_weights", b"only_weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WakeUpRequest: _TypeAlias = WakeUpRequest  # noqa: Y015
+
+@_typing.final
+class UpdateWeightsFromDiskRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_PATH_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    model_path: _builtins.str
+    """A folder of safetensors, which every worker's host has at this path."""
+    weight_version: _builtins.str
+    """A label of up to 128 bytes. Default: the new fingerprint."""
+    def __init__(
+        self,
+        *,
+        model_path: _builtins.str = ...,
+        weight_version: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_path", b"model_path", "weight_version", b"weight_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateWeightsFromDiskRequest: _TypeAlias = UpdateWeightsFromDiskRequest  # noqa: Y015
+
+@_typing.final
+class AbortRequestsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def request_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As GenerateStart or an HTTP reply gives them. Default: all."""
+
+    def __init__(
+        self,
+        *,
+        request_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_ids", b"request_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AbortRequestsRequest: _TypeAlias = AbortRequestsRequest  # noqa: Y015
+
+@_typing.final
+class AbortRequestsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ABORTED_FIELD_NUMBER: _builtins.int
+    aborted: _builtins.int
+    """The requests that were open, and are ended."""
+    def __init__(
+        self,
+        *,
+        aborted: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AbortRequestsResponse: _TypeAlias = AbortRequestsResponse  # noqa: Y015
+
+@_typing.final
+class GetControlStateRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetControlStateRequest: _TypeAlias = GetControlStateRequest  # noqa: Y015
+
+@_typing.final
+class ControlState(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAUSED_FIELD_NUMBER: _builtins.int
+    WEIGHTS_ASLEEP_FIELD_NUMBER: _builtins.int
+    KV_CACHE_ASLEEP_FIELD_NUMBER: _builtins.int
+    NEEDS_WEIGHTS_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    PAUSED_SECONDS_FIELD_NUMBER: _builtins.int
+    paused: _builtins.bool
+    """By Pause or Sleep."""
+    weights_asleep: _builtins.bool
+    """Their device memory is free."""
+    kv_cache_asleep: _builtins.bool
+    """Its device memory is free."""
+    needs_weights: _builtins.bool
+    """No step runs until an update has brought weights."""
+    fingerprint: _builtins.str
+    """As in InfoResponse."""
+    weight_version: _builtins.str
+    """The label of the weights; "default" before the first update."""
+    paused_seconds: _builtins.float
+    """From UpdateWeightsFromDisk only: for how long it held the steps back."""
+    def __init__(
+        self,
+        *,
+        paused: _builtins.bool = ...,
+        weights_asleep: _builtins.bool = ...,
+        kv_cache_asleep: _builtins.bool = ...,
+        needs_weights: _builtins.bool = ...,
+        fingerprint: _builtins.str = ...,
+        weight_version: _builtins.str = ...,
+        paused_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "kv_cache_asleep", b"kv_cache_asleep", "needs_weights", b"needs_weights", "paused", b"paused", "paused_seconds", b"paused_seconds", "weight_version", b"weight_version", "weights_asleep", b"weights_asleep"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ControlState: _TypeAlias = ControlState  # noqa: Y015

@@ -76,6 +76,41 @@ class LockstepStub(object):
                 request_serializer=lockstep_dot_v1_dot_lockstep__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=lockstep_dot_v1_dot_lockstep__pb2.GenerateResponse.FromString,
                 )
+        self.Pause = channel.unary_unary(
+                '/lockstep.v1.Lockstep/Pause',
+                request_serializer=lockstep_dot_v1_dot_lockstep__pb2.PauseRequest.SerializeToString,
+                response_deserializer=lockstep_dot_v1_dot_lockstep__pb2.ControlState.FromString,
+                )
+        self.Resume = channel.unary_unary(
+                '/lockstep.v1.Lockstep/Resume',
+                request_serializer=lockstep_dot_v1_dot_lockstep__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=lockstep_dot_v1_dot_lockstep__pb2.ControlState.FromString,
+                )
+        self.Sleep = channel.unary_unary(
+                '/lockstep.v1.Lockstep/Sleep',
+                request_serializer=lockstep_dot_v1_dot_lockstep__pb2.SleepRequest.SerializeToString,
+                response_deserializer=lockstep_dot_v1_dot_lockstep__pb2.ControlState.FromString,
+                )
+        self.WakeUp = channel.unary_unary(
+                '/lockstep.v1.Lockstep/WakeUp',
+                request_serializer=lockstep_dot_v1_dot_lockstep__pb2.WakeUpRequest.SerializeToString,
+                response_deserializer=lockstep_dot_v1_dot_lockstep__pb2.ControlState.FromString,
+                )
+        self.UpdateWeightsFromDisk = channel.unary_unary(
+                '/lockstep.v1.Lockstep/UpdateWeightsFromDisk',
+                request_serializer=lockstep_dot_v1_dot_lockstep__pb2.UpdateWeightsFromDiskRequest.SerializeToString,
+                response_deserializer=lockstep_dot_v1_dot_lockstep__pb2.ControlState.FromString,
+                )
+        self.AbortRequests = channel.unary_unary(
+                '/lockstep.v1.Lockstep/AbortRequests',
+                request_serializer=lockstep_dot_v1_dot_lockstep__pb2.AbortRequestsRequest.SerializeToString,
+                response_deserializer=lockstep_dot_v1_dot_lockstep__pb2.AbortRequestsResponse.FromString,
+                )
+        self.GetControlState = channel.unary_unary(
+                '/lockstep.v1.Lockstep/GetControlState',
+                request_serializer=lockstep_dot_v1_dot_lockstep__pb2.GetControlStateRequest.SerializeToString,
+                response_deserializer=lockstep_dot_v1_dot_lockstep__pb2.ControlState.FromString,
+                )
 
 
 class LockstepServicer(object):
@@ -84,7 +119,7 @@ class LockstepServicer(object):
     """
 
     def Info(self, request, context):
-        """What is served, and its limits. None of it changes while the server runs.
+        """What is served, and its limits. Only the fingerprint changes, with new weights.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -175,6 +210,59 @@ class LockstepServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Pause(self, request, context):
+        """The calls from here on need --enable-weight-updates, and the server's first API key. They mean
+        what the HTTP routes do: see docs/rl.md. One that cannot be made now is FAILED_PRECONDITION.
+
+        Returns once no step runs. A step that is sent meanwhile waits.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Ends a pause.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Sleep(self, request, context):
+        """Pauses, and frees the device's memory. Sequences keep their tokens, slots and pages.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WakeUp(self, request, context):
+        """Takes that memory again, and resumes once it has all of it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeightsFromDisk(self, request, context):
+        """Replaces the weights between two steps, and empties the prefix cache. Sequences keep their slots
+        and pages, whose contents are computed again. A bad checkpoint changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AbortRequests(self, request, context):
+        """Ends requests of Generate and HTTP with FINISH_REASON_ABORT. Needs --scheduler builtin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetControlState(self, request, context):
+        """Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_LockstepServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -237,6 +325,41 @@ def add_LockstepServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=lockstep_dot_v1_dot_lockstep__pb2.GenerateRequest.FromString,
                     response_serializer=lockstep_dot_v1_dot_lockstep__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Pause': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pause,
+                    request_deserializer=lockstep_dot_v1_dot_lockstep__pb2.PauseRequest.FromString,
+                    response_serializer=lockstep_dot_v1_dot_lockstep__pb2.ControlState.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=lockstep_dot_v1_dot_lockstep__pb2.ResumeRequest.FromString,
+                    response_serializer=lockstep_dot_v1_dot_lockstep__pb2.ControlState.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=lockstep_dot_v1_dot_lockstep__pb2.SleepRequest.FromString,
+                    response_serializer=lockstep_dot_v1_dot_lockstep__pb2.ControlState.SerializeToString,
+            ),
+            'WakeUp': grpc.unary_unary_rpc_method_handler(
+                    servicer.WakeUp,
+                    request_deserializer=lockstep_dot_v1_dot_lockstep__pb2.WakeUpRequest.FromString,
+                    response_serializer=lockstep_dot_v1_dot_lockstep__pb2.ControlState.SerializeToString,
+            ),
+            'UpdateWeightsFromDisk': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeightsFromDisk,
+                    request_deserializer=lockstep_dot_v1_dot_lockstep__pb2.UpdateWeightsFromDiskRequest.FromString,
+                    response_serializer=lockstep_dot_v1_dot_lockstep__pb2.ControlState.SerializeToString,
+            ),
+            'AbortRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.AbortRequests,
+                    request_deserializer=lockstep_dot_v1_dot_lockstep__pb2.AbortRequestsRequest.FromString,
+                    response_serializer=lockstep_dot_v1_dot_lockstep__pb2.AbortRequestsResponse.SerializeToString,
+            ),
+            'GetControlState': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetControlState,
+                    request_deserializer=lockstep_dot_v1_dot_lockstep__pb2.GetControlStateRequest.FromString,
+                    response_serializer=lockstep_dot_v1_dot_lockstep__pb2.ControlState.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -451,5 +574,124 @@ class Lockstep(object):
         return grpc.experimental.unary_stream(request, target, '/lockstep.v1.Lockstep/Generate',
             lockstep_dot_v1_dot_lockstep__pb2.GenerateRequest.SerializeToString,
             lockstep_dot_v1_dot_lockstep__pb2.GenerateResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Pause(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/lockstep.v1.Lockstep/Pause',
+            lockstep_dot_v1_dot_lockstep__pb2.PauseRequest.SerializeToString,
+            lockstep_dot_v1_dot_lockstep__pb2.ControlState.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/lockstep.v1.Lockstep/Resume',
+            lockstep_dot_v1_dot_lockstep__pb2.ResumeRequest.SerializeToString,
+            lockstep_dot_v1_dot_lockstep__pb2.ControlState.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/lockstep.v1.Lockstep/Sleep',
+            lockstep_dot_v1_dot_lockstep__pb2.SleepRequest.SerializeToString,
+            lockstep_dot_v1_dot_lockstep__pb2.ControlState.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def WakeUp(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/lockstep.v1.Lockstep/WakeUp',
+            lockstep_dot_v1_dot_lockstep__pb2.WakeUpRequest.SerializeToString,
+            lockstep_dot_v1_dot_lockstep__pb2.ControlState.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def UpdateWeightsFromDisk(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/lockstep.v1.Lockstep/UpdateWeightsFromDisk',
+            lockstep_dot_v1_dot_lockstep__pb2.UpdateWeightsFromDiskRequest.SerializeToString,
+            lockstep_dot_v1_dot_lockstep__pb2.ControlState.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def AbortRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/lockstep.v1.Lockstep/AbortRequests',
+            lockstep_dot_v1_dot_lockstep__pb2.AbortRequestsRequest.SerializeToString,
+            lockstep_dot_v1_dot_lockstep__pb2.AbortRequestsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetControlState(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/lockstep.v1.Lockstep/GetControlState',
+            lockstep_dot_v1_dot_lockstep__pb2.GetControlStateRequest.SerializeToString,
+            lockstep_dot_v1_dot_lockstep__pb2.ControlState.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

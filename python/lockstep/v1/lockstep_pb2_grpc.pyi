@@ -41,7 +41,7 @@ class LockstepStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> LockstepAsyncStub: ...
     Info: _grpc.UnaryUnaryMultiCallable[_lockstep_pb2.InfoRequest, _lockstep_pb2.InfoResponse]
-    """What is served, and its limits. None of it changes while the server runs."""
+    """What is served, and its limits. Only the fingerprint changes, with new weights."""
     Attach: _grpc.UnaryUnaryMultiCallable[_lockstep_pb2.AttachRequest, _lockstep_pb2.AttachResponse]
     """Makes the caller the one scheduler that may run steps. Returns once no step is in flight.
     Needs --scheduler external.
@@ -77,6 +77,26 @@ class LockstepStub:
     """Streams the answer to one request. Cancelling the call frees its pages. A reader that falls too
     far behind gets RESOURCE_EXHAUSTED. Needs --scheduler builtin.
     """
+    Pause: _grpc.UnaryUnaryMultiCallable[_lockstep_pb2.PauseRequest, _lockstep_pb2.ControlState]
+    """The calls from here on need --enable-weight-updates, and the server's first API key. They mean
+    what the HTTP routes do: see docs/rl.md. One that cannot be made now is FAILED_PRECONDITION.
+
+    Returns once no step runs. A step that is sent meanwhile waits.
+    """
+    Resume: _grpc.UnaryUnaryMultiCallable[_lockstep_pb2.ResumeRequest, _lockstep_pb2.ControlState]
+    """Ends a pause."""
+    Sleep: _grpc.UnaryUnaryMultiCallable[_lockstep_pb2.SleepRequest, _lockstep_pb2.ControlState]
+    """Pauses, and frees the device's memory. Sequences keep their tokens, slots and pages."""
+    WakeUp: _grpc.UnaryUnaryMultiCallable[_lockstep_pb2.WakeUpRequest, _lockstep_pb2.ControlState]
+    """Takes that memory again, and resumes once it has all of it."""
+    UpdateWeightsFromDisk: _grpc.UnaryUnaryMultiCallable[_lockstep_pb2.UpdateWeightsFromDiskRequest, _lockstep_pb2.ControlState]
+    """Replaces the weights between two steps, and empties the prefix cache. Sequences keep their slots
+    and pages, whose contents are computed again. A bad checkpoint changes nothing.
+    """
+    AbortRequests: _grpc.UnaryUnaryMultiCallable[_lockstep_pb2.AbortRequestsRequest, _lockstep_pb2.AbortRequestsResponse]
+    """Ends requests of Generate and HTTP with FINISH_REASON_ABORT. Needs --scheduler builtin."""
+    GetControlState: _grpc.UnaryUnaryMultiCallable[_lockstep_pb2.GetControlStateRequest, _lockstep_pb2.ControlState]
+    """Changes nothing."""
 
 @_typing.type_check_only
 class LockstepAsyncStub(LockstepStub):
@@ -86,7 +106,7 @@ class LockstepAsyncStub(LockstepStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Info: _aio.UnaryUnaryMultiCallable[_lockstep_pb2.InfoRequest, _lockstep_pb2.InfoResponse]  # type: ignore[assignment]
-    """What is served, and its limits. None of it changes while the server runs."""
+    """What is served, and its limits. Only the fingerprint changes, with new weights."""
     Attach: _aio.UnaryUnaryMultiCallable[_lockstep_pb2.AttachRequest, _lockstep_pb2.AttachResponse]  # type: ignore[assignment]
     """Makes the caller the one scheduler that may run steps. Returns once no step is in flight.
     Needs --scheduler external.
@@ -122,6 +142,26 @@ class LockstepAsyncStub(LockstepStub):
     """Streams the answer to one request. Cancelling the call frees its pages. A reader that falls too
     far behind gets RESOURCE_EXHAUSTED. Needs --scheduler builtin.
     """
+    Pause: _aio.UnaryUnaryMultiCallable[_lockstep_pb2.PauseRequest, _lockstep_pb2.ControlState]  # type: ignore[assignment]
+    """The calls from here on need --enable-weight-updates, and the server's first API key. They mean
+    what the HTTP routes do: see docs/rl.md. One that cannot be made now is FAILED_PRECONDITION.
+
+    Returns once no step runs. A step that is sent meanwhile waits.
+    """
+    Resume: _aio.UnaryUnaryMultiCallable[_lockstep_pb2.ResumeRequest, _lockstep_pb2.ControlState]  # type: ignore[assignment]
+    """Ends a pause."""
+    Sleep: _aio.UnaryUnaryMultiCallable[_lockstep_pb2.SleepRequest, _lockstep_pb2.ControlState]  # type: ignore[assignment]
+    """Pauses, and frees the device's memory. Sequences keep their tokens, slots and pages."""
+    WakeUp: _aio.UnaryUnaryMultiCallable[_lockstep_pb2.WakeUpRequest, _lockstep_pb2.ControlState]  # type: ignore[assignment]
+    """Takes that memory again, and resumes once it has all of it."""
+    UpdateWeightsFromDisk: _aio.UnaryUnaryMultiCallable[_lockstep_pb2.UpdateWeightsFromDiskRequest, _lockstep_pb2.ControlState]  # type: ignore[assignment]
+    """Replaces the weights between two steps, and empties the prefix cache. Sequences keep their slots
+    and pages, whose contents are computed again. A bad checkpoint changes nothing.
+    """
+    AbortRequests: _aio.UnaryUnaryMultiCallable[_lockstep_pb2.AbortRequestsRequest, _lockstep_pb2.AbortRequestsResponse]  # type: ignore[assignment]
+    """Ends requests of Generate and HTTP with FINISH_REASON_ABORT. Needs --scheduler builtin."""
+    GetControlState: _aio.UnaryUnaryMultiCallable[_lockstep_pb2.GetControlStateRequest, _lockstep_pb2.ControlState]  # type: ignore[assignment]
+    """Changes nothing."""
 
 class LockstepServicer(metaclass=_abc_1.ABCMeta):
     """One model on one group of workers. Under --api-key, every call needs the metadata
@@ -134,7 +174,7 @@ class LockstepServicer(metaclass=_abc_1.ABCMeta):
         request: _lockstep_pb2.InfoRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_lockstep_pb2.InfoResponse, _abc.Awaitable[_lockstep_pb2.InfoResponse]]:
-        """What is served, and its limits. None of it changes while the server runs."""
+        """What is served, and its limits. Only the fingerprint changes, with new weights."""
 
     @_abc_1.abstractmethod
     def Attach(
@@ -236,5 +276,67 @@ class LockstepServicer(metaclass=_abc_1.ABCMeta):
         """Streams the answer to one request. Cancelling the call frees its pages. A reader that falls too
         far behind gets RESOURCE_EXHAUSTED. Needs --scheduler builtin.
         """
+
+    @_abc_1.abstractmethod
+    def Pause(
+        self,
+        request: _lockstep_pb2.PauseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lockstep_pb2.ControlState, _abc.Awaitable[_lockstep_pb2.ControlState]]:
+        """The calls from here on need --enable-weight-updates, and the server's first API key. They mean
+        what the HTTP routes do: see docs/rl.md. One that cannot be made now is FAILED_PRECONDITION.
+
+        Returns once no step runs. A step that is sent meanwhile waits.
+        """
+
+    @_abc_1.abstractmethod
+    def Resume(
+        self,
+        request: _lockstep_pb2.ResumeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lockstep_pb2.ControlState, _abc.Awaitable[_lockstep_pb2.ControlState]]:
+        """Ends a pause."""
+
+    @_abc_1.abstractmethod
+    def Sleep(
+        self,
+        request: _lockstep_pb2.SleepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lockstep_pb2.ControlState, _abc.Awaitable[_lockstep_pb2.ControlState]]:
+        """Pauses, and frees the device's memory. Sequences keep their tokens, slots and pages."""
+
+    @_abc_1.abstractmethod
+    def WakeUp(
+        self,
+        request: _lockstep_pb2.WakeUpRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lockstep_pb2.ControlState, _abc.Awaitable[_lockstep_pb2.ControlState]]:
+        """Takes that memory again, and resumes once it has all of it."""
+
+    @_abc_1.abstractmethod
+    def UpdateWeightsFromDisk(
+        self,
+        request: _lockstep_pb2.UpdateWeightsFromDiskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lockstep_pb2.ControlState, _abc.Awaitable[_lockstep_pb2.ControlState]]:
+        """Replaces the weights between two steps, and empties the prefix cache. Sequences keep their slots
+        and pages, whose contents are computed again. A bad checkpoint changes nothing.
+        """
+
+    @_abc_1.abstractmethod
+    def AbortRequests(
+        self,
+        request: _lockstep_pb2.AbortRequestsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lockstep_pb2.AbortRequestsResponse, _abc.Awaitable[_lockstep_pb2.AbortRequestsResponse]]:
+        """Ends requests of Generate and HTTP with FINISH_REASON_ABORT. Needs --scheduler builtin."""
+
+    @_abc_1.abstractmethod
+    def GetControlState(
+        self,
+        request: _lockstep_pb2.GetControlStateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_lockstep_pb2.ControlState, _abc.Awaitable[_lockstep_pb2.ControlState]]:
+        """Changes nothing."""
 
 def add_LockstepServicer_to_server(servicer: LockstepServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
