@@ -13,9 +13,8 @@ namespace
 constexpr int THREADS = 256, WARPS = THREADS / 32;
 constexpr int COLUMNS = DIM / (WARPS * WARP_COLUMNS); /* of a lane */
 
-/* Beside its columns of S, a warp has a task. The first three convolve q, k and v, and the three
- * from HISTORIAN on store those parts' histories. */
-enum { GATES = LKS_DELTA_PARTS, HISTORIAN, NORM = HISTORIAN + LKS_DELTA_PARTS };
+/* Beside its columns of S, a warp may have a task. The first three convolve q, k and v. */
+enum { GATES = LKS_DELTA_PARTS, NORM };
 
 static_assert(NORM < WARPS && LKS_STATE_TILE % (2 * WARP_COLUMNS * DIM * sizeof(float)) == 0);
 
@@ -46,28 +45,35 @@ __device__ __forceinline__ void for_columns(const lks_delta_net_args &a, int32_t
     }
 }
 
-/* `old` is the history that the run began with, which a store may overwrite. */
-__device__ __forceinline__ void store_histories(const lks_delta_net_args &a,
-                                                const lks_state_run &run, int head, int part,
-                                                const uint2 *old)
+/* Of the warp's part. */
+__device__ __forceinline__ void store_history(const lks_delta_net_args &a, int32_t state, int head,
+                                              const Window &history)
 {
-    const int channel = threadIdx.x % 32 * 4, first = lks_delta_channel(&a, head, part);
+#pragma unroll
+    for (int row = 0; row < HISTORY; row++)
+        half4(history_in(a, state, head, threadIdx.x / 32, row), threadIdx.x % 32 * 4) =
+            history.rows[row];
+}
+
+/* For a long run. `old` is the history that it began with, which a store may overwrite. */
+__device__ __forceinline__ void
+store_histories(const lks_delta_net_args &a, const lks_state_run &run, int head, const Window &old)
+{
+    const int channel = lks_delta_channel(&a, head, threadIdx.x / 32) + threadIdx.x % 32 * 4;
 
     for (int i = 0; i < run.n_stores; i++) {
         const lks_state_store store = run.stores[i];
-        uint2 rows[HISTORY];
+        Window history;
 
 #pragma unroll
         for (int row = 0; row < HISTORY; row++) {
             const int t = store.after - HISTORY + row;
 
-            rows[row] = t >= 0    ? half4(row_of(a, a.x, run.first_row + t), first + channel)
-                        : t == -1 ? old[2]
-                                  : old[1];
+            history.rows[row] = t >= 0    ? half4(row_of(a, a.x, run.first_row + t), channel)
+                                : t == -1 ? old.rows[2]
+                                          : old.rows[1];
         }
-#pragma unroll
-        for (int row = 0; row < HISTORY; row++)
-            half4(history_in(a, store.state, head, part, row), channel) = rows[row];
+        store_history(a, store.state, head, history);
     }
 }
 
@@ -122,12 +128,12 @@ __global__ void __launch_bounds__(THREADS, 2) step(const __grid_constant__ lks_d
 {
     __shared__ Shared<T> s;
     const int head = blockIdx.x % a.value_heads, index = blockIdx.x / a.value_heads;
-    const int task = threadIdx.x / 32, part = task % HISTORIAN, channel = threadIdx.x % 32 * 4;
+    const int task = threadIdx.x / 32, channel = threadIdx.x % 32 * 4;
     const lks_state_run &run = a.runs[index];
     const int first_row = run.first_row, load = run.load;
     const int tokens = run.n_tokens <= SHORT_RUN ? run.n_tokens : 0;
     Rows state[COLUMNS] = {};
-    uint2 window[LKS_CONV_TAPS] = {};
+    Window window = {};
     Taps taps = {}; /* The norm's warp keeps its weights here, for want of registers. */
 
     pdl_launch_dependents();
@@ -136,8 +142,8 @@ __global__ void __launch_bounds__(THREADS, 2) step(const __grid_constant__ lks_d
     if (tokens && load != LKS_NO_STATE)
         for_columns(a, load, head, [&](int c, const float *column) { state[c].load(column); });
 #pragma unroll
-    for (int row = 0; row < HISTORY && part < LKS_DELTA_PARTS && load != LKS_NO_STATE; row++)
-        window[row] = half4(history_in(a, load, head, part, row), channel);
+    for (int row = 0; row < HISTORY && task < LKS_DELTA_PARTS && load != LKS_NO_STATE; row++)
+        window.rows[row] = half4(history_in(a, load, head, task, row), channel);
     if (task < LKS_DELTA_PARTS)
         taps.load(a, lks_delta_channel(&a, head, task) + channel);
     else if (task == NORM && a.out)
@@ -148,15 +154,14 @@ __global__ void __launch_bounds__(THREADS, 2) step(const __grid_constant__ lks_d
 
     uint2 next = fetch_input(a, first_row, head, task);
     for (int t = 0; t < tokens; t++) {
-        const uint2 input = window[HISTORY] = next;
+        const uint2 input = next;
 
         if (t + 1 < tokens)
             next = fetch_input(a, first_row + t + 1, head, task);
         if (task < LKS_DELTA_PARTS) {
-            const Float4 u = taps.convolve<T>(window);
+            const Float4 u = window.convolve<T>(taps, input);
 
             float4_at(s.mixed[task], channel) = task == LKS_DELTA_V ? u : normalised(u, task);
-            window[0] = window[1], window[1] = window[2], window[2] = input;
         } else if (task == GATES) {
             s.decay = decay(unpack<T>(input.x).x);
             s.beta = sigmoid(unpack<T>(input.y).x);
@@ -175,13 +180,17 @@ __global__ void __launch_bounds__(THREADS, 2) step(const __grid_constant__ lks_d
                 a.longest_run > SHORT_RUN ? whole : gated_norm<T>(a, taps.of[0], whole, input);
         }
         for (int i = 0; i < run.n_stores; i++) {
-            if (run.stores[i].after == t + 1)
-                for_columns(a, run.stores[i].state, head,
-                            [&](int c, float *column) { state[c].store(column); });
+            const lks_state_store store = run.stores[i];
+
+            if (store.after != t + 1)
+                continue;
+            for_columns(a, store.state, head, [&](int c, float *to) { state[c].store(to); });
+            if (task < LKS_DELTA_PARTS)
+                store_history(a, store.state, head, window);
         }
     }
-    if (task >= HISTORIAN && task < NORM)
-        store_histories(a, run, head, part, window);
+    if (!tokens && task < LKS_DELTA_PARTS)
+        store_histories(a, run, head, window);
     if (index < a.keep.runs)
         keep_rows(a, run, index, head);
 }

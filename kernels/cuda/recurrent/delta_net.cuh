@@ -114,7 +114,7 @@ __device__ __forceinline__ float sigmoid(float x)
     return y;
 }
 
-/* The convolution of four channels. */
+/* Of the convolution of four channels. */
 struct Taps {
     Float4 of[4];
 
@@ -124,23 +124,30 @@ struct Taps {
         for (int c = 0; c < 4; c++)
             of[c] = float4_at(a.taps, (channel + c) * LKS_CONV_TAPS);
     }
+};
 
+/* Those channels' last inputs, the oldest first. */
+struct Window {
+    uint2 rows[HISTORY];
+
+    /* Also moves it on. */
     template <class T>
-    __device__ __forceinline__ Float4 convolve(const uint2 (&window)[LKS_CONV_TAPS]) const
+    __device__ __forceinline__ Float4 convolve(const Taps &taps, uint2 input)
     {
         Float4 u = {};
 
 #pragma unroll
         for (int j = 0; j < LKS_CONV_TAPS; j++) {
-            const Float4 x = unpack4<T>(window[j]);
+            const Float4 x = unpack4<T>(j < HISTORY ? rows[j] : input);
 
 #pragma unroll
             for (int c = 0; c < 4; c++)
-                u.at[c] = fmaf(of[c].at[j], x.at[c], u.at[c]);
+                u.at[c] = fmaf(taps.of[c].at[j], x.at[c], u.at[c]);
         }
 #pragma unroll
         for (float &x : u.at)
             x *= sigmoid(x);
+        *this = {{rows[1], rows[2], input}};
         return u;
     }
 };

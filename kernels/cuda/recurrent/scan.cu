@@ -2,8 +2,9 @@
  *
  * The columns of S do not depend on one another, so one sequence can fill the GPU. A block takes 16
  * columns of up to three value heads that share a key head: 128 blocks for each published model.
- * Four of its warps run the recurrence, one on each scheduler. The other four convolve and
- * normalise the next tile of tokens, in the cycles that those leave.
+ * Four of its warps run the recurrence, one on each scheduler. The other four make the next tile of
+ * tokens ready. They get few of the schedulers' cycles, so q and k, which eight blocks or more
+ * share, are convolved and normalised by a kernel before this one.
  *
  * It writes o and S. The histories and the gated norm are left to delta_net.cu. */
 #include <algorithm>
@@ -18,21 +19,20 @@ namespace
 constexpr int WARPS = 4, TEAM = 32 * WARPS, THREADS = 2 * TEAM;
 constexpr int BLOCK_COLUMNS = WARPS * WARP_COLUMNS, SLICES = DIM / BLOCK_COLUMNS;
 constexpr int MOST_HEADS = 3;
-constexpr int TILE = 16;                                    /* tokens */
-constexpr int PITCH = 2 * DIM + MOST_HEADS * BLOCK_COLUMNS; /* q, k, and each head's part of v */
+constexpr int TILE = 16;     /* tokens */
+constexpr int KEYS_TILE = 8; /* the same, for a warp of prepare_keys */
 
-enum { BOTH_TEAMS = 1, PRODUCERS }; /* barriers */
-
-struct Prepared {
+struct alignas(16) Keys {
     float q[DIM], k[DIM];
-    Float4 v[BLOCK_COLUMNS], decay, beta; /* by head */
     float kq;
 };
 
-struct Shared {
-    Prepared tiles[2][TILE + 1]; /* Consumers read one token ahead. */
-    uint16_t inputs[2][HISTORY + TILE][PITCH];
+struct Prepared {
+    Keys keys;
+    Float4 v[BLOCK_COLUMNS], decay, beta; /* by head */
 };
+
+using Tile = Prepared[TILE + 1]; /* Consumers read one token ahead. */
 
 /* A block's part of the state. */
 struct Share {
@@ -51,122 +51,175 @@ __device__ __forceinline__ int uniform(int value)
     return __shfl_sync(ALL_LANES, value, 0);
 }
 
-/* Deals the long runs among the grid's rows. All lanes of a warp must call it. */
+/* Calls f with each long run. All lanes of a warp must call it. */
 template <class F>
 __device__ __forceinline__ void for_long_runs(const lks_delta_net_args &a, F f)
 {
-    unsigned dealt = 0;
-
     for (int first = 0; first < a.n_runs; first += 32) {
         const int own = first + threadIdx.x % 32;
         unsigned left =
             __ballot_sync(ALL_LANES, own < a.n_runs && a.runs[own].n_tokens > SHORT_RUN);
 
-        for (; left; left &= left - 1) {
-            if (dealt++ % gridDim.y == blockIdx.y)
-                f(a.runs[first + __ffs(left) - 1]);
-        }
+        for (; left; left &= left - 1)
+            f(a.runs[first + __ffs(left) - 1]);
     }
 }
 
-/* Where 16 bytes of each row of inputs come from, and where they go. */
-struct Chunk {
-    int head, part, channel, place;
+/* The same for those that are dealt to this row of the grid. */
+template <class F>
+__device__ __forceinline__ void for_own_runs(const lks_delta_net_args &a, F f)
+{
+    unsigned dealt = 0;
+
+    for_long_runs(a, [&](const lks_state_run &run) {
+        if (dealt++ % gridDim.y == blockIdx.y)
+            f(run);
+    });
+}
+
+/* Four channels of a run's inputs. */
+struct Channels {
+    const lks_delta_net_args &a;
+    int head, part, first, load;
+    const uint16_t *x;
+
+    __device__ Channels(const lks_delta_net_args &a, const lks_state_run &run, int head, int part,
+                        int first)
+        : a(a), head(head), part(part), first(first), load(run.load),
+          x(row_of(a, a.x, run.first_row) + lks_delta_channel(&a, head, part) + first)
+    {
+    }
+
+    __device__ __forceinline__ uint2 at(int t) const
+    {
+        return half4(x, int64_t(t) * a.stride);
+    }
+
+    __device__ __forceinline__ Window before(int t) const
+    {
+        Window window = {};
+
+#pragma unroll
+        for (int row = 0; row < HISTORY; row++) {
+            if (t + row >= HISTORY)
+                window.rows[row] = at(t + row - HISTORY);
+            else if (load != LKS_NO_STATE)
+                window.rows[row] = half4(history_in(a, load, head, part, t + row), first);
+        }
+        return window;
+    }
 };
 
-/* Queues the copy of a tile's inputs from token `first` on, and of the history before them. */
-__device__ void fetch_tile(const lks_delta_net_args &a, const lks_state_run &run, int first,
-                           const Chunk &chunk, uint16_t (*inputs)[PITCH])
+__device__ __forceinline__ Keys *keys_of(const lks_delta_net_args &a, int row, int key_head)
 {
-    const int rows = HISTORY + min(TILE, run.n_tokens - first);
-    const uint16_t *x = row_of(a, a.x, run.first_row) +
-                        lks_delta_channel(&a, chunk.head, chunk.part) + chunk.channel;
+    return static_cast<Keys *>(a.workspace) + int64_t(row) * a.key_heads + key_head;
+}
+
+template <class T>
+__device__ __forceinline__ void prepare_keys_tile(const lks_delta_net_args &a,
+                                                  const lks_state_run &run, int first, int end,
+                                                  const Taps &q_taps, const Taps &k_taps)
+{
+    const int head = blockIdx.y * (a.value_heads / a.key_heads), channel = threadIdx.x % 32 * 4;
+    const Channels qs(a, run, head, LKS_DELTA_Q, channel), ks(a, run, head, LKS_DELTA_K, channel);
+    Keys *keys = keys_of(a, run.first_row + first, blockIdx.y);
+    Window q_window = qs.before(first), k_window = ks.before(first);
+    uint2 next_q = qs.at(first), next_k = ks.at(first);
 
 #pragma unroll 1
-    for (int row = threadIdx.x / 32 % WARPS; row < rows; row += WARPS) {
-        const int t = first - HISTORY + row;
-        const bool stored = t < 0 && run.load != LKS_NO_STATE;
-        const uint16_t *from =
-            stored ? history_in(a, run.load, chunk.head, chunk.part, row) + chunk.channel
-                   : x + int64_t(max(t, 0)) * a.stride;
+    for (int t = first; t < end; t++, keys += a.key_heads) {
+        const uint2 raw_q = next_q, raw_k = next_k;
 
-        copy_async(shared_address(&inputs[row][chunk.place]), from, t >= 0 || stored);
+        next_q = qs.at(min(t + 1, end - 1));
+        next_k = ks.at(min(t + 1, end - 1));
+
+        const Float4 q = normalised(q_window.convolve<T>(q_taps, raw_q), LKS_DELTA_Q);
+        const Float4 k = normalised(k_window.convolve<T>(k_taps, raw_k), LKS_DELTA_K);
+        float4_at(keys->q, channel) = q;
+        float4_at(keys->k, channel) = k;
+        keys->kq = dot(k, q);
     }
 }
 
+/* Launch: a row of the grid for each key head, whose warps take the long runs' tiles in turn. */
 template <class T>
-__device__ __forceinline__ Float4 convolve(const Taps &taps, const uint16_t (*inputs)[PITCH],
-                                           int place)
+__global__ void __launch_bounds__(TEAM) prepare_keys(const __grid_constant__ lks_delta_net_args a)
 {
-    return taps.convolve<T>({half4(inputs[0], place), half4(inputs[1], place),
-                             half4(inputs[2], place), half4(inputs[3], place)});
+    const int warps = gridDim.x * WARPS, channel = blockIdx.y * DIM + threadIdx.x % 32 * 4;
+    int first = uniform(blockIdx.x * WARPS + threadIdx.x / 32) * KEYS_TILE;
+    Taps q_taps, k_taps;
+
+    q_taps.load(a, channel);
+    k_taps.load(a, channel + a.key_heads * DIM);
+    pdl_wait();
+    for_long_runs(a, [&](const lks_state_run &run) {
+        const int n_tokens = uniform(run.n_tokens);
+
+        for (; first < n_tokens; first += warps * KEYS_TILE)
+            prepare_keys_tile<T>(a, run, first, min(first + KEYS_TILE, n_tokens), q_taps, k_taps);
+        first -= LKS_ROUND_UP(n_tokens, KEYS_TILE);
+    });
 }
 
-template <class T>
-__device__ __forceinline__ void produce(const lks_delta_net_args &a, Share share, Shared &s)
+/* Queues the copies, for the producers together. */
+__device__ __forceinline__ void fetch_keys(const lks_delta_net_args &a, const Keys *first,
+                                           int tokens, Prepared *tile)
 {
-    const int thread = threadIdx.x % TEAM, lane = thread % 32;
+    constexpr int THREADS_EACH = TEAM / TILE;
+    const int t = threadIdx.x % TEAM / THREADS_EACH;
+    const char *from = reinterpret_cast<const char *>(first + t * a.key_heads);
 
-    /* Of v, and of the gates, a thread has four columns of one head, in every eighth token. */
-    const int quad = thread % 4, own = thread / 4 % 4, phase = thread / 16;
+#pragma unroll
+    for (int i = 0; i < int(sizeof(Keys)); i += 16 * THREADS_EACH) {
+        const int byte = i + threadIdx.x % THREADS_EACH * 16;
+
+        if (t < tokens && byte < int(sizeof(Keys)))
+            copy_async(shared_address(&tile[t].keys) + byte, from + byte, true);
+    }
+    commit_copies();
+}
+
+/* A thread takes two tokens of each tile, and in them four columns of one head's v. Two of the four
+ * threads that share a head also take a token's gates. */
+template <class T>
+__device__ __forceinline__ void produce(const lks_delta_net_args &a, Share share, Tile *tiles)
+{
+    const int pair = threadIdx.x % TEAM / 16 * 2, own = threadIdx.x / 4 % 4, quad = threadIdx.x % 4;
     const int head = share.first_head + min(own, share.heads - 1);
-    const Chunk of_keys = {share.first_head, lane / 16, lane % 16 * 8, lane * 8};
-    const Chunk of_v = {share.first_head + lane / 2, LKS_DELTA_V, share.first_column + lane % 2 * 8,
-                        2 * DIM + lane * 8};
+    const int key_head = head / (a.value_heads / a.key_heads);
+    const int column = share.first_column + 4 * quad;
     const Decay decay(a, head);
-    Taps q_taps, k_taps, v_taps;
+    Taps taps;
     int turn = 0;
 
-    q_taps.load(a, lks_delta_channel(&a, head, LKS_DELTA_Q) + 4 * lane);
-    k_taps.load(a, lks_delta_channel(&a, head, LKS_DELTA_K) + 4 * lane);
-    v_taps.load(a, lks_delta_channel(&a, head, LKS_DELTA_V) + share.first_column + 4 * quad);
-    for_long_runs(a, [&](const lks_state_run &stored) {
-        const lks_state_run run = {stored.first_row, uniform(stored.n_tokens), stored.load, 0, {}};
+    taps.load(a, lks_delta_channel(&a, head, LKS_DELTA_V) + column);
+    for_own_runs(a, [&](const lks_state_run &run) {
+        const int n_tokens = uniform(run.n_tokens), first_row = run.first_row;
+        const Channels vs(a, run, head, LKS_DELTA_V, column);
 
-        for (int first = -TILE; first < run.n_tokens; first += TILE) {
-            uint16_t(*next)[PITCH] = s.inputs[(first / TILE + 1) % 2];
-
-            if (first + TILE < run.n_tokens) {
-                fetch_tile(a, run, first + TILE, of_keys, next);
-                if (lane < 2 * share.heads)
-                    fetch_tile(a, run, first + TILE, of_v, next);
-            }
-            commit_copies();
-            if (first < 0)
-                continue;
-
-            const uint16_t(*inputs)[PITCH] = s.inputs[first / TILE % 2];
-            const int tokens = min(TILE, run.n_tokens - first), gated = phase + 8 * (quad % 2);
-            const uint16_t *row = row_of(a, a.x, run.first_row + first + min(gated, tokens - 1));
+        for (int first = 0; first < n_tokens; first += TILE) {
+            const int t = min(first + pair, n_tokens - 1), next = min(t + 1, n_tokens - 1);
+            const uint16_t *row = row_of(a, a.x, first_row + (quad ? next : t));
             const uint16_t raw_a = row[a.a_column + head], raw_b = row[a.b_column + head];
-            Prepared *tile = s.tiles[turn++ % 2];
+            const uint2 inputs[] = {vs.at(t), vs.at(next)};
+            Prepared *tile = tiles[turn++ % 2];
+            Window window = vs.before(t);
 
-            wait_for_copies<1>();
-            sync_named(PRODUCERS, TEAM);
-#pragma unroll 1
-            for (int t = uniform(thread / 32); t < tokens; t += WARPS) {
-                const Float4 q = normalised(convolve<T>(q_taps, inputs + t, 4 * lane), LKS_DELTA_Q);
-                const Float4 k =
-                    normalised(convolve<T>(k_taps, inputs + t, DIM + 4 * lane), LKS_DELTA_K);
-
-                float4_at(tile[t].q, 4 * lane) = q;
-                float4_at(tile[t].k, 4 * lane) = k;
-                tile[t].kq = dot(k, q);
-            }
-#pragma unroll 1
-            for (int t = phase; own < share.heads && t < tokens; t += 8) {
-                const Float4 v =
-                    convolve<T>(v_taps, inputs + t, 2 * DIM + own * BLOCK_COLUMNS + 4 * quad);
+            fetch_keys(a, keys_of(a, first_row + first, key_head), n_tokens - first, tile);
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                const Float4 v = window.convolve<T>(taps, inputs[i]);
 
 #pragma unroll
                 for (int c = 0; c < 4; c++)
-                    tile[t].v[4 * quad + c].at[own] = v.at[c];
+                    tile[pair + i].v[4 * quad + c].at[own] = v.at[c];
             }
             if (quad < 2) {
-                tile[gated].decay.at[own] = decay(unpack<T>(raw_a).x);
-                tile[gated].beta.at[own] = sigmoid(unpack<T>(raw_b).x);
+                tile[pair + quad].decay.at[own] = decay(unpack<T>(raw_a).x);
+                tile[pair + quad].beta.at[own] = sigmoid(unpack<T>(raw_b).x);
             }
-            sync_named(BOTH_TEAMS, THREADS);
+            wait_for_copies<0>();
+            sync_named(0, THREADS);
         }
     });
 }
@@ -175,9 +228,9 @@ __device__ __forceinline__ Token read_token(const Prepared &p, int column)
 {
     Token x;
 
-    x.q.read(p.q);
-    x.k.read(p.k);
-    x.kq = p.kq;
+    x.q.read(p.keys.q);
+    x.k.read(p.keys.k);
+    x.kq = p.keys.kq;
     x.v = p.v[column];
     x.decay = p.decay;
     x.beta = p.beta;
@@ -222,7 +275,7 @@ __device__ __forceinline__ void run_tokens(const lks_delta_net_args &a, Rows (&s
 }
 
 template <int HEADS>
-__device__ __forceinline__ void consume(const lks_delta_net_args &a, Share share, const Shared &s)
+__device__ __forceinline__ void consume(const lks_delta_net_args &a, Share share, const Tile *tiles)
 {
     const int column = threadIdx.x / 32 * WARP_COLUMNS + threadIdx.x % WARP_COLUMNS;
     const int own = threadIdx.x % 32 / WARP_COLUMNS, out_stride = a.value_heads * DIM;
@@ -231,7 +284,7 @@ __device__ __forceinline__ void consume(const lks_delta_net_args &a, Share share
     };
     int turn = 0;
 
-    for_long_runs(a, [&](const lks_state_run &run) {
+    for_own_runs(a, [&](const lks_state_run &run) {
         const int n_tokens = uniform(run.n_tokens), n_stores = uniform(run.n_stores);
         const int64_t first_out = int64_t(run.first_row) * out_stride +
                                   (share.first_head + own) * DIM + share.first_column + column;
@@ -242,11 +295,11 @@ __device__ __forceinline__ void consume(const lks_delta_net_args &a, Share share
         for (int h = 0; h < HEADS && run.load != LKS_NO_STATE; h++)
             state[h].load(column_of(run.load, h));
         for (int first = 0; first < n_tokens; first += TILE) {
-            const Prepared *tile = s.tiles[turn++ % 2];
+            const Prepared *tile = tiles[turn++ % 2];
             uint16_t *out =
                 static_cast<uint16_t *>(a.out) + first_out + int64_t(first) * out_stride;
 
-            sync_named(BOTH_TEAMS, THREADS);
+            sync_named(0, THREADS);
             for (int t = 0, end; t < min(TILE, n_tokens - first); t = end) {
                 end = min(TILE, min(n_tokens, due) - first);
                 run_tokens(a, state, tile, t, end, column, out);
@@ -270,22 +323,22 @@ struct Args {
 __global__ void __launch_bounds__(THREADS, 1) scan(const __grid_constant__ Args args)
 {
     extern __shared__ uint4 memory[];
-    Shared &s = *reinterpret_cast<Shared *>(memory);
+    Tile *tiles = reinterpret_cast<Tile *>(memory);
     const lks_delta_net_args &a = args.net;
     const Share share(args.heads);
     const bool produces = uniform(threadIdx.x / TEAM);
 
     pdl_wait();
     if (produces && a.dtype == LKS_BF16)
-        produce<bf16>(a, share, s);
+        produce<bf16>(a, share, tiles);
     else if (produces)
-        produce<f16>(a, share, s);
+        produce<f16>(a, share, tiles);
     else if (share.heads == 1)
-        consume<1>(a, share, s);
+        consume<1>(a, share, tiles);
     else if (share.heads == 2)
-        consume<2>(a, share, s);
+        consume<2>(a, share, tiles);
     else
-        consume<MOST_HEADS>(a, share, s);
+        consume<MOST_HEADS>(a, share, tiles);
 }
 
 /* More heads in a block share the work on q and k, and fewer leave fewer multiprocessors idle. */
@@ -310,10 +363,16 @@ void launch_scan(Device &d, const lks_delta_net_args &a)
     const int heads = choose_heads(a, d.multiprocessors), blocks = a.value_heads / heads * SLICES;
     const int abreast = std::clamp(d.multiprocessors / blocks, 1, a.n_runs);
     /* Two blocks on one multiprocessor would take twice as long, while another stood idle. */
-    const size_t shared = std::max(sizeof(Shared), d.max_shared / 2 + 1024);
+    const size_t shared = std::max(2 * sizeof(Tile), d.max_shared / 2 + 1024);
+    const int tiles = LKS_CEIL_DIV(a.rows, KEYS_TILE);
+    const auto keys_kernel = LKS_FOR_DTYPE(a.dtype, prepare_keys<T>);
+    const int resident = keys_kernel ? d.multiprocessors * d.occupancy({{}, TEAM}, keys_kernel) : 1;
+    const int key_blocks = std::clamp(resident / a.key_heads, 1, LKS_CEIL_DIV(tiles, WARPS));
 
+    static_assert(sizeof(Keys) == sizeof(float) * (2 * DIM + 4), "lks_delta_workspace_bytes");
+    d.launch("delta_net's keys", {dim3(key_blocks, a.key_heads), TEAM}, keys_kernel, a);
     d.launch("delta_net's scan", {dim3(blocks, abreast), THREADS, shared},
-             a.dtype == LKS_F32 ? nullptr : scan, Args{a, heads});
+             keys_kernel ? scan : nullptr, Args{a, heads});
 }
 
 } // namespace lks::delta
