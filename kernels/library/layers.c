@@ -23,6 +23,9 @@ static void linear(lks_op_call *call, const void *args)
     lks_require(call, activates || !a.bias,
                 "only an activation takes a bias; add_norm and rope_append add the others");
     lks_require(call, a.limit >= 0, "limit is %g, and must not be negative", a.limit);
+    lks_require(
+        call, a.cap == 0 || (a.cap >= 1e-3 && a.cap <= 1e6 && a.output == LOCKSTEP_OUTPUT_FLOAT32),
+        "cap is %g; only logits take one, from 0.001 to 1e6", a.cap);
     LKS_DATA(x, a.rows);
     LKS_DATA(weight, true);
     LKS_DATA(bias, false);
@@ -44,6 +47,9 @@ static void linear(lks_op_call *call, const void *args)
                                       .scratch = a.workspace,
                                       .limit = a.limit > 0 ? (float)a.limit : INFINITY,
                                   });
+    if (a.cap > 0)
+        call->dev->k->soft_cap(call->dev, &(lks_soft_cap_args){(int)a.rows, (int)a.n, a.out_stride,
+                                                               (float)a.cap, a.out});
 }
 
 static void linear_tree(lks_op_call *call, const void *args)
@@ -101,24 +107,30 @@ static void add_norm(lks_op_call *call, const void *args)
     LKS_DATA(residual, a.rows);
     LKS_DATA(gain, true);
     LKS_DATA(shift, false);
+    LKS_DATA(branch_gain, false);
+    LKS_ARRAY(layer_scalar, false);
+    lks_require(call, !a.branch_gain || (a.norm == LOCKSTEP_NORM_RMS && !a.shift),
+                "branch_gain goes only with an RMS norm that has no shift");
+    lks_require(call, a.branch_gain || !a.layer_scalar, "layer_scalar needs branch_gain");
     LKS_DATA(bias, false);
     LKS_DATA(out, a.rows);
     if (!lks_passed(call))
         return;
-    call->dev->k->add_norm(call->dev,
-                           &(lks_add_norm_args){
-                               .dtype = dtype,
-                               .norm = a.norm == LOCKSTEP_NORM_RMS ? LKS_NORM_RMS : LKS_NORM_LAYER,
-                               .rows = (int)a.rows,
-                               .hidden = (int)a.hidden,
-                               .eps = (float)a.eps,
-                               .parts = {{a.x}},
-                               .bias = a.bias,
-                               .norm_weight = a.gain,
-                               .norm_bias = a.shift,
-                               .residual = a.residual,
-                               .out = a.out,
-                           });
+    call->dev->k->add_norm(
+        call->dev, &(lks_add_norm_args){
+                       .dtype = dtype,
+                       .norm = a.norm == LOCKSTEP_NORM_RMS ? LKS_NORM_RMS : LKS_NORM_LAYER,
+                       .rows = (int)a.rows,
+                       .hidden = (int)a.hidden,
+                       .eps = (float)a.eps,
+                       .parts = {{a.x}},
+                       .bias = a.bias,
+                       .norm_weight = a.gain,
+                       .norm_bias = a.shift,
+                       .residual = a.residual,
+                       .branch_norm = {.weight = a.branch_gain, .layer_scalar = a.layer_scalar},
+                       .out = a.out,
+                   });
 }
 
 static void check_rope(lks_op_call *call, lockstep_rope_append_args a)
@@ -131,6 +143,11 @@ static void check_rope(lks_op_call *call, lockstep_rope_append_args a)
     LKS_RANGE(table_rows, a.rotary_dim > 0, INT32_MAX);
     check_eps(call, a.eps);
     lks_require(call, !a.q_gain == !a.k_gain, "q_gain and k_gain go together");
+    LKS_RANGE(proportional, 0, 1);
+    LKS_RANGE(v_norm, 0, 1);
+    lks_require(call, a.k_gain || !a.v_norm, "v_norm needs q_gain and k_gain");
+    lks_require(call, a.rotary_dim || !a.q_scales, "q_scales needs a table");
+    LKS_ARRAY(q_scales, false);
     LKS_DATA(qkv, a.rows);
     LKS_DATA(bias, false);
     LKS_DATA(q_gain, false);
@@ -167,6 +184,9 @@ static void rope_append(lks_op_call *call, const void *args)
         .fixed_scales = a.fixed_scales,
         .q_norm = a.q_gain,
         .k_norm = a.k_gain,
+        .pairs_halves = a.proportional,
+        .v_norm = a.v_norm,
+        .q_scales = a.q_scales,
         .eps = (float)a.eps,
     };
 
@@ -188,6 +208,17 @@ LKS_ENTRY(linear_tree)
 LKS_ENTRY(add_norm)
 LKS_ENTRY(rope_append)
 
+static void write_table(const lockstep_rope_table_args *a, lks_config *config)
+{
+    const int own = lks_type_of(config, (int)a->layer)->mixer.rope;
+    const lks_rope *rope = &config->ropes[config->n_ropes > 1 ? own : 0];
+
+    lks_config_fit_rope(config, (int)a->positions);
+    *a->rotary_dim = rope->dim;
+    if (a->table)
+        lks_rope_table(rope, (int)a->positions, a->table);
+}
+
 lockstep_status lockstep_rope_table(const lockstep_rope_table_args *args)
 {
     lks_op_call *call = &(lks_op_call){0};
@@ -200,10 +231,9 @@ lockstep_status lockstep_rope_table(const lockstep_rope_table_args *args)
     LKS_ARRAY(table, false);
     LKS_ARRAY(rotary_dim, true);
     if (lks_passed(call) && lks_config_load(a.folder, &config, &call->err) == LKS_OK) {
-        lks_config_fit_rope(&config, (int)a.positions);
-        *a.rotary_dim = config.ropes[0].dim;
-        if (a.table)
-            lks_rope_table(&config.ropes[0], (int)a.positions, a.table);
+        LKS_RANGE(layer, 0, config.layers - 1);
+        if (lks_passed(call))
+            write_table(&a, &config);
     }
     return lks_call_end("rope_table", call);
 }

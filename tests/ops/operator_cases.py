@@ -52,6 +52,11 @@ def logits():
     return {"x": x, "weight": weight}, {0: x.double() @ weight.double().T}
 
 
+def capped_logits():
+    args, expected = logits()
+    return args | {"cap": 5.0}, {0: 5 * (expected[0] / 5).tanh()}
+
+
 def linear_tree(bounds):
     x, weight = normal(5, bounds[-1]), normal(48, bounds[-1], scale=bounds[-1] ** -0.5)
     return {"x": x, "weight": weight, "bounds": bounds}, {0: x.double() @ weight.double().T}
@@ -113,6 +118,14 @@ def norm(adds, layer_norm):
     args |= {"residual": normal(5, 144, dtype=F32), "bias": normal(144, dtype=F32)}
     h = args["residual"].double() + x.double() + args["bias"]
     return args, {0: normalised(h, gain, eps, shift), "residual": h}
+
+
+def normed_branch():
+    args, _ = norm(adds=True, layer_norm=False)
+    args |= {"branch_gain": normal(144, dtype=F32), "layer_scalar": torch.tensor([0.75])}
+    branch = normalised(args["x"].double() + args["bias"], args["branch_gain"], args["eps"])
+    h = (args["residual"] + branch) * 0.75
+    return args, {0: normalised(h, args["gain"], args["eps"]), "residual": h}
 
 
 def angle_table(rotary_dim):
@@ -180,6 +193,22 @@ def rope_append(qk_norm):
     after = qkv.double()
     after[slots >= 0, :4] = rotated(q, positions, table)[slots >= 0]
     return args, {"qkv": after, "kv_cache": appended(cache, rotated(k, positions, table), v, slots)}
+
+
+def proportional_rope_append():
+    """The pairs past the table's turn by an angle of 0."""
+    args, _ = rope_append(qk_norm=True)
+    args |= {"table": angle_table(16), "proportional": True, "v_norm": True}
+    args |= {"q_scales": torch.rand(40), "slots": ints([5, 2, 11])}
+    cos, sin = args["table"].chunk(2, 1)
+    whole = torch.cat([functional.pad(cos, (0, 24), value=1), functional.pad(sin, (0, 24))], 1)
+    q, k, v = (args["qkv"].double() + args["bias"].view(8, 64)).split([4, 2, 2], 1)
+    q = rotated(normalised(q, args["q_gain"], 0.5), args["positions"], whole)
+    k = rotated(normalised(k, args["k_gain"], 0.5), args["positions"], whole)
+    after = args["qkv"].double()
+    after[:, :4] = q * args["q_scales"][args["positions"], None, None]
+    cache = appended(args["kv_cache"], k, normalised(v, torch.ones(64), 0.5), args["slots"])
+    return args, {"qkv": after, "kv_cache": cache}
 
 
 def attend(q, k, v, options):
@@ -343,11 +372,13 @@ CASES = {
     "linear: many rows": partial(linear, "swiglu", rows=300),
     "linear: transposed": strided_linear,
     "logits: ragged vocabulary": logits,
+    "logits: capped": capped_logits,
     "linear_tree: 9 heads": partial(linear_tree, leaf_bounds(9, 64)),
     "linear_tree: empty leaves": partial(linear_tree, leaf_bounds(3, 64)),
     "linear_tree: two leaves": partial(linear_tree, [0, 16, 80]),
     "add_norm: rms": partial(norm, adds=True, layer_norm=False),
     "add_norm: layer": partial(norm, adds=True, layer_norm=True),
+    "add_norm: a normed branch": normed_branch,
     "norm: rms": partial(norm, adds=False, layer_norm=False),
     "norm: layer": partial(norm, adds=False, layer_norm=True),
     "experts: plain": experts,
@@ -361,6 +392,7 @@ CASES = {
     "cache_append: fixed scales": partial(fp8_append, torch.tensor([[0.003, 0], [1.0, 0.02]])),
     "rope_append: bias": partial(rope_append, qk_norm=False),
     "rope_append: QK norm": partial(rope_append, qk_norm=True),
+    "rope_append: proportional": proportional_rope_append,
     "attention_run: mixed": attention,
     "attention_run: decode": partial(attention, (1, 1, 1, 1), max_q_len=1),
     "attention_run: pages of one": partial(attention, page_size=1, scale=0.2),

@@ -120,6 +120,7 @@ typedef struct {
     int64_t out_stride; /* a multiple of 8 */
     void *workspace;    /* [rows][n] of dtype; only with an activation */
     lockstep_weight_layout layout;
+    double cap; /* only with FLOAT32: out = cap * tanh(s / cap); 0 for none */
 } lockstep_linear_args;
 
 lockstep_status lockstep_linear(lockstep_context *context, void *stream,
@@ -204,6 +205,9 @@ typedef struct {
     float *residual;                  /* [rows][hidden] */
     const float *gain, *shift, *bias; /* [hidden]; the last two may be NULL */
     void *out;                        /* [rows][hidden] */
+    /* Or NULL. With RMS only: x + bias is RMS-normalised by this gain before it is added. */
+    const float *branch_gain;
+    const float *layer_scalar; /* [1], or NULL. With branch_gain only: scales the new residual */
 } lockstep_add_norm_args;
 
 lockstep_status lockstep_add_norm(lockstep_context *context, void *stream,
@@ -228,6 +232,7 @@ typedef struct {
     int64_t positions;   /* the context length, as the server's --max-model-len */
     float *table;        /* [positions][rotary_dim], or NULL to learn rotary_dim */
     int64_t *rotary_dim; /* is written; 0 if the model has no RoPE */
+    int64_t layer;       /* whose table it is, in a model that has several */
 } lockstep_rope_table_args;
 
 lockstep_status lockstep_rope_table(const lockstep_rope_table_args *args);
@@ -258,6 +263,9 @@ typedef struct {
     int64_t scale_stride; /* an even number */
     /* [kv_heads][k, v], or NULL. Where there is none above 0, a head's scale is max|x| / 448. */
     const float *fixed_scales;
+    int64_t proportional;  /* 1: the pairs are at (i, i + head_dim / 2) */
+    int64_t v_norm;        /* 1, with gains: each head of v is RMS-normalised too, with no gain */
+    const float *q_scales; /* [table_rows], or NULL: a factor of q for each position */
 } lockstep_rope_append_args;
 
 lockstep_status lockstep_rope_append(lockstep_context *context, void *stream,

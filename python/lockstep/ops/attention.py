@@ -23,7 +23,7 @@ SPARSE_FIELDS = (
 )
 
 
-def rope_table(folder: str | os.PathLike[str], positions: int) -> Tensor:
+def rope_table(folder: str | os.PathLike[str], positions: int, layer: int = 0) -> Tensor:
     """The server's [positions, rotary_dim] table for the config.json in `folder`, on the CPU."""
     path, dim = ctypes.create_string_buffer(os.fsencode(folder)), ctypes.c_int64()
     args = {
@@ -31,6 +31,7 @@ def rope_table(folder: str | os.PathLike[str], positions: int) -> Tensor:
         "positions": positions,
         "table": None,
         "rotary_dim": ctypes.addressof(dim),
+        "layer": layer,
     }
     call("rope_table", args)
     table = torch.empty(positions, dim.value, dtype=torch.float32, device="cpu")
@@ -70,6 +71,9 @@ def _rope_append(
     eps: float = 0.0,
     kv_scales: Tensor | None = None,
     fixed_scales: Tensor | None = None,
+    proportional: bool = False,
+    v_norm: bool = False,
+    q_scales: Tensor | None = None,
 ) -> None:
     rows, heads, head_dim = qkv.shape
     if kv_cache is not None:
@@ -101,6 +105,11 @@ def _rope_append(
         "page_stride": 0 if kv_cache is None else kv_cache.stride(0),
         **_scales(kv_scales),
         "fixed_scales": read("fixed_scales", fixed_scales, torch.float32, kv_heads, 2),
+        "proportional": proportional,
+        "v_norm": v_norm,
+        "q_scales": read(
+            "q_scales", q_scales, torch.float32, 0 if table is None else table.shape[0]
+        ),
     }
     kernels.run("rope_append", qkv.device, args)
 
@@ -119,10 +128,16 @@ def rope_append(
     eps: float = 1e-6,
     kv_scales: Tensor | None = None,
     fixed_scales: Tensor | None = None,
+    proportional: bool = False,
+    v_norm: bool = False,
+    q_scales: Tensor | None = None,
 ) -> None:
     written("qkv", qkv, FLOATS, "rows", "q_heads + 2 * kv_heads", "head_dim")
     gains, scales = (q_gain, k_gain), (kv_scales, fixed_scales)
-    _rope_append(kernels, qkv, positions, table, kv_cache, slots, bias, gains, eps, *scales)
+    options = proportional, v_norm, q_scales
+    _rope_append(
+        kernels, qkv, positions, table, kv_cache, slots, bias, gains, eps, *scales, *options
+    )
 
 
 @operator()

@@ -52,6 +52,7 @@ def _product(
     out: Tensor,
     bias: Tensor | None = None,
     limit: float = 0.0,
+    cap: float = 0.0,
 ) -> Tensor:
     rows, n, k = x.shape[0], layout.n, layout.k
     args = {
@@ -68,6 +69,7 @@ def _product(
         "out_stride": out.shape[1],
         "workspace": x.new_empty(rows, n) if output > FLOAT32 else None,
         "layout": layout.fields(weight),
+        "cap": float(cap),
     }
     kernels.run("linear", x.device, args)
     return out
@@ -95,13 +97,17 @@ def linear(
 
 @operator()
 def logits(
-    kernels: Tracer, x: Tensor, weight: Tensor, layout: Sequence[int] | None = None
+    kernels: Tracer,
+    x: Tensor,
+    weight: Tensor,
+    layout: Sequence[int] | None = None,
+    cap: float = 0.0,
 ) -> Tensor:
     """The rows are spaced as the sampler wants them."""
     x, weight, shape = _operands(x, weight, layout)
     vocab = shape.n
     out = x.new_empty(x.shape[0], round_up(vocab, VOCAB_BLOCK), dtype=torch.float32)
-    return _product(kernels, x, weight, shape, FLOAT32, out)[:, :vocab]
+    return _product(kernels, x, weight, shape, FLOAT32, out, cap=cap)[:, :vocab]
 
 
 @operator()
@@ -143,6 +149,8 @@ def add_norm(
     bias: Tensor | None = None,
     shift: Tensor | None = None,
     layer_norm: bool = False,
+    branch_gain: Tensor | None = None,
+    layer_scalar: Tensor | None = None,
 ) -> Tensor:
     x = read("x", x, FLOATS, "rows", "hidden")
     rows, hidden = x.shape
@@ -159,6 +167,8 @@ def add_norm(
         "shift": read("shift", shift, torch.float32, hidden),
         "bias": read("bias", bias, torch.float32, hidden),
         "out": out,
+        "branch_gain": read("branch_gain", branch_gain, torch.float32, hidden),
+        "layer_scalar": read("layer_scalar", layer_scalar, torch.float32, 1),
     }
     kernels.run("add_norm", x.device, args)
     return out
