@@ -102,7 +102,8 @@ bool lks_row_fits(const lks_runtime *rt, lks_bench_row row, lks_error *reason)
 {
     const lks_engine_config *c = &rt->capacity;
     const int32_t length = row.tokens + 1 + (row.sequences ? decode_reach(rt) : 0);
-    const int64_t pages = row.sequences * (lks_pages_needed(c, 0, length) + c->state_pages);
+    const int64_t each = lks_pages_to_reach(c, &(lks_footprint){0}, length);
+    const int64_t pages = row.sequences * (each + c->state_pages);
 
     if (length > c->max_model_len)
         lks_error_set(reason, LKS_EFULL, "the context is at most %d", c->max_model_len);

@@ -332,6 +332,10 @@ void lks_runtime_log(const lks_runtime *rt)
     lks_info("weights %.2f GB, KV cache %.2f GB (%d tokens), context %d",
              1e-9 * (double)weight_bytes, 1e-9 * (double)page_bytes * c->n_pages,
              lks_whole_pages(c, c->n_pages) * c->page_size, c->max_model_len);
+    if (c->max_model_len > lks_whole_pages(c, c->n_pages) * c->page_size &&
+        c->windows[c->n_groups - 1])
+        lks_info(
+            "longer sequences than the cache's tokens fit, as sliding windows free their pages");
     if (rt->ranks[0].fp8_products)
         lks_info(
             "activations are FP8 for %d matrices, with a scale for each token and 128 columns; "
