@@ -516,3 +516,46 @@ void test_rope(void **state)
     }
     end_cases();
 }
+
+static matrix run_soft_cap(lks_device *dev, matrix x, int columns, float cap)
+{
+    const lks_soft_cap_args a = {(int)x.rows, columns, x.columns, cap, upload(dev, x)};
+
+    dev->k->soft_cap(dev, &a);
+    return download(dev, a.x, x);
+}
+
+static void check_soft_cap(int rows, int columns)
+{
+    const float cap = 30;
+    const matrix x = random_matrix(LKS_F32, rows, columns + 3, 2 * cap);
+
+    if (rows > 1) {
+        set(x, 0, 0, INFINITY);
+        set(x, 1, 0, -1e30);
+    }
+
+    const matrix want = converted(x, LKS_F32), got = run_soft_cap(rig.subject, x, columns, cap);
+    for (int t = 0; t < rows; t++) {
+        for (int j = 0; j < columns; j++)
+            set(want, t, j, cap * tanh(get(x, t, j) / cap));
+    }
+    expect_close("the logits", got, want, (tolerance){0, 1e-5});
+    expect_same("the twin", run_soft_cap(rig.twin, x, columns, cap), got);
+    if (rows) { /* The sampler must still see that the model failed. */
+        set(x, 0, 0, NAN);
+        assert_true(isnan(get(run_soft_cap(rig.subject, x, columns, cap), 0, 0)));
+    }
+}
+
+void test_soft_cap(void **state)
+{
+    static const int shapes[][2] = {{1, 1}, {3, 77}, {2, 4101}, {0, 8}};
+
+    (void)state;
+    for (size_t i = 0; i < LKS_COUNT(shapes); i++) {
+        if (begin_case(SMALL, "soft_cap: %d x %d", shapes[i][0], shapes[i][1]))
+            check_soft_cap(shapes[i][0], shapes[i][1]);
+    }
+    end_cases();
+}

@@ -11,6 +11,7 @@
     X(test_combine)                                                                                \
     X(test_add_norm)                                                                               \
     X(test_rope)                                                                                   \
+    X(test_soft_cap)                                                                               \
     X(test_scatter)                                                                                \
     X(test_prepare_and_commit)                                                                     \
     X(test_commit_rounds)                                                                          \
