@@ -15,6 +15,9 @@ static lks_engine_config uncached(const lks_trial *t)
     config.speculation = t->speculation;
     if (config.state_pages) /* The probes are short, and should use saved states all the same. */
         config.state_spacing = config.page_size;
+    /* A GPU's graphs then have the draft model in every step, even with no drafts. */
+    if (config.state_pages && t->runtime->launcher->cuda && !t->speculation.tokens)
+        config.speculation.model = t->runtime->capacity.speculation.model;
     return config;
 }
 

@@ -20,7 +20,7 @@ static void push_state(lks_u32_list *list, const lks_engine_config *config, cons
 void lks_message_start(lks_message *m, const lks_engine_config *config)
 {
     lks__wire__step__init(&m->step);
-    m->step.draft_follows = lks_has_draft_model(config) && !lks_draft_may_lag(config);
+    m->step.draft_follows = config->speculation.model && config->state_pages > 0;
     m->admits.count = m->admit_list.count = 0;
     m->stop_ids.count = m->bias_tokens.count = m->bias_values.count = 0;
     m->page_slots.count = m->page_groups.count = 0;
