@@ -22,7 +22,7 @@ enum { LKS_FP8_GROUP = 128 };
 
 #define LKS_FP8_FLOOR 0x1p-64f
 
-/* Whether a matrix may have `fp8_input`. */
+/* Whether a matrix may have `fp8_input`. It then serves any epilogue but LKS_EPILOGUE_F32. */
 static inline bool lks_takes_fp8_input(const lks_matrix *w)
 {
     return w->format == LKS_MATRIX_E4M3 && w->group >= LKS_FP8_GROUP;

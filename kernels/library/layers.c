@@ -31,6 +31,9 @@ static void linear(lks_op_call *call, const void *args)
     LKS_DATA(bias, false);
     LKS_DATA(out, a.rows);
     LKS_DATA(workspace, a.rows && activates);
+    LKS_DATA(fp8_workspace, a.rows && a.layout.fp8_input);
+    lks_require(call, !a.layout.fp8_input || a.output != LOCKSTEP_OUTPUT_FLOAT32,
+                "a FLOAT32 output cannot have fp8_input");
 
     const lks_matrix w = lks_check_weight(call, dtype, a.n, a.k, a.weight, a.layout);
     if (!lks_passed(call) || !a.rows)
@@ -46,6 +49,7 @@ static void linear(lks_op_call *call, const void *args)
                                       .out_stride = (int)a.out_stride,
                                       .scratch = a.workspace,
                                       .limit = a.limit > 0 ? (float)a.limit : INFINITY,
+                                      .fp8_scratch = a.fp8_workspace,
                                   });
     if (a.cap > 0)
         call->dev->k->soft_cap(call->dev, &(lks_soft_cap_args){(int)a.rows, (int)a.n, a.out_stride,
@@ -62,7 +66,8 @@ static void linear_tree(lks_op_call *call, const void *args)
                                        .rows = (int)a.rows,
                                        .n_leaves = (int)a.leaves,
                                        .x = a.x,
-                                       .out = a.workspace};
+                                       .out = a.workspace,
+                                       .fp8_scratch = a.fp8_workspace};
 
     LKS_RANGE(rows, 0, LKS_MAX_STEP_TOKENS);
     LKS_MULTIPLE(n, 16, 16, LKS_MAX_WIDTH);
@@ -73,6 +78,7 @@ static void linear_tree(lks_op_call *call, const void *args)
     LKS_DATA(weight, sums);
     LKS_DATA(out, a.rows);
     LKS_DATA(workspace, a.rows);
+    LKS_DATA(fp8_workspace, sums && a.layout.fp8_input);
     if (lks_passed(call))
         gemm.w = lks_check_weight(call, dtype, a.n, a.bounds[a.leaves], a.weight, a.layout);
     if (!lks_passed(call) || !a.rows)

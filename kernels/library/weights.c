@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/mem.h"
+#include "kernels/fp8_input.h"
 #include "model/quant/codes.h"
 
 static const struct {
@@ -26,7 +27,7 @@ static lks_matrix check_shape(lks_op_call *call, int64_t n, int64_t k, int64_t f
                 group == 0 || (group >= 16 && group <= LKS_MAX_WIDTH && !(group & (group - 1))),
                 "group is %" PRId64 ", and must be 0 or a power of two from 16 to %d", group,
                 LKS_MAX_WIDTH);
-    lks_check_range(call, "phase", phase, 0, group > 0 ? group - 1 : 0, 16);
+    lks_check_range(call, "phase", phase, 0, (group > 0 ? group : LKS_FP8_GROUP) - 1, 16);
     if (!lks_passed(call))
         return (lks_matrix){.group = LKS_WHOLE_ROW};
     return (lks_matrix){.format = formats[format].format,
@@ -54,6 +55,11 @@ lks_matrix lks_check_weight(lks_op_call *call, lks_dtype dtype, int64_t n, int64
     lks_require(call, (uint64_t)layout.bytes == lks_matrix_bytes(&m),
                 "the packed weight has %" PRId64 " bytes, but its layout calls for %" PRIu64,
                 layout.bytes, lks_matrix_bytes(&m));
+    m.fp8_input = layout.fp8_input != 0;
+    lks_require(call, !m.fp8_input || lks_takes_fp8_input(&m),
+                "fp8_input needs E4M3 weights, with scales for whole rows or 128 columns or more");
+    lks_require(call, !m.fp8_input || (call->dev && call->dev->fp8_inputs),
+                "fp8_input needs a Hopper GPU or the CPU");
     if (lks_passed(call) && weight) {
         m.data = weight;
         m.scales = (const char *)weight + code_bytes(&m);

@@ -19,8 +19,8 @@ def test_the_mode_has_its_own_bits_on_any_number_of_ranks(lockstep, folders, nam
     plain = answer(lockstep, *flags, *UNQUANTISED)
     assert alone == split
     assert alone[0] != plain[0]
-    # E4M3 has three bits after the point.
-    assert 0 < np.std(scores(alone[1]) - scores(plain[1])) < np.std(scores(plain[1])) / 4
+    # These weights make attention sharp, and it magnifies E4M3's rounding.
+    assert 0 < np.std(scores(alone[1]) - scores(plain[1])) < np.std(scores(plain[1])) / 2
 
 
 @pytest.mark.slow

@@ -57,6 +57,29 @@ def test_gemms_have_the_bits_of_the_decoded_weight(
         assert found.any() and torch.equal(found, op(x, decoded.to(device, dtype), **more))
 
 
+@pytest.mark.parametrize(("group", "phase"), [(0, 0), (128, 64)])
+def test_an_fp8_input_is_rounded_as_pytorch_rounds_it(device, group, phase):
+    args, decoded = make("e4m3", group=group, phase=phase)
+    args["codes"] = args["codes"].to(device)
+    weight, layout = pack_weight("e4m3", **args, fp8_input=True)
+    x = torch.randn(5, 576).half()
+
+    def rounded(leaf):
+        top = leaf.float().abs().amax(1, keepdim=True)
+        return (leaf * (448 / top)).to(torch.float8_e4m3fn).float() * (top / 448)
+
+    for op, bounds in (ops.linear, None), (ops.linear_tree, leaf_bounds(9, 64)):
+        leaves = x.tensor_split(bounds[1:-1] if bounds else [], 1)
+        wanted = torch.cat([*map(rounded, leaves)], 1) @ decoded.T
+        found = op(x.to(device), weight, bounds, layout=layout).cpu()
+        assert (found - wanted).norm() < (x.float() @ decoded.T - wanted).norm() / 10
+    with pytest.raises(ValueError, match="FLOAT32 output cannot have fp8_input"):
+        ops.logits(x.to(device), weight, layout)
+    weight, layout = pack_weight("uint4", **make("uint4")[0], fp8_input=True)
+    with pytest.raises(ValueError, match="fp8_input needs E4M3"):
+        ops.linear(x, weight, layout=layout)
+
+
 def test_opcheck(device):
     weight, layout = pack_weight("uint4", **make("uint4")[0])
     args = torch.randn(3, 576).to(device, torch.bfloat16), weight.to(device)

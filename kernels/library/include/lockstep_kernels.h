@@ -72,9 +72,9 @@ enum { LOCKSTEP_UINT4 = 1, LOCKSTEP_UINT8 = 2, LOCKSTEP_E2M1 = 3, LOCKSTEP_E4M3 
 typedef struct {
     uint64_t struct_size;
     int64_t format;
-    int64_t n, k;         /* k is a multiple of 16 */
-    int64_t group;        /* a power of two from 16 up, or 0 for the whole row */
-    int64_t phase;        /* a multiple of 16 below `group`, for a shard that starts inside one */
+    int64_t n, k;  /* k is a multiple of 16 */
+    int64_t group; /* a power of two from 16 up, or 0 for the whole row */
+    int64_t phase; /* a multiple of 16 below `group` (or 128), for a shard that starts inside one */
     const uint8_t *codes; /* [n][k], one in each byte; no NaN */
     const float *scales;  /* [n][groups]; finite */
     const uint8_t *zeros; /* [n][groups], for the integers; NULL for 8 or 128 */
@@ -89,7 +89,14 @@ typedef struct {
     int64_t format, group, phase; /* as it was packed */
     int64_t scale_dtype; /* a dtype that holds every scale exactly, or 0; the call's is quickest */
     int64_t bytes;
+
+    /* 1 rounds x to E4M3, with the scale max|x| / 448 for each row and leaf, as the server's FP8
+     * activations do. It needs E4M3 weights in groups of 128 or more, and Hopper or the CPU. */
+    int64_t fp8_input;
 } lockstep_weight_layout;
+
+/* Of the fp8_workspace that a GEMM with fp8_input needs. */
+#define LOCKSTEP_FP8_WORKSPACE_BYTES(rows, k) (((int64_t)(rows) + 7) * ((k) + 1184))
 
 /* ---- GEMMs ---- */
 
@@ -120,6 +127,7 @@ typedef struct {
     int64_t out_stride; /* a multiple of 8 */
     void *workspace;    /* [rows][n] of dtype; only with an activation */
     lockstep_weight_layout layout;
+    void *fp8_workspace;
     double cap; /* only with FLOAT32: out = cap * tanh(s / cap); 0 for none */
 } lockstep_linear_args;
 
@@ -141,6 +149,7 @@ typedef struct {
     void *out;          /* [rows][n] */
     void *workspace;    /* [leaves][rows][n] of dtype */
     lockstep_weight_layout layout;
+    void *fp8_workspace;
 } lockstep_linear_tree_args;
 
 lockstep_status lockstep_linear_tree(lockstep_context *context, void *stream,

@@ -69,6 +69,7 @@ def _product(
         "out_stride": out.shape[1],
         "workspace": x.new_empty(rows, n) if output > FLOAT32 else None,
         "layout": layout.fields(weight),
+        "fp8_workspace": layout.fp8_workspace(x),
         "cap": float(cap),
     }
     kernels.run("linear", x.device, args)
@@ -134,6 +135,7 @@ def linear_tree(
         "out": out,
         "workspace": x.new_empty(leaves, rows, n),
         "layout": shape.fields(weight),
+        "fp8_workspace": shape.fp8_workspace(x),
     }
     kernels.run("linear_tree", x.device, args)
     return out

@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     group: int = 0
     phase: int = 0
     scale_dtype: int = 0
+    fp8_input: int = 0
 
     @classmethod
     def of(cls, numbers: Sequence[int]) -> "Layout":
@@ -31,7 +32,11 @@ class Layout(NamedTuple):
 
     def fields(self, weight: Tensor) -> tuple[int, ...]:
         """As lockstep_weight_layout has them."""
-        return self.format, self.group, self.phase, self.scale_dtype, weight.numel()
+        return self.format, self.group, self.phase, self.scale_dtype, weight.numel(), self.fp8_input
+
+    def fp8_workspace(self, x: Tensor) -> Tensor | None:
+        size = (x.shape[0] + 7) * (self.k + 1184)  # LOCKSTEP_FP8_WORKSPACE_BYTES
+        return x.new_empty(size, dtype=torch.uint8) if self.fp8_input else None
 
 
 def pack_weight(
@@ -41,6 +46,7 @@ def pack_weight(
     zeros: Tensor | None = None,
     group: int = 0,
     phase: int = 0,
+    fp8_input: bool = False,
 ) -> tuple[Tensor, list[int]]:
     """The `weight` and `layout` of a GEMM, on the device of `codes`. The CPU does the work."""
     if format not in FORMATS:
@@ -64,5 +70,5 @@ def pack_weight(
         "packed": packed,
     }
     library.call("pack_weight", shape | arrays | last)
-    layout = Layout(n, k, FORMATS[format], group, phase, FLOATS[scales.dtype])
+    layout = Layout(n, k, FORMATS[format], group, phase, FLOATS[scales.dtype], int(fp8_input))
     return packed.to(codes.device), list(layout)
