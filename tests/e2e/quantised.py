@@ -15,6 +15,7 @@ from pathlib import Path
 import checkpoints
 import numpy as np
 from checkpoints import Array, Json, Variant
+from delta_checkpoints import DeltaNet
 from expert_checkpoints import Experts
 
 Tensors = dict[str, Array]
@@ -232,6 +233,14 @@ RAGGED = replace(MODEL, heads=9, kv_heads=3, hidden=144, ffn=600, biases=True)  
 V = checkpoints.VARIANTS
 MOE = replace(V["qwen3_moe"], layers=2, hidden=256, experts=Experts(5, 2, 160), dtype="bfloat16")
 ROUTERS: dict[str, Scheme | None] = {"gate$": None}
+DELTA = replace(
+    V["qwen3_5_text"], layers=2, heads=4, ffn=256, delta=DeltaNet(2, 2, 2), dtype="bfloat16"
+)
+NEXT = replace(
+    V["qwen3_next"], ffn=128, delta=DeltaNet(1, 2, 2), experts=Experts(5, 2, 128, shared=128)
+)
+CONVOLUTION: dict[str, Scheme | None] = {"conv1d": None}
+NARROW: dict[str, Scheme | None] = CONVOLUTION | {"in_proj_(a|b|ba)$": None}
 MXFP4 = Scheme("float", 4, 32, scales="e8m0")
 ONE = np.ones((), np.float32)
 BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -332,6 +341,25 @@ FORMATS = {
         mxfp4_tensors,
         {"_proj_bias": None, "experts": MXFP4},
         replace(V["gpt_oss"], dtype="bfloat16"),
+    ),
+    "delta-fp8-block": Format(BLOCKS, fp8_tensors, NARROW | ROUTERS | {LAYERS: FP8_BLOCK}, NEXT),
+    "delta-awq": replace(awq(64, NEXT), schemes=NARROW | ROUTERS | awq(64).schemes),
+    # Here a and b are quantised too.
+    "delta-gptq": replace(
+        gptq(4, 32, False, DELTA), schemes=CONVOLUTION | gptq(4, 32, False).schemes
+    ),
+    "delta-modelopt-mixed": Format(
+        {
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": {
+                "*_attn.*": {"quant_algo": "FP8"},
+                "*.mlp.*": {"quant_algo": "W4A16_NVFP4", "group_size": 16},
+            },
+        },
+        modelopt_tensors,
+        NARROW | {"_attn": FP8_TENSOR, "mlp": NVFP4},
+        replace(DELTA, wrapper="qwen3_5", **checkpoints.INSIDE),
+        own_file=True,
     ),
 }
 

@@ -26,11 +26,17 @@ static void check_layer(const lks_config *c, int layer)
     const lks_layer_type *type = lks_type_of(c, layer);
     const lks_mixer *m = &type->mixer;
 
-    assert(c->layer[layer].type < c->n_types && c->layer[layer].cache_layer < c->page_layers);
+    assert(c->layer[layer].type < c->n_types);
+    assert((type->ffn.width > 0 || type->ffn.experts.count > 0) && type->norm_eps >= 0);
+    if (m->kind == LKS_DELTA_NET) {
+        assert(c->layer[layer].cache_layer < c->state.layers && c->page_layers > 0);
+        assert(m->delta.key_heads > 0 && m->delta.value_heads % m->delta.key_heads == 0);
+        return;
+    }
+    assert(c->layer[layer].cache_layer < c->page_layers);
     assert(m->window == c->cache_groups[c->layer[layer].cache_group].window && m->window >= 0);
     assert(m->kv_heads > 0 && m->heads % m->kv_heads == 0 && isfinite(m->scale));
     assert(m->rope == LKS_NO_ROPE || c->ropes[m->rope].dim <= m->head_dim);
-    assert((type->ffn.width > 0 || type->ffn.experts.count > 0) && type->norm_eps >= 0);
     assert(lks_count_attention(m, 999, 1000).keys <= 1000);
 }
 
@@ -50,7 +56,7 @@ static void check_numbers(lks_config *c)
 /* Between them, the ranks hold each head and each token once. */
 static void check_shards(const lks_config *c, int ranks)
 {
-    int heads = 0, tokens = 0;
+    int heads = 0, value_heads = 0, tokens = 0;
 
     for (int rank = 0; rank < ranks; rank++) {
         const lks_shard shard = lks_shard_plan(c, rank, ranks);
@@ -60,9 +66,11 @@ static void check_shards(const lks_config *c, int ranks)
         assert(part->first_kv_head + part->kv_heads <= c->types[0].mixer.kv_heads);
         assert(lks_shard_weight(c, NULL, &shard, LKS_W_DOWN, 0).phase % LKS_MIN_GROUP == 0);
         heads += part->q_heads;
+        value_heads += part->value_heads;
         tokens += shard.n_tokens;
     }
     assert(heads == c->types[0].mixer.heads && tokens == c->vocab);
+    assert(value_heads == c->types[0].mixer.delta.value_heads);
 }
 
 void fuzz_one(lks_text input)
