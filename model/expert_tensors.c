@@ -72,6 +72,33 @@ static lks_status unstack(lks_tensor_set *set, const char *module, int experts,
     return LKS_OK;
 }
 
+/* The weights of one expert of a stack, or NULL. Sets `module` to their module's name. */
+static const lks_tensor *find_view(const lks_tensor_set *set, const lks_config *config,
+                                   const char *prefix, int layer, int stack, int expert,
+                                   char module[LKS_MAX_TENSOR_NAME])
+{
+    name_stack(config, prefix, layer, stack, module);
+
+    const size_t length = strlen(module);
+    snprintf(module + length, LKS_MAX_TENSOR_NAME - length, "[%d]", expert);
+    return lks_module_weights(set, module);
+}
+
+/* Only one stack's shape may show whether both are transposed, and quantised ones never are. */
+static lks_status check_alike(const lks_tensor_set *set, const lks_config *config,
+                              const char *prefix, int layer, lks_error *err)
+{
+    char module[LKS_MAX_TENSOR_NAME];
+    const lks_tensor *up = find_view(set, config, prefix, layer, GATE_UP, 0, module);
+    const lks_tensor *down = find_view(set, config, prefix, layer, DOWN, 0, module);
+
+    if (up && down ? strcmp(up->dtype, down->dtype) == 0 : up == down)
+        return LKS_OK;
+    return lks_fail(err, LKS_EUNSUPPORTED,
+                    "%s: the experts of layer %d must have both %s and %s stacked, in one type",
+                    (up ? up : down)->path, layer, stack_names[GATE_UP], stack_names[DOWN]);
+}
+
 lks_status lks_unstack_experts(lks_tensor_set *set, const lks_config *config, const char *prefix,
                                lks_error *err)
 {
@@ -89,21 +116,11 @@ lks_status lks_unstack_experts(lks_tensor_set *set, const lks_config *config, co
     }
     if (rc == LKS_OK && changes.added.count)
         rc = lks_tensor_set_change(set, &changes, err);
+    for (int layer = 0; rc == LKS_OK && changes.added.count && layer < config->layers; layer++)
+        rc = check_alike(set, config, prefix, layer, err);
     free(changes.removed.items);
     free(changes.added.items);
     return rc;
-}
-
-/* The weights of one expert of a stack, or NULL. Sets `module` to their module's name. */
-static const lks_tensor *find_view(const lks_tensor_set *set, const lks_config *config,
-                                   const char *prefix, int layer, int stack, int expert,
-                                   char module[LKS_MAX_TENSOR_NAME])
-{
-    name_stack(config, prefix, layer, stack, module);
-
-    const size_t length = strlen(module);
-    snprintf(module + length, LKS_MAX_TENSOR_NAME - length, "[%d]", expert);
-    return lks_module_weights(set, module);
 }
 
 /* One of the two matrices may be square, but never both. */

@@ -1,6 +1,8 @@
 """What mixtures of experts need besides accuracy and `verify`: see test_accuracy.py,
 test_families.py and test_quantised.py for those."""
 
+import base64
+import io
 import json
 import re
 from dataclasses import replace
@@ -82,6 +84,46 @@ def test_dummy_weights_ignore_the_rank_count(lockstep, tmp_path, name):
     assert answer(lockstep, tmp_path, *flags, 1) == answer(lockstep, tmp_path, *flags, 3)
 
 
+def routes_of(result):
+    return np.load(io.BytesIO(base64.b64decode(result["routed_experts"])))
+
+
+def test_routes_are_the_same_by_any_path(lockstep, checkpoint):
+    """The prompts begin alike, for the prefix cache, and repeat themselves, for n-gram drafts."""
+    common = {"max_tokens": 24, "temperature": 0, "ignore_eos": True, "logit_bias": {7: 9}}
+    requests = [
+        {"prompt": [7, 7, 8] * n, "return_routed_experts": True} | common for n in range(20, 26)
+    ]
+    model = checkpoint("qwen3_moe")
+    plain = "--max-num-seqs", 1, "--no-enable-prefix-caching", "--num-gpu-blocks-override", 64
+    alone = [routes_of(result) for result in lockstep.generate(model, requests, *plain)]
+    assert [r.shape for r in alone] == [(3 * n + 23, 3, 3) for n in range(20, 26)]
+    assert not alone[0][:, 1].any() and len(np.unique(alone[0][:, 2])) > 3  # Layer 1 is dense.
+
+    requests[1] |= {"n": 2}
+    requests[4] |= {"routed_experts_prompt_start": 50}
+    wanted = [alone[0], alone[1], *alone[1:4], alone[4][50:], alone[5]]
+    lines = "".join(json.dumps(request) + "\n" for request in requests)
+    flags = ["--tp", 2, "--ngram", "--fixed-speculation", "--max-num-batched-tokens", 40]
+    flags += ["--num-gpu-blocks-override", 64, "--max-model-len", 128]
+    done = lockstep.run("generate", model, "--input", "-", *flags, input=lines)
+    found = [routes_of(json.loads(line)) for line in done.stdout.splitlines()]
+    assert [r.tolist() for r in found] == [r.tolist() for r in wanted]
+    for path in "cache hits", "accepted":
+        assert re.search(rf"\b[1-9]\d* {path}", done.stderr), done.stderr
+
+
+def test_dummy_weights_spread_the_routes_evenly(lockstep, tmp_path):
+    model = replace(SMALL, layers=16, vocab=4500, experts=Experts(16, 2, 64))
+    checkpoints.write_json(tmp_path / "config.json", checkpoints.make_config(model))
+    prompt = checkpoints.prompt_ids(model.vocab, 250)
+    request = {"prompt": prompt, "max_tokens": 1, "return_routed_experts": True}
+    flags = "--load-format", "dummy", "--skip-tokenizer-init", *FEW_PAGES
+    last_layer = routes_of(lockstep.generate(tmp_path, [request], *flags)[0])[:, -1]
+    loads = np.bincount(last_layer.ravel(), minlength=16)
+    assert loads.mean() / 2 < loads.min() <= loads.max() < 2 * loads.mean()
+
+
 def without(name):
     return lambda tensors: {key: values for key, values in tensors.items() if key != AT + name}
 
@@ -97,6 +139,10 @@ BAD_TENSORS = {
     "an expert of another type": (with_tensor(UP, UP, np.float16), f"{UP} is not stored as"),
     "a short stack": (lambda tensors: stacked(tensors, 11), "does not stack the 12 experts"),
     "two layouts at once": (lambda tensors: tensors | stacked(tensors, 12), "has no place"),
+    "stacks of two types": (
+        lambda tensors: with_tensor("down_proj", "down_proj", np.float16)(stacked(tensors, 12)),
+        "both gate_up_proj and down_proj stacked, in one type",
+    ),
     "a stack of other matrices": (
         lambda tensors: stacked(tensors, 12, lambda matrix: matrix[:, 1:]),
         "gate_up_proj[0].weight has shape [80, 127], but config.json calls for [80, 128]",
