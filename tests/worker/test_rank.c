@@ -11,16 +11,23 @@
 
 typedef struct {
     int layers, hidden, heads, kv_heads, ffn, vocab;
-    const char *quantization; /* as JSON */
+    const char *settings; /* more fields of config.json, each after a comma */
 } sizes;
 
 static const lks_sampler_params neutral = LKS_SAMPLER_DEFAULTS;
 
-static const sizes tiny = {2, 128, 2, 1, 256, 300, "null"},
-                   llama_8b = {32, 4096, 32, 8, 14336, 128256, "null"},
-                   llama_70b = {80, 8192, 64, 8, 28672, 128256, "null"},
-                   fp8_70b = {80, 8192, 64, 8, 28672, 128256, "{\"quant_method\": \"fp8\"}"},
-                   awq_70b = {80, 8192, 64, 8, 28672, 128256, "{\"quant_method\": \"awq\"}"};
+#define QUANTISED(method) ", \"quantization_config\": {\"quant_method\": \"" method "\"}"
+#define EXPERTS(width)                                                                             \
+    ", \"model_type\": \"qwen3_moe\", \"head_dim\": 128, \"num_experts\": 128, "                   \
+    "\"num_experts_per_tok\": 8, \"moe_intermediate_size\": " #width
+
+static const sizes tiny = {2, 128, 2, 1, 256, 300, ""},
+                   llama_8b = {32, 4096, 32, 8, 14336, 128256, ""},
+                   llama_70b = {80, 8192, 64, 8, 28672, 128256, ""},
+                   fp8_70b = {80, 8192, 64, 8, 28672, 128256, QUANTISED("fp8")},
+                   awq_70b = {80, 8192, 64, 8, 28672, 128256, QUANTISED("awq")},
+                   qwen_30b = {48, 2048, 32, 4, 6144, 151936, EXPERTS(768)},
+                   qwen_235b = {94, 4096, 64, 4, 12288, 151936, EXPERTS(1536)};
 
 typedef struct {
     lks_collective host;
@@ -52,9 +59,9 @@ static lks_status load(fixture *f, const sizes *model, simulated_card card, Lks_
     fprintf(file,
             "{\"architectures\": [\"LlamaForCausalLM\"], \"num_hidden_layers\": %d, "
             "\"hidden_size\": %d, \"num_attention_heads\": %d, \"num_key_value_heads\": %d, "
-            "\"intermediate_size\": %d, \"vocab_size\": %d, \"quantization_config\": %s}",
+            "\"intermediate_size\": %d, \"vocab_size\": %d %s}",
             model->layers, model->hidden, model->heads, model->kv_heads, model->ffn, model->vocab,
-            model->quantization);
+            model->settings);
     fclose(file);
 
     *f = (fixture){.host = {.ranks = 1, .all_gather = gather_alone},
@@ -191,6 +198,8 @@ static void a_model_that_does_not_fit_is_refused_before_loading(void **state)
         {"5 to 7 ranks still have 2 leaves", &llama_70b, 32, "fits with --tp 8"},
         {"68 GiB in FP8 on 48", &fp8_70b, 48, "fits with --tp 2"},
         {"38 GiB in 4 bits on 16", &awq_70b, 16, "fits with --tp 4"},
+        {"57 GiB, nearly all experts, on 48", &qwen_30b, 48, "fits with --tp 2"},
+        {"438 GiB of them on 80", &qwen_235b, 80, "fits with --tp 8"},
         {"131 GiB of weights on 16", &llama_70b, 16, "no --tp up to 8"},
     };
 

@@ -11,6 +11,8 @@ from scheduler import Scheduler
 WINDOW, PROMPT = 20, prompt(60)
 SAMPLING = {"max_tokens": 12, "seed": 3, "ignore_eos": True, "prompt_logprobs": 0}
 CHUNK = 15
+MIXED = checkpoints.with_windowed_layers(serving.TINY, WINDOW)
+GPT_OSS = checkpoints.changed(checkpoints.VARIANTS["gpt_oss"], sliding_window=WINDOW)
 
 
 @pytest.fixture(scope="module")
@@ -73,21 +75,19 @@ def test_it_resumes_with_the_same_bits(client, session, undisturbed, computed, o
 
 
 @pytest.mark.parametrize(
-    ("mixed", "drafts", "fewest_pages"),
+    ("variant", "drafts", "fewest_pages"),
     [
-        pytest.param(False, False, 4, id="plain"),
-        pytest.param(False, True, 5, id="drafts"),
-        pytest.param(True, False, 7, id="cache groups"),
-        pytest.param(True, True, 8, id="cache groups and drafts"),
+        pytest.param(None, False, 4, id="plain"),
+        pytest.param(None, True, 5, id="drafts"),
+        pytest.param(MIXED, False, 7, id="cache groups"),
+        pytest.param(MIXED, True, 8, id="cache groups and drafts"),
+        pytest.param(GPT_OSS, True, 16, id="experts and sinks"),
     ],
 )
 def test_the_example_runs_jobs_that_outgrow_the_cache(
-    lockstep, windowed, tmp_path, mixed, drafts, fewest_pages
+    lockstep, windowed, tmp_path, variant, drafts, fewest_pages
 ):
-    model = windowed
-    if mixed:
-        variant = checkpoints.with_windowed_layers(serving.TINY, WINDOW)
-        model = checkpoints.write(variant, tmp_path / "mixed")
+    model = checkpoints.write(variant, tmp_path / "mixed") if variant else windowed
     requests = [
         {"prompt": prompt(length), "max_tokens": count, "seed": length, "ignore_eos": True}
         for length, count in [(80, 10), (3, 60), (5, 4), (70, 3), (30, 30)]
