@@ -105,7 +105,7 @@ def test_routes_are_the_same_by_any_path(lockstep, checkpoint):
     wanted = [alone[0], alone[1], *alone[1:4], alone[4][50:], alone[5]]
     lines = "".join(json.dumps(request) + "\n" for request in requests)
     flags = ["--tp", 2, "--ngram", "--fixed-speculation", "--max-num-batched-tokens", 40]
-    flags += ["--num-gpu-blocks-override", 64, "--max-model-len", 128]
+    flags += ["--num-gpu-blocks-override", 64, "--max-num-seqs", 3]  # The last ones find pages.
     done = lockstep.run("generate", model, "--input", "-", *flags, input=lines)
     found = [routes_of(json.loads(line)) for line in done.stdout.splitlines()]
     assert [r.tolist() for r in found] == [r.tolist() for r in wanted]
