@@ -10,6 +10,9 @@
 /* What transformers appends to a message, to find the message's end in the rendered text. */
 #define END_MARK "CONTINUE_FINAL_MESSAGE_TAG"
 
+extern const unsigned char lks_harmony_template[]; /* harmony.jinja */
+extern const size_t lks_harmony_template_size;
+
 struct lks_chat {
     lks_buf source;
     lks_template *template;
@@ -29,13 +32,28 @@ static lks_status read_override(const char *override, lks_buf *source, lks_error
     return lks_error_wrap(err, "--chat-template");
 }
 
+/* Where a multimodal checkpoint's processor used to keep it. */
+static lks_status read_processors(const char *folder, lks_buf *source, lks_error *err)
+{
+    json_t *file;
+
+    LKS_TRY(lks_text_read_json(folder, "chat_template.json", &file, err));
+
+    const lks_text text = lks_field_text(json_object_get(file, "chat_template"));
+
+    if (text.data)
+        lks_buf_add(source, text.data, text.size);
+    json_decref(file);
+    return text.data ? LKS_OK : LKS_ENOTFOUND;
+}
+
 static lks_status read_source(const char *folder, const char *name, const json_t *settings,
                               lks_buf *source, lks_error *err)
 {
     const bool usual = strcmp(name, "default") == 0;
     char *path = usual ? lks_format("%s/chat_template.jinja", folder)
                        : lks_format("%s/additional_chat_templates/%s.jinja", folder, name);
-    const lks_status rc = lks_text_read_file(path, source, err);
+    lks_status rc = lks_text_read_file(path, source, err);
     const json_t *entry = json_object_get(settings, "chat_template");
     lks_text text = lks_field_text(usual ? entry : NULL);
 
@@ -45,12 +63,27 @@ static lks_status read_source(const char *folder, const char *name, const json_t
     for (size_t i = 0; i < json_array_size(entry); i++)
         if (lks_field_is(json_array_get(entry, i), "name", name))
             text = lks_field_text(json_object_get(json_array_get(entry, i), "template"));
+    if (!text.data && usual && (rc = read_processors(folder, source, err)) != LKS_ENOTFOUND)
+        return rc;
     if (!text.data)
         return lks_fail(err, LKS_ENOTFOUND,
                         "the model has no chat template%s; give one with --chat-template",
                         json_is_array(entry) ? " named \"default\"" : "");
     lks_buf_add(source, text.data, text.size);
     return LKS_OK;
+}
+
+static bool has_text(const lks_buf *source, const char *text)
+{
+    return lks_text_find(lks_buf_text(source), 0, lks_text_of(text)) < source->size;
+}
+
+static void replace_gpt_oss_template(lks_buf *source)
+{
+    if (!has_text(source, "<|start|>system<|message|>") || !has_text(source, "# Valid channels"))
+        return;
+    lks_buf_truncate(source, 0);
+    lks_buf_add(source, lks_harmony_template, lks_harmony_template_size);
 }
 
 static void set_token(json_t *variables, const char *key, const json_t *token)
@@ -98,6 +131,8 @@ static lks_status load(const char *folder, const char *name, const char *overrid
     lks_status rc = override ? read_override(override, &chat->source, err)
                              : read_source(folder, name, settings, &chat->source, err);
 
+    if (!override)
+        replace_gpt_oss_template(&chat->source);
     chat->variables = default_variables(settings);
     json_decref(settings);
     if (rc == LKS_OK && compile(chat, err) != LKS_OK)

@@ -22,8 +22,9 @@ typedef struct {
 } lks_chat_request;
 
 /* The template is `override` (a file's name or the template itself) unless that is NULL, else the
- * folder's chat_template.jinja, else the one in its tokenizer_config.json. LKS_ENOTFOUND means
- * that there is none. The caller owns *out, which is NULL on failure. */
+ * folder's chat_template.jinja, else the one in its tokenizer_config.json or chat_template.json.
+ * harmony.jinja stands in for gpt-oss's. LKS_ENOTFOUND means that there is none. The caller owns
+ * *out, which is NULL on failure. */
 lks_status lks_chat_load(const char *folder, const char *override, lks_chat **out, lks_error *err);
 
 /* The same for the template named "tool_use", which some checkpoints keep for chats with tools. */

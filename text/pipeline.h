@@ -17,6 +17,7 @@ struct lks_tokenizer {
     lks_splitter splitter;
     lks_bpe bpe;
     lks_token_list before, after; /* what the post-processor puts around a text */
+    lks_text supplied_bos;        /* the text of `before`, if it is not the post-processor's */
     lks_vocab pieces;             /* BPE's and the added tokens */
     lks_decoder decoder;
     int32_t eos;

@@ -59,8 +59,14 @@ static const lks_reasoning_format gemma_thought = {
 static const lks_reasoning_format harmony_channels = {
     RULES(RULE(UNBEGUN, "<|channel|>analysis<|message|>", LKS_IN_REASONING),
           RULE(UNBEGUN, "<|channel|>%w<|message|>", LKS_IN_CONTENT),
-          VARIANT(UNBEGUN, "<|channel|>final <|constrain|>%w<|message|>", LKS_IN_CONTENT),
-          VARIANT(UNBEGUN, "<|channel|>final json<|message|>", LKS_IN_CONTENT),
+          VARIANT(UNBEGUN, "<|channel|>analysis <|constrain|>%w<|message|>", LKS_IN_REASONING),
+          VARIANT(UNBEGUN, "<|channel|>analysis code<|message|>", LKS_IN_REASONING),
+          VARIANT(UNBEGUN, "<|channel|>%w <|constrain|> %w<|message|>", LKS_IN_CONTENT),
+          VARIANT(UNBEGUN, "<|channel|>%w json<|message|>", LKS_IN_CONTENT),
+          /* A header that max_tokens cut is no text. */
+          RULE(UNBEGUN, "<|channel|>%$", LKS_AT_ANSWER),
+          RULE(UNBEGUN, "<|channel|>%w %$", LKS_AT_ANSWER),
+          RULE(LKS_AT_ANSWER, "<|start|>%$", LKS_AT_ANSWER),
           RULE(ANY_TEXT, "<|end|>", LKS_AT_ANSWER),
           RULE(LKS_AT_ANSWER | LKS_AFTER_CALL, "<|start|>assistant", LKS_AT_ANSWER)),
     .open = "<|channel|>analysis<|message|>",
@@ -156,18 +162,23 @@ static const lks_call_format gemma = {
     .after_arguments = "<tool_call|>",
     .between = "<|tool_call>call:",
     .end = "",
+    .stops = {"<|tool_response>", "<turn|>"},
     .syntax = LKS_BARE_ARGUMENTS,
 };
 
+/* The recipient may stand before the channel or after it, and may lack its namespace. */
 static const lks_call_format harmony = {
     RULES(RULE(UNBEGUN, "<|channel|>%w to=functions.%n", LKS_IN_HEADER),
-          VARIANT(UNBEGUN, " to=functions.%n", LKS_IN_HEADER),
+          VARIANT(UNBEGUN | LKS_IN_HEADER, " to=functions.%n", LKS_IN_HEADER),
+          VARIANT(UNBEGUN, "<|channel|>%w to=%n", LKS_IN_HEADER),
+          VARIANT(UNBEGUN, " to=%n", LKS_IN_HEADER),
           RULE(LKS_IN_HEADER, "<|message|> {", LKS_IN_JSON), TRAILING_SPACE_RULE),
     .marker = "",
     .before_name = "<|channel|>commentary to=functions.",
     .after_name = " <|constrain|>json<|message|>",
     .after_arguments = "",
     .end = "",
+    .stops = {"<|call|>", "<|return|>"},
 };
 
 /* A template has the format of the first row whose signs are all in its source. A name has that of

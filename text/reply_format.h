@@ -59,6 +59,7 @@ typedef struct {
     const char *before_name, *after_name, *after_arguments;
     const char *between; /* NULL if a reply has only one call */
     const char *end;
+    const char *stops[2]; /* tokens that end a reply, which a checkpoint's configs may not list */
     lks_argument_syntax syntax;
     bool quotes_name;
     bool short_ids; /* the template wants nine letters or digits */

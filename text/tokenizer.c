@@ -54,6 +54,13 @@ static void append_ids(lks_token_list *ids, const lks_token_list *more)
         LKS_PUSH(ids, more->items[i]);
 }
 
+/* A client that knows the tokenizer to add no BOS may have written one. */
+static bool has_own_bos(const lks_tokenizer *tokenizer, const char *text, size_t size)
+{
+    return tokenizer->supplied_bos.size > 0 &&
+           lks_text_starts_with((lks_text){text, size}, tokenizer->supplied_bos);
+}
+
 lks_status lks_tokenizer_encode(const lks_tokenizer *tokenizer, const char *text, size_t size,
                                 bool add_special_tokens, lks_token_list *ids, lks_error *err)
 {
@@ -69,7 +76,7 @@ lks_status lks_tokenizer_encode(const lks_tokenizer *tokenizer, const char *text
     if (valid < size)
         return lks_fail(err, LKS_EINVAL, "the text is not valid UTF-8 at byte %zu", valid);
 
-    if (add_special_tokens)
+    if (add_special_tokens && !has_own_bos(tokenizer, text, size))
         append_ids(ids, &tokenizer->before);
     const lks_status rc = encode_around(&e, &tokenizer->raw_added,
                                         (lks_text){size ? text : "", size}, true, normalize, err);
@@ -158,9 +165,10 @@ int32_t lks_tokenizer_eos(const lks_tokenizer *tokenizer)
     return tokenizer->eos;
 }
 
-void lks_tokenizer_count_added(const lks_tokenizer *tokenizer, size_t *before, size_t *after)
+void lks_tokenizer_count_added(const lks_tokenizer *tokenizer, const char *text, size_t size,
+                               size_t *before, size_t *after)
 {
-    *before = tokenizer->before.count;
+    *before = has_own_bos(tokenizer, text, size) ? 0 : tokenizer->before.count;
     *after = tokenizer->after.count;
 }
 

@@ -33,8 +33,9 @@ int32_t lks_tokenizer_size(const lks_tokenizer *tokenizer);
 /* -1 where the tokenizer names none. */
 int32_t lks_tokenizer_eos(const lks_tokenizer *tokenizer);
 
-/* How many tokens `add_special_tokens` puts on each side of a text. */
-void lks_tokenizer_count_added(const lks_tokenizer *tokenizer, size_t *before, size_t *after);
+/* How many tokens `add_special_tokens` puts on each side of this text. */
+void lks_tokenizer_count_added(const lks_tokenizer *tokenizer, const char *text, size_t size,
+                               size_t *before, size_t *after);
 
 /* Its tokenizer_config.json, as lks_text_read_settings gave it. It is the tokenizer's own. */
 const json_t *lks_tokenizer_settings(const lks_tokenizer *tokenizer);

@@ -186,6 +186,19 @@ static lks_status add_post_processor(void *context, const json_t *json, lks_erro
     return LKS_OK;
 }
 
+/* Gemma writes nonsense without BOS, which some of its tokenizers leave to the chat template. */
+static void supply_bos(const loading *l, const json_t *settings)
+{
+    lks_tokenizer *t = l->tokenizer;
+    const lks_text class = lks_field_text(json_object_get(settings, "tokenizer_class"));
+    const int32_t bos = named_id(l, settings, "bos_token");
+
+    if (t->before.count > 0 || bos < 0 || !lks_text_starts_with(class, lks_text_of("Gemma")))
+        return;
+    LKS_PUSH(&t->before, bos);
+    t->supplied_bos = lks_vocab_piece(&t->pieces, bos);
+}
+
 /* Sets *part to the key that is being read, for the error's sake. */
 static lks_status build(loading *l, const json_t *root, const json_t *settings, const char **part,
                         lks_error *err)
@@ -216,6 +229,7 @@ static lks_status build(loading *l, const json_t *root, const json_t *settings, 
     *part = "post_processor";
     LKS_TRY(lks_components_each(json_object_get(root, *part), "processors", add_post_processor, l,
                                 err));
+    supply_bos(l, settings);
     *part = "decoder";
     LKS_TRY(lks_decoder_build(&t->decoder, json_object_get(root, *part), &t->pieces, err));
     for (size_t i = 0; i < l->added.count; i++)

@@ -34,7 +34,8 @@ static lks_status set_text(lks_request *request, const lks_model_files *model, c
     if (request->add_special_tokens >= 0)
         add_special_tokens = request->add_special_tokens;
     if (add_special_tokens)
-        lks_tokenizer_count_added(model->tokenizer, &request->added_before, &request->added_after);
+        lks_tokenizer_count_added(model->tokenizer, text, size, &request->added_before,
+                                  &request->added_after);
     if (request->echo)
         lks_buf_add(&request->echoed, text, size);
     return lks_tokenizer_encode(model->tokenizer, text, size, add_special_tokens, &request->prompt,

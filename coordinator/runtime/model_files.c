@@ -261,6 +261,27 @@ lks_status lks_model_files_open(const lks_options *options, const lks_launcher *
     return load_chat(options, out, err);
 }
 
+static void add_eos(lks_model_files *model, int32_t token)
+{
+    if (token >= 0 && !lks_model_files_is_eos(model, token))
+        model->eos[model->n_eos++] = token;
+}
+
+/* The one token that has this text, or -1. */
+static int32_t find_token(const lks_model_files *model, const char *text)
+{
+    lks_token_list ids = {0};
+    lks_error ignored;
+    int32_t token = -1;
+
+    if (lks_tokenizer_encode(model->tokenizer, text, strlen(text), false, &ids, &ignored) ==
+            LKS_OK &&
+        ids.count == 1 && ids.items[0] < model->vocab)
+        token = ids.items[0];
+    free(ids.items);
+    return token;
+}
+
 static lks_status load_tokenizer(lks_model_files *model, lks_error *err)
 {
     const lks_status rc = lks_tokenizer_load(model->tokenizer_dir, &model->tokenizer, err);
@@ -270,11 +291,12 @@ static lks_status load_tokenizer(lks_model_files *model, lks_error *err)
     if (rc != LKS_OK)
         return rc;
 
-    const int32_t eos = lks_tokenizer_eos(model->tokenizer);
+    const lks_call_format *calls = model->reply_format.calls;
 
     model->vocab = LKS_MIN(model->vocab, lks_tokenizer_size(model->tokenizer));
-    if (eos >= 0 && !lks_model_files_is_eos(model, eos))
-        model->eos[model->n_eos++] = eos;
+    add_eos(model, lks_tokenizer_eos(model->tokenizer));
+    for (size_t i = 0; calls && i < LKS_COUNT(calls->stops) && calls->stops[i]; i++)
+        add_eos(model, find_token(model, calls->stops[i]));
     model->grammars =
         lks_grammar_compiler_create(model->tokenizer, model->vocab, model->eos, model->n_eos);
     return LKS_OK;

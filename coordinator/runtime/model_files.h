@@ -29,7 +29,7 @@ typedef struct {
     int32_t vocab;            /* the model's rows, less any padding past the tokenizer's end */
     bool processed_logprobs;  /* every request's default */
     int32_t n_eos;
-    int32_t eos[LKS_MAX_EOS_IDS + 1]; /* of the configs and the tokenizer */
+    int32_t eos[LKS_MAX_EOS_IDS + 3]; /* of the configs, the tokenizer and the reply format */
     lks_grammar_compiler *grammars;   /* NULL without the tokenizer */
     lks_schema_options schema_defaults;
 

@@ -194,6 +194,9 @@ static lks_status gather_tokenizer(repository *r, lks_error *err)
 
     for (size_t i = 0; i < LKS_COUNT(tokenizer); i++)
         LKS_TRY(want(r, tokenizer[i], &exists, err));
+    /* Few models have this one, so a cache that knows nothing of it is still whole. */
+    if (r->http)
+        LKS_TRY(want(r, "chat_template.json", &exists, err));
     LKS_TRY(want(r, "tokenizer.json", &exists, err));
     if (!exists)
         LKS_TRY(want(r, "cl100k_base.tiktoken", &exists, err));

@@ -125,6 +125,15 @@ static const example examples[] = {
      ANALYSIS " to=functions.g<|channel|>commentary json<|message|>{}", "(Hm.)g{}", 0},
     {"two messages of a kind", "openai", NULL,
      ANALYSIS ANALYSIS "<|channel|>final <|constrain|>json<|message|>{}", "(Hm.\nHm.)[{}]", 0},
+    {"no namespace", "openai", NULL, "<|channel|>commentary to=g json<|message|>{}", "g{}", 0},
+    {"a tool that was not offered", "openai", NULL,
+     "<|channel|>analysis to=browser.open code<|message|>{}", "browser.open{}", 0},
+    {"two recipients", "openai", NULL,
+     " to=assistant<|channel|>commentary to=functions.g<|message|>{}", "g{}", 0},
+    {"typed reasoning", "openai", NULL, "<|channel|>analysis code<|message|>A", "(A)", 0},
+    {"cut after a start", "openai", NULL, "<|channel|>analysis<|message|>A<|end|><|start|>", "(A)",
+     0},
+    {"cut in a header", "openai", NULL, ANALYSIS "<|channel|>fin", "(Hm.)", 0},
     {"a built-in tool", "openai", NULL, "<|channel|>analysis to=python<|message|>1", SAME, 0},
 };
 

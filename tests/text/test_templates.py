@@ -156,3 +156,18 @@ BAD_REQUESTS = {
 @pytest.mark.parametrize(("fields", "message"), BAD_REQUESTS.values(), ids=BAD_REQUESTS)
 def test_bad_request(tmp_path, fields, message):
     assert message in ask(tmp_path, template="{{ 1 }}", **fields)
+
+
+def test_a_processors_file_is_the_last_resort(tmp_path):
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "processor"}))
+    assert drive("chat", [{"messages": [USER]}], tmp_path) == [{"text": "processor"}]
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": "tokenizer"}))
+    assert drive("chat", [{"messages": [USER]}], tmp_path) == [{"text": "tokenizer"}]
+
+
+def test_gpt_osss_own_template_runs_only_when_it_is_named(tmp_path):
+    path = tmp_path / "chat_template.jinja"
+    path.write_text("<|start|>system<|message|># Valid channels")
+    requests = [{"messages": [USER]}, {"messages": [USER], "template": str(path)}]
+    ours, own = drive("chat", requests, tmp_path)
+    assert USER["content"] in ours["text"] and own["text"] == path.read_text()

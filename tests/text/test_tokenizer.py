@@ -17,6 +17,9 @@ LLAMA3_WORDS = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN_WORDS = LLAMA3_WORDS.replace(r"\p{N}{1,3}", r"\p{N}")
+QWEN35_WORDS = QWEN_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(
+    r"\s\p{L}", r"\s\p{L}\p{M}"
+)
 BLOOM_WORDS = r" ?[^(\s|[.,!?…。，、।۔،])]+"
 O200K_WORDS = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
@@ -121,6 +124,17 @@ def with_chat_marks(tokenizer, **strip):
     return tokenizer
 
 
+def gemma():
+    """No space is put before a text, and nothing splits it."""
+    pieces = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer = llama2(decoder=decoders.Sequence(pieces))
+    tokenizer.normalizer = norm.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre.Split(" ", "merged_with_previous")
+    runs = [text * length for text in "▁\n\t" for length in range(2, 10)]
+    tokenizer.add_tokens([AddedToken(run, normalized=False) for run in runs])
+    return tokenizer
+
+
 def without_decoder():
     tokenizer = llama2()
     tokenizer.decoder = None
@@ -136,6 +150,9 @@ MAIN = {
 }
 FAMILIES = {
     "qwen": lambda: byte_level(QWEN_WORDS, norm.NFC()),
+    "qwen3.5": lambda: byte_level(QWEN35_WORDS, norm.NFC()),
+    "gpt-oss": lambda: llama3(pre.Split(Regex(O200K_WORDS), "isolated"), BYTES, single="$A"),
+    "gemma": gemma,
     "bloom": lambda: byte_level(BLOOM_WORDS),
     "phi3 mini": lambda: with_chat_marks(llama2(), rstrip=True),
     "phi4": lambda: with_chat_marks(
@@ -226,7 +243,22 @@ def test_ten_thousand_strings(load, name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family(load, name):
     folder, reference = load(name)
-    compare(folder, reference, strings(8, 2000, added_tokens(reference), exotic=name != "qwen"))
+    compare(folder, reference, strings(8, 2000, added_tokens(reference), exotic="qwen" not in name))
+
+
+@pytest.mark.parametrize(
+    ("kind", "single"), [("Gemma", "$A"), ("Gemma", "<s> $A"), ("Llama", "$A")]
+)
+def test_gemma_gets_the_bos_that_its_files_leave_out(tmp_path, kind, single):
+    tokenizer = gemma()
+    tokenizer.post_processor = bos_first(tokenizer, single)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    settings = {"tokenizer_class": f"{kind}Tokenizer", "bos_token": "<s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    requests = [{"text": text, "add_special": True} for text in ("a", "", "<s>a")]
+    replies = drive("tokenizer", [*requests, {"text": "a"}], tmp_path)
+    counts = [reply["ids"].count(tokenizer.token_to_id("<s>")) for reply in replies]
+    assert counts == [kind == "Gemma", kind == "Gemma", 1 + ("<s>" in single), 0]
 
 
 @pytest.mark.parametrize("name", VARIANTS)
