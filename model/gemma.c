@@ -77,13 +77,15 @@ static json_t *older_rope_settings(const json_t *root, int kind)
     return flat;
 }
 
-static lks_status finish(const json_t *root, const layer_plan *plan, lks_config *c, lks_error *err)
+static lks_status finish(const json_t *root, layer_plan *plan, lks_config *c, lks_error *err)
 {
+    lks_mixer *local = &plan->types[LOCAL].mixer;
     double cap = 0;
 
     LKS_TRY(lks_setting_number(root, "final_logit_softcapping", 1e-3, 1e6, &cap, err));
     c->logit_cap = (float)cap;
     c->embedding_scale = (float)sqrt(c->hidden);
+    local->window = lks_window_in_force(c, local->window);
     c->n_types = 0;
     for (int layer = 0; layer < c->layers; layer++)
         lks_set_layer_type(c, layer, &plan->types[plan->is_local[layer] ? LOCAL : GLOBAL]);

@@ -74,9 +74,12 @@ lks_status lks_window_read(const json_t *root, const lks_config *c, int *window,
         if (list)
             LKS_TRY(read_layer_type(list, layer, c, *window, &slides[layer], err));
     }
-    if (*window >= (c->max_positions ? c->max_positions : LKS_MAX_CONTEXT))
-        *window = 0;
     return LKS_OK;
+}
+
+int lks_window_in_force(const lks_config *c, int window)
+{
+    return window < (c->max_positions ? c->max_positions : LKS_MAX_CONTEXT) ? window : 0;
 }
 
 static lks_status read_windows(const json_t *root, lks_config *c, lks_layer_type type,
@@ -87,7 +90,7 @@ static lks_status read_windows(const json_t *root, lks_config *c, lks_layer_type
 
     LKS_TRY(lks_window_read(root, c, &window, slides, err));
     for (int layer = 0; layer < c->layers; layer++) {
-        type.mixer.window = slides[layer] ? window : 0;
+        type.mixer.window = slides[layer] ? lks_window_in_force(c, window) : 0;
         lks_set_layer_type(c, layer, &type);
     }
     return LKS_OK;

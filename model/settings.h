@@ -48,9 +48,12 @@ lks_status lks_rope_read(const json_t *root, lks_config *config, lks_mixer *mixe
 lks_status lks_masks_read(const json_t *root, lks_config *config, lks_error *err);
 lks_status lks_experts_read(const json_t *root, lks_config *config, lks_error *err);
 
-/* The window, which is 0 if it hides nothing, and the layers that have it. */
+/* The window, or 0, and the layers that have it. */
 lks_status lks_window_read(const json_t *root, const lks_config *config, int *window,
                            bool slides[LKS_MAX_LAYERS], lks_error *err);
+
+/* 0 if it hides nothing. Call it once RoPE is read, which may lengthen the context. */
+int lks_window_in_force(const lks_config *config, int window);
 
 lks_status lks_check_head_size(int head_dim, lks_error *err);
 

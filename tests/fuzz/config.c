@@ -48,9 +48,11 @@ static void check_numbers(lks_config *c)
     assert(isfinite(c->embedding_scale) && isfinite(c->logit_scale));
     assert(c->sampling.params.temperature >= 0);
     lks_config_fit_rope(c, c->max_positions);
-    lks_rope_table(&c->ropes[0], POSITIONS, table);
-    for (int i = 0; i < POSITIONS * c->ropes[0].dim; i++)
-        assert(isfinite(table[i]));
+    for (const lks_rope *rope = c->ropes; rope < c->ropes + c->n_ropes; rope++) {
+        lks_rope_table(rope, POSITIONS, table);
+        for (int i = 0; i < POSITIONS * rope->dim; i++)
+            assert(isfinite(table[i]));
+    }
 }
 
 /* Between them, the ranks hold each head and each token once. */

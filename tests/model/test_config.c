@@ -151,6 +151,10 @@ static void windows_are_read_as_transformers_reads_them(void **state)
         {"from Qwen's first layer", QWEN_WINDOW ",'max_window_layers':0", 4096, 4096},
         {"Qwen's list wins", QWEN_WINDOW TWO_LAYERS("sliding", "full"), 4096, 0},
         {"Llama has none", LLAMA ",'sliding_window':64", 0, 0},
+        {"Gemma, with a context that only yarn takes past the window",
+         GEMMA3 ",'num_hidden_layers':6,'max_position_embeddings':4096,'rope_scaling':{'rope_type':"
+                "'yarn','factor':4}",
+         4096, 0},
     };
 
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {

@@ -1,5 +1,6 @@
 """torch.ops.lockstep: values, opcheck, CUDA graphs and errors."""
 
+import json
 import math
 import re
 from pathlib import Path
@@ -10,7 +11,7 @@ torch = pytest.importorskip("torch", reason="the operators need PyTorch, which i
 
 from operator_cases import CASES, ints  # noqa: E402
 
-from lockstep.ops import attention_workspace, leaf_bounds, library, pack_weight  # noqa: E402
+from lockstep.ops import attention_workspace, leaf_bounds, library, pack_weight, rope_table  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -276,6 +277,17 @@ def test_errors_name_their_cause(case, argument, change, message, device):
     args[argument] = change(args[argument]) if callable(change) else change
     with pytest.raises(ValueError, match=message):
         op(**args)
+
+
+def test_each_layer_has_its_own_rope_table(tmp_path):
+    config = {"model_type": "gemma4_text", "num_hidden_layers": 2, "hidden_size_per_layer_input": 0}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for layer, (theta, pairs, head_dim) in enumerate([(1e4, 128, 256), (1e6, 64, 512)]):
+        angles = torch.arange(9)[:, None] * theta ** (-2 * torch.arange(pairs) / head_dim)
+        expected = torch.cat([angles.cos(), angles.sin()], 1)
+        torch.testing.assert_close(rope_table(tmp_path, 9, layer), expected)
+    with pytest.raises(ValueError, match="layer is 2"):
+        rope_table(tmp_path, 9, 2)
 
 
 def header_structs():
