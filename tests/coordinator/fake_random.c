@@ -34,12 +34,12 @@ lks_speculation fake_speculation(uint64_t *random)
 void fake_groups_random(lks_engine_config *config, uint64_t *random, fake_layout layout,
                         int32_t widest)
 {
+    enum { MOST_GROUPS = 8 }; /* that FAKE_MAX_PAGES has room for */
     int32_t *windows = config->windows;
 
     config->n_groups = 1;
     if (layout == FAKE_MIXED)
-        config->n_groups =
-            fake_between(random, 2, fake_one_in(random, 6) ? LKS_MAX_CACHE_GROUPS : 3);
+        config->n_groups = fake_between(random, 2, fake_one_in(random, 6) ? MOST_GROUPS : 3);
     windows[0] = 0;
     if (layout == FAKE_WINDOWED || (layout == FAKE_MIXED && fake_one_in(random, 3)))
         widest = windows[0] = fake_between(random, 1, widest);
