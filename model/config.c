@@ -87,14 +87,6 @@ static lks_status read_size(const json_t *root, const char *key, int fallback, i
     return *size ? LKS_OK : lks_fail(err, LKS_EFORMAT, "%s is missing", key);
 }
 
-lks_status lks_check_head_size(int d, lks_error *err)
-{
-    if (d != 64 && d != 80 && d != 96 && d != 128 && d != 256 && d != 512)
-        return lks_fail(err, LKS_EUNSUPPORTED,
-                        "head size %d is not supported; 64, 80, 96, 128, 256 and 512 are", d);
-    return LKS_OK;
-}
-
 static lks_status read_heads(const json_t *root, lks_config *c, lks_error *err)
 {
     lks_mixer *m = &c->types[0].mixer;

@@ -75,3 +75,15 @@ const char *lks_key_name(const json_t *root, const lks_arch *arch, lks_key key)
 
     return lks_setting(root, names[1]) ? names[1] : names[0];
 }
+
+lks_status lks_check_head_size(int head_dim, lks_error *err)
+{
+    static const int sizes[] = {64, 80, 96, 128, 256, 512};
+
+    for (size_t i = 0; i < LKS_COUNT(sizes); i++) {
+        if (head_dim == sizes[i])
+            return LKS_OK;
+    }
+    return lks_fail(err, LKS_EUNSUPPORTED,
+                    "head size %d is not supported; 64, 80, 96, 128, 256 and 512 are", head_dim);
+}

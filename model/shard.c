@@ -177,7 +177,7 @@ lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *chec
 {
     const int run =
         recipes[kind].alternate && (config->features & LKS_GATED_FFN) ? LKS_GATE_RUN : 0;
-    lks_weight w = {.factor = factor_of(config, kind)};
+    lks_weight w = {.factor = 1};
 
     if (kind < LKS_FIRST_LAYER_WEIGHT)
         layer = 0;
@@ -210,6 +210,7 @@ lks_weight lks_shard_weight(const lks_config *config, const lks_checkpoint *chec
             join_scheme(&w, &scheme, columns.first);
         if (shape->is_norm && (config->features & LKS_NORM_PLUS_ONE))
             w.addend = 1;
+        w.factor = factor_of(config, kind);
         w.present = true;
         w.fp32 = shape->columns == LKS_AXIS_NONE || shape->rows == LKS_AXIS_NONE ||
                  shape->rows == LKS_AXIS_POSITIONS || shape->columns == LKS_AXIS_TAPS;

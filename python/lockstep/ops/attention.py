@@ -133,11 +133,8 @@ def rope_append(
     q_scales: Tensor | None = None,
 ) -> None:
     written("qkv", qkv, FLOATS, "rows", "q_heads + 2 * kv_heads", "head_dim")
-    gains, scales = (q_gain, k_gain), (kv_scales, fixed_scales)
-    options = proportional, v_norm, q_scales
-    _rope_append(
-        kernels, qkv, positions, table, kv_cache, slots, bias, gains, eps, *scales, *options
-    )
+    sources = qkv, positions, table, kv_cache, slots, bias, (q_gain, k_gain), eps
+    _rope_append(kernels, *sources, kv_scales, fixed_scales, proportional, v_norm, q_scales)
 
 
 @operator()
