@@ -27,7 +27,7 @@ from typing import Any
 import tokenizers
 import torch
 import transformers
-from bfloat16_error import Error, Json, Lockstep, checkpoints, measure
+from bfloat16_error import Error, Flips, Json, Lockstep, checkpoints, measure
 
 PROMPTS, CONTEXT = 24, 512
 FAMILY_PROMPTS, SERVERS = 12, 4
@@ -115,7 +115,7 @@ def make_seeded(args: argparse.Namespace, sizes: Json) -> Path:
     return folder
 
 
-def report(name: str, errors: list[Error]) -> bool:
+def report(name: str, errors: list[Error | Flips]) -> bool:
     for error in errors:
         print(f"{name:22}{error}", flush=True)
     return all(error.acceptable for error in errors)
