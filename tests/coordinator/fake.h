@@ -99,7 +99,7 @@ typedef enum { FAKE_FULL, FAKE_WINDOWED, FAKE_MIXED, FAKE_RECURRENT } fake_layou
 void fake_groups_random(lks_engine_config *config, uint64_t *random, fake_layout layout,
                         int32_t widest);
 
-enum { FAKE_MAX_PAGES = 384 };
+enum { FAKE_MAX_PAGES = 40 * LKS_MAX_CACHE_GROUPS };
 
 /* A small cache, a short step and up to `most_seqs` slots. One in eight has no prefix cache. */
 lks_engine_config fake_config_random(uint64_t *random, int32_t most_seqs, fake_layout layout,

@@ -67,7 +67,7 @@ lks_engine_config fake_config_random(uint64_t *random, int32_t most_seqs, fake_l
 
     fake_groups_random(&config, random, layout, 30);
 
-    const int32_t most = layout == FAKE_MIXED ? FAKE_MAX_PAGES : 256;
+    const int32_t most = layout == FAKE_MIXED ? LKS_MAX(384, 40 * config.n_groups) : 256;
 
     config.n_pages = LKS_CEIL_DIV(fake_between(random, 40 * config.n_groups, most), page_size);
     config.prefix_caching = caching;

@@ -76,7 +76,8 @@ static void a_prefill_claims_its_length_or_its_window(void **state)
 
 static void group_0_must_see_the_most(void **state)
 {
-    static const groups cases[] = {{0, {0}}, {9, {0}}, {2, {9, 0}}, {2, {9, 17}}, {2, {0, -1}}};
+    static const groups cases[] = {
+        {0, {0}}, {LKS_MAX_CACHE_GROUPS + 1, {0}}, {2, {9, 0}}, {2, {9, 17}}, {2, {0, -1}}};
 
     (void)state;
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
