@@ -241,7 +241,7 @@ ERRORS = [
     ("attention_plan", "block_sparse", [16], r"block_sparse must be \[sparse_block, "),
     ("attention_run", "scale", -1.0, "scale is -1, and must be positive"),
     ("sample", "history", None, "penalties need history and prompt_lengths"),
-    ("sample", "n_top", 21, "n_top is 21, and must be from 0 to 20"),
+    ("sample", "n_top", 1025, "n_top is 1025, and must be from 0 to 1024"),
     ("score", "tokens", cut(slice(2)), r"tokens must have the shape \[3\]"),
     (CHAIN, "draft_token_ids", torch.Tensor.long, "draft_token_ids must be torch.int32"),
     (CHAIN, "draft_probs", torch.Tensor.half, "draft_probs must be torch.float32"),
@@ -309,3 +309,21 @@ def test_structs_have_the_headers_fields_in_its_order(name, device, monkeypatch)
     wanted["attention_run"] = ["attention_batch", "attention_args"]
     names = wanted.get(function, [f"{function}_args"])
     assert [list(fields) for fields in structs] == [declared[name] for name in names]
+
+
+@pytest.mark.parametrize("settings", ["all", "temperature", "none"])
+def test_scoring_with_the_samplers_settings_gives_its_bits(settings, device):
+    _, args, _ = prepare("sample: processed", device)
+    drawn = {name: args.pop(name) for name in ("logits", "seeds", "processed")}
+    kept = {"all": args, "temperature": ["temperature"], "none": []}[settings]
+    shared = {name: args[name] for name in kept} | {"n_top": 100}
+    tokens, *sampled = ops.sample(**drawn | {"positions": args["positions"]} | shared)
+    for got, want in zip(ops.score(drawn["logits"], tokens, **shared), sampled, strict=True):
+        assert torch.equal(got, want)
+
+
+def test_a_token_that_the_filters_drop_scores_minus_infinity(device):
+    logits = torch.arange(8.0, device=device).repeat(3, 1)
+    tokens, top_k = torch.tensor([[7, 5, 9000], [2, 2, 2]], dtype=torch.int32, device=device)
+    want = [-math.log(1 + 1 / math.e), -math.inf, -math.inf]
+    assert ops.score(logits, tokens, top_k=top_k)[0].tolist() == pytest.approx(want)

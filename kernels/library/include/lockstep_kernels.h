@@ -346,10 +346,11 @@ lockstep_status lockstep_attention_run(lockstep_context *context, void *stream,
 
 /* ---- Sampling and scoring ---- */
 
-enum { LOCKSTEP_VOCAB_BLOCK = 2048, LOCKSTEP_MAX_TOP_LOGPROBS = 20 };
+enum { LOCKSTEP_VOCAB_BLOCK = 2048, LOCKSTEP_MAX_TOP_LOGPROBS = 1024 };
 
 /* Samples a token from each row: penalties, temperature, min_p, top_k, top_p, then a draw that is a
- * function of (seed, choice, position). With `scored`, takes those tokens instead.
+ * function of (seed, choice, position). With `scored`, takes those tokens instead, and if
+ * `processed` gives them the bits that drawing them would: -inf for one that a filter drops.
  *
  * Arrays are [rows] unless they say otherwise. One that is NULL has the value in its comment. A row
  * gets token -1 and NaNs if it has a negative position or scored token, a parameter out of range,
@@ -360,14 +361,14 @@ typedef struct {
     const float *logits;   /* [rows][logits_stride], all readable; past vocab, any values */
     int64_t logits_stride; /* a multiple of LOCKSTEP_VOCAB_BLOCK */
     const int32_t *scored;
-    const int32_t *positions;        /* of the new token in its sequence; needed unless scoring */
-    const int64_t *seeds;            /* needed unless scoring */
-    const int32_t *choices;          /* 0 */
-    const float *temperature;        /* 1; below 1e-5 is greedy */
-    const int32_t *top_k;            /* 0, which keeps all */
-    const float *top_p;              /* 1 */
-    const float *min_p;              /* 0 */
-    const float *repetition_penalty; /* 1 */
+    const int32_t *positions; /* of the token in its sequence; needed to draw, or for history */
+    const int64_t *seeds;     /* needed unless scoring */
+    const int32_t *choices;   /* 0 */
+    const float *temperature; /* 1; below 1e-5 is greedy */
+    const int32_t *top_k;     /* 0, which keeps all */
+    const float *top_p;       /* 1 */
+    const float *min_p;       /* 0 */
+    const float *repetition_penalty;                   /* 1 */
     const float *frequency_penalty, *presence_penalty; /* 0 */
     const int32_t
         *history; /* for penalties, [rows][history_stride]: the tokens before `position` */
@@ -383,7 +384,7 @@ typedef struct {
     int64_t workspace_bytes;
 } lockstep_sample_args;
 
-/* Reads no pointer of `args`. */
+/* Reads no pointer of `args`. The size is the same for any n_top up to 20. */
 lockstep_status lockstep_sample_workspace(lockstep_context *context,
                                           const lockstep_sample_args *args, int64_t *bytes);
 lockstep_status lockstep_sample(lockstep_context *context, void *stream,

@@ -7,7 +7,7 @@ from lockstep.ops.define import BadArgument, check, operator, read, round_up
 from lockstep.ops.library import Struct, Tracer
 
 VOCAB_BLOCK = 2048
-MAX_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS = 1024
 
 PER_ROW = {
     "scored": torch.int32,
@@ -94,10 +94,25 @@ def sample(
 
 @operator()
 def score(
-    kernels: Tracer, logits: Tensor, tokens: Tensor, n_top: int = 0
+    kernels: Tracer,
+    logits: Tensor,
+    tokens: Tensor,
+    n_top: int = 0,
+    temperature: Tensor | None = None,
+    top_k: Tensor | None = None,
+    top_p: Tensor | None = None,
+    min_p: Tensor | None = None,
+    repetition_penalty: Tensor | None = None,
+    frequency_penalty: Tensor | None = None,
+    presence_penalty: Tensor | None = None,
+    history: Tensor | None = None,
+    positions: Tensor | None = None,
+    prompt_lengths: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    given = dict(locals())
     check("tokens", tokens, torch.int32, *logits.shape[:1])
-    return _pick(kernels, logits, n_top, {"scored": tokens})[1:]
+    processed = history is not None or any(given.get(name) is not None for name in PER_ROW)
+    return _pick(kernels, logits, n_top, given | {"scored": tokens, "processed": processed})[1:]
 
 
 @operator()
