@@ -88,7 +88,7 @@ def quantise_products(model: Any, widths_of: Callable[[str, int, int], list[int]
         if isinstance(module, torch.nn.Linear) and ".layers." in name:
             weight = rounded(module.weight, own_scale(module.weight).bfloat16().float())
             widths = widths_of(name, module.in_features, model.config.head_dim)
-            module.forward = partial(fp8_product, weight, module.bias, widths)  # type: ignore[method-assign]
+            module.forward = partial(fp8_product, weight, module.bias, widths)
 
 
 @torch.no_grad()
