@@ -17,7 +17,7 @@ static const struct {
 } columns[N_COLUMNS] = {
     {"prompt_tokens", 1, LKS_MAX_WORKLOAD_TOKENS},
     {"output_tokens", 1, LKS_MAX_WORKLOAD_TOKENS},
-    {"prompt_logprobs", 0, LKS_MAX_TOP_LOGPROBS},
+    {"prompt_logprobs", 0, LKS_DEFAULT_TOP_LOGPROBS},
 };
 
 typedef struct {

@@ -8,7 +8,7 @@ import pytest
 
 CONDITIONS = ["batched", "in a crowd", "arrival order", "chunked prefill", "prefill for decode"]
 CONDITIONS += ["shared prefixes", "preemption", "restart", "page size", "portable kernels"]
-CONDITIONS += ["masks, resumed"]
+CONDITIONS += ["masks, resumed", "rescored", "masks, rescored"]
 
 
 def table(done):
@@ -47,7 +47,7 @@ def test_every_condition_gives_the_same_bits(lockstep, checkpoint, name, flags, 
     rows = table(done)
     assert rows.pop("1 rank") == rows.pop("masks") == "baseline"
     if "--quick" in flags and "--ngram" not in flags:
-        assert int(re.search(r"in (\d+) steps$", done.stdout)[1]) <= 140
+        assert int(re.search(r"in (\d+) steps$", done.stdout)[1]) <= 150
     else:
         assert rows.pop("rejection") == "baseline"
         speculation = by_size(sizes, "n-grams, ", "rejection, ")

@@ -3,7 +3,7 @@
 #include "coordinator/api/grpc/api.h"
 #include "text/utf8.h"
 
-enum { API_VERSION = 4, SEQUENCES_BYTES = 2 << 20 };
+enum { API_VERSION = 5, SEQUENCES_BYTES = 2 << 20 };
 
 static Lockstep__V1__Limits limits_of(const lks_server *server)
 {

@@ -37,7 +37,7 @@ def http_get(server, route):
 
 def test_info_and_the_http_probes_of_an_external_server(external, client, lockstep):
     info = client.info()
-    assert (info.api_version, info.model, info.tensor_parallel_size) == (4, "tiny", 1)
+    assert (info.api_version, info.model, info.tensor_parallel_size) == (5, "tiny", 1)
     assert info.server_version in lockstep.run("--version").stdout
     assert info.fingerprint == external.logged(r"fingerprint (fp_\w+)")[1]
     assert info.scheduler == pb.SCHEDULER_MODE_EXTERNAL

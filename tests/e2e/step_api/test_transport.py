@@ -103,7 +103,7 @@ def test_http_1_is_hung_up_on(external, client):
         peer.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
         while peer.recv(4096):
             pass
-    assert client.info().api_version == 4
+    assert client.info().api_version == 5
 
 
 def test_a_request_may_come_a_byte_at_a_time(connection, client):
