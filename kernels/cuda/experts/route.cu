@@ -149,7 +149,7 @@ class Sort
     uint4 ahead;
 };
 
-/* Launch: up to a block for each multiprocessor. */
+/* Launch: up to two blocks for each multiprocessor. */
 __global__ void __launch_bounds__(THREADS) sort(const __grid_constant__ Experts a)
 {
     constexpr int IN_FLIGHT = 8;
@@ -251,7 +251,7 @@ void route_and_sort(Device &d, const Experts &a)
     if (a.router.x)
         d.launch("routing", {LKS_CEIL_DIV(32 * a.rows, ROUTE_THREADS), ROUTE_THREADS},
                  many ? route<MANY> : route<SOME>, a);
-    d.launch("sorting by expert", {LKS_MIN(a.rows, d.multiprocessors), THREADS}, sort, a);
+    d.launch("sorting by expert", {LKS_MIN(a.rows, 2 * d.multiprocessors), THREADS}, sort, a);
 }
 
 } // namespace lks

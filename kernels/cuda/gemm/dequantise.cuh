@@ -48,13 +48,13 @@ class Decoder
         if constexpr (MX) {
             const uint32_t bytes = reinterpret_cast<const uint16_t *>(group)[row];
 
-            scales[0] = __uint_as_float(lks_e8m0_bits(bytes & 0xff));
-            scales[1] = __uint_as_float(lks_e8m0_bits(bytes >> 8));
+            scales[0] = from_e8m0(bytes, 0);
+            scales[1] = from_e8m0(bytes, 1);
         } else {
             const float2 both = reinterpret_cast<const float2 *>(group)[row];
 
-            scales[0] = both.x;
-            scales[1] = both.y;
+            scales[0] = from_float(both.x);
+            scales[1] = from_float(both.y);
         }
         if constexpr (INTEGER) {
             const uint32_t bytes =
@@ -68,7 +68,7 @@ class Decoder
     /* Register 2 * right + lower of the A operand: two neighbouring weights, as a pair of T. */
     __device__ __forceinline__ uint32_t pair(Codes codes, int right, int lower) const
     {
-        const float scale = scales[lower];
+        const Scale scale = scales[lower];
         Pair value;
 
         if constexpr (BITS == 4)
@@ -77,7 +77,7 @@ class Decoder
             value = values(lower ? codes.y : codes.x, right, lower);
 
         if constexpr (NARROW)
-            return bit_cast<uint32_t>(__hmul2_rn(value, bit_cast<Pair>(pack<T>(scale, scale))));
+            return bit_cast<uint32_t>(__hmul2_rn(value, bit_cast<Pair>(scale)));
         else
             return pack<T>(__low2float(value) * scale, __high2float(value) * scale);
     }
@@ -86,9 +86,26 @@ class Decoder
     static constexpr bool IN_BF16 = NARROW && is_bf16<T>;
     static_assert(!IN_BF16 || FORMAT == LKS_MATRIX_UINT4 || MX);
     using Pair = std::conditional_t<IN_BF16, __nv_bfloat162, __half2>;
+    using Scale = std::conditional_t<NARROW, uint32_t, float>; /* the former as a pair of T */
 
     /* 128 or 1,024, where the mantissa counts in ones: to OR an integer into it is to add it. */
     static constexpr uint32_t MAGIC = IN_BF16 ? 0x43004300 : 0x64006400;
+
+    static __device__ __forceinline__ Scale from_float(float scale)
+    {
+        if constexpr (NARROW)
+            return pack<T>(scale, scale);
+        else
+            return scale;
+    }
+
+    static __device__ __forceinline__ Scale from_e8m0(uint32_t bytes, int which)
+    {
+        if constexpr (IN_BF16) /* lks_e8m0_bits' upper half, twice */
+            return max(__byte_perm(bytes, 0, 0x4040 + 0x101 * which) << 7, 0x00400040u);
+        else
+            return __uint_as_float(lks_e8m0_bits(bytes >> 8 * which & 0xff));
+    }
 
     /* Of the first or the second pair of codes in `bits`. */
     __device__ __forceinline__ Pair values(uint32_t bits, int second, int lower) const
@@ -120,7 +137,7 @@ class Decoder
         return __hmul2_rn(bit_cast<__half2>(bits), __float2half2_rn(1 << (15 - BIAS)));
     }
 
-    float scales[2];
+    Scale scales[2];
     uint32_t zeros[2];
 };
 

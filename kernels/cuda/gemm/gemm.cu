@@ -56,10 +56,8 @@ Gemm describe(const lks_row_parallel_gemm_args &a)
 
 /* Whether the Hopper kernel decodes the weights, at any number of rows. It takes 64 columns at a
  * time. */
-bool stays_quantised(const Device &d, const Gemm &p, const lks_matrix &w)
+bool stays_quantised(const Device &d, const Gemm &p)
 {
-    if (w.format == LKS_MATRIX_MXFP4 && (w.group | w.phase) % MX_GROUP != 0)
-        return false;
     return d.hopper && p.k &&
            std::all_of(p.bounds, p.bounds + p.n_leaves + 1, [](int k) { return k % TILE_K == 0; });
 }
@@ -76,7 +74,7 @@ unsigned run(Device &d, const Args &args, Gemm p)
         return p.join(LKS_LEAVES);
     }
     if (lks_traits_of(args.w.format).quantised) {
-        if (stays_quantised(d, p, args.w))
+        if (stays_quantised(d, p))
             return gemm_hopper_quantised(d, p, args.w);
         p.w = p.rows >= DECODED_ROWS && !p.grouped() ? d.decoded.fill(d, p.dtype, args.w) : nullptr;
         if (!p.w)
@@ -97,7 +95,7 @@ bool tune(Device &d, const Args &args)
     Gemm p = describe(args);
 
     if (lks_traits_of(args.w.format).quantised) {
-        if (p.rows < DECODED_ROWS || !p.n || args.w.fp8_input || stays_quantised(d, p, args.w))
+        if (p.rows < DECODED_ROWS || !p.n || args.w.fp8_input || stays_quantised(d, p))
             return true;
         d.decoded.reserve(args.w);
         p.w = d.decoded.fill(d, p.dtype, args.w);
@@ -122,7 +120,7 @@ bool takes_tiles_of(const Device &d, const lks_matrix &w, int tokens)
         return true;
     if (!lks_traits_of(w.format).quantised)
         return d.hopper;
-    return (w.fp8_input || stays_quantised(d, p, w)) && (tokens & (tokens - 1)) == 0;
+    return (w.fp8_input || stays_quantised(d, p)) && (tokens & (tokens - 1)) == 0;
 }
 
 void grouped_gemm(Device &d, const lks_gemm_args &args, const Grouping &grouping)

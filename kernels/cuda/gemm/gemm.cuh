@@ -152,7 +152,6 @@ bool tune_cublaslt(Device &d, const Gemm &p);
 
 constexpr int TILE_ROWS = 64; /* of weights, for four warps */
 constexpr int TILE_K = 64;
-constexpr int MX_GROUP = 32; /* MXFP4's usual one */
 
 /* A thread's part of the reduction tree, as packed pairs. */
 template <class T, int TOKENS>

@@ -11,6 +11,16 @@ namespace lks
 namespace
 {
 
+constexpr int MX_GROUP = 32;
+
+/* Whether each stage of the leaf has four whole groups of MXFP4. At the matrix's end, the TMA's
+ * zeros fill the last one. */
+__device__ __forceinline__ bool has_mx_stages(const lks_matrix &w, StripLeaf leaf)
+{
+    return w.group == MX_GROUP && (w.phase + leaf.k) % MX_GROUP == 0 && w.k >= STRIP_STAGE_K &&
+           (leaf.columns % STRIP_STAGE_K == 0 || leaf.k + leaf.columns == w.k);
+}
+
 template <int TOKENS_, int MOST_GROUPS_>
 class DecodedProduct
 {
@@ -33,19 +43,23 @@ class DecodedProduct
             if constexpr (std::is_same_v<D, Decoder<T, LKS_MATRIX_UINT4, true>>)
                 if (group_a_stage)
                     return sum_with<T, D, STRIP_STAGE_K>(a, ring, leaf, sums);
+            if constexpr (D::MX && is_bf16<T>)
+                if (has_mx_stages(a.w, leaf))
+                    return sum_with<T, D, STRIP_STAGE_K>(a, ring, leaf, sums);
             sum_with<T, D, TILE_K>(a, ring, leaf, sums);
         });
     }
 
   private:
-    /* So many columns of a stage from `first` on. A whole stage is of one group. */
+    /* So many columns of a stage from `first` on. A whole stage is of one group, or in MXFP4 of
+     * four. */
     template <class T, class D, int COLUMNS>
     static __device__ __forceinline__ void multiply(const StripArgs &a, uint32_t stage, int first,
                                                     int in_group, float (&sums)[TOKENS / 2])
     {
         constexpr int STEPS = COLUMNS / 16, PANEL_BYTES = TOKENS * SWIZZLE_BYTES;
         /* The columns that share one read of the scales. */
-        constexpr int RUN = COLUMNS == STRIP_STAGE_K ? COLUMNS : D::MX ? MX_GROUP : 16;
+        constexpr int RUN = COLUMNS < STRIP_STAGE_K ? 16 : D::MX ? MX_GROUP : COLUMNS;
         const unsigned strip = threadIdx.x / 32, lane = threadIdx.x % 32;
         const auto *from = in_shared<typename D::Codes>(
             stage + a.codes_at + (strip * STRIP_STAGE_K + first) * 2 * D::BITS);
@@ -56,7 +70,7 @@ class DecodedProduct
 
 #pragma unroll
         for (int i = 0; i < LKS_COUNT(decoders); i++) {
-            const int group = COLUMNS == STRIP_STAGE_K ? 0 : (in_group + RUN * i) >> a.group_shift;
+            const int group = COLUMNS == STRIP_STAGE_K ? i : (in_group + RUN * i) >> a.group_shift;
 
             decoders[i] = D(scales + group * D::GROUP_BYTES, lane / 4);
         }
