@@ -66,7 +66,7 @@ typedef struct {
     lks_shared_expert shared; /* all zero if there is none */
 
     /* Has experts_workspace() bytes for these shapes and at least these rows; that function reads
-     * no pointer. Aligned to 256 bytes, and nothing in it lasts from call to call. */
+     * no pointer. Nothing in it lasts from call to call, or needs to start at zero. */
     void *workspace;
     void *out; /* [n_leaves][rows][hidden] */
 } lks_experts_args;

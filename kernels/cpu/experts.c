@@ -9,7 +9,7 @@
 
 typedef struct {
     const lks_experts_args *args;
-    float *logits;   /* [rows][n_experts] */
+    float *logits;   /* [rows][logit_stride] */
     int32_t *place;  /* [routes]: its row of `y`, if its expert is here */
     char *gathered;  /* [routes][hidden], for one expert at a time */
     char *activated; /* the same rows, by its width; or the shared expert's */
@@ -27,13 +27,18 @@ static void *carve(layer *l, size_t count, size_t size)
     return l->args->workspace ? (char *)l->args->workspace + start : NULL;
 }
 
+static int logit_stride(const lks_experts_args *a)
+{
+    return LKS_ROUND_UP(a->n_experts, 8);
+}
+
 static layer lay_out(const lks_experts_args *a)
 {
     const size_t rows = (size_t)a->rows, routes = rows * a->top_k, size = lks_dtype_size(a->dtype);
     const int widest = LKS_MAX(a->hidden, LKS_MAX(a->down.k, a->shared.down.k));
     layer l = {.args = a};
 
-    l.logits = carve(&l, rows * a->n_experts, sizeof(float));
+    l.logits = carve(&l, rows * logit_stride(a), sizeof(float));
     l.place = carve(&l, routes, sizeof(int32_t));
     l.gathered = carve(&l, routes * a->hidden, size);
     l.activated = carve(&l, LKS_MAX(routes * a->down.k, rows * a->shared.down.k), size);
@@ -97,10 +102,10 @@ static void route(lks_device *dev, const layer *l)
                                        .x = a->router.x,
                                        .w = a->router.w,
                                        .out = l->logits,
-                                       .out_stride = a->n_experts,
+                                       .out_stride = logit_stride(a),
                                        .fp8_scratch = l->fp8_scratch});
     for (int64_t t = 0; t < a->rows; t++) {
-        float *logits = l->logits + t * a->n_experts, *weights = a->weights + t * a->top_k;
+        float *logits = l->logits + t * logit_stride(a), *weights = a->weights + t * a->top_k;
         int32_t *ids = a->ids + t * a->top_k;
 
         if (a->live && a->live[t] < 0) {

@@ -1,5 +1,6 @@
+# Compiled once: the code for Hopper alone, and some that only runs on the host.
 add_library(lks_cuda_hopper OBJECT attention/decode_hopper.cu attention/prefill_hopper.cu
-  attention/prefill_hopper_wide.cu gemm/hopper.cu
+  attention/prefill_hopper_wide.cu experts/experts.cu gemm/hopper.cu
   gemm/hopper_fp8.cu gemm/hopper_quantised.cu gemm/strip_tiling.cu)
 target_compile_options(lks_cuda_hopper PRIVATE ${LKS_CUDA_HOPPER})
 
@@ -7,7 +8,7 @@ add_library(lks_cuda_portable OBJECT batch.cu device.cu memory.cu operators.cu s
   virtual_memory.cu
   attention/attention.cu attention/decode.cu attention/merge.cu attention/plan.cu
   attention/prefill.cu attention/rope.cu attention/shared_prefix.cu attention/gate.cu
-  experts/experts.cu experts/route.cu experts/sum.cu
+  experts/route.cu experts/sum.cu
   gemm/cublaslt.cu gemm/dequantise.cu gemm/gemm.cu gemm/portable.cu gemm/quantised.cu gemm/tiling.cu
   recurrent/delta_net.cu recurrent/scan.cu
   reduce/peers.cu reduce/residual.cu

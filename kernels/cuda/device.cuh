@@ -3,7 +3,8 @@
  * From Hopper on, consecutive kernels overlap by programmatic dependent launch (PDL), so that a
  * GEMM loads its first weights while the kernels before it finish. Every kernel keeps three rules:
  *   - Before pdl_wait() it writes nothing, and reads only what cannot be in flight: weights,
- *     tables, and the output of a launch that was followed by Device::serialize().
+ *     tables, and the output of a launch that was followed by Device::serialize(), or by a kernel
+ *     that lets its dependents launch only after its own pdl_wait().
  *   - At least one of its blocks calls pdl_wait(), which makes the order transitive.
  *   - It calls pdl_launch_dependents() when the next kernel may begin to take up room. */
 #pragma once
