@@ -16,7 +16,16 @@ constexpr int COLUMNS = DIM / (WARPS * WARP_COLUMNS); /* of a lane */
 /* Beside its columns of S, a warp may have a task. The first three convolve q, k and v. */
 enum { GATES = LKS_DELTA_PARTS, NORM };
 
-static_assert(NORM < WARPS && LKS_STATE_TILE % (2 * WARP_COLUMNS * DIM * sizeof(float)) == 0);
+/* A warp's pieces of a state: two tiles of S, and the history of its task's part. */
+constexpr int TILES = 2, PIECES = TILES + HISTORY, STORES = 1 + LKS_MAX_STATE_SAVES;
+constexpr int TILE_COLUMNS = COLUMNS / TILES; /* of a lane */
+
+static_assert(NORM < WARPS && TILE_COLUMNS * WARP_COLUMNS * DIM * sizeof(float) == LKS_STATE_TILE);
+
+struct Args {
+    lks_delta_net_args net;
+    int lead; /* a block brings into L2 the state of the one that is so many after it */
+};
 
 /* One token, which is little enough for a block to wait beside a GEMM's. */
 template <class T>
@@ -26,55 +35,95 @@ struct alignas(16) Shared {
     float decay, beta;
 };
 
-/* A lane's columns come in pairs that share a tile of the state. */
 __device__ __forceinline__ int own_column(int c)
 {
     return (threadIdx.x / 32 * COLUMNS + c) * WARP_COLUMNS + threadIdx.x % WARP_COLUMNS;
 }
 
-template <class F>
-__device__ __forceinline__ void for_columns(const lks_delta_net_args &a, int32_t state, int head,
-                                            F f)
-{
-#pragma unroll
-    for (int c = 0; c < COLUMNS; c += 2) {
-        float *first = column_in(a, state, head, own_column(c));
+/* The address of each piece that a warp reads or writes. A lane finds one, so that all of the
+ * look-ups take one trip to memory, ahead of the loads of S. */
+struct Pieces {
+    enum { LOAD = STORES, LATER }; /* The states, after those that the run stores. */
+    static_assert(LATER * PIECES + TILES <= 32);
 
-        f(c, first);
-        f(c + 1, first + WARP_COLUMNS * DIM);
+    char *own = nullptr;
+    int after = 0; /* of the lane's store */
+
+    __device__ __forceinline__ Pieces(const lks_delta_net_args &a, int lead)
+    {
+        const int which = threadIdx.x % 32 / PIECES, piece = threadIdx.x % 32 % PIECES;
+        const int block = min(blockIdx.x + (which == LATER ? lead : 0), gridDim.x - 1);
+        const int head = block % a.value_heads, warp = threadIdx.x / 32;
+        const lks_state_run &run = a.runs[block / a.value_heads];
+        const lks_state_store store = run.stores[min(which, STORES - 1)];
+        const int n_tokens = run.n_tokens, n_stores = run.n_stores, load = run.load;
+        const int state = which >= LOAD ? load : which < n_stores ? store.state : LKS_NO_STATE;
+        const int64_t offset =
+            piece < TILES
+                ? lks_delta_column_offset(head, 0) + (warp * TILES + piece) * LKS_STATE_TILE
+                : lks_delta_history_offset(a.value_heads, 2, head, warp % LKS_DELTA_PARTS,
+                                           piece - TILES);
+
+        if (n_tokens && state != LKS_NO_STATE)
+            own = lks_state_at(&a.pool, state, a.offset + offset);
+        if (which < n_stores && piece == 0)
+            after = store.after;
     }
-}
 
-/* Of the warp's part. */
-__device__ __forceinline__ void store_history(const lks_delta_net_args &a, int32_t state, int head,
-                                              const Window &history)
-{
+    /* Null if the run has no such state. */
+    __device__ __forceinline__ char *at(int which, int piece) const
+    {
+        return reinterpret_cast<char *>(
+            __shfl_sync(ALL_LANES, reinterpret_cast<uintptr_t>(own), which * PIECES + piece));
+    }
+
+    /* The first of this lane's rows. */
+    __device__ __forceinline__ float *column(int which, int c) const
+    {
+        return reinterpret_cast<float *>(at(which, c / TILE_COLUMNS)) +
+               own_column(c) % (TILE_COLUMNS * WARP_COLUMNS) * DIM + first_lane_row();
+    }
+
+    __device__ __forceinline__ uint2 &history(int which, int row) const
+    {
+        return half4(at(which, TILES + row), threadIdx.x % 32 * 4);
+    }
+
+    /* Calls f with each store that comes after `least` to `most` tokens, and with that number. */
+    template <class F>
+    __device__ __forceinline__ void for_stores(int least, int most, F f) const
+    {
+        for (unsigned due = __ballot_sync(ALL_LANES, least <= after && after <= most); due;
+             due &= due - 1)
+            f((__ffs(due) - 1) / PIECES, __shfl_sync(ALL_LANES, after, __ffs(due) - 1));
+    }
+
+    __device__ __forceinline__ void prefetch_later() const
+    {
 #pragma unroll
-    for (int row = 0; row < HISTORY; row++)
-        half4(history_in(a, state, head, threadIdx.x / 32, row), threadIdx.x % 32 * 4) =
-            history.rows[row];
-}
+        for (int tile = 0; tile < TILES; tile++) {
+            if (const char *first = at(LATER, tile))
+                prefetch_l2(first + threadIdx.x % 32 * (LKS_STATE_TILE / 32));
+        }
+    }
+};
 
 /* For a long run. `old` is the history that it began with, which a store may overwrite. */
-__device__ __forceinline__ void
-store_histories(const lks_delta_net_args &a, const lks_state_run &run, int head, const Window &old)
+__device__ __forceinline__ void store_histories(const lks_delta_net_args &a, int first_row,
+                                                int head, const Pieces &pieces, const Window &old)
 {
     const int channel = lks_delta_channel(&a, head, threadIdx.x / 32) + threadIdx.x % 32 * 4;
 
-    for (int i = 0; i < run.n_stores; i++) {
-        const lks_state_store store = run.stores[i];
-        Window history;
-
+    pieces.for_stores(1, INT_MAX, [&](int store, int after) {
 #pragma unroll
         for (int row = 0; row < HISTORY; row++) {
-            const int t = store.after - HISTORY + row;
+            const int t = after - HISTORY + row;
 
-            history.rows[row] = t >= 0    ? half4(row_of(a, a.x, run.first_row + t), channel)
-                                : t == -1 ? old.rows[2]
-                                          : old.rows[1];
+            pieces.history(store, row) = t >= 0    ? half4(row_of(a, a.x, first_row + t), channel)
+                                         : t == -1 ? old.rows[2]
+                                                   : old.rows[1];
         }
-        store_history(a, store.state, head, history);
-    }
+    });
 }
 
 /* The run's blocks share the work. */
@@ -124,33 +173,39 @@ __device__ __forceinline__ Token read_token(const Shared<T> &s)
 /* Launch: a block for each value head of each run. Of a long run it only stores the histories and
  * keeps the rows. The state is on its way to the registers while the GEMM before it runs. */
 template <class T>
-__global__ void __launch_bounds__(THREADS, 2) step(const __grid_constant__ lks_delta_net_args a)
+__global__ void __launch_bounds__(THREADS, 2) step(const __grid_constant__ Args args)
 {
     __shared__ Shared<T> s;
+    const lks_delta_net_args &a = args.net;
     const int head = blockIdx.x % a.value_heads, index = blockIdx.x / a.value_heads;
-    const int task = threadIdx.x / 32, channel = threadIdx.x % 32 * 4;
+    const int task = uniform(threadIdx.x / 32), channel = threadIdx.x % 32 * 4;
     const lks_state_run &run = a.runs[index];
-    const int first_row = run.first_row, load = run.load;
-    const int tokens = run.n_tokens <= SHORT_RUN ? run.n_tokens : 0;
+    const int first_row = run.first_row, n_tokens = run.n_tokens;
+    const Pieces pieces(a, args.lead);
+    const Decay decay(a, head);
     Rows state[COLUMNS] = {};
     Window window = {};
     Taps taps = {}; /* The norm's warp keeps its weights here, for want of registers. */
 
     pdl_launch_dependents();
-    if (run.n_tokens == 0)
-        return pdl_wait();
-    if (tokens && load != LKS_NO_STATE)
-        for_columns(a, load, head, [&](int c, const float *column) { state[c].load(column); });
-#pragma unroll
-    for (int row = 0; row < HISTORY && task < LKS_DELTA_PARTS && load != LKS_NO_STATE; row++)
-        window.rows[row] = half4(history_in(a, load, head, task, row), channel);
     if (task < LKS_DELTA_PARTS)
         taps.load(a, lks_delta_channel(&a, head, task) + channel);
     else if (task == NORM && a.out)
         taps.of[0] = float4_at(a.norm_weight, channel);
 
-    const Decay decay(a, head);
+    const int tokens = uniform(n_tokens <= SHORT_RUN ? n_tokens : 0);
+    const bool loads = uniform(pieces.at(Pieces::LOAD, 0) != nullptr);
+#pragma unroll
+    for (int row = 0; row < HISTORY && loads && task < LKS_DELTA_PARTS; row++)
+        window.rows[row] = pieces.history(Pieces::LOAD, row);
+#pragma unroll
+    for (int c = 0; c < COLUMNS && loads && tokens; c++)
+        state[c].load(pieces.column(Pieces::LOAD, c));
+    if (blockIdx.x + args.lead < gridDim.x)
+        pieces.prefetch_later();
     pdl_wait();
+    if (uniform(n_tokens) == 0)
+        return;
 
     uint2 next = fetch_input(a, first_row, head, task);
     for (int t = 0; t < tokens; t++) {
@@ -179,18 +234,17 @@ __global__ void __launch_bounds__(THREADS, 2) step(const __grid_constant__ lks_d
             half4(a.out, (int64_t(first_row + t) * a.value_heads + head) * DIM + channel) =
                 a.longest_run > SHORT_RUN ? whole : gated_norm<T>(a, taps.of[0], whole, input);
         }
-        for (int i = 0; i < run.n_stores; i++) {
-            const lks_state_store store = run.stores[i];
-
-            if (store.after != t + 1)
-                continue;
-            for_columns(a, store.state, head, [&](int c, float *to) { state[c].store(to); });
-            if (task < LKS_DELTA_PARTS)
-                store_history(a, store.state, head, window);
-        }
+        pieces.for_stores(t + 1, t + 1, [&](int store, int) {
+#pragma unroll
+            for (int c = 0; c < COLUMNS; c++)
+                state[c].store(pieces.column(store, c));
+#pragma unroll
+            for (int row = 0; row < HISTORY && task < LKS_DELTA_PARTS; row++)
+                pieces.history(store, row) = window.rows[row];
+        });
     }
     if (!tokens && task < LKS_DELTA_PARTS)
-        store_histories(a, run, head, window);
+        store_histories(a, first_row, head, pieces, window);
     if (index < a.keep.runs)
         keep_rows(a, run, index, head);
 }
@@ -223,7 +277,7 @@ void delta_net(lks_device *dev, const lks_delta_net_args *args)
     if (scans)
         delta::launch_scan(d, *args);
     d.launch("delta_net", {args->n_runs * args->value_heads, delta::THREADS},
-             LKS_FOR_DTYPE(args->dtype, delta::step<T>), *args);
+             LKS_FOR_DTYPE(args->dtype, delta::step<T>), delta::Args{*args, d.multiprocessors});
     if (scans && args->out)
         d.launch("delta_net's norm", {args->rows, delta::THREADS},
                  LKS_FOR_DTYPE(args->dtype, delta::norm_heads<T>), *args);

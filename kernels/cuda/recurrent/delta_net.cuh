@@ -59,21 +59,15 @@ __device__ __forceinline__ const uint16_t *row_of(const lks_delta_net_args &a, c
     return static_cast<const uint16_t *>(array) + int64_t(row) * a.stride;
 }
 
-__device__ __forceinline__ uint16_t *history_in(const lks_delta_net_args &a, int32_t state,
-                                                int head, int part, int row)
+/* Tells the compiler that a warp stays together, so that it need not test for that at shuffles. */
+__device__ __forceinline__ int uniform(int value)
 {
-    const int64_t offset = lks_delta_history_offset(a.value_heads, 2, head, part, row);
-
-    return reinterpret_cast<uint16_t *>(lks_state_at(&a.pool, state, a.offset + offset));
+    return __shfl_sync(ALL_LANES, value, 0);
 }
 
-/* The first of this lane's rows. The columns after it, to the end of its tile, follow it. */
-__device__ __forceinline__ float *column_in(const lks_delta_net_args &a, int32_t state, int head,
-                                            int column)
+__device__ __forceinline__ int first_lane_row()
 {
-    char *first = lks_state_at(&a.pool, state, a.offset + lks_delta_column_offset(head, column));
-
-    return reinterpret_cast<float *>(first) + threadIdx.x % 32 / WARP_COLUMNS * 4;
+    return threadIdx.x % 32 / WARP_COLUMNS * 4;
 }
 
 /* A lane's rows of q, of k or of a column of S. States are streamed past the caches. */
@@ -84,7 +78,7 @@ struct Rows {
     {
 #pragma unroll
         for (int i = 0; i < LANE_ROWS; i += 4)
-            float4_at(at, i) = float4_at(head, 8 * i + threadIdx.x % 32 / WARP_COLUMNS * 4);
+            float4_at(at, i) = float4_at(head, 8 * i + first_lane_row());
     }
 
     __device__ __forceinline__ void load(const float *column)

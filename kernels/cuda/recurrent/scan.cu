@@ -45,10 +45,21 @@ struct Share {
     }
 };
 
-/* Tells the compiler that a warp stays together, so that it need not test for that at shuffles. */
-__device__ __forceinline__ int uniform(int value)
+__device__ __forceinline__ uint16_t *history_in(const lks_delta_net_args &a, int32_t state,
+                                                int head, int part, int row)
 {
-    return __shfl_sync(ALL_LANES, value, 0);
+    const int64_t offset = lks_delta_history_offset(a.value_heads, 2, head, part, row);
+
+    return reinterpret_cast<uint16_t *>(lks_state_at(&a.pool, state, a.offset + offset));
+}
+
+/* The first of this lane's rows. */
+__device__ __forceinline__ float *column_in(const lks_delta_net_args &a, int32_t state, int head,
+                                            int column)
+{
+    char *first = lks_state_at(&a.pool, state, a.offset + lks_delta_column_offset(head, column));
+
+    return reinterpret_cast<float *>(first) + first_lane_row();
 }
 
 /* Calls f with each long run. All lanes of a warp must call it. */
