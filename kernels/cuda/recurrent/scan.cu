@@ -1,7 +1,7 @@
 /* The gated delta net over long runs, with the state in registers from the first token to the last.
  *
  * The columns of S do not depend on one another, so one sequence can fill the GPU. A block takes 16
- * columns of up to three value heads that share a key head: 128 blocks for each published model.
+ * columns of up to three value heads that share a key head: 128 blocks for Qwen3.5-27B.
  * Four of its warps run the recurrence, one on each scheduler. The other four make the next tile of
  * tokens ready. They get few of the schedulers' cycles, so q and k, which eight blocks or more
  * share, are convolved and normalised by a kernel before this one.
