@@ -68,6 +68,7 @@ typedef struct {
     void *scratch;     /* [rows][n] of dtype, for an activation: CUDA may put round(s) here */
     float limit;       /* of LKS_EPILOGUE_GEGELU; may be infinite */
     void *fp8_scratch; /* lks_fp8_input_bytes, if w has fp8_input */
+    bool fp8_ready;    /* x is an add_norm's `out`, and fp8_scratch was its fp8_out */
 } lks_gemm_args;
 
 /* A row-parallel GEMM over a rank's leaves (base/tree.h). Leaf first_leaf + i sums the columns
@@ -150,6 +151,10 @@ typedef struct {
     void *out;             /* [rows][hidden] */
     float first_scale;
     lks_branch_norm branch_norm; /* only with LKS_NORM_RMS, and without `first` */
+
+    /* NULL, or where a back end may also leave `out` as a GEMM with an FP8 input wants it, which
+     * saves that a kernel. Only without branch_norm, and if hidden is a multiple of 128. */
+    void *fp8_out;
 } lks_add_norm_args;
 
 /* A rank's heads. Query head h reads KV head (phase + h) / group, where phase is the rank's first

@@ -264,6 +264,40 @@ static void check_fp8_input(const quantised_case *c, lks_dtype dtype)
     expect_in_any_batch(c, x, w, got);
 }
 
+/* A norm that rounds its own output leaves the GEMM's bits as they are. */
+static void check_rounding_norm(int rows, int hidden, lks_dtype dtype)
+{
+    const quantised_case c = {"", SMALL, LKS_EPILOGUE_PLAIN, rows, 32, hidden, 128, 0, 0};
+    lks_device *dev = rig.subject;
+    const matrix x = random_matrix(dtype, rows, hidden, 1), blank = poisoned(dtype, rows, c.n);
+    lks_matrix w =
+        random_quantised(dev, shape_of(&c, LKS_MATRIX_E4M3), poisoned(LKS_F32, c.n, hidden));
+    const lks_add_norm_args norm = {.dtype = dtype,
+                                    .rows = rows,
+                                    .hidden = hidden,
+                                    .eps = 1e-5f,
+                                    .first = true,
+                                    .parts = {{upload(dev, x)}},
+                                    .norm_weight =
+                                        upload(dev, random_matrix(LKS_F32, 1, hidden, 1)),
+                                    .residual = upload(dev, poisoned(LKS_F32, rows, hidden)),
+                                    .out = upload(dev, x),
+                                    .fp8_out = fp8_scratch(x)};
+    void *out = upload(dev, blank);
+
+    w.fp8_input = true;
+    dev->k->add_norm(dev, &norm);
+    dev->k->gemm(dev, &(lks_gemm_args){.dtype = dtype,
+                                       .rows = rows,
+                                       .x = norm.out,
+                                       .w = w,
+                                       .out = out,
+                                       .out_stride = c.n,
+                                       .fp8_scratch = norm.fp8_out,
+                                       .fp8_ready = true});
+    expect_same("sums", download(dev, out, blank), run(&c, download(dev, norm.out, x), w, false));
+}
+
 static void check_fp8_inputs(void)
 {
     static const quantised_case cases[] = {
@@ -284,6 +318,10 @@ static void check_fp8_inputs(void)
                            lks_dtype_name(dtype)))
                 check_fp8_input(&cases[i], dtype);
         }
+    }
+    if (rig.subject->fp8_inputs && begin_case(SMALL, "FP8 input: from a norm")) {
+        check_rounding_norm(140, 384, LKS_BF16);
+        check_rounding_norm(3, 8320, LKS_F16);
     }
 }
 

@@ -68,6 +68,7 @@ static lks_add_norm_args add_norm_args(const lks_pass *pass, lks_branch branch,
                          : NULL,
         .residual = model->space.residual,
         .out = model->space.normed,
+        .fp8_out = lks_norms_round_to_fp8(model) ? model->space.fp8_input : NULL,
     };
 }
 

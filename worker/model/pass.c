@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "kernels/fp8_input.h"
 #include "worker/model/reduce.h"
 
 void lks_op_begin(const lks_pass *pass, const char *name)
@@ -27,6 +28,14 @@ static lks_cost gemm_cost(const lks_pass *pass, int rows, const lks_matrix *w, u
     };
 }
 
+bool lks_norms_round_to_fp8(const lks_model *model)
+{
+    const lks_config *config = &model->setup.config;
+
+    return model->space.fp8_input && config->hidden % LKS_FP8_GROUP == 0 &&
+           !(config->features & LKS_BRANCH_NORMS);
+}
+
 void lks_run_gemm(const lks_pass *pass, const char *name, const lks_gemm_args *args)
 {
     const uint64_t columns = lks_is_gated(args->epilogue) ? args->w.n / 2 : args->w.n;
@@ -34,6 +43,8 @@ void lks_run_gemm(const lks_pass *pass, const char *name, const lks_gemm_args *a
     lks_gemm_args with_room = *args;
 
     with_room.fp8_scratch = pass->model->space.fp8_input;
+    with_room.fp8_ready =
+        args->x == pass->model->space.normed && lks_norms_round_to_fp8(pass->model);
     LKS_LAUNCH(pass, name, gemm, &with_room,
                gemm_cost(pass, args->rows, &args->w, args->rows * columns * lks_dtype_size(out)));
 }

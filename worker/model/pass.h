@@ -53,6 +53,9 @@ void lks_op_end(const lks_pass *pass, const char *name, lks_cost cost);
         lks_op_end(pass, name, cost);                                                              \
     } while (0)
 
+/* Whether each add_norm into the workspace's `normed` leaves that in FP8 too. */
+bool lks_norms_round_to_fp8(const lks_model *model);
+
 void lks_run_gemm(const lks_pass *pass, const char *name, const lks_gemm_args *args);
 
 /* x·wᵀ over this rank's leaves, into the workspace's partials. */

@@ -24,6 +24,7 @@ Gemm operands(const Args &a)
     p.x = a.x;
     p.w = a.w.data;
     p.out = a.out;
+    p.fp8_scratch = a.fp8_scratch;
     return p;
 }
 
@@ -35,6 +36,7 @@ Gemm describe(const lks_gemm_args &a)
     p.bias = a.bias;
     p.limit = a.limit;
     p.scratch = a.scratch;
+    p.fp8_ready = a.fp8_ready;
     p.out_stride = a.out_stride;
     p.n_leaves = 1;
     p.bounds[1] = p.k;
@@ -69,7 +71,7 @@ unsigned run(Device &d, const Args &args, Gemm p)
         return p.join(LKS_LEAVES);
     if (args.w.fp8_input && p.k) {
         if (d.hopper)
-            return gemm_hopper_fp8(d, p, args.w, args.fp8_scratch);
+            return gemm_hopper_fp8(d, p, args.w);
         d.fail(LKS_EUNSUPPORTED, "FP8 activations need the Hopper kernels");
         return p.join(LKS_LEAVES);
     }

@@ -72,7 +72,8 @@ struct Gemm {
     const void *x, *w;
     const float *bias;
     float limit;
-    void *out, *scratch;
+    void *out, *scratch, *fp8_scratch;
+    bool fp8_ready;
     int64_t out_stride;
     int first_leaf, n_leaves, bounds[LKS_LEAVES + 1];
     bool leaves_apart;
@@ -136,7 +137,7 @@ struct Gemm {
 /* Each returns the mask of the subtrees that it wrote, or 0 if it cannot serve this GEMM. */
 unsigned gemm_hopper(Device &d, Gemm p);
 unsigned gemm_hopper_quantised(Device &d, const Gemm &p, const lks_matrix &w);
-unsigned gemm_hopper_fp8(Device &d, const Gemm &p, const lks_matrix &w, void *scratch);
+unsigned gemm_hopper_fp8(Device &d, const Gemm &p, const lks_matrix &w);
 unsigned gemm_cublaslt(Device &d, const Gemm &p);
 unsigned gemm_portable(Device &d, Gemm p, int most_leaves = LKS_LEAVES);
 unsigned gemm_quantised(Device &d, const Gemm &p, const lks_matrix &w);

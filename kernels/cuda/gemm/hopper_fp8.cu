@@ -1,12 +1,11 @@
 /* The GEMM with FP8 activations: one kernel rounds x, and the next multiplies. See
  * kernels/fp8_input.h for the maths and the order.
  *
- * wgmma gets each 16 columns in the order 0, 1, 8, 9, 2, 3, 10, 11, ..., which is how a strip holds
- * them; the rounded x is stored in that order too. A group takes a whole stage, and has zeros in x
- * wherever its block of 128 columns reaches past its leaf. */
+ * A group takes a whole stage, and has zeros in x wherever its block of 128 columns reaches past
+ * its leaf. */
 #include "kernels/cuda/block_reduce.cuh"
+#include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/gemm/strips.cuh"
-#include "kernels/fp8_input.h"
 
 namespace lks
 {
@@ -25,23 +24,6 @@ struct RoundArgs {
     Grouping grouping;
 };
 
-/* Two runs of eight columns, as 16 codes. */
-__device__ __forceinline__ uint4 encode(const Float8 &left, const Float8 &right, float factor)
-{
-    uint32_t words[4];
-
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-        asm("{ .reg .b16 low, high;\n"
-            "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
-            "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
-            "mov.b32 %0, {low, high}; }"
-            : "=r"(words[i])
-            : "f"(left.at[2 * i] * factor), "f"(left.at[2 * i + 1] * factor),
-              "f"(right.at[2 * i] * factor), "f"(right.at[2 * i + 1] * factor));
-    return {words[0], words[1], words[2], words[3]};
-}
-
 /* Launch: a block for each token and leaf, and a thread for each 16 columns. Past 16,384 columns a
  * thread takes more, and reads those twice. */
 template <class T>
@@ -56,12 +38,6 @@ __global__ void __launch_bounds__(MOST_THREADS) round_input(const __grid_constan
 
         return unpack<T>(inside ? half8(a.x, int64_t(source) * a.k + column) : uint4{});
     };
-    const auto largest = [](const Float8 &left, const Float8 &right, float top) {
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            top = fmaxf(top, fmaxf(fabsf(left.at[i]), fabsf(right.at[i])));
-        return top;
-    };
     uint4 *codes = a.codes + (int64_t(token) * a.groups * TILE_K + leaf.x) / 8;
 
     pdl_launch_dependents();
@@ -70,26 +46,31 @@ __global__ void __launch_bounds__(MOST_THREADS) round_input(const __grid_constan
         return;
 
     const Float8 left = load(mine), right = load(mine + 8);
-    float top = largest(left, right, LKS_FP8_FLOOR);
+    float top = largest(left, largest(right, LKS_FP8_FLOOR));
 #pragma unroll 1
     for (int at = mine + step; at < leaf.columns; at += step)
-        top = largest(load(at), load(at + 8), top);
-    top = block_reduce(top, Max(), 0.0f);
+        top = largest(load(at), largest(load(at + 8), top));
 
-    const float factor = __fdiv_rn(LKS_E4M3_MAX, top);
+    const Fp8Rounding rounding = {block_reduce(top, Max())};
+    const auto encode = [&](const Float8 &first, const Float8 &second) {
+        const uint2 a = rounding.codes(first), b = rounding.codes(second);
+        const uint2 low = interleave(a.x, b.x), high = interleave(a.y, b.y);
+
+        return uint4{low.x, low.y, high.x, high.y};
+    };
     if (mine < leaf.columns)
-        codes[threadIdx.x] = encode(left, right, factor);
+        codes[threadIdx.x] = encode(left, right);
 #pragma unroll 1
     for (int at = mine + step; at < leaf.columns; at += step)
-        codes[at / 16] = encode(load(at), load(at + 8), factor);
+        codes[at / 16] = encode(load(at), load(at + 8));
     if (threadIdx.x == 0)
-        a.scales[blockIdx.y * a.rows + token] = __fdiv_rn(top, LKS_E4M3_MAX);
+        a.scales[blockIdx.y * a.rows + token] = rounding.scale();
 }
 
-StripInput round_to_fp8(Device &d, const Gemm &p, const lks_matrix &w, void *scratch)
+StripInput round_to_fp8(Device &d, const Gemm &p, const lks_matrix &w)
 {
     RoundArgs a = {
-        p.x, p.k,       {}, {}, static_cast<uint4 *>(scratch), nullptr, LKS_ROUND_UP(p.rows, 8),
+        p.x, p.k,       {}, {}, static_cast<uint4 *>(p.fp8_scratch), nullptr, fp8_rows(p.rows),
         0,   p.grouping};
     int longest = 0;
 
@@ -102,10 +83,11 @@ StripInput round_to_fp8(Device &d, const Gemm &p, const lks_matrix &w, void *scr
         a.groups += groups;
         longest = std::max(longest, a.leaves[i].columns);
     }
-    a.scales = reinterpret_cast<float *>(a.codes + int64_t(a.rows) * a.groups * LKS_FP8_GROUP / 16);
-    d.launch("rounding to FP8",
-             {dim3(p.rows, p.n_leaves), std::min(LKS_ROUND_UP(longest / 16, 32), MOST_THREADS)},
-             LKS_FOR_DTYPE(p.dtype, round_input<T>), a);
+    a.scales = fp8_scales(a.codes, p.rows, a.groups * LKS_FP8_GROUP);
+    if (!p.fp8_ready)
+        d.launch("rounding to FP8",
+                 {dim3(p.rows, p.n_leaves), std::min(LKS_ROUND_UP(longest / 16, 32), MOST_THREADS)},
+                 LKS_FOR_DTYPE(p.dtype, round_input<T>), a);
 
     StripInput input = {a.codes, a.rows, a.groups * TILE_K, a.scales, {}};
     std::copy_n(a.leaves, p.n_leaves, input.leaves);
@@ -193,10 +175,10 @@ class Fp8Product
 
 } // namespace
 
-unsigned gemm_hopper_fp8(Device &d, const Gemm &p, const lks_matrix &w, void *scratch)
+unsigned gemm_hopper_fp8(Device &d, const Gemm &p, const lks_matrix &w)
 {
     return run_strips<Fp8Product<16, 4>, Fp8Product<32, 4>, Fp8Product<64, 4>, Fp8Product<128, 3>,
-                      Fp8Product<256, 2>>(d, p, w, round_to_fp8(d, p, w, scratch));
+                      Fp8Product<256, 2>>(d, p, w, round_to_fp8(d, p, w));
 }
 
 } // namespace lks

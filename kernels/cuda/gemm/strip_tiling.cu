@@ -13,15 +13,10 @@ constexpr double ALONE = 180; /* what a warpgroup waits in a stage, unless other
 /* Of one warpgroup and one stage. Few tokens leave the tensor cores waiting for the decoding. */
 double busy_cycles(const lks_matrix &w, int tokens)
 {
-    const bool cheap = w.format == LKS_MATRIX_UINT4 && w.narrow_scales;
+    const bool plain_int4 = w.format == LKS_MATRIX_UINT4 && w.narrow_scales;
+    const double decoding = plain_int4 ? 200 : w.format == LKS_MATRIX_MXFP4 ? 260 : 400;
 
-    if (w.fp8_input)
-        return 80 + 2.1 * tokens;
-    return std::max((cheap                          ? 200
-                     : w.format == LKS_MATRIX_MXFP4 ? 260
-                                                    : 400) +
-                        2.0 * tokens,
-                    30 + 4.0 * tokens);
+    return w.fp8_input ? 80 + 2.1 * tokens : std::max(decoding + 2.0 * tokens, 30 + 4.0 * tokens);
 }
 
 double cycles(const Gemm &p, const lks_matrix &w, const Tile &tile, int multiprocessors)
@@ -41,7 +36,7 @@ double cycles(const Gemm &p, const lks_matrix &w, const Tile &tile, int multipro
     const double l2 = tasks.count * stages * (x_bytes + PAIR * w_bytes) / FROM_L2;
     const double stores = tasks.rounds * (500 + 8 * tasks.tokens);
     const double joins = tasks.rounds * (p.n_leaves / p.n_subtrees - 1) * (100 + 2 * tasks.tokens);
-    const double partials = 4.0 * p.rows * p.n * (p.n_subtrees - 1) / FROM_L2;
+    const double partials = (p.n_subtrees - 1) * (200 + 4.0 * p.rows * p.n / FROM_L2);
 
     return std::max(block, l2) + 0.1 * (block + l2) + stores + joins + partials;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/block_reduce.cuh"
+#include "kernels/cuda/fp8.cuh"
 #include "kernels/layers.h"
 
 namespace lks
@@ -92,6 +93,29 @@ __device__ __forceinline__ Float8 times(Float8 x, const Float8 factors)
     return x;
 }
 
+/* Writes a NormBlock's row to a.fp8_out. Two neighbouring threads hold each 16 columns. */
+template <class T, int CHUNKS>
+__device__ __forceinline__ void store_fp8_row(const lks_add_norm_args &a, unsigned row,
+                                              const uint4 (&values)[CHUNKS])
+{
+    const bool odd = threadIdx.x % 2;
+    float top = LKS_FP8_FLOOR;
+
+    each_norm_chunk<CHUNKS>(a.hidden,
+                            [&](int i, int) { top = largest(unpack<T>(values[i]), top); });
+
+    const Fp8Rounding rounding = {block_reduce(top, Max())};
+    each_norm_chunk<CHUNKS>(a.hidden, [&](int i, int column) {
+        const uint2 own = rounding.codes(unpack<T>(values[i]));
+        const uint32_t other = __shfl_xor_sync(3u << (threadIdx.x & 30), odd ? own.x : own.y, 1);
+
+        static_cast<uint2 *>(a.fp8_out)[(int64_t(row) * a.hidden + column) / 8] =
+            odd ? interleave(other, own.y) : interleave(own.x, other);
+    });
+    if (threadIdx.x == 0)
+        fp8_scales(a.fp8_out, a.rows, a.hidden)[row] = rounding.scale();
+}
+
 /* Maths:  see lks_add_norm_args. rstd = 1 / sqrt(mean((h - mean)²) + eps).
  * Launch: a NormBlock for output row `out_row`, with a thread for each 8 * CHUNKS columns. The row
  *         stays in registers between the passes.
@@ -106,6 +130,7 @@ __device__ __forceinline__ void add_norm_row(const lks_add_norm_args &a, unsigne
 {
     const auto each_chunk = [&](auto f) { each_norm_chunk<CHUNKS>(a.hidden, f); };
     Float8 h[CHUNKS], norm_weight[CHUNKS];
+    uint4 out[CHUNKS];
     const auto load_weight = [&](int i, int column) {
         norm_weight[i] = float8(a.norm_weight, column);
     };
@@ -152,8 +177,10 @@ __device__ __forceinline__ void add_norm_row(const lks_add_norm_args &a, unsigne
         h[i] = times(times(h[i], rstd), norm_weight[i]);
         if (a.norm_bias)
             h[i] += float8(a.norm_bias, column);
-        half8(a.out, int64_t(out_row) * a.hidden + column) = pack<T>(h[i]);
+        half8(a.out, int64_t(out_row) * a.hidden + column) = out[i] = pack<T>(h[i]);
     });
+    if (a.fp8_out)
+        store_fp8_row<T>(a, out_row, out);
 }
 
 /* The same with an lks_branch_norm. Each of its sums of squares has that order too. */
