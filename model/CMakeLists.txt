@@ -9,7 +9,7 @@ add_library(lks_model STATIC
   masks.c overrides.c read.c rope.c safetensors.c settings.c shard.c shard_plan.c stored.c
   gemma.c successor.c wrapper.c
   quant/bind.c quant/choice.c quant/codes.c quant/compressed_tensors.c quant/dummy.c quant/fields.c
-  quant/kv_cache.c
+  quant/kv_cache.c quant/kv_scales.c
   quant/methods.c quant/modelopt.c quant/modules.c quant/packed.c quant/rows.c quant/scheme.c)
 # Their loops run over every weight, and -O2 does not vectorise them.
 set_source_files_properties(quant/codes.c quant/packed.c quant/rows.c PROPERTIES COMPILE_OPTIONS -O3)

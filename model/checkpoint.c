@@ -10,6 +10,7 @@
 #include "model/arch.h"
 #include "model/expert_tensors.h"
 #include "model/quant/kv_cache.h"
+#include "model/quant/kv_scales.h"
 #include "model/quant/modules.h"
 #include "model/safetensors.h"
 #include "model/shard.h"
@@ -20,6 +21,7 @@ struct lks_checkpoint {
     lks_tensor_set set;
     lks_stored **stored; /* [tensor number][expert]; NULL for a role that the layer lacks */
     uint32_t n_numbers;
+    const lks_tensor *kv_scales[LKS_MAX_LAYERS][2];
 };
 
 /* What binding roles to tensors needs. */
@@ -322,6 +324,21 @@ static lks_status check_unused(const binder *b, const lks_tensor *t, lks_error *
                     t->name);
 }
 
+static lks_status bind_kv_scales(const binder *b, lks_error *err)
+{
+    lks_checkpoint *c = b->checkpoint;
+
+    for (int layer = 0; layer < b->config->layers; layer++) {
+        const lks_stored *k = c->stored[lks_tensor_number(LKS_ROLE_K, layer)];
+
+        if (k)
+            LKS_TRY(lks_kv_scales_bind(&c->set, k->source,
+                                       lks_type_of(b->config, layer)->mixer.kv_heads,
+                                       c->kv_scales[layer], err));
+    }
+    return LKS_OK;
+}
+
 static lks_status bind_all(const binder *b, lks_error *err)
 {
     const lks_tensor_set *set = &b->checkpoint->set;
@@ -336,7 +353,7 @@ static lks_status bind_all(const binder *b, lks_error *err)
         if (!b->used[i])
             LKS_TRY(check_unused(b, &set->tensors.items[i], err));
     }
-    return lks_kv_scales_check(b->config, b->checkpoint, err);
+    return lks_takes_kv_scales(b->config) ? bind_kv_scales(b, err) : LKS_OK;
 }
 
 /* To read a mapped page past the end of its file raises SIGBUS. */
@@ -468,9 +485,9 @@ const lks_stored *lks_checkpoint_stored(const lks_checkpoint *checkpoint, uint32
     return &checkpoint->stored[lks_first_expert_tensor(tensor)][tensor >> LKS_EXPERT_SHIFT];
 }
 
-const lks_tensor_set *lks_checkpoint_tensors(const lks_checkpoint *checkpoint)
+const lks_tensor *lks_checkpoint_kv_scales(const lks_checkpoint *checkpoint, int layer, bool values)
 {
-    return &checkpoint->set;
+    return checkpoint ? checkpoint->kv_scales[layer][values] : NULL;
 }
 
 lks_file_names lks_checkpoint_files(const lks_checkpoint *checkpoint)

@@ -31,7 +31,9 @@ typedef struct {
 /* `tensor` is an lks_tensor_number, or an lks_expert_tensor, that the model has. */
 const lks_stored *lks_checkpoint_stored(const lks_checkpoint *checkpoint, uint32_t tensor);
 
-const lks_tensor_set *lks_checkpoint_tensors(const lks_checkpoint *checkpoint);
+/* The scales that the cache takes for a layer's keys or values, or NULL. */
+const lks_tensor *lks_checkpoint_kv_scales(const lks_checkpoint *checkpoint, int layer,
+                                           bool values);
 
 /* By the tensors, or for dummy weights by the config. */
 lks_scheme lks_scheme_of(const lks_config *config, const lks_checkpoint *checkpoint, lks_role role,

@@ -14,16 +14,16 @@ void lks_kv_cache_log(const char *whose, const lks_config *config,
                       const lks_checkpoint *checkpoint);
 
 /* Whether the cache takes the scales that a checkpoint of this config may have. */
-bool lks_takes_kv_scales(const lks_config *config);
+static inline bool lks_takes_kv_scales(const lks_config *config)
+{
+    const lks_quantization *q = &config->quantization;
 
-/* Fails on a scale that would be taken, and is misshapen or not a positive number. Opening a
- * checkpoint does this. */
-lks_status lks_kv_scales_check(const lks_config *config, const lks_checkpoint *checkpoint,
-                               lks_error *err);
+    return q->kv_type == LKS_KV_FP8 && q->method && !q->at_load &&
+           q->kv_scheme != LKS_KV_SCHEME_OTHER;
+}
 
 /* The stored scale of a KV head's keys or values, or 0 if there is none to take. */
-float lks_kv_scale_of(const lks_config *config, const lks_checkpoint *checkpoint, int layer,
-                      int kv_head, bool values);
+float lks_kv_scale_of(const lks_checkpoint *checkpoint, int layer, int kv_head, bool values);
 
 /* Of all those, for the identity and for every rank's digest. 0 if there are none. */
 uint64_t lks_kv_scales_hash(const lks_config *config, const lks_checkpoint *checkpoint);

@@ -88,8 +88,7 @@ void lks_tables_fill_kv_scales(const lks_setup *setup, const lks_checkpoint *che
         float *scales = lks_tables_kv_scales(setup, t, layer);
 
         for (int i = 0; i < 2 * shard->kv_heads; i++)
-            scales[i] = lks_kv_scale_of(&setup->config, checkpoint, layer,
-                                        shard->first_kv_head + i / 2, i % 2);
+            scales[i] = lks_kv_scale_of(checkpoint, layer, shard->first_kv_head + i / 2, i % 2);
     }
 }
 
