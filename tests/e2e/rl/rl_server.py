@@ -5,6 +5,7 @@ import contextlib
 import http.client
 import json
 import re
+import socket
 import subprocess
 import tempfile
 import time
@@ -74,6 +75,22 @@ class Endpoint:
             return self.metric("num_requests_running") + self.metric("num_requests_waiting")
 
         wait_until(lambda: count() == choices, f"{choices} choices are open")
+
+    def sample_a_little(self):
+        """Ends a pause for a few tokens. The next is asked for in the same write, so no request can
+        run to its end meanwhile, however slow this process is."""
+        lines = ["POST /resume HTTP/1.1", "Host: test", ""]
+        lines += ["POST /pause?mode=keep&clear_cache=0 HTTP/1.1", "Host: test", "Connection: close"]
+        before = self.metric("generation_tokens_total")
+
+        def blink():
+            with socket.create_connection(("127.0.0.1", self.port), TIMEOUT) as connection:
+                connection.sendall("\r\n".join([*lines, "", ""]).encode())
+                while connection.recv(4096):
+                    pass
+            return self.metric("generation_tokens_total") > before
+
+        wait_until(blink, "a token is sampled")
 
 
 def check(response):

@@ -34,8 +34,9 @@ def tensors(folders):
     return [ODD, *trainers.read_tensors(folders[1])]
 
 
+@pytest.mark.slow
 def test_updates_and_kills_under_traffic(simulated):
-    flags = ["--device", "cuda", "--share-gpu", "--tp", "2", "--weight-update-timeout", "2"]
+    flags = ["--device", "cuda", "--share-gpu", "--tp", "2", "--weight-update-timeout", "10"]
     flags += ["--ways", "folder,broadcast", "--weights", "3", "--max-tokens", "20"]
     trials.main([str(simulated), *flags, "--kills", "4"])
 

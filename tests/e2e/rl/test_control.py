@@ -12,16 +12,13 @@ pytestmark = pytest.mark.cpu
 LONG = {"prompt": trials.PREFIX, "max_tokens": 200, "seed": 1}
 
 
-def open_stream(server, others=0, **body):
-    """Returns its first token's event and the rest, of a request that is kept in a pause."""
+def open_stream(server, **body):
+    """Returns the events of a request that has some tokens, and is kept in a pause."""
     server.post("/pause?mode=keep")
     connection = server.send("/v1/completions", TRACED | LONG | {"stream": True} | body)
-    server.await_open(others + body.get("n", 1))
-    server.post("/resume")
-    events = rl_server.events(connection)
-    first = next(event for event in events if event["choices"][0]["token_ids"])
-    server.post("/pause?mode=keep&clear_cache=false")
-    return first, events
+    server.await_open(body.get("n", 1))
+    server.sample_a_little()
+    return rl_server.events(connection)
 
 
 def tokens_of(events):
@@ -30,7 +27,7 @@ def tokens_of(events):
 
 def test_a_pause_keeps_requests_and_queues_new_ones(server):
     expected = server.complete(**LONG)["choices"][0]["token_ids"]
-    first, rest = open_stream(server)
+    events = open_stream(server)
     assert server.get("/is_paused") == {"is_paused": True}
     assert "paused" in server.why_not_ready()
     generated = server.metric("generation_tokens_total")
@@ -38,16 +35,14 @@ def test_a_pause_keeps_requests_and_queues_new_ones(server):
     server.await_open(2)
     assert server.metric("generation_tokens_total") == generated
     assert server.post("/resume")["status"] == "resumed"
-    assert (
-        tokens_of([first, *rest]) == rl_server.read(queued)["choices"][0]["token_ids"] == expected
-    )
+    assert tokens_of(events) == rl_server.read(queued)["choices"][0]["token_ids"] == expected
 
 
 @pytest.mark.parametrize("mode, reason", [("abort", "abort"), ("wait", "length")])
 def test_other_pauses_end_requests_and_refuse_new_ones(server, mode, reason):
-    _, rest = open_stream(server, n=2)
+    events = open_stream(server, n=2)
     assert server.post(f"/pause?mode={mode}")["status"] == "paused"
-    reasons = [event["choices"][0]["finish_reason"] for event in rest]
+    reasons = [event["choices"][0]["finish_reason"] for event in events]
     assert list(filter(None, reasons)) == [reason] * 2
     with pytest.raises(Refused, match="503: the server is paused"):
         server.complete(**LONG)
@@ -85,7 +80,7 @@ def test_what_empties_the_prefix_cache(server, path, kept):
 def test_a_request_goes_on_after_a_sleep(server):
     expected = server.complete(**LONG)["choices"][0]["token_ids"]
     faults = server.log().count("restarting")
-    first, rest = open_stream(server)
+    events = open_stream(server)
     assert server.post("/sleep?level=1&mode=keep")["status"] == "sleeping"
     for path in "/resume", "/pause?mode=wait", "/start_weight_update":
         with pytest.raises(Refused, match="409: .*asleep"):
@@ -93,7 +88,7 @@ def test_a_request_goes_on_after_a_sleep(server):
     assert server.post("/wake_up?tags=weights")["status"] == "sleeping"
     assert server.get("/is_sleeping") == {"is_sleeping": True}
     assert server.post("/wake_up?tags=kv_cache")["status"] == "awake"
-    assert tokens_of([first, *rest]) == expected
+    assert tokens_of(events) == expected
     assert server.log().count("restarting") == faults
 
 
@@ -134,6 +129,8 @@ def test_a_draft_model_survives_a_sleep_and_an_update(start, folders, device):
         server.post("/wake_up")
         server.update(folders[1])
         assert trials.probe(server) == expected
+        server.post("/sleep")
+        server.kill_rank()  # It still stops cleanly.
 
 
 GROUP = {"rank_offset": 1, "world_size": 3, "master_address": "127.0.0.1", "master_port": 1}

@@ -36,9 +36,11 @@ def test_generate_names_its_weights_and_can_be_aborted(server, folders, fresh, t
         assert client.wake_up() == client.control_state() == state
         assert client.info().fingerprint == fresh[1][0]
 
-        replies = client.generate(pb.GenerateRequest(prompt_token_ids=[1], sampling=GREEDY))
-        first = next(replies)
         client.pause(pb.PAUSE_MODE_KEEP)
+        replies = client.generate(pb.GenerateRequest(prompt_token_ids=[1], sampling=GREEDY))
+        server.await_open(1)
+        server.sample_a_little()
+        first = next(replies)
         assert (first.fingerprint, first.weight_version) == (fresh[1][0], "second")
         assert client.abort_requests([first.start.request_id]) == 1
         assert list(replies)[-1].finish_reason == pb.FINISH_REASON_ABORT

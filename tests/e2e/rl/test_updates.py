@@ -15,6 +15,7 @@ from test_control import LONG, open_stream, tokens_of
 pytestmark = pytest.mark.cpu
 
 
+@pytest.mark.slow  # and a sanitizer keeps freed memory
 @pytest.mark.parametrize(
     "flags", [["--tp", "3"], ["--model", "qwen3_moe-stacked", "--quantization", "fp8"]]
 )
@@ -23,11 +24,11 @@ def test_updates_under_traffic(lockstep, flags):
 
 
 def test_a_kept_request_goes_on_with_the_new_weights_and_says_so(server, folders, fresh):
-    first, rest = open_stream(server, temperature=0)
+    stream = open_stream(server, temperature=0)
     assert server.update(folders[1], "second")["system_fingerprint"] == fresh[1][0]
     assert server.get("/is_paused")["is_paused"]
     server.post("/resume")
-    events = [first, *rest]
+    events = list(stream)
     old, new = events[-1]["choices"][0]["weight_versions"]
     cut, tokens = old["end"], tokens_of(events)
     assert old == {"version": "first", "fingerprint": fresh[0][0], "start": 0, "end": cut}
@@ -55,7 +56,7 @@ def test_no_dialect_gives_a_mixed_reply_one_name(server, folders, fresh, path, b
     server.post("/pause?mode=keep")
     pending = server.send(path, body)
     server.await_open(1)
-    open_stream(server, others=1)[1].close()  # Its first token comes no earlier than the other's.
+    server.sample_a_little()
     server.update(folders[1])
     server.post("/resume")
     reply = rl_server.read(pending)
@@ -161,11 +162,11 @@ def test_new_workers_follow_no_link_that_has_moved(server, folders, fresh, tmp_p
 def test_new_workers_serve_no_folder_that_has_changed(server, folders, fresh, tmp_path, spoil):
     server.update(shutil.copytree(folders[1], tmp_path / "new"), "second")
     spoil(tmp_path / "new")
-    first, rest = open_stream(server)
+    stream = open_stream(server)
     server.kill_rank()
     rl_server.wait_until(lambda: "needs weights" in server.why_not_ready(), "it has noticed")
     server.post("/resume")
-    events = [first, *rest]
+    events = list(stream)
     assert events[-1]["choices"][0]["finish_reason"] == "abort"
     server.update(folders[1])
     assert trials.probe(server) == fresh[1]

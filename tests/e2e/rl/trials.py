@@ -156,13 +156,18 @@ def measure(server):
     return on_host / 1e6, on_gpu / 1e6, sum(process.num_fds() for process in processes)
 
 
+def choose_trainer(options):
+    if "broadcast" not in options.ways:
+        return None
+    simulated = "simulated" in Path(options.lockstep).name
+    return trainers.SimulatedTrainer if simulated else trainers.NcclTrainer
+
+
 class Trial:
     def __init__(self, server, folders, options):
         self.server, self.folders, self.options = server, folders, options
         self.chance, self.probes, self.counts = random.Random(options.seed), [], Counter()
-        simulated = "simulated" in Path(options.lockstep).name
-        kind = trainers.SimulatedTrainer if simulated else trainers.NcclTrainer
-        self.kind = kind if "broadcast" in options.ways else None
+        self.kind = choose_trainer(options)
         self.trainer = trainers.TrainerProcess(self.kind, server.port)
         self.numbers = itertools.count(1)
 
@@ -273,7 +278,7 @@ def main(argv):
     options, flags = parse(argv)
     flags = [*SMALL, *flags]
     own = ["--tp", options.tp, "--max-restarts", 1 + options.kills]
-    env = share_gpu_with_trainer()
+    env = share_gpu_with_trainer() if choose_trainer(options) is trainers.NcclTrainer else None
     with tempfile.TemporaryDirectory() as work:
         folders = [Path(work) / str(seed) for seed in range(options.weights)]
         for seed, folder in enumerate(folders):
