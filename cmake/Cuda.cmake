@@ -27,14 +27,16 @@ endif()
 
 # sm_80 code also runs on sm_86 and sm_89. The driver can compile its PTX for later chips, but that
 # is slow, fails if the driver is older than the toolkit, and has no PDL.
-set(portable_targets "-gencode=arch=compute_80,code=[sm_80,compute_80]")
-if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
-  list(APPEND portable_targets "-gencode=arch=compute_100,code=[sm_100,sm_120]")
+set(LKS_CUDA_PORTABLE "-gencode=arch=compute_80,code=[sm_80,compute_80]"
+    CACHE STRING "nvcc's targets for GPUs before Hopper; empty builds for Hopper alone")
+set(LKS_CUDA_HOPPER "-gencode=arch=compute_90a,code=sm_90a")
+
+# The portable kernels use nothing newer than sm_90, so one pass of the compiler serves Blackwell too.
+set(LKS_CUDA_FROM_HOPPER_ON "-gencode=arch=compute_90,code=sm_90")
+if(LKS_CUDA_PORTABLE AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+  set(LKS_CUDA_FROM_HOPPER_ON "-gencode=arch=compute_90,code=[sm_90,sm_100,sm_120]")
 endif()
 set(CMAKE_CUDA_ARCHITECTURES OFF)
-set(LKS_CUDA_PORTABLE "${portable_targets}"
-    CACHE STRING "nvcc's targets for GPUs other than Hopper; empty builds for Hopper alone")
-set(LKS_CUDA_HOPPER "-gencode=arch=compute_90a,code=sm_90a")
 set(CMAKE_CUDA_STANDARD 17)
 enable_language(CUDA)
 set(CMAKE_CUDA_FLAGS_RELEASE "-O3")

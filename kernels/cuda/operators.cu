@@ -7,10 +7,10 @@ namespace lks
 namespace
 {
 
-constexpr int THREADS = 256;
+constexpr int OPERATOR_THREADS = 256;
 
 /* Launch: a block for each request. Where there are no prefix sums, each makes its own. */
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(OPERATOR_THREADS)
     move_requests(const __grid_constant__ lks_metadata_args a)
 {
     const int b = blockIdx.x;
@@ -18,11 +18,11 @@ __global__ void __launch_bounds__(THREADS)
 
     pdl_wait();
     if (a.op == LKS_TO_RAGGED) {
-        for (int i = threadIdx.x; i < b; i += THREADS)
+        for (int i = threadIdx.x; i < b; i += OPERATOR_THREADS)
             before += lks_metadata_length(&a, i);
         before = block_reduce(before, Sum());
     }
-    lks_metadata_request(&a, b, before, threadIdx.x, THREADS);
+    lks_metadata_request(&a, b, before, threadIdx.x, OPERATOR_THREADS);
 }
 
 __device__ void do_item(const lks_kv_lengths_args &a, int b)
@@ -45,16 +45,17 @@ __device__ void do_item(const lks_unpack_sampled_args &a, int r)
 
 /* Launch: a thread for each item. */
 template <class Args>
-__global__ void __launch_bounds__(THREADS) each_item(const __grid_constant__ Args a)
+__global__ void __launch_bounds__(OPERATOR_THREADS) each_item(const __grid_constant__ Args a)
 {
     pdl_wait();
-    do_item(a, blockIdx.x * THREADS + threadIdx.x);
+    do_item(a, blockIdx.x * OPERATOR_THREADS + threadIdx.x);
 }
 
 template <class Args>
 void launch_items(lks_device *dev, const char *what, int items, const Args &args)
 {
-    device(dev).launch(what, {LKS_CEIL_DIV(items, THREADS), THREADS}, each_item<Args>, args);
+    device(dev).launch(what, {LKS_CEIL_DIV(items, OPERATOR_THREADS), OPERATOR_THREADS},
+                       each_item<Args>, args);
     device(dev).serialize();
 }
 
@@ -62,7 +63,7 @@ void launch_items(lks_device *dev, const char *what, int items, const Args &args
 
 void metadata(lks_device *dev, const lks_metadata_args *args)
 {
-    device(dev).launch("metadata", {args->requests, THREADS}, move_requests, *args);
+    device(dev).launch("metadata", {args->requests, OPERATOR_THREADS}, move_requests, *args);
     device(dev).serialize();
 }
 

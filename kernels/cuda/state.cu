@@ -8,12 +8,12 @@ namespace lks
 namespace
 {
 
-constexpr int THREADS = 256;
+constexpr int STATE_THREADS = 256;
 
 /* Launch: a thread for each run. */
-__global__ void __launch_bounds__(THREADS) plan_runs(const lks_plan_states_args a)
+__global__ void __launch_bounds__(STATE_THREADS) plan_runs(const lks_plan_states_args a)
 {
-    const int b = blockIdx.x * THREADS + threadIdx.x;
+    const int b = blockIdx.x * STATE_THREADS + threadIdx.x;
 
     pdl_wait();
     if (b < a.n_runs)
@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(THREADS) plan_runs(const lks_plan_states_args 
 }
 
 /* Launch: a block for each page and cache layer. */
-__global__ void __launch_bounds__(THREADS) copy_blocks(const lks_copy_states_args a)
+__global__ void __launch_bounds__(STATE_THREADS) copy_blocks(const lks_copy_states_args a)
 {
     const int count = (1 << a.pool.block_shift) / sizeof(uint4);
 
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(THREADS) copy_blocks(const lks_copy_states_arg
         reinterpret_cast<uint4 *>(lks_state_block(&a.pool, a.to[blockIdx.x], blockIdx.y));
 
 #pragma unroll 4
-    for (int i = threadIdx.x; i < count; i += THREADS)
+    for (int i = threadIdx.x; i < count; i += STATE_THREADS)
         to[i] = from[i];
 }
 
@@ -41,14 +41,14 @@ __global__ void __launch_bounds__(THREADS) copy_blocks(const lks_copy_states_arg
 
 void plan_states(lks_device *dev, const lks_plan_states_args *args)
 {
-    device(dev).launch("plan_states", {LKS_CEIL_DIV(args->n_runs, THREADS), THREADS}, plan_runs,
-                       *args);
+    device(dev).launch("plan_states", {LKS_CEIL_DIV(args->n_runs, STATE_THREADS), STATE_THREADS},
+                       plan_runs, *args);
     device(dev).serialize();
 }
 
 void copy_states(lks_device *dev, const lks_copy_states_args *args)
 {
-    device(dev).launch("copy_states", {dim3(args->n_pages, args->pool.layers), THREADS},
+    device(dev).launch("copy_states", {dim3(args->n_pages, args->pool.layers), STATE_THREADS},
                        copy_blocks, *args);
     device(dev).serialize();
 }

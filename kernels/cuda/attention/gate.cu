@@ -7,13 +7,13 @@ namespace lks
 namespace
 {
 
-constexpr int THREADS = 128;
+constexpr int GATE_THREADS = 128;
 
 template <class T>
-__global__ void __launch_bounds__(THREADS) gate_rows(const lks_attention_gate_args a)
+__global__ void __launch_bounds__(GATE_THREADS) gate_rows(const lks_attention_gate_args a)
 {
     const int64_t row = blockIdx.x;
-    const int column = 8 * (blockIdx.y * THREADS + threadIdx.x);
+    const int column = 8 * (blockIdx.y * GATE_THREADS + threadIdx.x);
 
     pdl_launch_dependents();
     pdl_wait();
@@ -33,9 +33,10 @@ __global__ void __launch_bounds__(THREADS) gate_rows(const lks_attention_gate_ar
 
 void attention_gate(lks_device *dev, const lks_attention_gate_args *args)
 {
-    device(dev).launch("attention_gate",
-                       {dim3(args->rows, LKS_CEIL_DIV(args->columns, 8 * THREADS)), THREADS},
-                       LKS_FOR_DTYPE(args->dtype, gate_rows<T>), *args);
+    device(dev).launch(
+        "attention_gate",
+        {dim3(args->rows, LKS_CEIL_DIV(args->columns, 8 * GATE_THREADS)), GATE_THREADS},
+        LKS_FOR_DTYPE(args->dtype, gate_rows<T>), *args);
 }
 
 } // namespace lks

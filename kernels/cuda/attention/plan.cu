@@ -10,11 +10,11 @@ namespace lks
 namespace
 {
 
-constexpr int THREADS = 512;
+constexpr int PLAN_THREADS = 512;
 
 /* The most spans that a KV head of a decoding sequence sees through a block-sparse mask.
  * Launch: a block for each sequence, and a warp for each KV head. */
-__global__ void __launch_bounds__(THREADS) count_spans(const __grid_constant__ PlanArgs args)
+__global__ void __launch_bounds__(PLAN_THREADS) count_spans(const __grid_constant__ PlanArgs args)
 {
     const Attention &a = args.a;
     int most = 0;
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(THREADS) count_spans(const __grid_constant__ P
     const Sequence seq = args.sequence(blockIdx.x);
     if (seq.q_len == 0 || seq.q_len > a.decode_tokens)
         return;
-    for (int head = threadIdx.x / 32; head < a.heads.kv_heads; head += THREADS / 32) {
+    for (int head = threadIdx.x / 32; head < a.heads.kv_heads; head += PLAN_THREADS / 32) {
         SpanWalk walk(a.mask, Viewers(a, seq, head, 0, seq.q_len * a.heads.group, 1));
         int count = 0;
 
@@ -57,7 +57,7 @@ __device__ DecodeWork list_work(const PlanArgs &args)
     const int tile_tokens = DECODE_ROWS / heads.group;
     int64_t decode_tiles = 0, kv_tiles = 0, states = 0, prefill_tiles = 0;
 
-    for (int first = 0; first < args.batch.n_seqs; first += THREADS) {
+    for (int first = 0; first < args.batch.n_seqs; first += PLAN_THREADS) {
         const int b = first + threadIdx.x;
         const Sequence seq = args.sequence(b);
         const int rows = seq.q_len * heads.group, step = a.row_step;
@@ -124,7 +124,7 @@ __device__ void split_work(const lks_heads &heads, const Plan &plan, DecodeWork 
 {
     int merges = 0;
 
-    for (int first = 0; first < plan.n_items; first += THREADS) {
+    for (int first = 0; first < plan.n_items; first += PLAN_THREADS) {
         const int i = first + threadIdx.x;
         WorkItem mine, next;
         const int64_t start = find_start(plan, work, i, mine);
@@ -149,7 +149,7 @@ __device__ void split_work(const lks_heads &heads, const Plan &plan, DecodeWork 
 }
 
 /* Launch: one block. */
-__global__ void __launch_bounds__(THREADS) make_plan(const __grid_constant__ PlanArgs args)
+__global__ void __launch_bounds__(PLAN_THREADS) make_plan(const __grid_constant__ PlanArgs args)
 {
     pdl_wait();
 
@@ -184,8 +184,8 @@ __global__ void __launch_bounds__(32) skip_hidden_spans(const __grid_constant__ 
 void plan_tiles(Device &d, const PlanArgs &args)
 {
     if (args.a.mask.block)
-        d.launch("attention's plan", {args.batch.n_seqs, THREADS}, count_spans, args);
-    d.launch("attention's plan", {1, THREADS}, make_plan, args);
+        d.launch("attention's plan", {args.batch.n_seqs, PLAN_THREADS}, count_spans, args);
+    d.launch("attention's plan", {1, PLAN_THREADS}, make_plan, args);
     if (args.a.mask.block)
         d.launch("attention's plan", {args.a.plan.n_items, 32}, skip_hidden_spans, args.a);
 }

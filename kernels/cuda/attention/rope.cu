@@ -17,7 +17,7 @@ namespace lks
 namespace
 {
 
-constexpr int THREADS = 128;
+constexpr int ROPE_THREADS = 128;
 
 __host__ __device__ int lanes_for(int head_dim)
 {
@@ -107,10 +107,11 @@ __device__ __forceinline__ float store_codes(const lks_rope_args &a, const uint4
 
 /* All that does not need the GEMM's output comes before the wait. */
 template <class T, bool NORM, bool FP8>
-__global__ void __launch_bounds__(THREADS) rotate_and_append(const lks_rope_args a)
+__global__ void __launch_bounds__(ROPE_THREADS) rotate_and_append(const lks_rope_args a)
 {
     const lks_heads &h = a.heads;
-    const int row = blockIdx.x, slot = a.kv_slots[row], index = blockIdx.y * THREADS + threadIdx.x;
+    const int row = blockIdx.x, slot = a.kv_slots[row],
+              index = blockIdx.y * ROPE_THREADS + threadIdx.x;
     const int head = index / lanes_for(h.head_dim), piece = index % lanes_for(h.head_dim);
     const int kv_head = head - h.q_heads;
     const bool live = slot >= 0 && kv_head < h.kv_heads && 16 * piece < h.head_dim;
@@ -211,9 +212,9 @@ void rope_append(lks_device *dev, const lks_rope_args *args)
     const lks_heads &h = args->heads;
     const int pieces = (h.q_heads + h.kv_heads) * lanes_for(h.head_dim);
 
-    device(dev).launch("rope_append", {dim3(args->rows, LKS_CEIL_DIV(pieces, THREADS)), THREADS},
-                       args->cache.scales ? kernel_for<true>(*args) : kernel_for<false>(*args),
-                       *args);
+    device(dev).launch(
+        "rope_append", {dim3(args->rows, LKS_CEIL_DIV(pieces, ROPE_THREADS)), ROPE_THREADS},
+        args->cache.scales ? kernel_for<true>(*args) : kernel_for<false>(*args), *args);
 }
 
 } // namespace lks

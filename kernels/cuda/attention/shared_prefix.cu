@@ -14,7 +14,7 @@ namespace lks
 namespace
 {
 
-constexpr int THREADS = 1024, MOST_SPANS = THREADS - 1;
+constexpr int PREFIX_THREADS = 1024, MOST_SPANS = PREFIX_THREADS - 1;
 static_assert(LKS_SHORTEST_PREFIX == SPAN);
 
 /* In units of the time that decode takes for one KV tile. */
@@ -30,7 +30,7 @@ struct Costs {
     }
 };
 
-struct Args : PlanArgs {
+struct PrefixArgs : PlanArgs {
     Costs costs;
 
     /* The whole spans before a decoding sequence's first query. */
@@ -50,7 +50,7 @@ struct Args : PlanArgs {
 /* By bisection, as if sequences that share a page shared all before it. The prefix cache sees to
  * that, but a caller need not, so the caller of this checks the pages of the prefix that it takes.
  */
-__device__ int common_spans(const Args &args, const Sequence &x, const Sequence &y)
+__device__ int common_spans(const PrefixArgs &args, const Sequence &x, const Sequence &y)
 {
     const int32_t *pages = args.a.pages;
     int common = 0, most = min(args.shareable(x), args.shareable(y));
@@ -66,10 +66,11 @@ __device__ int common_spans(const Args &args, const Sequence &x, const Sequence 
 }
 
 /* Launch: a block for each sequence. Thread i weighs the prefix of MOST_SPANS - i spans. */
-__global__ void __launch_bounds__(THREADS) choose_prefix(const __grid_constant__ Args args)
+__global__ void __launch_bounds__(PREFIX_THREADS)
+    choose_prefix(const __grid_constant__ PrefixArgs args)
 {
     /* Of the sequences that have just so many spans in common with this one. */
-    __shared__ int count[THREADS], first[THREADS];
+    __shared__ int count[PREFIX_THREADS], first[PREFIX_THREADS];
     const Attention &a = args.a;
     const int spans = MOST_SPANS - threadIdx.x;
 
@@ -79,7 +80,7 @@ __global__ void __launch_bounds__(THREADS) choose_prefix(const __grid_constant__
     __syncthreads();
 
     const Sequence seq = args.sequence(blockIdx.x);
-    for (int b = threadIdx.x; b < args.batch.n_seqs; b += THREADS) {
+    for (int b = threadIdx.x; b < args.batch.n_seqs; b += PREFIX_THREADS) {
         if (const int common = common_spans(args, seq, args.sequence(b))) {
             atomicAdd(&count[common], 1);
             atomicMin(&first[common], b);
@@ -92,11 +93,12 @@ __global__ void __launch_bounds__(THREADS) choose_prefix(const __grid_constant__
     const int in_tile = min(sharers, PREFILL_ROWS / max(seq.q_len * a.heads.group, 1));
     const int saving =
         in_tile >= 2 * args.costs.span ? 64 * spans - 64 * spans * args.costs.span / in_tile : 0;
-    const int best = block_reduce(saving ? saving * THREADS + spans : 0, Max()) % THREADS;
+    const int best =
+        block_reduce(saving ? saving * PREFIX_THREADS + spans : 0, Max()) % PREFIX_THREADS;
     const int leader = block_reduce(spans >= best ? first[spans] : INT_MAX, Min(), INT_MAX);
     bool same = true;
 
-    for (int i = threadIdx.x; best && i <= args.last_page(best); i += THREADS)
+    for (int i = threadIdx.x; best && i <= args.last_page(best); i += PREFIX_THREADS)
         same &= a.pages[seq.page_start + i] == a.pages[args.batch.page_start[leader] + i];
     same = __syncthreads_and(same);
     if (threadIdx.x == 0)
@@ -106,12 +108,12 @@ __global__ void __launch_bounds__(THREADS) choose_prefix(const __grid_constant__
 /* Finds each sequence's place in its group, which is all that chose the same prefix. Returns the
  * most spans worth sharing: the pass takes as long as its longest tile, so a prefix is cut where
  * too few sequences are left to fill the GPU. */
-__device__ int count_groups(const Args &args)
+__device__ int count_groups(const PrefixArgs &args)
 {
     Prefix *prefixes = args.a.plan.prefixes;
     int most_spans = 0;
 
-    for (int b = threadIdx.x; b < args.batch.n_seqs; b += THREADS) {
+    for (int b = threadIdx.x; b < args.batch.n_seqs; b += PREFIX_THREADS) {
         const int leader = prefixes[b].leader, spans = prefixes[b].spans;
         int members = 0, as_deep = 0;
         Prefix::Group group = {b, 0, 0, -1};
@@ -137,12 +139,12 @@ __device__ int count_groups(const Args &args)
 }
 
 /* Each group's first sequence takes room for the group's tokens, and writes its tiles. */
-__device__ void list_tiles(const Args &args, int most_spans)
+__device__ void list_tiles(const PrefixArgs &args, int most_spans)
 {
     const Plan &plan = args.a.plan;
     int all_tokens = 0, all_tiles = 0;
 
-    for (int first = 0; first < args.batch.n_seqs; first += THREADS) {
+    for (int first = 0; first < args.batch.n_seqs; first += PREFIX_THREADS) {
         const int b = first + threadIdx.x;
         const bool is_first =
             most_spans && b < args.batch.n_seqs && plan.prefixes[b].group.first == b;
@@ -165,7 +167,8 @@ __device__ void list_tiles(const Args &args, int most_spans)
 }
 
 /* Launch: one block. */
-__global__ void __launch_bounds__(THREADS) group_prefixes(const __grid_constant__ Args args)
+__global__ void __launch_bounds__(PREFIX_THREADS)
+    group_prefixes(const __grid_constant__ PrefixArgs args)
 {
     const Plan &plan = args.a.plan;
 
@@ -173,7 +176,7 @@ __global__ void __launch_bounds__(THREADS) group_prefixes(const __grid_constant_
     const int most_spans = count_groups(args);
     list_tiles(args, most_spans);
     __syncthreads();
-    for (int b = threadIdx.x; b < args.batch.n_seqs; b += THREADS) {
+    for (int b = threadIdx.x; b < args.batch.n_seqs; b += PREFIX_THREADS) {
         Prefix &prefix = plan.prefixes[b];
         const int start = plan.prefixes[prefix.group.first].group.start;
 
@@ -194,10 +197,10 @@ bool may_share_prefixes(const Device &d, const lks_attention_batch &batch)
 
 void plan_shared_prefixes(Device &d, const PlanArgs &plan)
 {
-    const Args args = {plan, Costs(d, plan.a.heads)};
+    const PrefixArgs args = {plan, Costs(d, plan.a.heads)};
 
-    d.launch("attention's plan", {plan.batch.n_seqs, THREADS}, choose_prefix, args);
-    d.launch("attention's plan", {1, THREADS}, group_prefixes, args);
+    d.launch("attention's plan", {plan.batch.n_seqs, PREFIX_THREADS}, choose_prefix, args);
+    d.launch("attention's plan", {1, PREFIX_THREADS}, group_prefixes, args);
 }
 
 } // namespace lks

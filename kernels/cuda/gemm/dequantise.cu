@@ -12,7 +12,7 @@ namespace lks
 namespace
 {
 
-constexpr int THREADS = 256;
+constexpr int DECODE_THREADS = 256;
 
 struct Args {
     lks_matrix w;
@@ -20,11 +20,11 @@ struct Args {
 };
 
 template <class T>
-__global__ void __launch_bounds__(THREADS) dequantise(const __grid_constant__ Args a)
+__global__ void __launch_bounds__(DECODE_THREADS) dequantise(const __grid_constant__ Args a)
 {
     const lks_matrix &w = a.w;
     const int strip = blockIdx.y, row = threadIdx.x / 8 % 8;
-    const int column = blockIdx.x * THREADS + threadIdx.x / 64 * 64 + threadIdx.x % 8 * 8;
+    const int column = blockIdx.x * DECODE_THREADS + threadIdx.x / 64 * 64 + threadIdx.x % 8 * 8;
     uint4 weights[2];
 
     if (column >= w.k)
@@ -78,7 +78,8 @@ const void *Decoded::fill(Device &d, lks_dtype dtype, const lks_matrix &w) const
     if (!w.k || size_of(w) > bytes)
         return nullptr;
     d.launch("decoding weights",
-             {dim3(LKS_CEIL_DIV(w.k, THREADS), LKS_CEIL_DIV(w.n, LKS_STRIP_ROWS)), THREADS},
+             {dim3(LKS_CEIL_DIV(w.k, DECODE_THREADS), LKS_CEIL_DIV(w.n, LKS_STRIP_ROWS)),
+              DECODE_THREADS},
              LKS_FOR_DTYPE(dtype, dequantise<T>), Args{w, data});
     d.serialize(); /* A GEMM reads its weights early. */
     return data;

@@ -34,15 +34,16 @@ __global__ void __launch_bounds__(THREADS) combine_parts(const __grid_constant__
         half8(a.out, index) = root<T>(a.parts, index);
 }
 
-#if __CUDA_ARCH__ >= 1000
-constexpr int MOST_NORM_BLOCKS = 1; /* sm_120 holds only 1,536 threads */
+/* A count of blocks would say the same, but no one count suits every chip. */
+#if CUDART_VERSION >= 12040
+#define LKS_MOST_REGISTERS(count) __maxnreg__(count)
 #else
-constexpr int MOST_NORM_BLOCKS = 2;
+#define LKS_MOST_REGISTERS(count) __launch_bounds__(MAX_NORM_THREADS)
 #endif
 
 /* Launch: a block for each row. */
 template <class T, int CHUNKS, int STEP>
-__global__ void __launch_bounds__(MAX_NORM_THREADS, STEP == HALF_TREE ? MOST_NORM_BLOCKS : 1)
+__global__ void LKS_MOST_REGISTERS(STEP == HALF_TREE ? 32 : 64)
     add_norm_rows(const __grid_constant__ lks_add_norm_args a)
 {
     constexpr bool ROOMY = CHUNKS == 1 && STEP == 1;

@@ -8,7 +8,7 @@ namespace lks
 namespace
 {
 
-constexpr int THREADS = 1024, PROPOSE_THREADS = 128;
+constexpr int DRAFT_THREADS = 1024, PROPOSE_THREADS = 128;
 
 /* Launch: a thread for each row. */
 __global__ void __launch_bounds__(PROPOSE_THREADS) propose_drafts(const lks_propose_args a)
@@ -39,14 +39,14 @@ __device__ int best_end(const int32_t *tokens, int length)
     int best = length - 1, longest = 0;
 
     for (int from = length - 1 - threadIdx.x; from > 0 && longest < LKS_LONGEST_NGRAM;
-         from -= IN_FLIGHT * THREADS) {
+         from -= IN_FLIGHT * DRAFT_THREADS) {
         unsigned matches = 0;
 
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++)
-            matches |= unsigned(tokens[max(from - i * THREADS - 1, 0)] == last) << i;
+            matches |= unsigned(tokens[max(from - i * DRAFT_THREADS - 1, 0)] == last) << i;
         for (; matches; matches &= matches - 1) {
-            const int end = from - (__ffs(matches) - 1) * THREADS;
+            const int end = from - (__ffs(matches) - 1) * DRAFT_THREADS;
             const int n = end > 0 ? match_length(tokens, length, end) : 0;
 
             if (n > longest)
@@ -57,7 +57,7 @@ __device__ int best_end(const int32_t *tokens, int length)
 }
 
 /* Launch: a block for each run. */
-__global__ void __launch_bounds__(THREADS) look_back(const lks_ngram_args a)
+__global__ void __launch_bounds__(DRAFT_THREADS) look_back(const lks_ngram_args a)
 {
     const int j = threadIdx.x;
     int32_t draft = 0;
@@ -87,7 +87,7 @@ void propose(lks_device *dev, const lks_propose_args *args)
 
 void ngram(lks_device *dev, const lks_ngram_args *args)
 {
-    device(dev).launch("ngram", {args->n_runs, THREADS}, look_back, *args);
+    device(dev).launch("ngram", {args->n_runs, DRAFT_THREADS}, look_back, *args);
 }
 
 } // namespace lks

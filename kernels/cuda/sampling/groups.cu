@@ -12,7 +12,7 @@ namespace lks
 namespace
 {
 
-constexpr int THREADS = 128, GROUPS_EACH = LKS_VOCAB_BLOCK / 4 / THREADS;
+constexpr int GROUP_THREADS = 128, GROUPS_EACH = LKS_VOCAB_BLOCK / 4 / GROUP_THREADS;
 
 struct Adjustments {
     float bias[LKS_VOCAB_BLOCK];    /* -inf for a masked token */
@@ -26,16 +26,16 @@ __device__ void collect(const lks_batch_state &state, lks_logit_row row, int fir
     const lks_logit_bias *biases = state.logit_bias + int64_t(row.seq) * LKS_MAX_LOGIT_BIAS;
     const auto mine = [&](int token) { return unsigned(token - first) < LKS_VOCAB_BLOCK; };
 
-    for (int i = threadIdx.x; i < LKS_VOCAB_BLOCK; i += THREADS) {
+    for (int i = threadIdx.x; i < LKS_VOCAB_BLOCK; i += GROUP_THREADS) {
         to.bias[i] = 0;
         to.seen[i] = 0;
     }
     __syncthreads();
-    for (int i = threadIdx.x; i < seq.n_bias; i += THREADS)
+    for (int i = threadIdx.x; i < seq.n_bias; i += GROUP_THREADS)
         if (mine(biases[i].token))
             to.bias[biases[i].token - first] = biases[i].bias;
     for (int i = threadIdx.x + (seq.params.repetition_penalty != 1 ? 0 : seq.prompt_length);
-         lks_sampler_penalises(&seq.params) && i < row.position; i += THREADS) {
+         lks_sampler_penalises(&seq.params) && i < row.position; i += GROUP_THREADS) {
         const int token = history[i];
 
         if (mine(token) && i < seq.prompt_length)
@@ -44,7 +44,7 @@ __device__ void collect(const lks_batch_state &state, lks_logit_row row, int fir
             atomicAdd(&to.seen[token - first], 2);
     }
     __syncthreads();
-    for (int i = threadIdx.x; row.position < seq.min_length && i < seq.n_masked; i += THREADS)
+    for (int i = threadIdx.x; row.position < seq.min_length && i < seq.n_masked; i += GROUP_THREADS)
         if (mine(seq.stop_ids[i]))
             atomicExch(&to.bias[seq.stop_ids[i] - first], -INFINITY);
     __syncthreads();
@@ -100,7 +100,7 @@ __device__ void nominate(const Sampler &s, const lks_seq &seq, int position, boo
 }
 
 template <bool REJECTION>
-__global__ void __launch_bounds__(THREADS) summarize(const __grid_constant__ Sampler s)
+__global__ void __launch_bounds__(GROUP_THREADS) summarize(const __grid_constant__ Sampler s)
 {
     __shared__ Adjustments adjustments;
     const int r = blockIdx.y, first = blockIdx.x * LKS_VOCAB_BLOCK;
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(THREADS) summarize(const __grid_constant__ Sam
         return;
 #pragma unroll
     for (int g = 0; g < GROUPS_EACH; g++)
-        s.load_raw(r, first + 4 * (g * THREADS + threadIdx.x), z[g]);
+        s.load_raw(r, first + 4 * (g * GROUP_THREADS + threadIdx.x), z[g]);
 
     const lks_seq &seq = s.args.state.seqs[row.seq];
     const bool processed = lks_is_processed(&s.args, row);
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(THREADS) summarize(const __grid_constant__ Sam
 
 #pragma unroll
     for (int g = 0; g < GROUPS_EACH; g++) {
-        const int at = 4 * (g * THREADS + threadIdx.x);
+        const int at = 4 * (g * GROUP_THREADS + threadIdx.x);
         const uint32_t suppressed = bits_from(s.args.suppressed, first + at) |
                                     bits_from(suppressed_first, first + at) |
                                     (mask ? ~bits_from(mask, first + at) : 0);
@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(THREADS) summarize(const __grid_constant__ Sam
 void summarize_groups(Device &d, const Sampler &s)
 {
     d.launch("the sampler",
-             {dim3(s.n_groups * GROUP_TOKENS / LKS_VOCAB_BLOCK, s.args.rows), THREADS},
+             {dim3(s.n_groups * GROUP_TOKENS / LKS_VOCAB_BLOCK, s.args.rows), GROUP_THREADS},
              for_rejection(s.args) ? summarize<true> : summarize<false>, s);
 }
 

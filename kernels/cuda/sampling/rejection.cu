@@ -13,9 +13,11 @@ namespace lks
 namespace
 {
 
-constexpr int THREADS = 1024, WARPS = THREADS / 32, PIECE = THREADS;
+constexpr int REJECTION_THREADS = 1024, REJECTION_WARPS = REJECTION_THREADS / 32,
+              PIECE = REJECTION_THREADS;
 
-static_assert(LKS_MAX_VOCAB <= THREADS * PIECE && LKS_MAX_REJECTION_DRAFTS < THREADS);
+static_assert(LKS_MAX_VOCAB <= REJECTION_THREADS * PIECE &&
+              LKS_MAX_REJECTION_DRAFTS < REJECTION_THREADS);
 
 template <int WIDTH>
 struct alignas(WIDTH * sizeof(float)) Floats {
@@ -59,10 +61,10 @@ template <int WIDTH>
 __device__ uint64_t weigh_pieces(const lks_residual &w, int vocab)
 {
     constexpr int IN_FLIGHT = 16; /* floats of each row, for each lane */
-    __shared__ uint64_t masses[THREADS];
+    __shared__ uint64_t masses[REJECTION_THREADS];
     const int lane = threadIdx.x % 32, pieces = LKS_CEIL_DIV(vocab, PIECE);
 
-    for (int piece = threadIdx.x / 32; piece < pieces; piece += WARPS) {
+    for (int piece = threadIdx.x / 32; piece < pieces; piece += REJECTION_WARPS) {
         uint64_t mass = 0;
 
 #pragma unroll 1
@@ -105,7 +107,7 @@ __device__ bool draw(const lks_rejection_args &a, int n, const lks_residual &w, 
 /* Rows start at multiples of WIDTH floats. Without the bound of one block, the compiler saves
  * registers by issuing the loads one after another. */
 template <int WIDTH>
-__global__ void __launch_bounds__(THREADS, 1)
+__global__ void __launch_bounds__(REJECTION_THREADS, 1)
     reject_drafts(const __grid_constant__ lks_rejection_args a)
 {
     const int64_t round = blockIdx.x;
@@ -138,7 +140,7 @@ void rejection_sample(lks_device *dev, const lks_rejection_args *args)
     const bool aligned = args->vocab % 4 == 0 && uintptr_t(args->target_probs) % 16 == 0 &&
                          uintptr_t(args->draft_probs) % 16 == 0;
 
-    device(dev).launch("the rejection sampler", {args->rounds, THREADS},
+    device(dev).launch("the rejection sampler", {args->rounds, REJECTION_THREADS},
                        aligned ? reject_drafts<4> : reject_drafts<1>, *args);
 }
 
