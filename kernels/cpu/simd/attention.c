@@ -96,18 +96,38 @@ LKS_INLINE void prefetch_tokens(const state *s, const char *cache, int first, in
     }
 }
 
+LKS_INLINE void decode_as(lks_dtype dtype, const uint8_t *codes, int n, float scale, float *out)
+{
+    for (int c = 0; c < n; c += 2 * LKS_LANES) {
+        uint16_t halves[2 * LKS_LANES]; /* A loop of fixed length becomes vector code. */
+
+        for (int i = 0; i < 2 * LKS_LANES; i++)
+            halves[i] = lks_e4m3_as_f16(codes[c + i]);
+        LKS_UNROLL
+        for (int i = 0; i < 2 * LKS_LANES; i += LKS_LANES) {
+            const vec x = vec_load_f16(halves + i) * 0x1p8f * scale;
+
+            vec_store(out, LKS_F32, c + i, dtype == LKS_F32 ? x : vec_round(x, dtype));
+        }
+    }
+}
+
 static const float *decode(const state *s, const uint8_t *codes, int64_t scale_index, float *out)
 {
-    const lks_dtype dtype = s->args->batch.dtype;
-    const char *scales = s->args->cache.scales;
-    uint16_t halves[MAX_HEAD_DIM];
-    float scale;
+    const float *wide = s->args->cache.scales;
+    const uint16_t *narrow = s->args->cache.scales;
 
-    lks_convert(&scale, LKS_F32, scales + scale_index * lks_dtype_size(dtype), dtype, 1);
-    for (int c = 0; c < s->head_dim; c++)
-        halves[c] = lks_e4m3_as_f16(codes[c]);
-    for (int c = 0; c < s->head_dim; c += LKS_LANES)
-        vec_store(out, LKS_F32, c, vec_round(vec_load_f16(halves + c) * 0x1p8f * scale, dtype));
+    switch (s->args->batch.dtype) {
+    case LKS_F32:
+        decode_as(LKS_F32, codes, s->head_dim, wide[scale_index], out);
+        break;
+    case LKS_BF16:
+        decode_as(LKS_BF16, codes, s->head_dim, lks_bf16_to_float(narrow[scale_index]), out);
+        break;
+    case LKS_F16:
+        decode_as(LKS_F16, codes, s->head_dim, lks_f16_to_float(narrow[scale_index]), out);
+        break;
+    }
     return out;
 }
 
