@@ -1,6 +1,7 @@
 /* A mixture-of-experts layer, as kernels/experts.h defines it. Each expert's tokens are gathered
  * and go through the dense GEMMs. A route is one token's choice of one expert, and its number is
  * its place in `ids`. */
+#include <assert.h>
 #include <math.h>
 #include <string.h>
 
@@ -270,8 +271,9 @@ static void sum_tokens(const void *context, int64_t first, int64_t end, void *sc
 
 void lks_cpu_experts(lks_device *dev, const lks_experts_args *a)
 {
-    const layer l = lay_out(a);
+    assert(a->workspace);
 
+    const layer l = lay_out(a);
     if (a->router.x)
         route(dev, &l);
     for (int local = 0, first = 0; local < a->up.experts; local++)
