@@ -39,5 +39,5 @@ static inline size_t lks_fp8_input_bytes(int rows, int k)
 {
     const size_t groups = LKS_CEIL_DIV(k, LKS_FP8_GROUP) + LKS_LEAVES; /* with padding */
 
-    return LKS_ROUND_UP(rows, 8) * (groups * LKS_FP8_GROUP + LKS_LEAVES * sizeof(float));
+    return LKS_ROUND_UP((size_t)rows, 8) * (groups * LKS_FP8_GROUP + LKS_LEAVES * sizeof(float));
 }
