@@ -37,7 +37,7 @@ void lks_saves_for_waiting_forks(lks_engine *engine, const lks_plan *plan)
             if (engine->spare_pages < config->state_pages || copies++ == config->max_seqs)
                 continue;
 
-            lks_saved_state *copy = lks_saved_create(engine->pool, seq->computed);
+            lks_saved_state *copy = lks_pool_take_state(engine->pool, seq->computed);
 
             engine->spare_pages -= config->state_pages;
             lks_message_copy_state(&engine->message, config, parent->pages, copy->pages);
@@ -110,7 +110,7 @@ static void order(lks_engine *engine, lks_flight_run *run, lks_save_kind kind, l
         n_saves += run->saves[other] != NULL;
     if (!may_pass(run, position) || n_saves == LKS_MAX_STATE_SAVES || !has_room(engine))
         return;
-    run->saves[kind] = lks_saved_create(engine->pool, position);
+    run->saves[kind] = lks_pool_take_state(engine->pool, position);
     LKS_PUSH(&engine->pinned, lks_saved_retain(run->saves[kind]));
     if (kind == LKS_SAVE_SHARED)
         lks_saved_count_hits(run->saves[kind], LKS_SHARED_HITS);

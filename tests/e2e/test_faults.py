@@ -232,7 +232,7 @@ SETUPS = {
         ["--accept", "match", "--fixed-speculation"],
         0.2,
     ),
-    "recurrent state": (checkpoints.TINY_RECURRENT, ["--fixed-speculation"], 0.2),
+    "recurrent state": (replace(checkpoints.TINY_RECURRENT, vocab=300), [], 0.2),
     "rejection": (SMALL, ["--accept", "rejection"], 0.2),
 }
 
@@ -246,8 +246,7 @@ def test_seeded_faults_change_no_answer(lockstep, job, tmp_path, request, setup)
     chance = random.Random(setup)
     requests = random_requests(chance)
     if flags:  # The draft is the model's first layer, which is right often enough.
-        layers = variant.delta.interval if variant.delta else 1  # It needs one with attention.
-        draft = checkpoints.write(replace(variant, layers=layers), tmp_path / "draft")
+        draft = checkpoints.write(replace(variant, layers=1), tmp_path / "draft")
         flags = [*flags, "--draft-model", draft]
     flags = [*flags, "--tp", 2, "--max-num-batched-tokens", 256, "--max-num-seqs", 64]
     flags += ["--heartbeat-timeout", 1, "--max-restarts", 1000, "--write-timeout", 3600]

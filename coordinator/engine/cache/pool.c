@@ -76,13 +76,6 @@ static uint64_t map_id(const lks_pool *pool, uint64_t hash)
     return hash * ((uintptr_t)pool | 1);
 }
 
-void lks_pool_announce(lks_pool *pool, lks_cache_event event)
-{
-    event.number = ++pool->n_events[event.api_key];
-    if (pool->listener)
-        pool->listener(pool->context, &event);
-}
-
 static void join_idle(lks_pool *pool, int32_t page)
 {
     lks_page_info *head = &pool->pages[pool->n_pages], *info = &pool->pages[page];
@@ -172,6 +165,15 @@ int32_t lks_pool_take(lks_pool *pool)
     pool->pages[page].holders = 1;
     pool->pages[page].drafted = false;
     return page;
+}
+
+lks_saved_state *lks_pool_take_state(lks_pool *pool, int32_t position)
+{
+    lks_saved_state *state = lks_saved_add(pool, position);
+
+    for (int32_t i = 0; i < pool->state_pages; i++)
+        state->pages[i] = lks_pool_take(pool);
+    return state;
 }
 
 void lks_pool_hold(lks_pool *pool, int32_t page)

@@ -59,6 +59,9 @@ lks_pool_counts lks_pool_count(const lks_pool *pool);
 /* A page with one holder, to be written. One must be available. */
 int32_t lks_pool_take(lks_pool *pool);
 
+/* A pinned saved state with one reference, to be written. Its pages must be available. */
+lks_saved_state *lks_pool_take_state(lks_pool *pool, int32_t position);
+
 /* Adds a holder to a page that is held or cached. */
 void lks_pool_hold(lks_pool *pool, int32_t page);
 void lks_pool_drop(lks_pool *pool, int32_t page);

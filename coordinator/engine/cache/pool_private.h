@@ -1,4 +1,5 @@
-/* What the two halves of the pool share: pool.c has the pages, and saved.c the saved states. */
+/* What the two halves of the pool share: pool.c has the pages, and calls saved.c for the saved
+ * states. */
 #pragma once
 
 #include "coordinator/engine/cache/saved.h"
@@ -35,7 +36,15 @@ struct lks_pool {
 };
 
 /* Numbers the event, and tells the listener. */
-void lks_pool_announce(lks_pool *pool, lks_cache_event event);
+static inline void lks_pool_announce(lks_pool *pool, lks_cache_event event)
+{
+    event.number = ++pool->n_events[event.api_key];
+    if (pool->listener)
+        pool->listener(pool->context, &event);
+}
+
+/* A pinned state with one reference, whose pages are yet to be set. */
+lks_saved_state *lks_saved_add(lks_pool *pool, int32_t position);
 
 /* The LKS_CACHE_STATE_STORED of a state in the prefix cache. */
 lks_cache_event lks_saved_event(const lks_saved_state *state);

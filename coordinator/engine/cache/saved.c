@@ -27,14 +27,12 @@ static void move(lks_saved_state *state, int status)
     enlist(state, status);
 }
 
-lks_saved_state *lks_saved_create(lks_pool *pool, int32_t position)
+lks_saved_state *lks_saved_add(lks_pool *pool, int32_t position)
 {
     lks_saved_state *state =
         lks_alloc(1, sizeof *state + (size_t)pool->state_pages * sizeof *state->pages);
 
     *state = (lks_saved_state){.position = position, .references = 1, .pool = pool};
-    for (int32_t i = 0; i < pool->state_pages; i++)
-        state->pages[i] = lks_pool_take(pool);
     enlist(state, LKS_SAVED_PINNED);
     return state;
 }
@@ -66,8 +64,12 @@ void lks_saved_take_over(lks_saved_state *state)
 
 void lks_saved_evict(lks_saved_state *state)
 {
-    for (int32_t i = state->pool->state_pages - 1; i >= 0; i--)
-        lks_pool_drop(state->pool, state->pages[i]);
+    lks_pool *pool = state->pool;
+
+    for (int32_t i = pool->state_pages - 1; i >= 0; i--) {
+        pool->pages[state->pages[i]].holders = 0;
+        pool->free[pool->n_free++] = state->pages[i];
+    }
     lks_saved_take_over(state);
 }
 
@@ -95,9 +97,8 @@ void lks_saved_touch(lks_saved_state *state)
     if (!lks_saved_exists(state))
         return;
 
-    const bool favoured =
-        state->hits == LKS_SHARED_HITS &&
-        (!state->node || lks_pool_holders(state->pool, state->node->pages[0]) > 0);
+    const bool favoured = state->hits == LKS_SHARED_HITS &&
+                          (!state->node || state->pool->pages[state->node->pages[0]].holders > 0);
 
     move(state, favoured ? LKS_SAVED_FAVOURED : LKS_SAVED_IDLE);
 }

@@ -1,6 +1,6 @@
 /* Saved states: exact copies of a sequence's recurrent state, in pages of the pool.
  *
- *     create --> pinned --unpin--> idle --evict--> lost
+ *       take --> pinned --unpin--> idle --evict--> lost
  *                   ^-----pin------'
  *
  * A state is pinned only while a plan is applied. So between plans its pages count as available,
@@ -29,9 +29,6 @@ struct lks_saved_state {
 };
 
 enum { LKS_SHARED_HITS = 2 }; /* from this many on, its prefix counts as shared */
-
-/* A pinned state with one reference, to be written. Its pages must be available. */
-lks_saved_state *lks_saved_create(lks_pool *pool, int32_t position);
 
 /* These four accept NULL. */
 lks_saved_state *lks_saved_retain(lks_saved_state *state);

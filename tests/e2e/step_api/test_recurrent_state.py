@@ -83,6 +83,22 @@ def test_a_fork_starts_from_the_latest_state_that_it_can(session):
     assert (result.cached_tokens, len(result.token_ids)) == (44, 1)
 
 
+def test_a_fork_takes_no_state_from_past_where_it_left_its_parent(session):
+    def fork(child, parent, count, **fields):
+        return [pb.Fork(sequence_id=child, parent_id=parent, output_tokens=count, **fields)]
+
+    def decode(sequence, steps):
+        return [session.step(step([(sequence, 126)])).results[0].logprobs[0] for _ in range(steps)]
+
+    session.step(step(admit=[admit(1, prompt(126), max_tokens=20)]))
+    decode(1, 8)
+    session.step(step(fork=fork(2, 1, 8)))  # The parent now keeps its state after 133 tokens.
+    session.step(step(fork=fork(3, 1, 3, seed=8)))  # It starts from the one saved after 128.
+    logprobs = decode(3, 8)
+    session.step(step(fork=fork(4, 3, 9)))
+    assert decode(4, 1) == [logprobs[9 - 3]]
+
+
 def test_the_example_gives_the_bits_of_a_batch(lockstep, model, client, session):
     requests = [
         {"prompt": prompt(170 + 37 * i), "max_tokens": 60, "seed": i, "ignore_eos": True}
