@@ -1,6 +1,5 @@
 #include "coordinator/engine/sampling.h"
 
-#include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
@@ -13,14 +12,13 @@ lks_sampling lks_sampling_defaults(void)
         .max_tokens = 16, .params = LKS_SAMPLER_DEFAULTS, .logprobs = -1, .prompt_logprobs = -1};
 }
 
-static lks_status check_alternatives(const char *name, int64_t count,
+static lks_status check_alternatives(const char *name, int32_t count,
                                      const lks_engine_config *config, lks_error *err)
 {
     if (count >= -1 && count <= lks_max_logprobs(config))
         return LKS_OK;
-    return lks_fail_field(err, name, LKS_EINVAL,
-                          "%s must ask for 0 to %d tokens (--max-logprobs), not %" PRId64, name,
-                          lks_max_logprobs(config), count);
+    return lks_fail_field(err, name, LKS_EINVAL, "%s must be from 0 to %d, not %d (--max-logprobs)",
+                          name, lks_max_logprobs(config), count);
 }
 
 static lks_status check_numbers(const lks_sampling *s, const lks_engine_config *config,
@@ -29,7 +27,10 @@ static lks_status check_numbers(const lks_sampling *s, const lks_engine_config *
     LKS_TRY(lks_check_number("max_tokens", s->max_tokens, 0, INFINITY, err));
     LKS_TRY(lks_check_number("min_tokens", s->min_tokens, 0, INFINITY, err));
     LKS_TRY(lks_sampler_check(&s->params, err));
-    LKS_TRY(check_alternatives("logprob_token_ids", (int64_t)s->n_logprob_token_ids, config, err));
+    if (s->n_logprob_token_ids > (size_t)lks_max_logprobs(config))
+        return lks_fail_field(err, "logprob_token_ids", LKS_EINVAL,
+                              "logprob_token_ids has %zu ids, but the limit is %d (--max-logprobs)",
+                              s->n_logprob_token_ids, lks_max_logprobs(config));
     LKS_TRY(check_alternatives("logprobs", s->logprobs, config, err));
     LKS_TRY(check_alternatives("prompt_logprobs", s->prompt_logprobs, config, err));
     if (s->min_tokens > (int64_t)s->max_tokens + s->output_prefix)

@@ -225,7 +225,8 @@ static lks_status read_salt(lks_salt *salt, const json_t *value, lks_error *err)
 }
 
 /* The upper limits are checked once the request is complete, but a message must have them here. */
-static lks_status read_count(const field *f, const json_t *value, int32_t *out, lks_error *err)
+static lks_status read_count(const lks_request *request, const field *f, const json_t *value,
+                             int32_t *out, lks_error *err)
 {
     const int least = f->kind == SAMPLER_COUNT ? (int)lks_sampler_find(f->flag.name)->low
                       : f->kind == TRUNCATION || f->kind == BUDGET ? -1
@@ -240,7 +241,7 @@ static lks_status read_count(const field *f, const json_t *value, int32_t *out, 
     if (f->kind == CHOICES)
         snprintf(wanted, sizeof wanted, "an integer from 1 to %d", LKS_MAX_CHOICES);
     else if (f->kind == ALTERNATIVES)
-        snprintf(wanted, sizeof wanted, "an integer from 0 to --max-logprobs");
+        snprintf(wanted, sizeof wanted, "an integer from 0 to %d", request->max_logprobs);
     else if (f->kind == SAMPLER_COUNT || f->kind == BUDGET || f->kind == CHOICE_INDEX)
         snprintf(wanted, sizeof wanted, "an integer from %d to 2^31 - 1", least);
     else
@@ -274,7 +275,7 @@ static lks_status read_field(lks_request *request, const field *f, json_t *value
     case ALTERNATIVES:
     case TRUNCATION:
     case BUDGET:
-        return read_count(f, value, at, err);
+        return read_count(request, f, value, at, err);
     case SIDE:
         return read_side(name, value, at, err);
     case INTEGER:
@@ -357,6 +358,7 @@ void lks_request_init(lks_request *request, const lks_model_files *model)
                              .skip_special_tokens = !given->keep_special_tokens,
                              .model_max_tokens = given->max_tokens ? given->max_tokens : INT32_MAX,
                              .model_min_tokens = given->min_tokens,
+                             .max_logprobs = model->max_logprobs,
                              .max_tokens_is_limit = given->max_tokens_is_limit,
                              .add_special_tokens = -1,
                              .add_generation_prompt = true,

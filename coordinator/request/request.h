@@ -36,7 +36,7 @@ typedef struct {
     lks_token_list output_prefix; /* counts toward max_tokens; sampling.output_prefix stays 0 */
     lks_sampling sampling;    /* max_tokens and min_tokens are negative until given or completed */
     int32_t model_max_tokens; /* of the generation config; INT32_MAX if it has none */
-    int32_t model_min_tokens;
+    int32_t model_min_tokens, max_logprobs;
     bool max_tokens_is_limit; /* see lks_generation_config */
     int32_t n;
     int64_t priority;

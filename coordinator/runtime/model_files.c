@@ -251,6 +251,7 @@ lks_status lks_model_files_open(const lks_options *options, const lks_launcher *
     out->schema_defaults.compact = options->compact_json;
     out->schema_defaults.closed = options->closed_objects;
     out->processed_logprobs = options->processed_logprobs;
+    out->max_logprobs = LKS_MAX(options->max_logprobs, LKS_DEFAULT_TOP_LOGPROBS);
     out->vocab = config->vocab;
     out->n_eos = config->n_eos;
     memcpy(out->eos, config->eos_ids, sizeof config->eos_ids);

@@ -28,6 +28,7 @@ typedef struct {
     lks_tokenizer *tokenizer; /* NULL if skipped */
     int32_t vocab;            /* the model's rows, less any padding past the tokenizer's end */
     bool processed_logprobs;  /* every request's default */
+    int32_t max_logprobs;     /* for messages: see lks_max_logprobs */
     int32_t n_eos;
     int32_t eos[LKS_MAX_EOS_IDS + 3]; /* of the configs, the tokenizer and the reply format */
     lks_grammar_compiler *grammars;   /* NULL without the tokenizer */

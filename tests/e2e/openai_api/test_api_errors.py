@@ -43,7 +43,7 @@ ON_BOTH_ROUTES = {
     "a misspelt field that would be refused": ({"tool": [TOOL]}, "did you mean tools?"),
     "another library's name": ({"stop_sequences": ["a"]}, "use stop"),
     "an SDK's argument": ({"extra_body": {"top_k": 1}}, "put its members beside"),
-    "a field of vLLM's": ({"logprob_token_ids": [1]}, "not supported"),
+    "a field of vLLM's": ({"return_token_offsets": True}, "not supported"),
     "a field of OpenAI's": ({"moderation": {"model": "m"}}, "not supported"),
     "number for a model": ({"model": 4}, "must be a string"),
     "tools": ({"tools": [TOOL]}, "chat"),
