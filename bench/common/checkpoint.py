@@ -1,15 +1,14 @@
-"""Writes a checkpoint of seeded random bfloat16 weights for a config. None is zero, since a GPU
-draws less power on zeros and so runs faster. gpt-oss's experts are MXFP4, as it is published."""
+"""Writes a checkpoint of seeded random weights for a config. None is zero, since a GPU draws less
+power on zeros and so runs faster. They are bfloat16, or in a format of formats.py."""
 
 import json
-import math
-import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import Failed, Json
+from . import Failed, Json, formats
+from .formats import Tensor
 
 Shapes = dict[str, tuple[int, ...]]
 # These are written in seconds, by repeating one block of values. Transformers builds the others.
@@ -20,13 +19,6 @@ SIZES = (
     *("num_experts", "num_local_experts", "moe_intermediate_size", "decoder_sparse_step"),
 )
 SHARDS = 16  # written at once
-BLOCK_VALUES = 1_000_003  # a prime, so that rows differ
-# A value's upper byte. Sizes of 2^-9 to 2^-5, and of 0.5 to 2 in a norm, keep activations near 1.
-WEIGHT_BYTES, NORM_BYTES = b"\x3b\x3c\xbb\xbc", b"\x3f"
-# Random layers make a sequence's tokens ever more alike, and so their routes. An embedding of 8 to
-# 32 keeps them apart.
-LOUD_BYTES = b"\x41\xc1"
-MXFP4_SCALES = bytes([127 - 8, 127 - 7])
 TRANSFORMERS_TIMEOUT = 1800
 
 
@@ -100,48 +92,18 @@ def shapes(config: Json) -> Shapes:
     return tensors
 
 
-def random_block(upper_bytes: bytes) -> memoryview:
-    """Twice over, so that a whole block can be read from any of its values."""
-    block = bytearray(random.Random(0).randbytes(2 * BLOCK_VALUES))
-    block[1::2] = block[1::2].translate(upper_bytes * (256 // len(upper_bytes)))
-    return memoryview(2 * block)
-
-
-def random_blocks(config: Json) -> dict[str, memoryview]:
-    """For the tensors whose names end so. The first that fits counts."""
-    codes = random.Random(1).randbytes(2 * BLOCK_VALUES)
-    return {
-        "norm.weight": random_block(NORM_BYTES),
-        "embed_tokens.weight": random_block(LOUD_BYTES if count_experts(config) else WEIGHT_BYTES),
-        "_blocks": memoryview(2 * codes),
-        "_scales": memoryview(2 * codes.translate(MXFP4_SCALES * 128)),
-        "": random_block(WEIGHT_BYTES),
-    }
-
-
-def is_mxfp4(name: str) -> bool:
-    return name.endswith(("_blocks", "_scales"))
-
-
-def count_bytes(name: str, shape: tuple[int, ...]) -> int:
-    return math.prod(shape) * (1 if is_mxfp4(name) else 2)
-
-
-def write_shard(path: Path, tensors: Shapes, blocks: dict[str, memoryview]) -> None:
+def write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
     header: Json = {}
     size = 0
-    for name, shape in tensors.items():
-        dtype, end = "U8" if is_mxfp4(name) else "BF16", size + count_bytes(name, shape)
-        header[name], size = {"dtype": dtype, "shape": shape, "data_offsets": [size, end]}, end
+    for name, tensor in tensors.items():
+        offsets = [size, size := size + tensor.count_bytes()]
+        header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": offsets}
     text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for name, shape in tensors.items():
-            start = 2 * random.Random(name).randrange(BLOCK_VALUES)
-            block = next(block for ending, block in blocks.items() if name.endswith(ending))[start:]
-            for left in range(count_bytes(name, shape), 0, -2 * BLOCK_VALUES):
-                file.write(block[: min(left, 2 * BLOCK_VALUES)])
+        for name, tensor in tensors.items():
+            file.writelines(tensor.content(seed=name))
 
 
 def write_llama_layout(config: Json, folder: Path) -> None:
@@ -149,9 +111,10 @@ def write_llama_layout(config: Json, folder: Path) -> None:
         if key in SIZES and not (value is None or (type(value) is int and value > 0)):
             raise Failed(f"the config's {key} must be a whole number above 0, not {value!r}")
     try:
-        tensors = list(shapes({k: v for k, v in config.items() if v is not None}).items())
+        dense = shapes({k: v for k, v in config.items() if v is not None})
     except KeyError as error:
         raise Failed(f"the config lacks {error}") from error
+    tensors = list(formats.store(config, dense, loud=count_experts(config) > 0).items())
     count = min(SHARDS, len(tensors))
     shards = {
         f"model-{i + 1:05}-of-{count:05}.safetensors": dict(
@@ -160,21 +123,20 @@ def write_llama_layout(config: Json, folder: Path) -> None:
         for i in range(count)
     }
     index = {
-        "metadata": {"total_size": sum(count_bytes(*tensor) for tensor in tensors)},
+        "metadata": {"total_size": sum(tensor.count_bytes() for _, tensor in tensors)},
         "weight_map": {name: file for file, shard in shards.items() for name in shard},
     }
     (folder / "model.safetensors.index.json").write_text(json.dumps(index), encoding="utf-8")
-    blocks = random_blocks(config)
     with ThreadPoolExecutor(count) as pool:
-        list(pool.map(lambda file: write_shard(folder / file, shards[file], blocks), shards))
+        list(pool.map(lambda file: write_shard(folder / file, shards[file]), shards))
 
 
 def write(config: Json, folder: Path) -> int:
     """Into an empty folder. Returns the bytes of the weights."""
-    quantization = config.get("quantization_config")
-    mxfp4 = isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
-    if "quantization_config" in config and not (mxfp4 and config.get("model_type") == "gpt_oss"):
-        raise Failed("quantised weights are not made up: give a checkpoint, or pass --dummy")
+    if "quantization_config" in config and not (
+        config.get("model_type") in LLAMA_LAYOUT and formats.can_store(config)
+    ):
+        raise Failed("weights are not made up in this format: give a checkpoint, or pass --dummy")
     config = {key: value for key, value in config.items() if key != "dtype"}
     config["torch_dtype"] = "bfloat16"
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")

@@ -2,10 +2,11 @@
 
 import json
 import math
+import subprocess
 
 import numpy as np
 import pytest
-from common import MODELS, Failed, checkpoint
+from common import BUILD, MODELS, Failed, checkpoint
 from safetensors import deserialize
 
 # As in each model's published safetensors.
@@ -61,3 +62,15 @@ def test_weights_are_seeded_and_never_zero_and_their_rows_differ(tmp_path):
 def test_what_cannot_be_written_is_refused(tmp_path, config, message):
     with pytest.raises(Failed, match=message):
         checkpoint.write(config, tmp_path)
+
+
+@pytest.mark.parametrize(("name", "said"), [("fp8", "7 of FP8"), ("w4a16", "7 of 4-bit integers")])
+def test_quantised_weights_load_and_give_ordinary_logits(tmp_path, name, said):
+    small = SMALL | {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 130_000}
+    checkpoint.write(config_of(f"llama-3.1-8b-{name}") | small, tmp_path)
+    command = [BUILD / "bin/lockstep", "generate", tmp_path, "--input=-", "--skip-tokenizer-init"]
+    command += ["--device=cpu", "--max-model-len=64", "--max-num-seqs=1"]
+    request = json.dumps({"prompt": [5, 6, 7], "max_tokens": 1, "temperature": 0, "logprobs": 0})
+    done = subprocess.run(command, input=request, capture_output=True, text=True, check=True)
+    assert said in done.stderr
+    assert -math.log(130_000) < json.loads(done.stdout)["logprobs"][0] < -5
