@@ -3,7 +3,7 @@
 #include "tests/coordinator/scheduler_rig.h"
 #include "tests/unit.h"
 
-enum { PAGE = 16, STATE_PAGES = 147, SPACING = 128, CONTEXT = 8192 };
+enum { PAGE = 16, STATE_PAGES = 150, SPACING = 128, CONTEXT = 8192 };
 
 static lks_engine_config real_sizes(int32_t n_pages)
 {
