@@ -60,8 +60,8 @@ typedef struct {
     const char *draft_model;        /* --draft-model: as `model` */
     const char *draft_revision;     /* --draft-revision */
     const char *draft_quantization; /* --draft-quantization */
-    bool ngram;                     /* --ngram */
-    int num_speculative_tokens;     /* --num-speculative-tokens */
     const char *accept;             /* --accept */
+    int num_speculative_tokens;     /* --num-speculative-tokens */
+    bool ngram;                     /* --ngram */
     bool fixed_speculation;         /* --fixed-speculation */
 } lks_options;
