@@ -58,7 +58,7 @@ def test_every_flag_that_cannot_be_honoured_is_in_one_message(lockstep):
     assert dict(item.strip().partition(": ")[::2] for item in items) == {
         "unknown option --frobnicate": "",
         "-q": "'gguf' is not supported; fp8 quantises a model as it loads, and checkpoints in fp8, "
-        "compressed-tensors, awq, gptq or modelopt need no flag",
+        "compressed-tensors, awq, gptq, modelopt or mxfp4 need no flag",
         "-pp": "'2' is not supported; split the model with --tensor-parallel-size",
         "--enable-lora": "not supported; merge the adapter into the weights, and serve those",
         "--lora-modules": "not supported; merge the adapter into the weights, and serve those",
