@@ -55,6 +55,15 @@ def test_where_nothing_is_processed_a_scored_prompt_has_the_sampled_bits(lockste
     assert [r["prompt_logprobs"][3:] for r in scored] == [r["logprobs"] for r in sampled]
 
 
+def test_alternatives_of_several_blocks_of_rows_come_from_every_rank(lockstep, checkpoint):
+    request = BASE | {"prompt": checkpoints.prompt_ids(4000, 300), "prompt_logprobs": 21}
+    one, three = (
+        lockstep.generate(checkpoint("llama"), [request], "--max-logprobs", 21, "--tp", ranks)
+        for ranks in (1, 3)
+    )
+    assert one == three and len(one[0]["prompt_top_logprobs"][-1]) == 21
+
+
 @pytest.fixture(scope="module")
 def result(lockstep, checkpoint):
     requests = {
