@@ -349,7 +349,7 @@ lks_status lks_bind_tensors(lks_checkpoint *c, const char *dir, const lks_config
     const char *prefix = find_prefix(&c->set, config->arch);
 
     c->n_numbers = lks_tensor_number(0, config->layers);
-    c->stored = lks_alloc(c->n_numbers, sizeof *c->stored);
+    c->stored = lks_alloc(c->n_numbers, sizeof(lks_stored *));
     LKS_TRY(lks_unstack_experts(&c->set, config, prefix, err));
 
     const binder b = {c, config, dir, prefix, lks_alloc(c->set.tensors.count, sizeof(bool))};
@@ -375,5 +375,4 @@ void lks_untie_trained_head(lks_checkpoint *c, const char *dir, lks_config *conf
                  "tie_word_embeddings",
                  dir, head->name);
     }
-    lks_checkpoint_drop_pages(c);
 }

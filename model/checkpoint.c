@@ -45,14 +45,22 @@ static lks_status bind_set(lks_checkpoint *c, lks_status rc, const char *dir,
     return rc;
 }
 
+static void check_tied_head(lks_checkpoint *c, const char *dir, lks_config *config)
+{
+    if (!(config->features & LKS_TIED_HEAD))
+        return;
+    lks_untie_trained_head(c, dir, config);
+    lks_checkpoint_drop_pages(c);
+}
+
 lks_status lks_checkpoint_open(const char *dir, lks_config *config, lks_checkpoint **out,
                                lks_error *err)
 {
     lks_checkpoint *c = create();
     const lks_status rc = lks_tensor_set_open(dir, &c->set, err);
 
-    if (rc == LKS_OK && (config->features & LKS_TIED_HEAD))
-        lks_untie_trained_head(c, dir, config);
+    if (rc == LKS_OK)
+        check_tied_head(c, dir, config);
     return bind_set(c, rc, dir, config, out, err);
 }
 
@@ -62,8 +70,8 @@ lks_status lks_checkpoint_open_bare(const char *path, const char *header, lks_co
     lks_checkpoint *c = create();
     const lks_status rc = lks_tensor_set_open_bare(path, header, &c->set, err);
 
-    if (rc == LKS_OK && (config->features & LKS_TIED_HEAD))
-        lks_untie_trained_head(c, LKS_BARE_NAME, config);
+    if (rc == LKS_OK)
+        check_tied_head(c, LKS_BARE_NAME, config);
     return bind_set(c, rc, LKS_BARE_NAME, config, out, err);
 }
 
