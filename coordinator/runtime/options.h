@@ -47,8 +47,8 @@ typedef struct {
     int share_of_ranks;               /* bench --share-of-ranks */
     int timed_width;                  /* doctor: see Setup.timed_width */
 
-    bool weight_updates; /* --enable-weight-updates */
     int trainer_timeout; /* --weight-update-timeout */
+    bool weight_updates; /* --enable-weight-updates */
     bool remote_trainer; /* serve: its HTTP can be reached from other hosts */
 
     const char *tool_call_parser;      /* --tool-call-parser */

@@ -76,7 +76,7 @@ static void copy_weights(const lks_model *model, const lks_host_copy *copy, bool
 {
     char *host = copy->memory, *device = model->weights.memory;
 
-    if (host)
+    if (model->dev && host)
         model->dev->k->copy(model->dev, to_host ? host : device, to_host ? device : host,
                             copy->bytes);
 }

@@ -188,12 +188,13 @@ static lks_status check_layout(const layout *l, const lks_tensor_list *tensors, 
 
 static void describe(lks_manifest *m, const lks_sent_tensor *t, uint64_t offset)
 {
+    const uint64_t end = offset + t->bytes;
+
     if (!m->header)
         m->header = json_object();
     json_object_set_new(m->header, t->name,
                         json_pack("{ss sO s[II]}", "dtype", t->dtype, "shape", t->shape,
-                                  "data_offsets", (json_int_t)offset,
-                                  (json_int_t)(offset + t->bytes)));
+                                  "data_offsets", (json_int_t)offset, (json_int_t)end));
 }
 
 lks_status lks_manifest_add(lks_manifest *m, const lks_tensor_list *tensors, lks_packing packing,
