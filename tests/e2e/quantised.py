@@ -170,9 +170,15 @@ def gptq_tensors(m: Matrix) -> Tensors:
     return out | {"qzeros": out["qzeros"] - (0x11111111 if m.scheme.bits == 4 else 0x01010101)}
 
 
+def modelopt_fp8_tensors(m: Matrix) -> Tensors:
+    """The scales of blocks have four axes, and those of rows have one."""
+    scales = m.scales[:, None, :, None] if m.scheme.group else m.scales.ravel()
+    return {"weight": m.codes.view("V1"), "weight_scale": scales}
+
+
 def modelopt_tensors(m: Matrix) -> Tensors:
     if m.scheme.bits == 8:
-        return fp8_tensors(m)
+        return fp8_tensors(m) if m.scheme.rows == 0 else modelopt_fp8_tensors(m)
     out = {"weight": pack(m.codes, 4, "uint8"), "weight_scale": m.scales}
     return out | {"weight_scale_2": m.global_scale.reshape(())}
 
@@ -300,6 +306,17 @@ FORMATS = {
         {LAYERS: FP8_TENSOR},
         own_file=True,
         spare={"model.layers.1.self_attn.k_proj.k_scale": ONE},
+    ),
+    "modelopt-fp8-rows": Format(
+        {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "exclude_modules": ["lm_head"]},
+        modelopt_tensors,
+        {LAYERS: replace(FP8_ROW, scales="float32")},
+        own_file=True,
+    ),
+    "modelopt-fp8-blocks": Format(
+        {"quant_method": "modelopt", "quant_algo": "fp8_pb_wo", "ignore": ["lm_head"]},
+        modelopt_tensors,
+        {LAYERS: FP8_BLOCK},
     ),
     "modelopt-nvfp4": Format(
         {

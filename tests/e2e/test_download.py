@@ -425,8 +425,13 @@ def with_settings(quantization):
     return change
 
 
+ACT_ORDER_IN_COMPRESSED_TENSORS = {
+    "quant_method": "compressed-tensors",
+    "config_groups": {"a": {"weights": {"num_bits": 4, "group_size": 128, "actorder": "group"}}},
+}
 HUB_FAULTS = {
     "act-order": (with_settings({"quant_method": "gptq", "desc_act": True}), "act-order"),
+    "actorder": (with_settings(ACT_ORDER_IN_COMPRESSED_TENSORS), "act-order"),
     "ModelOpt's own file": (
         lambda hub: hub.files.update({"hf_quant_config.json": b'{"quant_algo": "W4A8_AWQ"}'}),
         "W4A8_AWQ",
