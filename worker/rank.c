@@ -67,9 +67,9 @@ static lks_status choose_inputs(const lks_device *dev, uint32_t asked, lks_input
     return LKS_OK;
 }
 
-static int count_fp8_products(const lks_rank *rank)
+static bool has_fp8_products(const lks_rank *rank)
 {
-    return lks_weights_fp8_products(&rank->target.weights) +
+    return lks_weights_fp8_products(&rank->target.weights) ||
            lks_weights_fp8_products(&rank->draft.weights);
 }
 
@@ -100,7 +100,7 @@ static lks_status plan_models(lks_rank *rank, const Lks__Wire__Setup *wire, lks_
                         err) != LKS_OK))
         return lks_error_wrap(err, "the draft model");
     LKS_TRY(plan_target(rank, wire, err));
-    if (setup->inputs == LKS_INPUTS_FP8 && !count_fp8_products(rank))
+    if (setup->inputs == LKS_INPUTS_FP8 && !has_fp8_products(rank))
         return lks_fail(
             err, LKS_EUNSUPPORTED,
             "--activation-dtype fp8 needs FP8 weights, with scales for whole rows or for blocks of "
@@ -257,7 +257,8 @@ lks_status lks_rank_load(lks_rank *rank, const lks_device_context *context,
     loaded->digest = target->weights.digest;
     loaded->draft_digest = draft->weights.digest;
     loaded->threads = (uint32_t)context->threads;
-    loaded->fp8_products = (uint32_t)count_fp8_products(rank);
+    loaded->fp8_products = (uint32_t)lks_weights_fp8_products(&target->weights);
+    loaded->draft_fp8_products = (uint32_t)lks_weights_fp8_products(&draft->weights);
     loaded->portable = wire->portable;
     loaded->page_bytes = lks_kv_pool_page_bytes(&target->setup);
     if (target->setup.has_draft_model)

@@ -23,7 +23,7 @@ typedef struct {
     uint32_t pid;
     int threads;
     bool portable;
-    int fp8_products; /* matrices that take FP8 activations */
+    int fp8_products, draft_fp8_products; /* matrices that take FP8 activations */
     uint64_t max_pages, page_bytes, weight_bytes, step_weight_bytes, expert_bytes; /* see Loaded */
     uint64_t budget_bytes;
     int32_t max_model_len, max_seqs, state_pages;

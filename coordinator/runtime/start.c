@@ -201,6 +201,7 @@ static void take_loaded(lks_rank_info *rank, const Lks__Wire__Loaded *loaded)
     rank->threads = (int)loaded->threads;
     rank->portable = loaded->portable;
     rank->fp8_products = (int)loaded->fp8_products;
+    rank->draft_fp8_products = (int)loaded->draft_fp8_products;
     rank->max_pages = loaded->max_pages;
     rank->max_model_len = (int32_t)loaded->max_model_len;
     rank->max_seqs = (int32_t)loaded->max_seqs;
@@ -292,7 +293,9 @@ void lks_runtime_set_fingerprint(lks_runtime *rt)
 
     lks_buf_printf(&facts, "%s\n%s\nweights %" PRIx64, lks_build_id, rt->device,
                    staged ? staged->order_done->identity : lks_identity_get(rt->model->identity));
-    lks_buf_printf(&facts, "FP8 products %d\n", rt->ranks[0].fp8_products);
+    lks_buf_printf(&facts, "FP8 products %d, and %d in the draft\n",
+                   staged ? (int)staged->order_done->fp8_products : rt->ranks[0].fp8_products,
+                   rt->model->speculation.rejection ? rt->ranks[0].draft_fp8_products : 0);
     lks_model_files_describe(rt->model, &facts);
     snprintf(rt->fingerprint, sizeof rt->fingerprint, "fp_%016" PRIx64,
              (uint64_t)XXH3_64bits(facts.data, facts.size));
@@ -317,6 +320,17 @@ static void log_states(const lks_engine_config *c, uint64_t page_bytes)
              c->reserves_states ? ", and their states are set aside" : "");
 }
 
+static void log_activations(const char *whose, const lks_config *config, int fp8_products,
+                            lks_dtype dtype)
+{
+    if (fp8_products)
+        lks_info("the %s's activations are FP8 for %d matrices; --activation-dtype model keeps "
+                 "them in %s",
+                 whose, fp8_products, lks_dtype_name(dtype));
+    else if (lks_has_fp8_weights(&config->quantization))
+        lks_info("the %s's activations are not quantised", whose);
+}
+
 void lks_runtime_log(const lks_runtime *rt)
 {
     const lks_engine_config *c = &rt->capacity;
@@ -336,13 +350,10 @@ void lks_runtime_log(const lks_runtime *rt)
         c->windows[c->n_groups - 1])
         lks_info(
             "longer sequences than the cache's tokens fit, as sliding windows free their pages");
-    if (rt->ranks[0].fp8_products)
-        lks_info(
-            "activations are FP8 for %d matrices, with a scale for each token and 128 columns; "
-            "--activation-dtype model keeps them in %s",
-            rt->ranks[0].fp8_products, lks_dtype_name(rt->model->dtype));
-    else if (lks_has_fp8_weights(&rt->model->config.quantization))
-        lks_info("activations are not quantised");
+    log_activations("model", &rt->model->config, rt->ranks[0].fp8_products, rt->model->dtype);
+    if (rt->model->draft.dir)
+        log_activations("draft model", &rt->model->draft.config, rt->ranks[0].draft_fp8_products,
+                        rt->model->dtype);
     if (c->state_pages)
         log_states(c, page_bytes);
     if (rt->launcher->cuda && rt->n_ranks > 1)

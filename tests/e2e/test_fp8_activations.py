@@ -1,8 +1,12 @@
 """--activation-dtype. tests/kernels/quantised.c checks the arithmetic."""
 
+import json
+
 import numpy as np
 import pytest
+import quantised
 from test_quantised import FEW_PAGES, answer, folders  # noqa: F401
+from test_ranks import simulated_gpu  # noqa: F401
 
 FP8 = "--activation-dtype", "fp8"
 UNQUANTISED = "--activation-dtype", "model"
@@ -23,6 +27,14 @@ def test_the_mode_has_its_own_bits_on_any_number_of_ranks(lockstep, folders, nam
     assert 0 < np.std(scores(alone[1]) - scores(plain[1])) < np.std(scores(plain[1])) / 2
 
 
+def test_a_draft_counts_in_the_fingerprint_only_under_rejection(lockstep, folders):  # noqa: F811
+    target, draft = folders("fp8-block")[0], folders("ct-fp8-channel")[0]
+    drafting = answer(lockstep, target, *FP8, "--draft-model", draft)
+    assert drafting[0] == answer(lockstep, target, *FP8)[0]
+    flags = folders("fp8-block")[1], "--draft-model", draft, "--accept", "rejection"
+    assert answer(lockstep, *flags, *FP8)[0] != answer(lockstep, *flags, *UNQUANTISED)[0]
+
+
 @pytest.mark.slow
 def test_verify_passes_with_leaves_that_cut_blocks(lockstep, folders):  # noqa: F811
     lockstep.run("verify", folders("fp8-block")[0], *FP8, "--quick", "--tp", "1,3,8")
@@ -34,6 +46,34 @@ def test_auto_follows_the_device_and_the_log_says_so(lockstep, folders):  # noqa
     log = lockstep.run("generate", *flags).stderr
     on_hopper = any(card in log for card in ("H100", "H200"))
     assert ("activations are FP8" if on_hopper else "activations are not quantised") in log
+
+
+def with_fp8_inputs(name):
+    config = quantised.FORMATS[name].config
+    inputs = {"input_activations": {"type": "float", "num_bits": 8, "dynamic": True}}
+    groups = {key: group | inputs for key, group in config["config_groups"].items()}
+    return "--hf-overrides", json.dumps({"quantization_config": config | {"config_groups": groups}})
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("name", "flags", "matrices"),
+    [
+        ("fp8-block", (), 8),
+        ("fp8-block", UNQUANTISED, 0),
+        ("fp8-block", ("--portable-kernels",), 0),
+        ("ct-fp8-channel", (), 0),
+        ("ct-fp8-channel", with_fp8_inputs("ct-fp8-channel"), 8),
+        ("ct-mxfp8", with_fp8_inputs("ct-mxfp8"), 0),
+        ("modelopt-fp8-rows", (), 8),
+        ("modelopt-fp8-blocks", (), 0),
+    ],
+)
+def test_auto_on_hopper_follows_the_config(simulated_gpu, folders, name, flags, matrices):  # noqa: F811
+    brief = "--max-tokens", 1, "--max-num-batched-tokens", 16, "--enforce-eager", *FEW_PAGES
+    log = simulated_gpu.run("generate", folders(name)[0], "Hi", *brief, *flags).stderr
+    mode = f"FP8 for {matrices} matrices" if matrices else "not quantised"
+    assert f"the model's activations are {mode}" in log
 
 
 @pytest.mark.parametrize("name", ["awq", "ct-mxfp8"])

@@ -460,9 +460,9 @@ static bool tune_row_parallel_gemm(lks_device *dev, const lks_row_parallel_gemm_
 
 static lks_status open_device(const lks_device_options *options, lks_device **out, lks_error *err)
 {
-    (void)options;
     simulated_gpu_counts = (simulated_counts){0};
     gpu.device = (lks_device){.k = simulated_gpu(), .name = "Simulated GPU", .stream = &gpu.stream};
+    gpu.device.fp8_inputs = !options->portable; /* as on Hopper */
     *out = &gpu.device;
     return lks_cpu_kernels()->open(&(lks_device_options){.threads = 1}, &gpu.cpu, err);
 }

@@ -72,7 +72,7 @@ static bool have_one_layout(const lks_weights *a, const lks_weights *b, bool as_
 
         same = a->items[i].offset == b->items[i].offset && a->items[i].bytes == b->items[i].bytes &&
                x->format == y->format && x->group == y->group && x->phase == y->phase &&
-               (!as_loaded || x->narrow_scales == y->narrow_scales);
+               x->fp8_input == y->fp8_input && (!as_loaded || x->narrow_scales == y->narrow_scales);
     }
     return same;
 }
@@ -185,6 +185,7 @@ bool lks_staging_collect(lks_staging *s, Lks__Wire__OrderDone *done, lks_error *
         const lks_file_names files = lks_identity_files(s->identity);
 
         done->identity = lks_identity_get(s->identity);
+        done->fp8_products = (uint32_t)lks_weights_fp8_products(&s->weights);
         done->digests = s->digests;
         done->n_digests = (size_t)s->rank->target.setup.shard.ranks;
         done->weight_files = files.items;

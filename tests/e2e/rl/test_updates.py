@@ -7,6 +7,7 @@ import shutil
 import checkpoints
 import numpy as np
 import pytest
+import quantised
 import rl_server
 import trials
 from rl_server import Refused
@@ -147,6 +148,17 @@ def test_weights_that_the_graphs_do_not_fit_get_new_ones(start, folders, tmp_pat
         server.update(tiny)
         server.await_log("graphs again")
         server.update(folders[1])
+        assert trials.probe(server) == expected
+
+
+def test_the_fingerprint_follows_the_matrices_that_have_fp8_activations(start, tmp_path):
+    whole = quantised.FORMATS["fp8-block"]
+    part = dataclasses.replace(whole, schemes={"o_proj": None} | whole.schemes)
+    old, new = quantised.write(whole, tmp_path / "old"), quantised.write(part, tmp_path / "new")
+    with start("--activation-dtype", "fp8", model=new) as server:
+        expected = trials.probe(server)
+    with start("--activation-dtype", "fp8", model=old) as server:
+        server.update(new)
         assert trials.probe(server) == expected
 
 
