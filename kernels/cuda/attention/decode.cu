@@ -35,7 +35,7 @@ int resident_decode_blocks(Device &d, int head_dim, bool fp8)
 
 void attend_decode(Device &d, lks_dtype dtype, const Attention &a)
 {
-    const Variant variant = a.shares ? SHARED_PREFIX : a.plain() ? CAUSAL : ANY;
+    const Variant variant = a.shares ? SHARED_PREFIX : a.plain() ? CAUSAL : MASKED;
     DecodeLaunch chosen = choose(d, dtype, a.heads.head_dim, a.cache.scales, variant);
 
     chosen.grid.blocks = a.plan.n_items;

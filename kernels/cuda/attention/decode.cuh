@@ -15,8 +15,8 @@
 namespace lks
 {
 
-/* What a kernel can do. Only the last has masks and ALiBi. */
-enum Variant { CAUSAL, SHARED_PREFIX, ANY };
+/* What a kernel can do. */
+enum Variant { CAUSAL, SHARED_PREFIX, MASKED /* or with ALiBi */, ANY };
 
 /* One span of one KV head, for one decode tile. */
 struct KvTile {
@@ -47,7 +47,7 @@ struct KvTile {
                 continue;
 #pragma unroll
             for (int i = 0; i < count; i++)
-                parts[i].save(half, to + (first + i) * PART<D> / 2);
+                parts[i].save(half, to + (first + i) * Part::WIDTH / 2);
             if (first == 0 && threadIdx.x < 32 && threadIdx.x % 4 == 0)
                 to[D / 2] = {state[half].m, state[half].l};
         }
@@ -70,7 +70,7 @@ struct Cursor : KvTile {
 
     __device__ __forceinline__ int shared_spans() const
     {
-        return VARIANT != CAUSAL ? of.shared_spans : 0;
+        return VARIANT == SHARED_PREFIX || VARIANT == ANY ? of.shared_spans : 0;
     }
 
     __device__ __forceinline__ void advance(const Attention &a)
@@ -92,7 +92,7 @@ struct Cursor : KvTile {
   private:
     __device__ __forceinline__ void find_span(const Attention &a)
     {
-        if constexpr (VARIANT == ANY)
+        if constexpr (VARIANT >= MASKED)
             seen = walk.next(a.mask);
         else
             seen = {shared_spans() + index, 3};
@@ -100,12 +100,12 @@ struct Cursor : KvTile {
 };
 
 /* A thread's share of the spans that 16 rows have folded. */
-template <int D, bool FP8>
+template <int D, class Part>
 struct Total {
-    static constexpr int PARTS = D / PART<D>;
+    static constexpr int PARTS = D / Part::WIDTH;
 
     RowState state[2];
-    Columns<PART<D>, FP8> parts[PARTS];
+    Part parts[PARTS];
 
     /* Starts from the state that the prefix pass left. */
     __device__ __forceinline__ void load_prefix(const Attention &a, const KvTile &at)
@@ -120,7 +120,7 @@ struct Total {
                 a.prefix_state(at.of.first_token + mine.token - at.of.seq.q_start, mine.head);
 #pragma unroll
             for (int i = 0; i < PARTS; i++)
-                parts[i].load(half, from + i * PART<D> / 2);
+                parts[i].load(half, from + i * Part::WIDTH / 2);
             state[half] = {from[D / 2].x, from[D / 2].y};
         }
     }
@@ -135,8 +135,8 @@ struct Total {
 
 #pragma unroll
             for (int i = 0; i < PARTS; i++)
-                parts[i].template store<T>(half, mine.valid ? mine.out(a) + i * PART<D> : nullptr,
-                                           inverse);
+                parts[i].template store<T>(
+                    half, mine.valid ? mine.out(a) + i * Part::WIDTH : nullptr, inverse);
         }
     }
 };
@@ -152,10 +152,10 @@ __device__ __forceinline__ RowMasks<PLAIN> masks_of(const Attention &a, const Kv
     return masks;
 }
 
-/* The blocks that a multiprocessor should hold. Small tiles need more to keep memory busy. */
+/* The most blocks that a multiprocessor should hold. Small tiles need more to keep memory busy. */
 __host__ __device__ constexpr int blocks_each(int head_dim, Cache cache)
 {
-    return cache != FP8_CACHE ? 2 : head_dim <= 256 ? 4 : 3;
+    return cache == FP8_CACHE && head_dim <= 128 ? MOST_DECODE_BLOCKS : 2;
 }
 
 template <class T, int D, Cache CACHE, Variant VARIANT>
@@ -189,8 +189,8 @@ __global__ void __launch_bounds__(DECODE_THREADS, LKS_MAX(blocks_each(D, CACHE),
         commit_copies();
     }
 
-    auto masks = masks_of<VARIANT != ANY>(a, at);
-    Total<D, Block::FP8> total;
+    auto masks = masks_of<(VARIANT < MASKED)>(a, at);
+    Total<D, typename Block::Part> total;
     bool leads = at.index == 0;
     for (int left = item.kv_tiles; left > 0; left--) {
         Cursor<VARIANT> next = at;
@@ -250,7 +250,7 @@ __global__ void __launch_bounds__(DECODE_THREADS, LKS_MAX(blocks_each(D, CACHE),
                 total.template store<T>(a, at);
             total = {};
             leads = true;
-            masks = masks_of<VARIANT != ANY>(a, next);
+            masks = masks_of<(VARIANT < MASKED)>(a, next);
         } else if (leads && left == 1) {
             at.template save<D>(a, total.state, total.parts, 0, PARTS);
         }
@@ -277,7 +277,7 @@ DecodeLaunch decode_launch(const Device &d, lks_dtype dtype)
             EACH};
 }
 
-/* No kernel if there is none that is quicker than the portable one. */
+/* No kernel if the portable one must serve. */
 DecodeLaunch hopper_decode(const Device &d, lks_dtype dtype, int head_dim, bool fp8,
                            Variant variant);
 

@@ -4,23 +4,45 @@
 
 namespace lks
 {
+namespace
+{
+
+template <int D>
+DecodeLaunch for_plain(const Device &d, lks_dtype dtype, Variant variant)
+{
+    if constexpr (D == 512)
+        return decode_launch<D, PLAIN_CACHE, ANY>(d, dtype);
+    else
+        return variant == CAUSAL   ? decode_launch<D, PLAIN_CACHE, CAUSAL>(d, dtype)
+               : variant == MASKED ? decode_launch<D, PLAIN_CACHE, MASKED>(d, dtype)
+                                   : decode_launch<D, PLAIN_CACHE, SHARED_PREFIX>(d, dtype);
+}
+
+/* Decoding keeps these busy, so the masks' code costs even a long step a tenth. */
+template <int D>
+DecodeLaunch for_fp8(const Device &d, lks_dtype dtype, Variant variant)
+{
+    if constexpr (D % 64)
+        return {};
+    else if constexpr (D == 512)
+        return decode_launch<D, FP8_CACHE, ANY>(d, dtype);
+    else
+        return variant == CAUSAL ? decode_launch<D, FP8_CACHE, CAUSAL>(d, dtype)
+                                 : decode_launch<D, FP8_CACHE, ANY>(d, dtype);
+}
+
+} // namespace
 
 DecodeLaunch hopper_decode(const Device &d, lks_dtype dtype, int head_dim, bool fp8,
                            Variant variant)
 {
     DecodeLaunch chosen = {};
 
-    if (fp8)
-        with_size<64, 128, 256, 512>(head_dim, [&](auto size) {
-            chosen = decode_launch<decltype(size)::value, FP8_CACHE, ANY>(d, dtype);
-        });
-    else if (variant != ANY)
-        with_size<64, 80, 96, 128>(head_dim, [&](auto size) {
-            constexpr int D = decltype(size)::value;
+    with_head_size(head_dim, [&](auto size) {
+        constexpr int D = decltype(size)::value;
 
-            chosen = variant == CAUSAL ? decode_launch<D, PLAIN_CACHE, CAUSAL>(d, dtype)
-                                       : decode_launch<D, PLAIN_CACHE, SHARED_PREFIX>(d, dtype);
-        });
+        chosen = fp8 ? for_fp8<D>(d, dtype, variant) : for_plain<D>(d, dtype, variant);
+    });
     return chosen;
 }
 

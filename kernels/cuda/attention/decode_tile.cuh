@@ -44,7 +44,7 @@ __device__ __forceinline__ int row_of(int half)
  * Within a block it has the accumulator's columns, or in FP8 the four from 4t on. */
 template <int COLUMNS, bool FP8>
 struct Columns {
-    static constexpr int BLOCKS = LKS_CEIL_DIV(COLUMNS / 16, DECODE_WARPS);
+    static constexpr int WIDTH = COLUMNS, BLOCKS = LKS_CEIL_DIV(COLUMNS / 16, DECODE_WARPS);
 
     float o[BLOCKS][8] = {};
 
@@ -118,9 +118,11 @@ struct Columns {
 template <class T, int D, Cache CACHE>
 struct DecodeBlock {
     static constexpr bool FP8 = CACHE == FP8_CACHE;
-    static constexpr int PARTS = D / PART<D>, HEAD = FP8 ? D / 2 : D;
+    /* Hopper has room for wider parts, and memory delivers long runs of a row faster. */
+    static constexpr int WIDTH = CACHE == EITHER_CACHE ? PART<D> : LKS_MIN(D, 256);
+    static constexpr int PARTS = D / WIDTH, HEAD = FP8 ? D / 2 : D;
     using Tile = SpanTile<HEAD / PARTS>;
-    using Part = Columns<PART<D>, FP8>;
+    using Part = Columns<WIDTH, FP8>;
 
     char tiles[2][Tile::BYTES];
     char q[DECODE_ROWS * Padded<D>::PITCH], p[DECODE_ROWS * Padded<SPAN>::PITCH];
@@ -183,10 +185,10 @@ struct DecodeBlock {
             factors[i] = pair_scales(both, both, false);
         }
 #pragma unroll
-        for (int c = 0; c < PART<D>; c += 16) {
+        for (int c = 0; c < WIDTH; c += 16) {
             uint32_t queries[4], keys[4];
 
-            load_matrices(queries, from.operand(part * PART<D> + c));
+            load_matrices(queries, from.operand(part * WIDTH + c));
 #pragma unroll
             for (int key = 0; key < 32; key += 16) {
                 if constexpr (FP8)

@@ -45,11 +45,51 @@ __device__ __forceinline__ uint32_t decode_pair(uint32_t codes, CodePair which, 
         return times(times(codes << 7 & 0xbf80bf80, 0x5c005c00 /* 2^8 */), scales);
 }
 
+template <class T>
+__device__ __forceinline__ uint4 decode_eight(uint32_t low, uint32_t high, uint32_t scales)
+{
+    return {decode_pair<T>(low, BYTES_01, scales), decode_pair<T>(low, BYTES_23, scales),
+            decode_pair<T>(high, BYTES_01, scales), decode_pair<T>(high, BYTES_23, scales)};
+}
+
 /* Of two tokens' words of scales, those of their keys or of their values, as a pair. */
 __device__ __forceinline__ uint32_t pair_scales(uint32_t first, uint32_t second, bool values)
 {
     return __byte_perm(first, second, values ? 0x7632 : 0x5410);
 }
+
+/* How eight threads share the codes of eight keys, 16 codes to a thread. If a key has only 64, they
+ * take two keys at a time. */
+template <int COLUMNS>
+struct CodeLane {
+    static constexpr int STEP = COLUMNS == 64 ? 2 : 1;
+
+    static __device__ __forceinline__ int chunk()
+    {
+        return threadIdx.x % (8 / STEP);
+    }
+
+    static __device__ __forceinline__ int first_key()
+    {
+        return threadIdx.x % 8 / (8 / STEP);
+    }
+
+    static __device__ __forceinline__ bool works()
+    {
+        return COLUMNS % 64 == 0 || chunk() < COLUMNS / 16;
+    }
+
+    /* Whether its codes wait in the second of their two chunks, so that the eight share no bank. */
+    static __device__ __forceinline__ bool second()
+    {
+        return chunk() >= 4;
+    }
+
+    static __device__ __forceinline__ uint32_t place(SpanTile<COLUMNS> tile, int row, int i)
+    {
+        return tile.panel(16 * chunk()).at(row, i, 0, 2 * chunk() % 8 + second());
+    }
+};
 
 /* A thread's part in loading a span: 128 threads, eight of them side by side on eight neighbouring
  * keys. A page of 8 tokens or more holds all eight, so their addresses differ by constants.
@@ -96,10 +136,13 @@ struct Keys {
     __device__ __forceinline__ void load_codes(const Attention &a, const void *cache, int part,
                                                SpanTile<PART<D>> to) const
     {
-        if (threadIdx.x % 8 < PART<D> / 16)
-            each_key<D / 2>(a, cache, [&](int i, const uint4 *from) {
-                copy_async(place_of_codes(to, i), from + part * (PART<D> / 16), valid >> i & 1);
-            });
+        using Lane = CodeLane<PART<D>>;
+        const int ahead = part * (PART<D> / 16) + Lane::chunk() - int(threadIdx.x % 8);
+
+        each_key<D / 2>(a, cache, [&](int i, const uint4 *from) {
+            if (Lane::works() && i % Lane::STEP == Lane::first_key())
+                copy_async(Lane::place(to, row(), i), from + ahead, valid >> i & 1);
+        });
     }
 
     /* Once this thread's codes have landed. `scales` is what its scales() gave. */
@@ -107,25 +150,26 @@ struct Keys {
     static __device__ __forceinline__ void expand(SpanTile<COLUMNS> tile, uint32_t scales,
                                                   bool values)
     {
-        const bool second = threadIdx.x % 8 >= 4;
+        using Lane = CodeLane<COLUMNS>;
+        const bool second = Lane::second();
+        uint4 next = chunk_at(Lane::place(tile, row(), Lane::first_key()));
 
         scales = pair_scales(scales, scales, values);
 #pragma unroll UNROLL
-        for (int i = 0; i < 8; i++) {
+        for (int step = 0; step < 8; step += Lane::STEP) {
+            const int i = step + Lane::first_key();
+            const uint32_t place = Lane::place(tile, row(), i);
             const uint32_t scale = __shfl_sync(ALL_LANES, scales, i, 8);
-            const auto decode = [&](uint32_t x, uint32_t y) {
-                return uint4{decode_pair<T>(x, BYTES_01, scale), decode_pair<T>(x, BYTES_23, scale),
-                             decode_pair<T>(y, BYTES_01, scale),
-                             decode_pair<T>(y, BYTES_23, scale)};
-            };
+            const uint4 c = next;
 
-            if (COLUMNS < 128 && threadIdx.x % 8 >= COLUMNS / 16)
-                continue;
-            const uint32_t place = place_of_codes(tile, i);
-            const uint4 c = chunk_at(place);
-
-            chunk_at(place) = decode(second ? c.z : c.x, second ? c.w : c.y);
-            chunk_at(place ^ 16) = decode(second ? c.x : c.z, second ? c.y : c.w);
+            /* Before the stores, which the compiler would not let it pass. */
+            if (step + Lane::STEP < 8)
+                next = chunk_at(Lane::place(tile, row(), i + Lane::STEP));
+            if (Lane::works()) {
+                chunk_at(place) = decode_eight<T>(second ? c.z : c.x, second ? c.w : c.y, scale);
+                chunk_at(place ^ 16) =
+                    decode_eight<T>(second ? c.x : c.z, second ? c.y : c.w, scale);
+            }
         }
     }
 
@@ -162,15 +206,6 @@ struct Keys {
     __device__ __forceinline__ bool owns_key() const
     {
         return valid >> threadIdx.x % 8 & 1;
-    }
-
-    /* The last four threads take the second of their chunks, so that the eight share no bank. */
-    template <int COLUMNS>
-    static __device__ __forceinline__ uint32_t place_of_codes(SpanTile<COLUMNS> tile, int i)
-    {
-        const int j = threadIdx.x % 8;
-
-        return tile.panel(16 * j).at(row(), i, 0, 2 * j % 8 + j / 4);
     }
 
     static __device__ __forceinline__ uint4 &chunk_at(uint32_t address)

@@ -102,8 +102,9 @@ void attend_prefill_hopper_wide(Device &d, lks_dtype dtype, const Attention &a, 
     with_size<256, 512>(a.heads.head_dim, [&](auto size) {
         constexpr int D = decltype(size)::value;
 
+        /* Heads of 512 gain nothing from a build without masks. */
         d.launch("prefill attention", {blocks, RING_THREADS, Ring<D>::BYTES},
-                 a.plain() ? LKS_FOR_DTYPE(dtype, hopper_wide_attention<T, D, true>)
+                 a.plain() ? LKS_FOR_DTYPE(dtype, hopper_wide_attention<T, D, D == 256>)
                            : LKS_FOR_DTYPE(dtype, hopper_wide_attention<T, D, false>),
                  a);
     });

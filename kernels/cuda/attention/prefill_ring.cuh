@@ -76,6 +76,18 @@ struct Ring {
     }
 };
 
+/* Under a window an item may be so short that the wait for its queries counts. */
+template <int D>
+__device__ __forceinline__ void prefetch_queries(const Attention &a, const PrefillItem &item)
+{
+    const Query mine(a, item.tile.seq, item.kv_head,
+                     item.tile.first_row + threadIdx.x % WARPGROUP * a.row_step);
+
+#pragma unroll
+    for (int column = 0; mine.valid && column < D; column += 64)
+        prefetch_l2(mine.q(a) + column);
+}
+
 /* Calls fill(item, keys) for each span of the block's share, in the consumers' order. */
 template <int D, class F>
 __device__ __forceinline__ void each_span(const Attention &a, F fill)
@@ -85,6 +97,8 @@ __device__ __forceinline__ void each_span(const Attention &a, F fill)
         Seen seen = spans.next(a.mask);
         Keys keys(a, item.tile.seq, item.kv_head, seen.span, seen.halves);
 
+        if (a.mask.window)
+            prefetch_queries<D>(a, item);
         pdl_wait();
 #pragma unroll 1
         while (seen.halves) {
@@ -124,8 +138,7 @@ __device__ __forceinline__ void produce_fp8(const Attention &a, Ring<D> ring)
     const auto finish = [&] {
         if (stage_behind < 0)
             return;
-        Keys::expand<T, 2>(behind.tile(), scales_behind, stage_behind >= Stages<D>::K);
-        fence_async_proxy();
+        Keys::expand<T, 4>(behind.tile(), scales_behind, stage_behind >= Stages<D>::K);
         barrier_arrive(behind.full());
     };
 
