@@ -33,8 +33,9 @@ def answer(lockstep, folder, *flags):
     """The fingerprint, and the rest of the results, of prefill and decode."""
     common = {"max_tokens": 4, "seed": 1, "ignore_eos": True, "logprobs": 2, "prompt_logprobs": 0}
     requests = [{"prompt": checkpoints.prompt_ids(300, n)} | common for n in (3, 70)]
-    env = {"LOCKSTEP_ACTIVATION_DTYPE": "model"}  # as a twin's are, unless a flag says otherwise
-    results = lockstep.generate(folder, requests, *FEW_PAGES, *flags, env=env)
+    if "--activation-dtype" not in flags:  # A twin's are never FP8.
+        flags += "--activation-dtype", "model"
+    results = lockstep.generate(folder, requests, *FEW_PAGES, *flags)
     (fingerprint,) = {result.pop("fingerprint") for result in results}
     assert all(len(set(result["logprobs"])) == 4 for result in results)
     return fingerprint, results

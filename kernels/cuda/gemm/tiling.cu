@@ -31,8 +31,13 @@ double cycles(const Gemm &p, const Tile &tile, int multiprocessors)
     const double stores = tasks.rounds * (500 + 8 * tasks.tokens);
     const double partials = 4.0 * p.rows * p.n * (p.n_subtrees - 1) / FROM_L2;
 
+    /* An H200's memory needs loads in flight from nearly every multiprocessor. With few tokens,
+     * more subtrees are a cheap way to get them. */
+    const double idle = 1 - double(tasks.pairs_to_launch(p)) / tasks.pairs;
+    const double starved = p.n_leaves > 1 && p.rows <= 16 ? 0.3 * idle * memory : 0;
+
     /* A limit that is nearly reached slows the others too. */
-    return std::max({block, l2, memory}) + 0.1 * (block + l2) + stores + partials;
+    return std::max({block, l2, memory}) + 0.1 * (block + l2) + stores + partials + starved;
 }
 
 struct Choice {
