@@ -22,6 +22,7 @@ static const lks_sampler_params neutral = LKS_SAMPLER_DEFAULTS;
     "\"num_experts_per_tok\": 8, \"moe_intermediate_size\": " #width
 
 static const sizes tiny = {2, 128, 2, 1, 256, 300, ""},
+                   tiny_experts = {1, 128, 2, 1, 256, 300, EXPERTS(16)},
                    llama_8b = {32, 4096, 32, 8, 14336, 128256, ""},
                    llama_70b = {80, 8192, 64, 8, 28672, 128256, ""},
                    fp8_70b = {80, 8192, 64, 8, 28672, 128256, QUANTISED("fp8")},
@@ -87,7 +88,7 @@ static lks_status load(fixture *f, const sizes *model, simulated_card card, Lks_
     return rc;
 }
 
-static void start_tiny(fixture *f, uint32_t max_len, uint32_t share_of_ranks)
+static void start(fixture *f, const sizes *model, uint32_t max_len, uint32_t share_of_ranks)
 {
     const Lks__Wire__Setup wire = {.max_model_len = max_len,
                                    .max_seqs = 12,
@@ -96,7 +97,7 @@ static void start_tiny(fixture *f, uint32_t max_len, uint32_t share_of_ranks)
                                    .gpu_memory_utilization = 0.9};
     Lks__Wire__Ready ready;
 
-    assert_int_equal(load(f, &tiny, (simulated_card){.total_bytes = GIB}, wire), LKS_OK);
+    assert_int_equal(load(f, model, (simulated_card){.total_bytes = GIB}, wire), LKS_OK);
     assert_int_equal(lks_rank_allocate(&f->rank, 12, &ready, &f->err), LKS_OK);
     assert_int_equal(ready.graphs, 10); /* 1, 2, 4, 8 and 12, masked and not */
     assert_int_equal(lks_pipeline_create(&f->rank, &f->pipeline, &f->err), LKS_OK);
@@ -250,7 +251,7 @@ enum { SEQS = 3 };
 /* One token for each of three sequences, in a new order each time. Step 1 also admits them. */
 static void submit_decodes(fixture *f, uint64_t number, bool profile)
 {
-    uint32_t slots[SEQS], zeros[SEQS] = {0}, ones[SEQS] = {1, 1, 1};
+    uint32_t slots[SEQS], zeros[SEQS] = {0}, ones[SEQS] = {1, 1, 1}, runs[SEQS] = {0, 1, 2};
     int32_t prompts[SEQS] = {7, 8, 9};
     Lks__Wire__Admit admits[SEQS], *pointers[SEQS];
     Lks__Wire__Step step = {.number = number, .profile = profile, .admits = pointers};
@@ -270,6 +271,8 @@ static void submit_decodes(fixture *f, uint64_t number, bool profile)
     step.run_slots = step.page_slots = step.pages = slots;
     step.run_tokens = step.run_logits = step.page_counts = ones;
     step.page_firsts = zeros;
+    step.routed_runs = runs;
+    step.n_routed_runs = lks_experts_of(&f->rank.target.setup.config).count ? SEQS : 0;
     assert_int_equal(lks_pipeline_submit(f->pipeline, &step, &f->err), LKS_OK);
 }
 
@@ -290,14 +293,14 @@ static void overlapped_graphs_equal_single_eager_steps(void **state)
     fixture f;
 
     (void)state;
-    start_tiny(&f, 16, 0);
+    start(&f, &tiny, 16, 0);
     for (uint64_t n = 1; n <= STEPS; n++) {
         submit_decodes(&f, n, true);
         memcpy(eager[n], collect(&f, n)->logprobs, sizeof eager[n]);
     }
     stop(&f);
 
-    start_tiny(&f, 16, 0);
+    start(&f, &tiny, 16, 0);
     simulated_gpu_counts = (simulated_counts){0};
     submit_decodes(&f, 1, false);
     for (uint64_t n = 1; n <= STEPS; n++) {
@@ -385,7 +388,7 @@ static void a_profile_counts_calls_and_work(void **state)
     fixture f;
 
     (void)state;
-    start_tiny(&f, 16, 0);
+    start(&f, &tiny, 16, 0);
     submit_decodes(&f, 1, false);
     submit_decodes(&f, 2, true);
     assert_int_equal(collect(&f, 1)->n_profile, 0);
@@ -413,7 +416,7 @@ static void one_rank_stands_for_several_without_ending_sequences(void **state)
     for (uint32_t ranks = 2; ranks <= LKS_MAX_RANKS; ranks++) {
         fixture f;
 
-        start_tiny(&f, 16, ranks);
+        start(&f, &tiny, 16, ranks);
         assert_int_equal(f.rank.target.setup.shard.ranks, ranks);
         for (uint64_t n = 1; n <= 2; n++) {
             submit_decodes(&f, n, n == 2);
@@ -426,6 +429,32 @@ static void one_rank_stands_for_several_without_ending_sequences(void **state)
         }
         stop(&f);
     }
+}
+
+/* Or it would read too few experts, and seem faster than it is. */
+static void one_rank_that_stands_for_several_spreads_its_routes(void **state)
+{
+    enum { TOP_K = 8 };
+    uint16_t ids[SEQS * TOP_K];
+    bool taken[LKS_MAX_EXPERTS] = {0};
+    int touched = 0;
+    fixture f;
+
+    (void)state;
+    start(&f, &tiny_experts, 16, LKS_MAX_RANKS);
+    submit_decodes(&f, 1, false);
+    submit_decodes(&f, 2, false);
+    collect(&f, 1);
+
+    const ProtobufCBinaryData routes = collect(&f, 2)->routes;
+    assert_int_equal(routes.len, sizeof ids);
+    memcpy(ids, routes.data, sizeof ids);
+    for (size_t i = 0; i < LKS_COUNT(ids); i++) {
+        touched += !taken[ids[i]];
+        taken[ids[i]] = true;
+    }
+    assert_in_range(touched, 20, SEQS * TOP_K); /* Even routes touch 22.5 on average. */
+    stop(&f);
 }
 
 static void large_admissions_arrive_in_pieces(void **state)
@@ -448,7 +477,7 @@ static void large_admissions_arrive_in_pieces(void **state)
                                        .params = {sizeof neutral, (uint8_t *)&neutral}};
         pointers[i] = &admits[i];
     }
-    start_tiny(&f, LENGTH, 0);
+    start(&f, &tiny, LENGTH, 0);
     assert_int_equal(lks_pipeline_submit(f.pipeline, &step, &f.err), LKS_OK);
     assert_true(simulated_gpu_counts.scatters > 2);
 
@@ -476,6 +505,7 @@ int main(void)
         cmocka_unit_test(rounds_overlap_as_graphs_and_never_wait_for_the_host),
         cmocka_unit_test(a_profile_counts_calls_and_work),
         cmocka_unit_test(one_rank_stands_for_several_without_ending_sequences),
+        cmocka_unit_test(one_rank_that_stands_for_several_spreads_its_routes),
         cmocka_unit_test(large_admissions_arrive_in_pieces),
     };
 

@@ -16,6 +16,20 @@ static void prepare(const lks_pass *pass)
     LKS_LAUNCH(pass, "prepare", prepare, &args, (lks_cost){0});
 }
 
+/* A rank that is timed without the others has few tokens' embeddings, and decodes only token 0, so
+ * its rows would all take the same experts. Noise as large as a dummy embedding spreads them. */
+static void embed_noise(const lks_model *model, const lks_embed_args *args)
+{
+    const lks_weight *table = &lks_weights_get(&model->weights, LKS_W_EMBEDDING, 0)->source;
+
+    model->dev->k->fill(model->dev, &(lks_fill_args){.dtype = args->dtype,
+                                                     .rows = args->rows,
+                                                     .columns = args->table.k,
+                                                     .scale = table->pieces[0].scale,
+                                                     .out = args->out,
+                                                     .stride = args->table.k});
+}
+
 /* Each rank looks up the tokens that it holds, and has zeros for the others. The sum over ranks is
  * then the embedding, so it is reduced like any other branch. */
 static lks_branch embed(const lks_pass *pass)
@@ -35,7 +49,10 @@ static lks_branch embed(const lks_pass *pass)
         lks_subtree_mask(shard->first_leaf, shard->first_leaf + shard->n_leaves, LKS_LEAVES);
 
     lks_op_begin(pass, "embed");
-    model->dev->k->embed(model->dev, &args);
+    if (shard->ranks > 1 && !pass->group && lks_experts_of(&model->setup.config).count)
+        embed_noise(model, &args);
+    else
+        model->dev->k->embed(model->dev, &args);
     /* Where a rank's leaves make several subtrees, the lookup is the first and the rest are 0. */
     for (int i = 1; i < shard->n_leaves; i++) {
         if (mask >> (shard->first_leaf + i) & 1)
