@@ -44,8 +44,22 @@ static lks_status read_word(const struct evkeyval *pair, const char *const *word
 
 #define WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
 
-static lks_status read_parameter(const struct evkeyval *pair, lks_control_request *r, bool *tagged,
-                                 lks_error *err)
+typedef struct {
+    bool tagged;
+    bool waits; /* older vLLM's way to ask for the mode wait, which overrides any other */
+} query_state;
+
+static lks_status read_switch(const struct evkeyval *pair, bool *out, lks_error *err)
+{
+    int index;
+
+    LKS_TRY(read_word(pair, WORDS("false", "true", "0", "1"), &index, "true or false", err));
+    *out = index % 2;
+    return LKS_OK;
+}
+
+static lks_status read_parameter(const struct evkeyval *pair, lks_control_request *r,
+                                 query_state *seen, lks_error *err)
 {
     const bool pauses = r->kind == LKS_PAUSE, sleeps = r->kind == LKS_SLEEP;
     int index;
@@ -55,8 +69,9 @@ static lks_status read_parameter(const struct evkeyval *pair, lks_control_reques
             read_word(pair, WORDS("abort", "wait", "keep"), &index, "abort, wait or keep", err));
         r->mode = (lks_pause_mode)index;
     } else if (pauses && strcmp(pair->key, "clear_cache") == 0) {
-        LKS_TRY(read_word(pair, WORDS("false", "true", "0", "1"), &index, "true or false", err));
-        r->clear_cache = index % 2;
+        LKS_TRY(read_switch(pair, &r->clear_cache, err));
+    } else if (pauses && strcmp(pair->key, "wait_for_inflight_requests") == 0) {
+        LKS_TRY(read_switch(pair, &seen->waits, err));
     } else if (sleeps && strcmp(pair->key, "level") == 0) {
         LKS_TRY(read_word(pair, WORDS("0", "1", "2"), &r->level, "0, 1 or 2", err));
     } else if (r->kind == LKS_WAKE && strcmp(pair->key, "tags") == 0) {
@@ -64,10 +79,9 @@ static lks_status read_parameter(const struct evkeyval *pair, lks_control_reques
 
         LKS_TRY(read_word(pair, WORDS("weights", "kv_cache", "scheduling"), &index,
                           "weights, kv_cache or scheduling", err));
-        r->memory = (*tagged ? r->memory : 0) | memories[index];
-        *tagged = true;
-    } else if (strcmp(pair->key, "reset_connector") != 0 &&
-               strcmp(pair->key, "wait_for_inflight_requests") != 0) {
+        r->memory = (seen->tagged ? r->memory : 0) | memories[index];
+        seen->tagged = true;
+    } else if (strcmp(pair->key, "reset_connector") != 0) {
         return lks_fail(err, LKS_EINVAL, "this route has no parameter '%.40s'", pair->key);
     }
     return LKS_OK;
@@ -77,7 +91,7 @@ lks_status lks_control_read_query(const char *query, lks_control_request *r, lks
 {
     struct evkeyvalq pairs;
     lks_status rc = LKS_OK;
-    bool tagged = false;
+    query_state seen = {0};
 
     r->clear_cache = r->kind == LKS_PAUSE;
     r->level = r->kind == LKS_SLEEP;
@@ -85,8 +99,10 @@ lks_status lks_control_read_query(const char *query, lks_control_request *r, lks
     if (evhttp_parse_query_str(query, &pairs) != 0)
         return lks_fail(err, LKS_EINVAL, "the query must be NAME=VALUE pairs, joined by &");
     for (const struct evkeyval *p = TAILQ_FIRST(&pairs); p && rc == LKS_OK; p = TAILQ_NEXT(p, next))
-        rc = read_parameter(p, r, &tagged, err);
+        rc = read_parameter(p, r, &seen, err);
     evhttp_clear_headers(&pairs);
+    if (seen.waits)
+        r->mode = LKS_WAIT;
     return rc;
 }
 

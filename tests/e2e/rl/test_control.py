@@ -38,10 +38,17 @@ def test_a_pause_keeps_requests_and_queues_new_ones(server):
     assert tokens_of(events) == rl_server.read(queued)["choices"][0]["token_ids"] == expected
 
 
-@pytest.mark.parametrize("mode, reason", [("abort", "abort"), ("wait", "length")])
-def test_other_pauses_end_requests_and_refuse_new_ones(server, mode, reason):
+@pytest.mark.parametrize(
+    "query, reason",
+    [
+        ("mode=abort&wait_for_inflight_requests=false", "abort"),
+        ("mode=wait", "length"),
+        ("wait_for_inflight_requests=True&mode=abort", "length"),
+    ],
+)
+def test_other_pauses_end_requests_and_refuse_new_ones(server, query, reason):
     events = open_stream(server, n=2)
-    assert server.post(f"/pause?mode={mode}")["status"] == "paused"
+    assert server.post(f"/pause?{query}")["status"] == "paused"
     reasons = [event["choices"][0]["finish_reason"] for event in events]
     assert list(filter(None, reasons)) == [reason] * 2
     with pytest.raises(Refused, match="503: the server is paused"):
