@@ -58,9 +58,17 @@ static void send_command(lks_runtime *rt, const Lks__Wire__Command *command)
         unsent->status = lks_runtime_command(rt, command, unsent);
 }
 
+static bool waits_for_trainer(Lks__Wire__Order__KindCase kind)
+{
+    return kind == LKS__WIRE__ORDER__KIND_JOIN || kind == LKS__WIRE__ORDER__KIND_RECEIVE;
+}
+
 static void give(lks_runtime *rt, Lks__Wire__Order *wire)
 {
-    const int limit = lks_limits_timeouts(&rt->state->options, rt->launcher->cuda).load;
+    const lks_options *options = &rt->state->options;
+    /* A late trainer is no fault of the workers, so they must be the first to give up. */
+    const double limit = (double)lks_limits_timeouts(options, rt->launcher->cuda).load +
+                         (waits_for_trainer(wire->kind_case) ? options->trainer_timeout : 0);
     Lks__Wire__Command command = LKS__WIRE__COMMAND__INIT;
     lks_order *order = order_of(rt);
 
@@ -207,7 +215,7 @@ static void take_refusal(lks_runtime *rt, const Lks__Wire__Report *report)
                   report->order_done->message);
     if (report->rank > 0)
         lks_error_wrap(&order->refusal, "rank %u", report->rank);
-    if (order->kind == LKS__WIRE__ORDER__KIND_JOIN || order->kind == LKS__WIRE__ORDER__KIND_RECEIVE)
+    if (waits_for_trainer(order->kind))
         lks_runtime_leave(rt);
 }
 

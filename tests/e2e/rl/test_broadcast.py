@@ -122,6 +122,16 @@ def test_a_silent_trainer_is_given_up(start, folders, tensors, fresh):
             assert "needs weights" in server.why_not_ready()
 
 
+def test_waiting_for_a_trainer_is_no_fault_of_the_workers(start):
+    flags = ["--startup-timeout", 3, "--weight-update-timeout", 5]
+    with start(*flags) as server, socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = {"master_address": "127.0.0.1", "master_port": silent.getsockname()[1]}
+        body = {"init_info": address | {"rank_offset": 1, "world_size": 2}}
+        with pytest.raises(Refused, match="nothing came in 5 s"):
+            server.post("/init_weight_transfer_engine", body)
+
+
 def test_broadcast_weights_are_lost_with_the_workers(server, trainer, folders, fresh):
     trainer.broadcast(folders[1])
     server.kill_rank()
