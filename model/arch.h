@@ -207,11 +207,11 @@ typedef struct lks_arch {
     double norm_eps;
     double rope_theta;          /* 0 for 10,000 */
     double partial_rotary;      /* 0 for 1 */
+    const int (*unused_ids)[2]; /* or NULL; ranges [first, last] for dummy_token_indices */
     int kv_heads, head_dim;     /* 0 for as many as the heads, and their share of `hidden` */
     int ffn_ratio;              /* to `hidden`; 0 if the config must have a width */
     int window;                 /* but a null one is none */
     bool normalise;             /* see LKS_KEY_NORMALISE */
-    const int (*unused_ids)[2]; /* or NULL; ranges [first, last] for dummy_token_indices */
 
     bool overflows_float16; /* its trained activations are too large for that */
 

@@ -16,8 +16,9 @@ if(NOT LKS_SANITIZE) # It has the same source as cpu, and takes two minutes unde
 endif()
 foreach(backend ${backends})
   set(arguments ${backend})
-  if(LKS_SANITIZE)
-    list(APPEND arguments --quick) # Checking each lane's access makes the whole run take minutes.
+  # Checking each lane's access, or doing each FMA in software, makes the whole run take minutes.
+  if(LKS_SANITIZE OR backend STREQUAL "cpu-portable")
+    list(APPEND arguments --quick)
   endif()
   add_test(NAME kernels-${backend} COMMAND test_kernels ${arguments})
   set_tests_properties(kernels-${backend} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600

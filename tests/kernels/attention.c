@@ -266,7 +266,7 @@ static fp8_tokens random_fp8(const sequence *s)
     const matrix scales = poisoned(s->q.dtype, s->q.rows, (int64_t)2 * s->heads.kv_heads);
 
     for (int64_t i = 0; i < scales.rows * scales.columns; i++)
-        set(scales, 0, i, (2 + random_float()) / (i % 2 ? 3 : 1) / 448);
+        set(scales, 0, i, (2 + random_float()) / (i % 2 ? 3.0f : 1.0f) / 448);
     return (fp8_tokens){random_codes(s->k, scales, s->heads.head_dim, false),
                         random_codes(s->v, scales, s->heads.head_dim, true), scales};
 }

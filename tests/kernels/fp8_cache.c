@@ -38,7 +38,7 @@ static matrix spread_tokens(lks_dtype dtype, int64_t width, bool extremes)
 
     for (int t = 0; t < TOKENS; t++) {
         for (int64_t i = 0; i < width; i++) {
-            const double x = get(qkv, t, i) * exp2(t - 14 - i % 3 * 7);
+            const double x = get(qkv, t, i) * exp2((double)(t - 14 - i % 3 * 7));
 
             set(qkv, t, i, t == 0 ? 0 : t == 1 && extremes && i % 2 ? largest_finite(dtype) : x);
         }

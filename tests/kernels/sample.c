@@ -35,8 +35,8 @@ typedef struct {
     float min_p;
     float repetition, frequency, presence; /* a repetition of 0 stands for 1 */
     int n_top, n_bias, n_masked, min_length;
+    int drafts; /* between the sequence's end and the row */
     bool scored, dropped;
-    int drafts;  /* between the sequence's end and the row */
     bool output; /* the scored token is past the prompt */
     bool listed;
 } sample_case;

@@ -36,7 +36,8 @@ def source(tmp_path_factory):
 @pytest.fixture
 def same_bits(request):
     def check(folder, twin, dtype="bfloat16"):
-        flags = ["--dtype", dtype, "--activation-dtype", "model", "--num-gpu-blocks-override", "256"]
+        flags = ["--dtype", dtype, "--activation-dtype", "model"]
+        flags += ["--num-gpu-blocks-override", "256"]
         lockstep = Lockstep(BUILD / "bin" / "lockstep", request.config.getoption("--device"), flags)
         (found,), (wanted,) = (lockstep.run(f, [list(range(40))]) for f in (folder, twin))
         assert found.pop("fingerprint") != wanted.pop("fingerprint")
