@@ -195,7 +195,6 @@ typedef struct {
 typedef struct lks_arch {
     const char *name, *model_type; /* as config.json has them */
     const char *wrapper;           /* or NULL; the model_type that has this one as text_config */
-    unsigned features;             /* tie_word_embeddings overrides LKS_TIED_HEAD */
     const lks_key_names *keys;     /* [LKS_KEYS]; the family lacks a setting that has no name */
     const lks_switch *switches;    /* or NULL */
 
@@ -211,6 +210,7 @@ typedef struct lks_arch {
     int kv_heads, head_dim;     /* 0 for as many as the heads, and their share of `hidden` */
     int ffn_ratio;              /* to `hidden`; 0 if the config must have a width */
     int window;                 /* but a null one is none */
+    unsigned features;          /* tie_word_embeddings overrides LKS_TIED_HEAD */
     bool normalise;             /* see LKS_KEY_NORMALISE */
 
     bool overflows_float16; /* its trained activations are too large for that */
