@@ -181,6 +181,15 @@ def test_a_schema_becomes_typescript(oss):
     ) in prompt(oss, [say("user", "Hi")], tools=tools)
 
 
+@pytest.mark.parametrize("required", [True, "row"])
+def test_a_required_that_is_no_list_is_refused_by_name(oss, required):
+    seat = {"type": "object", "properties": {"row": {"type": "integer"}}, "required": required}
+    parameters = {"type": "object", "properties": {"seat": seat}}
+    tools = [{"function": {"name": "f"}}, {"function": {"name": "book", "parameters": parameters}}]
+    message = oss.post(CHAT, hello(CHAT, tools=tools)).error(400)["message"]
+    assert f'tool book has "required": {json.dumps(required)}, but' in message
+
+
 def test_a_call_that_does_not_parse_still_ends_the_reply(oss):
     body = hello(CHAT, tools=CHAT_TOOLS) | oss.saying(CALL.replace('"Oslo"}', "'Oslo"))
     reply = oss.post(CHAT, body).json()
