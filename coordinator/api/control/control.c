@@ -187,6 +187,15 @@ void lks_control_abandon(lks_control *c, lks_operation *operation)
     lks_server_wake(c->server);
 }
 
+void lks_control_refuse_transfer(lks_control *c)
+{
+    lks_operation *leave;
+
+    /* If the queue is full, on_silence does it later. */
+    lks_control_submit(c, &(lks_control_request){.kind = LKS_LEAVE_TRAINER}, NULL, NULL, &leave,
+                       &(lks_error){0});
+}
+
 /* Returns whether the first operation has ended. */
 static bool run_first(lks_control *c)
 {
@@ -198,6 +207,8 @@ static bool run_first(lks_control *c)
 
     const lks_operation ended = *operation;
 
+    if (ended.request.kind == LKS_RECEIVE_WEIGHTS && ended.outcome.error.status != LKS_OK)
+        lks_runtime_leave(c->runtime); /* The trainer has begun to send. */
     forget(c, operation);
     publish(c);
     if (ended.handler)

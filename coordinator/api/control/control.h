@@ -80,6 +80,10 @@ lks_status lks_control_submit(lks_control *control, lks_control_request *request
  * unless it waits for that trainer. */
 void lks_control_abandon(lks_control *control, lks_operation *operation);
 
+/* For a transfer that could not be read, and so became no operation. The trainer has begun to
+ * broadcast all the same, so the workers leave its group, in their turn. */
+void lks_control_refuse_transfer(lks_control *control);
+
 /* Call it after each pump of the runtime. */
 void lks_control_advance(lks_control *control);
 

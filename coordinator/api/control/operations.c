@@ -292,8 +292,6 @@ static progress receive(lks_control *c, lks_operation *op)
     order.root = (uint32_t)r->root;
     if (rc == LKS_OK)
         lks_runtime_receive_weights(c->runtime, order);
-    else /* The trainer has begun to send. */
-        lks_runtime_leave(c->runtime);
     free(sizes.items);
     return rc == LKS_OK ? NEXT : END;
 }

@@ -140,6 +140,11 @@ static void leave_trainer(lks_exchange *x)
     submit_query(x, LKS_LEAVE_TRAINER);
 }
 
+static void refuse_transfer(lks_exchange *x)
+{
+    lks_control_refuse_transfer(x->server->control);
+}
+
 /* What is done at once. */
 
 static void abort_requests(lks_exchange *x)
@@ -233,7 +238,8 @@ const lks_route lks_control_routes[] = {
     {"POST /init_weight_transfer_engine", "req-", lks_route_read_group, .answer = submit},
     {"POST /shutdown_weight_transfer_engine", "req-", .answer = leave_trainer},
     {"POST /start_weight_update", "req-", .answer = start_update},
-    {"POST /update_weights", "req-", lks_route_read_tensors, .answer = submit},
+    {"POST /update_weights", "req-", lks_route_read_tensors, submit,
+     .body_refused = refuse_transfer},
     {"POST /finish_weight_update", "req-", lks_route_read_finish, submit, .body_is_optional = true},
     {"GET /is_paused", "req-", .answer = is_paused},
     {"GET /is_sleeping", "req-", .answer = is_sleeping},

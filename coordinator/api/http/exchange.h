@@ -23,6 +23,9 @@ typedef struct {
     /* Then this runs on the loop. NULL sends `text` as JSON. */
     lks_exchange_step *answer;
 
+    /* Or else this, if a client that may call the route has its body refused. May be NULL. */
+    lks_exchange_step *body_refused;
+
     const lks_dialect *dialect; /* NULL for that of completions */
     bool body_is_optional;      /* none is read as {} */
 } lks_route;
@@ -51,6 +54,7 @@ struct lks_exchange {
     size_t reserved;                /* see lks_exchange_reserve */
     lks_exchange_step *work, *done; /* NULL unless a task has it */
     atomic_bool claimed; /* by the task as it starts, or before that by lks_exchange_close */
+    bool admitted;       /* its head has passed every check */
     bool abandoned, streaming, has_sent, answered;
     int status;
 };

@@ -202,13 +202,22 @@ static void on_head(void *context, void *exchange)
         lks_exchange_fail(x, 503, NULL, "%s", err.message);
     } else if (x->route->answer == lks_route_generate && !x->server->service) {
         lks_exchange_fail(x, 400, "external_scheduler", LKS_EXTERNAL_MESSAGE);
+    } else {
+        x->admitted = true;
     }
+}
+
+static void refuse_body(lks_exchange *x, const lks_api_error *error)
+{
+    if (x->admitted && x->route->body_refused)
+        x->route->body_refused(x);
+    lks_exchange_refuse(x, error);
 }
 
 static void answer(lks_exchange *x)
 {
     if (x->error.status)
-        lks_exchange_refuse(x, &x->error);
+        refuse_body(x, &x->error);
     else if (x->route->answer)
         x->route->answer(x);
     else if (lks_exchange_reserve(x, x->text.size))
@@ -230,7 +239,10 @@ static void on_body(void *exchange, lks_buf body)
 
 static void on_refuse(void *exchange, int status, const char *message)
 {
-    lks_exchange_fail(exchange, status, NULL, "%s", message);
+    lks_api_error error = {.status = status};
+
+    lks_error_set(&error.cause, LKS_EINVAL, "%s", message);
+    refuse_body(exchange, &error);
 }
 
 static void on_close(void *exchange, const char *trouble)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import datetime
+import http.client
 import pickle
 import socket
 
@@ -106,6 +107,56 @@ def test_a_trainer_that_goes_away_leaves_the_server_in_need(server, trainer, ten
         trainer.send_chunks([data for *_, data in tensors[:-1]])
     assert rl_server.read(queued)["choices"][0]["finish_reason"] == "abort"
     assert "needs weights" in server.why_not_ready()
+
+
+def is_dropped(trainer):
+    """Whether every rank has closed its end."""
+    for rank in trainer.ranks:
+        rank.settimeout(30)  # well under --weight-update-timeout
+    return all(rank.recv(1) == b"" for rank in trainer.ranks)
+
+
+ONE = trainers.describe([ODD])
+
+
+@pytest.mark.parametrize(
+    "body, error",
+    [
+        (b"{", "400: invalid JSON"),
+        ({"update_info": ONE | {"dtype_names": ["x"]}}, "400: .*its dtype"),
+        ({"update_info": ONE | {"src": 1}}, "400: src is 1"),
+    ],
+)
+def test_a_refused_transfer_ends_the_group(server, trainer, folders, fresh, body, error):
+    trainer.join()
+    server.post("/start_weight_update")
+    with pytest.raises(Refused, match=error):
+        server.post("/update_weights", body)
+    assert is_dropped(trainer)
+    assert "needs weights" in server.why_not_ready()
+    trainer.broadcast(folders[1])
+    assert trials.probe(server) == fresh[1]
+
+
+def test_a_transfer_outside_an_update_ends_the_group_alone(server, trainer, fresh):
+    trainer.join()
+    with pytest.raises(Refused, match="409: no weight update is open"):
+        trainer.send([ODD], [])
+    assert is_dropped(trainer)
+    assert trials.probe(server) == fresh[0]
+
+
+def test_a_body_that_is_too_large_ends_it_unless_a_web_page_sent_it(server, trainer):
+    def status_of(**headers):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as link:
+            link.request("POST", "/update_weights", headers=headers | {"Content-Length": 1 << 30})
+            return link.getresponse().status
+
+    trainer.join()
+    assert status_of(Origin="http://localhost:1") == 403
+    server.post("/start_weight_update")
+    assert status_of() == 413
+    assert is_dropped(trainer)
 
 
 def test_a_silent_trainer_is_given_up(start, folders, tensors, fresh):
