@@ -143,11 +143,12 @@ static lks_status load_models(lks_rank *rank, const lks_memory_budget *budget, l
     const lks_device_context *context = rank->context;
     lks_model *target = &rank->target;
     const size_t shard_bytes = target->weights.tables_offset;
+    const uint64_t other_bytes =
+        allocated_bytes(target) - shard_bytes + allocated_bytes(&rank->draft) + graph_bytes(rank);
 
     LKS_TRY(lks_memory_budget_check(budget, &target->setup, target->checkpoint, shard_bytes,
-                                    allocated_bytes(target) - shard_bytes +
-                                        allocated_bytes(&rank->draft) + graph_bytes(rank),
-                                    err));
+                                    other_bytes, err));
+    rank->most_shard_bytes = lks_memory_budget_weights(budget, &target->setup, other_bytes);
     LKS_TRY(lks_model_load(target, NULL, context->threads, err));
     lks_forward_tune(target);
     if (target->setup.has_draft_model) {
@@ -295,6 +296,17 @@ lks_status lks_rank_allocate(lks_rank *rank, uint32_t pages, Lks__Wire__Ready *r
               lks_gib(target->kv_pool.bytes + draft->kv_pool.bytes), ready->graphs,
               lks_now() - start);
     return LKS_OK;
+}
+
+uint64_t lks_rank_shard_room(const lks_rank *rank, uint64_t unmapped)
+{
+    if (rank->context->dev->k->host_memory) /* Staging asks the host for all of it. */
+        return UINT64_MAX;
+
+    const uint64_t free_bytes = lks_free_gpu_memory(rank->context);
+    const uint64_t growth = free_bytes - LKS_MIN(unmapped, free_bytes);
+
+    return LKS_MIN(rank->target.weights.tables_offset + growth, rank->most_shard_bytes);
 }
 
 lks_status lks_rank_record_again(lks_rank *rank, lks_error *err)

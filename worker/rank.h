@@ -11,6 +11,7 @@ typedef struct {
     lks_model target;
     lks_model draft; /* zero if there is none */
     lks_graphs graphs;
+    uint64_t most_shard_bytes; /* of the target, with which a rank like this one could start */
 } lks_rank;
 
 /* Loads the shard, tunes and warms up. `loaded` borrows from the device. */
@@ -20,6 +21,10 @@ lks_status lks_rank_load(lks_rank *rank, const lks_device_context *context,
 /* Makes the KV cache and records the graphs. */
 lks_status lks_rank_allocate(lks_rank *rank, uint32_t pages, Lks__Wire__Ready *ready,
                              lks_error *err);
+
+/* How large a shard could replace the target's, once `unmapped` bytes are mapped again. A rank
+ * calls this alone. */
+uint64_t lks_rank_shard_room(const lks_rank *rank, uint64_t unmapped);
 
 /* Tunes and records the graphs anew, once the target's weights have another layout or address. */
 lks_status lks_rank_record_again(lks_rank *rank, lks_error *err);

@@ -116,6 +116,13 @@ static void suggest(const lks_memory_budget *budget, const lks_setup *setup,
                  LKS_MAX_RANKS);
 }
 
+uint64_t lks_memory_budget_weights(const lks_memory_budget *budget, const lks_setup *setup,
+                                   uint64_t other_bytes)
+{
+    return less(budget->bytes, budget->overhead + other_bytes + state_bytes(setup) +
+                                   setup->page_tables * lks_kv_pool_page_bytes(setup));
+}
+
 lks_status lks_memory_budget_check(const lks_memory_budget *budget, const lks_setup *setup,
                                    const lks_checkpoint *checkpoint, uint64_t weight_bytes,
                                    uint64_t other_bytes, lks_error *err)
@@ -123,9 +130,7 @@ lks_status lks_memory_budget_check(const lks_memory_budget *budget, const lks_se
     const uint64_t others = other_bytes + budget->overhead;
     char remedy[128];
 
-    if (weight_bytes + others + setup->page_tables * lks_kv_pool_page_bytes(setup) +
-            state_bytes(setup) <=
-        budget->bytes)
+    if (weight_bytes <= lks_memory_budget_weights(budget, setup, other_bytes))
         return LKS_OK;
     suggest(budget, setup, checkpoint, others, remedy, sizeof remedy);
     return lks_fail(err, LKS_EFULL,
@@ -227,4 +232,12 @@ uint64_t lks_memory_budget_pages(const lks_memory_budget *budget, const lks_setu
                               lks_device_context_sharers(budget->context));
     }
     return page_bytes ? LKS_MIN(most, room / page_bytes) : most;
+}
+
+uint64_t lks_free_gpu_memory(const lks_device_context *context)
+{
+    size_t free_bytes, total_bytes;
+
+    context->dev->k->memory(context->dev, &free_bytes, &total_bytes);
+    return less(free_bytes, GPU_MARGIN) / lks_device_context_sharers(context);
 }

@@ -32,8 +32,11 @@ int lks_memory_budget_seqs(const lks_memory_budget *budget, const lks_setup *tar
 int lks_memory_budget_context(const lks_memory_budget *budget, const lks_setup *target,
                               const lks_setup *draft, uint64_t fixed_bytes);
 
-/* Fails with the figures and the remedy unless these leave room for a page. `other_bytes` includes
- * the workspace. */
+/* The most for weights that leaves room for a page. `other_bytes` includes the workspace. */
+uint64_t lks_memory_budget_weights(const lks_memory_budget *budget, const lks_setup *setup,
+                                   uint64_t other_bytes);
+
+/* Fails with the figures and the remedy if the weights are more than that. */
 lks_status lks_memory_budget_check(const lks_memory_budget *budget, const lks_setup *setup,
                                    const lks_checkpoint *checkpoint, uint64_t weight_bytes,
                                    uint64_t other_bytes, lks_error *err);
@@ -42,3 +45,6 @@ lks_status lks_memory_budget_check(const lks_memory_budget *budget, const lks_se
  * they will. `reserved` bytes are kept back. */
 uint64_t lks_memory_budget_pages(const lks_memory_budget *budget, const lks_setup *setup,
                                  uint64_t page_bytes, uint64_t allocated, uint64_t reserved);
+
+/* This rank's share of what is free on its GPU now, inside the budget or not. */
+uint64_t lks_free_gpu_memory(const lks_device_context *context);

@@ -122,6 +122,11 @@ lks_status lks_sleeper_wake(lks_sleeper *s, const Lks__Wire__Wake *wake, lks_err
     return dev->k->sync(dev, err);
 }
 
+size_t lks_sleeper_cache_bytes(const lks_sleeper *s)
+{
+    return s->cache_asleep ? cache_blocks(s).bytes : 0;
+}
+
 void lks_sleeper_free(lks_sleeper *s)
 {
     lks_host_copy_free(&s->draft_copy, s->rank->context->dev);

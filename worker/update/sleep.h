@@ -21,4 +21,7 @@ lks_status lks_sleeper_sleep(lks_sleeper *sleeper, bool keep_weights, lks_error 
 /* All but the weights that were kept comes back as zeros. */
 lks_status lks_sleeper_wake(lks_sleeper *sleeper, const Lks__Wire__Wake *wake, lks_error *err);
 
+/* What waking the KV cache would take: 0 if it is awake. */
+size_t lks_sleeper_cache_bytes(const lks_sleeper *sleeper);
+
 void lks_sleeper_free(lks_sleeper *sleeper);

@@ -19,6 +19,7 @@ struct lks_staging {
     /* The thread's, while it runs. */
     Lks__Wire__Stage *order;
     char *received;
+    uint64_t room;
     lks_device *host;
     lks_weights
         weights; /* in `copy` if they are laid out as the old, or else in a block of host's */
@@ -98,6 +99,14 @@ static lks_status load_shard(lks_staging *s, const lks_checkpoint *checkpoint, l
     lks_weights *weights = &s->weights;
 
     lks_weights_plan(&model->setup, checkpoint, weights);
+    if (weights->tables_offset > s->room)
+        return lks_fail(
+            err, LKS_EINVAL,
+            "the new weights do not fit: they are quantised otherwise than the old, and "
+            "take %.1f MB of the GPU in place of %.1f MB, where there is room for %.1f "
+            "MB; restart the server on them",
+            1e-6 * (double)weights->tables_offset, 1e-6 * (double)model->weights.tables_offset,
+            1e-6 * (double)s->room);
     /* Loading leaves the gaps between weights alone, and there the copy has zeros. */
     if (s->copy->memory && have_one_layout(weights, &model->weights, false)) {
         weights->memory = s->copy->memory;
@@ -158,13 +167,14 @@ static Lks__Wire__Stage *copy_order(const Lks__Wire__Stage *stage)
 }
 
 lks_status lks_staging_start(lks_staging *s, const Lks__Wire__Stage *stage, const char *received,
-                             lks_error *err)
+                             uint64_t room, lks_error *err)
 {
     discard(s);
     if (!s->host)
         LKS_TRY(lks_cpu_kernels()->open(&(lks_device_options){.threads = 1}, &s->host, err));
     s->order = copy_order(stage);
     s->received = lks_strdup(received);
+    s->room = room;
     s->finished = false;
     LKS_TRY(lks_start_thread(&s->thread, run, s, err));
     s->running = true;

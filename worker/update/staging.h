@@ -14,9 +14,10 @@ lks_staging *lks_staging_create(lks_rank *rank, lks_host_copy *copy);
 /* Waits for the thread. */
 void lks_staging_destroy(lks_staging *staging);
 
-/* Starts the thread. `received` is the path of what a trainer has sent. */
+/* Starts the thread. `received` is the path of what a trainer has sent. A shard of more than `room`
+ * bytes is refused. */
 lks_status lks_staging_start(lks_staging *staging, const Lks__Wire__Stage *stage,
-                             const char *received, lks_error *err);
+                             const char *received, uint64_t room, lks_error *err);
 
 /* False while the thread runs. The first call after its end fills *done, which then borrows from
  * `staging`, or sets *refusal. */

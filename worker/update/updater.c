@@ -50,7 +50,9 @@ static lks_status carry_out(lks_updater *u, const Lks__Wire__Order *order, lks_e
 {
     switch (order->kind_case) {
     case LKS__WIRE__ORDER__KIND_STAGE:
-        return lks_staging_start(u->staging, order->stage, u->receiver.path, err);
+        return lks_staging_start(u->staging, order->stage, u->receiver.path,
+                                 lks_rank_shard_room(u->rank, lks_sleeper_cache_bytes(&u->sleeper)),
+                                 err);
     case LKS__WIRE__ORDER__KIND_SLEEP:
         return lks_sleeper_sleep(&u->sleeper, order->sleep->keep_weights, err);
     case LKS__WIRE__ORDER__KIND_WAKE:

@@ -162,6 +162,59 @@ def test_the_fingerprint_follows_the_matrices_that_have_fp8_activations(start, t
         assert trials.probe(server) == expected
 
 
+def test_larger_weights_are_taken_only_if_they_fit(start, tmp_path):
+    """The simulated card has 1,024 MiB, of which 128 stay free. A page takes 16 KiB."""
+    small = quantised.FORMATS["fp8-block"]
+    large = dataclasses.replace(small, schemes={"mlp": None} | small.schemes)
+    old, new = quantised.write(small, tmp_path / "old"), quantised.write(large, tmp_path / "new")
+    flags = ["--dtype", "bfloat16", "--enforce-eager", "--gpu-memory-utilization", 1]
+    with start(*flags, model=old) as server:
+        assert trials.probe(server)[0] != server.update(new)["system_fingerprint"]
+    with start(*flags, "--num-gpu-blocks-override", 900 * 64, model=old) as server:
+        before = trials.probe(server)
+        with pytest.raises(Refused, match="400: the new weights do not fit"):
+            server.update(new)
+        server.post("/sleep")
+        server.post("/wake_up?tags=weights")
+        with pytest.raises(Refused, match="400: the new weights do not fit"):
+            server.update(new)  # The cache could then not wake.
+        server.post("/wake_up")
+        assert trials.probe(server) == before
+        assert "restarting" not in server.log()
+
+
+def test_no_recurrent_state_outlives_the_old_weights(start, tmp_path):
+    old, new = (
+        checkpoints.write(checkpoints.TINY_RECURRENT, tmp_path / str(seed), seed=seed)
+        for seed in range(2)
+    )
+    prompt = checkpoints.prompt_ids(250, 170)  # long enough for its state to be saved
+
+    def ask(server, prompt=prompt, max_tokens=4):
+        reply = server.complete(prompt=prompt, max_tokens=max_tokens, temperature=0)
+        return trials.answers_of(reply), reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    with start(model=old) as server, start(model=new, updates=False) as reference:
+        stale, _ = ask(server)
+        assert ask(server) == (stale, 128)
+        server.update(new)
+        assert ask(server) == ask(reference) != (stale, 0)
+
+        # A kept request has begun from a saved state, and has a state of its own.
+        server.update(old)
+        ask(server)
+        stream = open_stream(server, prompt=prompt, max_tokens=80, temperature=0)
+        server.update(new)
+        assert server.metric("prefix_cache_states") == 0
+        server.post("/resume")
+        events = list(stream)
+        tokens, cut = tokens_of(events), events[-1]["choices"][0]["weight_versions"][0]["end"]
+        scored = filter(None, (event["choices"][0]["logprobs"] for event in events))
+        scores = [score for logprobs in scored for score in logprobs["token_logprobs"]]
+        assert ask(reference, prompt + tokens[:cut], 80 - cut)[0] == [(tokens[cut:], scores[cut:])]
+        assert ask(server)[0] == ask(reference)[0]
+
+
 def test_new_workers_follow_no_link_that_has_moved(server, folders, fresh, tmp_path):
     (tmp_path / "latest").symlink_to(folders[1])
     server.update(tmp_path / "latest")
