@@ -158,6 +158,10 @@ void lks_shares_drop(lks_shares *shares, lks_job *job)
 
 /* Tokens. */
 
+/* A part is about the fewest tokens that keep a GPU's GEMMs bound by arithmetic, so that a cut
+ * costs little. More parts than this are a backlog, which large steps clear soonest. */
+enum { PART_TOKENS = 512, MAX_PARTS = 4 };
+
 static int32_t share_left(const lks_shares *shares, const lks_open_request *request)
 {
     return (int32_t)LKS_MAX(LKS_CEIL_DIV(shares->step_tokens, LKS_SHARES) - request->wanted, 0);
@@ -197,6 +201,24 @@ lks_token_outlook lks_shares_outlook(const lks_shares *shares, const lks_open_re
     if (wanted_ahead(shares, request) >= spare)
         return LKS_KEY_SPENT;
     return share_left(shares, request) > 0 ? LKS_TOKENS_LEFT : LKS_REQUEST_SPENT;
+}
+
+/* Every stream waits for the whole step. So while some run and no job waits, the prefills are
+ * spread evenly over the next few steps. Returns how many of the spare tokens this one takes. */
+static int32_t spread(const lks_shares *shares, const lks_queue *queue, int32_t spare)
+{
+    const int32_t given = (int32_t)shares->prefills.count;
+    const int32_t streams = shares->step_tokens - spare - given;
+    int64_t tokens = given;
+
+    for (size_t i = 0; i < queue->keys.count; i++)
+        tokens += queue->keys.items[i]->wanted;
+
+    const int64_t parts = LKS_CEIL_DIV(tokens, PART_TOKENS);
+
+    if (streams == 0 || queue->n_waiting > 0 || parts < 2 || parts > MAX_PARTS)
+        return spare;
+    return (int32_t)LKS_MIN(spare, LKS_CEIL_DIV(tokens, parts) - given);
 }
 
 /* Equal parts, but what one key does not want goes to the others. */
@@ -247,7 +269,7 @@ void lks_shares_deal(lks_shares *shares, const lks_queue *queue, int32_t spare)
 {
     lks_jobs *prefills = &shares->prefills;
 
-    deal_to_keys(queue, spare);
+    deal_to_keys(queue, spread(shares, queue, spare));
     sort_jobs(prefills, by_priority);
     for (size_t i = 0; i < prefills->count; i++)
         give(prefills->items[i], prefills->items[i]->in_share);

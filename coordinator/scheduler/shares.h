@@ -50,5 +50,5 @@ typedef enum {
 lks_token_outlook lks_shares_outlook(const lks_shares *shares, const lks_open_request *request,
                                      int32_t spare);
 
-/* Adds the step's spare tokens to the prefills' `tokens`. */
+/* Adds the step's spare tokens to the prefills' `tokens`, or fewer to keep its streams smooth. */
 void lks_shares_deal(lks_shares *shares, const lks_queue *queue, int32_t spare);

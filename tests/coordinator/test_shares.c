@@ -174,6 +174,46 @@ static void keys_split_the_prefill_tokens(void **state)
     abandon(&r);
 }
 
+/* With a GPU's step, of 8,192 tokens. */
+static void prompts_are_spread_only_beside_streams_and_with_no_backlog(void **state)
+{
+    static const struct {
+        int streams, prompts, length;
+        int32_t parts[5]; /* the prompts' tokens in each step */
+    } cases[] = {
+        {2, 1, 512, {512}},
+        {2, 1, 513, {257, 256}},
+        {2, 1, 1100, {367, 367, 366}},
+        {2, 1, 2048, {512, 512, 512, 512}},
+        {2, 2, 400, {400, 400}},
+        {2, 1, 2049, {2049}},
+        {0, 1, 2048, {2048}},
+        {3, 2, 1000, {1000, 500, 500}}, /* at first one waits for a slot */
+    };
+
+    (void)state;
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        lks_engine_config config = fake_config(16, 512, 4, 8192);
+        rig r;
+
+        config.max_model_len = 4096;
+        start(&r, config);
+        add_many(&r, cases[i].streams, (shape){8, 20, .n = 1}, false);
+        if (plan(&r))
+            report(&r);
+        add_many(&r, cases[i].prompts, (shape){cases[i].length, 1, .n = 1}, false);
+        for (const int32_t *part = cases[i].parts; *part; part++) {
+            const int64_t before = lks_scheduler_backlog(r.scheduler);
+
+            plan(&r);
+            report(&r);
+            assert_int_equal(before - lks_scheduler_backlog(r.scheduler), *part);
+        }
+        drain(&r);
+        abandon(&r);
+    }
+}
+
 static void ordinary_requests_keep_their_order(void **state)
 {
     uint64_t random = 3;
@@ -341,6 +381,7 @@ int main(void)
         cmocka_unit_test(large_requests_split_the_slots_and_then_keep_them),
         cmocka_unit_test(keys_split_the_slots_whatever_their_priorities),
         cmocka_unit_test(keys_split_the_prefill_tokens),
+        cmocka_unit_test(prompts_are_spread_only_beside_streams_and_with_no_backlog),
         cmocka_unit_test(ordinary_requests_keep_their_order),
         cmocka_unit_test(a_trickle_of_small_requests_wastes_little),
         cmocka_unit_test(the_worst_priority_runs_in_the_end),
