@@ -1,6 +1,7 @@
 """Checkpoints that other people's libraries wrote or decoded give the bits of their twins."""
 
 import dataclasses
+import importlib.util
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e"))
 
 import checkpoints  # noqa: E402
 import compress  # noqa: E402
+import export_modelopt  # noqa: E402
 import pack_gptq  # noqa: E402
 import quantised  # noqa: E402
 import torch  # noqa: E402
@@ -110,3 +112,12 @@ def test_auto_round_packs_and_decodes_gptq(source, same_bits, tmp_path):
     subprocess.run([sys.executable, pack_gptq.__file__, source, tmp_path], check=True)
     for case in pack_gptq.CASES:
         same_bits(tmp_path / case / "model", tmp_path / case / "twin", "float16")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("modelopt"), reason="needs nvidia-modelopt")
+def test_modelopt_exports_and_decodes_each_of_its_layouts(source, same_bits, tmp_path):
+    subprocess.run([sys.executable, export_modelopt.__file__, source, tmp_path], check=True)
+    for case in export_modelopt.CASES:
+        folder = tmp_path / case / "model"
+        assert f'"{case}"' in (folder / "hf_quant_config.json").read_text().upper()
+        same_bits(folder, tmp_path / case / "twin")
