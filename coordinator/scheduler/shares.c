@@ -203,12 +203,19 @@ lks_token_outlook lks_shares_outlook(const lks_shares *shares, const lks_open_re
     return share_left(shares, request) > 0 ? LKS_TOKENS_LEFT : LKS_REQUEST_SPENT;
 }
 
+static bool has_stream(const lks_shares *shares)
+{
+    for (size_t i = 0; i < shares->ranked.count; i++)
+        if (shares->ranked.items[i]->left == 1)
+            return true;
+    return false;
+}
+
 /* Every stream waits for the whole step. So while some run and no job waits, the prefills are
  * spread evenly over the next few steps. Returns how many of the spare tokens this one takes. */
 static int32_t spread(const lks_shares *shares, const lks_queue *queue, int32_t spare)
 {
     const int32_t given = (int32_t)shares->prefills.count;
-    const int32_t streams = shares->step_tokens - spare - given;
     int64_t tokens = given;
 
     for (size_t i = 0; i < queue->keys.count; i++)
@@ -216,7 +223,7 @@ static int32_t spread(const lks_shares *shares, const lks_queue *queue, int32_t 
 
     const int64_t parts = LKS_CEIL_DIV(tokens, PART_TOKENS);
 
-    if (streams == 0 || queue->n_waiting > 0 || parts < 2 || parts > MAX_PARTS)
+    if (queue->n_waiting > 0 || parts < 2 || parts > MAX_PARTS || !has_stream(shares))
         return spare;
     return (int32_t)LKS_MIN(spare, LKS_CEIL_DIV(tokens, parts) - given);
 }
