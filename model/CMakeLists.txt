@@ -5,7 +5,7 @@ pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 add_library(lks_model STATIC
   arch.c binding.c cache_groups.c checkpoint.c config.c delta_net.c expert_tensors.c experts.c
   features.c files.c gemma.c generation.c gpt_oss.c identity.c layer.c masks.c overrides.c read.c
-  rope.c safetensors.c settings.c shard.c shard_plan.c stored.c successor.c wrapper.c
+  roles.c rope.c safetensors.c settings.c shard.c shard_plan.c stored.c successor.c wrapper.c
   quant/bind.c quant/choice.c quant/codes.c quant/compressed_tensors.c quant/dummy.c quant/fields.c
   quant/kv_cache.c quant/kv_scales.c quant/methods.c quant/modelopt.c quant/modules.c
   quant/packed.c quant/rows.c quant/scheme.c)
