@@ -2,7 +2,7 @@ add_executable(test_kernels main.c harness.c arrays.c attention.c attention_batc
                             delta_net.c device.c drafts.c experts.c experts_reference.c
                             fp8_cache.c
                             gemm.c operators.c overflow.c quantised.c rejection.c
-                            rounds.c rows.c sample.c sample_reference.c states.c)
+                            rounds.c rows.c sample.c sample_cases.c sample_reference.c states.c)
 target_link_libraries(test_kernels PRIVATE lks_kernels PkgConfig::CMOCKA)
 set_target_properties(test_kernels PROPERTIES
                       RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/testbin)
