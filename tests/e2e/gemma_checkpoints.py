@@ -7,7 +7,7 @@ import expert_checkpoints
 from expert_checkpoints import Spec
 
 if TYPE_CHECKING:
-    from checkpoints import Variant
+    from variants import Variant
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 

@@ -7,11 +7,12 @@ from dataclasses import replace
 import checkpoints
 import numpy as np
 import pytest
+from gemma_checkpoints import GLOBAL, LOCAL
 
 # Two global layers share a place in a page, on one rank and on two.
 SMALL = checkpoints.changed(
     replace(checkpoints.VARIANTS["gemma4-moe"], layers=4, heads=8, kv_heads=8, ffn=100, vocab=600),
-    layer_types=[checkpoints.LOCAL, checkpoints.GLOBAL] * 2,
+    layer_types=[LOCAL, GLOBAL] * 2,
 )
 REQUEST = {"prompt": checkpoints.prompt_ids(600, 70), "max_tokens": 24, "ignore_eos": True}
 REQUEST |= {"seed": 1}
