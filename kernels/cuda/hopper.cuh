@@ -69,6 +69,20 @@ __device__ __forceinline__ void barrier_wait_briefly(uint32_t barrier, uint32_t 
                  : "memory");
 }
 
+/* Whether that phase is over, after waiting a little. */
+__device__ __forceinline__ bool barrier_test(uint32_t barrier, uint32_t parity)
+{
+    int over;
+
+    asm volatile("{ .reg .pred p;\n"
+                 "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+                 "selp.b32 %0, 1, 0, p; }"
+                 : "=r"(over)
+                 : "r"(barrier), "r"(parity)
+                 : "memory");
+    return over;
+}
+
 __device__ __forceinline__ void barrier_arrive(uint32_t barrier)
 {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
@@ -103,13 +117,18 @@ __device__ __forceinline__ void fence_async_proxy()
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/* Makes newly initialised barriers usable throughout the cluster. */
+/* Newly initialised barriers are usable throughout the cluster, once every thread has published and
+ * the one that uses them has waited. */
 __device__ __forceinline__ void publish_barriers()
 {
     asm volatile("fence.mbarrier_init.release.cluster;\n"
-                 "barrier.cluster.arrive.relaxed;\n"
-                 "barrier.cluster.wait;" ::
+                 "barrier.cluster.arrive.relaxed;" ::
                      : "memory");
+}
+
+__device__ __forceinline__ void wait_for_cluster()
+{
+    asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
 /* A place in a ring of stages, and the parity of the lap. */

@@ -1,7 +1,7 @@
 /* The GEMM with FP8 activations: one kernel rounds x, and the next multiplies. See
  * kernels/fp8_input.h for the maths and the order.
  *
- * A group takes a whole stage, and has zeros in x wherever its block of 128 columns reaches past
+ * A group takes a whole slice, and has zeros in x wherever its block of 128 columns reaches past
  * its leaf. */
 #include "kernels/cuda/block_reduce.cuh"
 #include "kernels/cuda/fp8.cuh"
@@ -94,70 +94,119 @@ StripInput round_to_fp8(Device &d, const Gemm &p, const lks_matrix &w)
     return input;
 }
 
-static_assert(LKS_FP8_GROUP == STRIP_STAGE_K);
+static_assert(LKS_FP8_GROUP == SLICE_K);
 
-/* The Product of strips.cuh. While one warpgroup scales a group's sums, another multiplies. */
-template <int TOKENS_, int MOST_GROUPS_>
+/* The Product of strips.cuh. A chunk is the tokens of one wgmma, in one slice. */
+template <int TOKENS, int MOST_GROUPS, int MOST_DEPTH>
 class Fp8Product
 {
   public:
-    static constexpr int TOKENS = TOKENS_, MOST_GROUPS = MOST_GROUPS_;
+    static constexpr StripTile TILE = {TOKENS, MOST_GROUPS, MOST_DEPTH};
     static constexpr bool FP8 = true;
 
     template <class T>
-    static __device__ __forceinline__ void sum_leaf(const StripArgs &a, StripRing &ring,
-                                                    StripLeaf leaf, float (&sums)[TOKENS / 2])
+    static __device__ __forceinline__ void sum_leaf(const StripArgs &a, Ring &ring, StripLeaf leaf,
+                                                    float (&sums)[TOKENS / 2])
     {
-        const unsigned strip = threadIdx.x / 32, lane = threadIdx.x % 32;
-
-#pragma unroll 1
-        for (int left = leaf.columns; left > 0; left -= LKS_FP8_GROUP, ring.advance()) {
-            const uint32_t stage = ring.stage();
-            const uint2 *codes =
-                in_shared<uint2>(stage + a.codes_at + strip * LKS_STRIP_ROWS * LKS_FP8_GROUP);
-            uint32_t w[16];
+        each_strip_stage(a, ring, leaf, [&](int k, int columns) {
+            const int in_group = (a.w.phase + leaf.k + k) & (a.w.group - 1);
+            const int slices = count_slices(columns);
+            int done = 0;
 
             ring.wait_until_full();
-#pragma unroll
-            for (int i = 0; i < 8; i++) {
-                const uint2 rows = codes[32 * i + lane];
-
-                w[2 * i] = rows.x;
-                w[2 * i + 1] = rows.y;
+            if (MOST_DEPTH == 1 || slices == MOST_DEPTH) {
+                multiply<MOST_DEPTH>(a, ring.stage(), 0, in_group, sums);
+            } else {
+#pragma unroll 1
+                for (; done + 2 <= slices; done += 2)
+                    multiply<2>(a, ring.stage(), done, in_group, sums);
+                if (done < slices)
+                    multiply<1>(a, ring.stage(), done, in_group, sums);
             }
-
-            const float2 scales =
-                in_shared<float2>(stage + a.scales_at + strip * a.strip_scales)[lane / 4];
-            pin(w);
-#pragma unroll
-            for (int token = 0; token < TOKENS; token += CHUNK)
-                add_group(w, scales, describe_tile(stage + token * SWIZZLE_BYTES),
-                          sums + token / 2);
-            if (left == LKS_FP8_GROUP)
-                scale_tokens(in_shared<float2>(stage + a.x_scales_at) + lane % 4, sums);
-            ring.release();
-        }
+            if (k + columns == leaf.columns)
+                scale_tokens(in_shared<float2>(ring.stage() + a.x_scales_at) + threadIdx.x % 4,
+                             sums);
+            __syncwarp();
+            ring.release(ring.index());
+        });
     }
 
   private:
-    /* The tokens of one wgmma. Its sums need registers beside the leaf's. */
-    static constexpr int CHUNK = TOKENS < 128 ? TOKENS : 128;
+    /* A chunk's sums need registers beside the leaf's. A narrow tile has room for two, and scales
+     * one while the next is multiplied. In a wide one, another warpgroup fills that time. */
+    static constexpr int CHUNK = TOKENS >= 128 ? 128 : LKS_MIN(TOKENS, 32);
+    static constexpr int CHUNKS = TOKENS / CHUNK, AHEAD = TOKENS < 128;
 
-    static __device__ __forceinline__ void add_group(const uint32_t (&w)[16], float2 scales,
-                                                     uint64_t x, float *sums)
+    struct Slice {
+        uint32_t codes[16];
+        float2 scales;
+    };
+
+    static __device__ __forceinline__ Slice load(const StripArgs &a, uint32_t stage, int slice,
+                                                 int in_group)
     {
-        float group[CHUNK / 2];
+        const unsigned strip = threadIdx.x / 32, lane = threadIdx.x % 32;
+        const int group = MOST_DEPTH > 1 ? (in_group + slice * SLICE_K) >> a.group_shift : 0;
+        const uint2 *codes = in_shared<uint2>(stage + a.codes_at + slice * a.slice_codes +
+                                              strip * LKS_STRIP_ROWS * SLICE_K);
+        Slice w;
 
-        wgmma_begin();
 #pragma unroll
-        for (int step = 0; step < 4; step++)
-            wgmma_fp8(group, w + 4 * step, x + 2 * step, step > 0);
-        wgmma_commit();
-        wgmma_wait<0>();
-        pin(group);
+        for (int i = 0; i < 8; i++) {
+            const uint2 rows = codes[32 * i + lane];
+
+            w.codes[2 * i] = rows.x;
+            w.codes[2 * i + 1] = rows.y;
+        }
+        w.scales =
+            in_shared<float2>(stage + a.scales_at + strip * a.strip_scales)[8 * group + lane / 4];
+        return w;
+    }
+
+    /* So many slices of a stage from `first` on. */
+    template <int SLICES>
+    static __device__ __forceinline__ void multiply(const StripArgs &a, uint32_t stage, int first,
+                                                    int in_group, float (&sums)[TOKENS / 2])
+    {
+        constexpr int COUNT = SLICES * CHUNKS;
+        const uint64_t x = describe_tile(stage + first * TOKENS * SWIZZLE_BYTES);
+        Slice w[SLICES];
+        float products[1 + AHEAD][CHUNK / 2];
+
+        w[0] = load(a, stage, first, in_group);
+#pragma unroll
+        for (int next = 0; next < COUNT + AHEAD; next++) {
+            const int chunk = next - AHEAD;
+
+            if (next < COUNT) {
+                if (next % CHUNKS == 0)
+                    pin(w[next / CHUNKS].codes);
+                wgmma_begin();
+#pragma unroll
+                for (int step = 0; step < 4; step++)
+                    wgmma_fp8(products[next % (1 + AHEAD)], w[next / CHUNKS].codes + 4 * step,
+                              x + next * CHUNK * SWIZZLE_BYTES / 16 + 2 * step, step > 0);
+                wgmma_commit();
+            }
+            if (chunk >= 0 && next < COUNT)
+                wgmma_wait<AHEAD>();
+            else if (chunk >= 0)
+                wgmma_wait<0>();
+            if (next % CHUNKS == 0 && next / CHUNKS + 1 < SLICES)
+                w[next / CHUNKS + 1] = load(a, stage, first + next / CHUNKS + 1, in_group);
+            if (chunk >= 0)
+                add_scaled(products[chunk % (1 + AHEAD)], w[chunk / CHUNKS].scales,
+                           sums + chunk % CHUNKS * CHUNK / 2);
+        }
+    }
+
+    static __device__ __forceinline__ void add_scaled(float (&products)[CHUNK / 2], float2 scales,
+                                                      float *sums)
+    {
+        pin(products);
 #pragma unroll
         for (int i = 0; i < CHUNK / 2; i++) {
-            sums[i] = fmaf(group[i], i % 4 < 2 ? scales.x : scales.y, sums[i]);
+            sums[i] = fmaf(products[i], i % 4 < 2 ? scales.x : scales.y, sums[i]);
             asm volatile("" : "+f"(sums[i])); /* done before the next wgmma needs the registers */
         }
     }
@@ -177,8 +226,8 @@ class Fp8Product
 
 unsigned gemm_hopper_fp8(Device &d, const Gemm &p, const lks_matrix &w)
 {
-    return run_strips<Fp8Product<16, 4>, Fp8Product<32, 4>, Fp8Product<64, 4>, Fp8Product<128, 3>,
-                      Fp8Product<256, 2>>(d, p, w, round_to_fp8(d, p, w));
+    return run_strips<Fp8Product<16, 4, 4>, Fp8Product<32, 4, 4>, Fp8Product<64, 3, 2>,
+                      Fp8Product<128, 3, 1>, Fp8Product<256, 2, 1>>(d, p, w, round_to_fp8(d, p, w));
 }
 
 } // namespace lks

@@ -13,76 +13,74 @@ namespace
 
 constexpr int MX_GROUP = 32;
 
-/* Whether each stage of the leaf has four whole groups of MXFP4. At the matrix's end, the TMA's
- * zeros fill the last one. */
-__device__ __forceinline__ bool has_mx_stages(const lks_matrix &w, StripLeaf leaf)
-{
-    return w.group == MX_GROUP && (w.phase + leaf.k) % MX_GROUP == 0 && w.k >= STRIP_STAGE_K &&
-           (leaf.columns % STRIP_STAGE_K == 0 || leaf.k + leaf.columns == w.k);
-}
-
-template <int TOKENS_, int MOST_GROUPS_>
+template <int TOKENS, int MOST_GROUPS, int MOST_DEPTH>
 class DecodedProduct
 {
   public:
-    static constexpr int TOKENS = TOKENS_, MOST_GROUPS = MOST_GROUPS_;
+    static constexpr StripTile TILE = {TOKENS, MOST_GROUPS, MOST_DEPTH};
     static constexpr bool FP8 = false;
 
     /* The leaf's columns are a multiple of 64. */
     template <class T>
-    static __device__ __forceinline__ void sum_leaf(const StripArgs &a, StripRing &ring,
-                                                    StripLeaf leaf, float (&sums)[TOKENS / 2])
+    static __device__ __forceinline__ void sum_leaf(const StripArgs &a, Ring &ring, StripLeaf leaf,
+                                                    float (&sums)[TOKENS / 2])
     {
-        const bool group_a_stage =
-            (a.w.group | (a.w.phase + leaf.k) | leaf.columns) % STRIP_STAGE_K == 0;
-
         with_decoder<T>(a.w, [&](auto *decoder) {
             using D = std::remove_pointer_t<decltype(decoder)>;
 
-            /* The commonest case by far, and so cheap that reading the scales would show. */
-            if constexpr (std::is_same_v<D, Decoder<T, LKS_MATRIX_UINT4, true>>)
-                if (group_a_stage)
-                    return sum_with<T, D, STRIP_STAGE_K>(a, ring, leaf, sums);
-            if constexpr (D::MX && is_bf16<T>)
-                if (has_mx_stages(a.w, leaf))
-                    return sum_with<T, D, STRIP_STAGE_K>(a, ring, leaf, sums);
-            sum_with<T, D, TILE_K>(a, ring, leaf, sums);
+            /* The commonest formats by far, and so cheap to decode that reading a scale at every
+             * step would show. */
+            constexpr int RUN = std::is_same_v<D, Decoder<T, LKS_MATRIX_UINT4, true>> ? SLICE_K
+                                : D::MX && is_bf16<T>                                 ? MX_GROUP
+                                                                                      : 0;
+            sum_with<T, D, RUN>(a, ring, leaf, sums);
         });
     }
 
   private:
-    /* So many columns of a stage from `first` on. A whole stage is of one group, or in MXFP4 of
-     * four. */
-    template <class T, class D, int COLUMNS>
-    static __device__ __forceinline__ void multiply(const StripArgs &a, uint32_t stage, int first,
-                                                    int in_group, float (&sums)[TOKENS / 2])
+    static constexpr int DEEP_K = MOST_DEPTH * SLICE_K;
+
+    /* So many columns of a stage from `first` on. Each RUN of them share a scale. `in_group` is
+     * where the stage starts in its first group. */
+    template <class T, class D, int COLUMNS, int RUN>
+    static __device__ __forceinline__ void multiply(const StripArgs &a, uint32_t stage,
+                                                    unsigned first, int in_group,
+                                                    float (&sums)[TOKENS / 2])
     {
-        constexpr int STEPS = COLUMNS / 16, PANEL_BYTES = TOKENS * SWIZZLE_BYTES;
-        /* The columns that share one read of the scales. */
-        constexpr int RUN = COLUMNS < STRIP_STAGE_K ? 16 : D::MX ? MX_GROUP : COLUMNS;
+        constexpr int STEPS = LKS_MIN(COLUMNS, SLICE_K) / 16, PANEL_BYTES = TOKENS * SWIZZLE_BYTES;
+        constexpr int SLICES = LKS_CEIL_DIV(COLUMNS, SLICE_K), RUNS = STEPS * 16 / RUN;
         const unsigned strip = threadIdx.x / 32, lane = threadIdx.x % 32;
-        const auto *from = in_shared<typename D::Codes>(
-            stage + a.codes_at + (strip * STRIP_STAGE_K + first) * 2 * D::BITS);
         const char *scales = in_shared<char>(stage + a.scales_at + strip * a.strip_scales);
+        const uint32_t from = stage + a.codes_at + first / SLICE_K * a.slice_codes +
+                              (strip * SLICE_K + first % SLICE_K) * 2 * D::BITS;
         const uint64_t x = describe_tile(stage + first / TILE_K * PANEL_BYTES);
-        typename D::Codes codes[STEPS];
-        D decoders[COLUMNS / RUN];
-
+        typename D::Codes codes[SLICES * STEPS];
+        D decoders[SLICES * RUNS];
+        const auto load = [&](int slice) {
 #pragma unroll
-        for (int i = 0; i < LKS_COUNT(decoders); i++) {
-            const int group = COLUMNS == STRIP_STAGE_K ? i : (in_group + RUN * i) >> a.group_shift;
+            for (int i = slice * RUNS; i < (slice + 1) * RUNS; i++) {
+                const int group = RUN == MX_GROUP ? first / MX_GROUP + i
+                                  : RUN == DEEP_K ? 0
+                                                  : (in_group + first + RUN * i) >> a.group_shift;
 
-            decoders[i] = D(scales + group * D::GROUP_BYTES, lane / 4);
-        }
+                decoders[i] = D(scales + group * D::GROUP_BYTES, lane / 4);
+            }
 #pragma unroll
-        for (int step = 0; step < STEPS; step++)
-            codes[step] = from[32 * step + lane];
+            for (int i = 0; i < STEPS; i++)
+                codes[slice * STEPS + i] =
+                    in_shared<typename D::Codes>(from + slice * a.slice_codes)[32 * i + lane];
+        };
 
-            /* Two steps are decoded while the two before them are multiplied. */
+        load(0);
+        /* Two steps are decoded while those before them are multiplied. */
 #pragma unroll
-        for (int step = 0; step < STEPS; step += 2) {
+        for (int step = 0; step < SLICES * STEPS; step += 2) {
             uint32_t w[8];
 
+            if (step % STEPS == STEPS / 2 && step / STEPS + 1 < SLICES)
+                load(step / STEPS + 1);
+            if (SLICES > 1 && step >= 6)
+                wgmma_wait<2>(); /* frees their registers */
 #pragma unroll
             for (int i = 0; i < 8; i++)
                 w[i] =
@@ -93,29 +91,42 @@ class DecodedProduct
             for (int i = step; i < step + 2; i++)
                 wgmma<T, false>(sums, w + i % 2 * 4, x + i / 4 * PANEL_BYTES / 16 + i % 4 * 2,
                                 true);
+            if (SLICES > 1 || step + 2 == STEPS)
+                wgmma_commit();
         }
-        wgmma_commit();
         wgmma_wait<0>();
         pin(sums);
     }
 
-    template <class T, class D, int COLUMNS>
-    static __device__ __forceinline__ void sum_with(const StripArgs &a, StripRing &ring,
-                                                    StripLeaf leaf, float (&sums)[TOKENS / 2])
+    template <class T, class D, int RUN>
+    static __device__ __forceinline__ void sum_with(const StripArgs &a, Ring &ring, StripLeaf leaf,
+                                                    float (&sums)[TOKENS / 2])
     {
+        const int start = a.w.phase + leaf.k;
+        const bool in_runs = RUN == MX_GROUP ? a.w.group == MX_GROUP && start % MX_GROUP == 0
+                                             : (a.w.group | start) % SLICE_K == 0;
+
         pin(sums);
-#pragma unroll 1
-        for (int k = 0; k < leaf.columns; k += STRIP_STAGE_K, ring.advance()) {
-            const int in_group = (a.w.phase + leaf.k + k) & (a.w.group - 1);
-            int first = 0;
+        each_strip_stage(a, ring, leaf, [&](int k, int columns) {
+            const int in_group = (start + k) & (a.w.group - 1);
+            int done = 0;
 
             ring.wait_until_full();
+            if constexpr (RUN > 0) {
+                if (in_runs && columns == DEEP_K) {
+                    multiply<T, D, DEEP_K, RUN>(a, ring.stage(), 0, in_group, sums);
+                    done = columns;
+                }
 #pragma unroll 1
-            do
-                multiply<T, D, COLUMNS>(a, ring.stage(), first, in_group + first, sums);
-            while ((first += COLUMNS) < STRIP_STAGE_K && k + first < leaf.columns);
-            ring.release();
-        }
+                for (; MOST_DEPTH > 1 && in_runs && done + SLICE_K <= columns; done += SLICE_K)
+                    multiply<T, D, SLICE_K, RUN>(a, ring.stage(), done, in_group, sums);
+            }
+#pragma unroll 1
+            for (; done < columns; done += TILE_K)
+                multiply<T, D, TILE_K, 16>(a, ring.stage(), done, in_group, sums);
+            __syncwarp();
+            ring.release(ring.index());
+        });
     }
 };
 
@@ -127,9 +138,9 @@ unsigned gemm_hopper_quantised(Device &d, const Gemm &p, const lks_matrix &w)
 
     for (int i = 0; i < p.n_leaves; i++)
         input.leaves[i] = {p.bounds[i], p.bounds[i + 1] - p.bounds[i], p.bounds[i]};
-    return run_strips<DecodedProduct<8, 4>, DecodedProduct<16, 4>, DecodedProduct<32, 4>,
-                      DecodedProduct<64, 4>, DecodedProduct<128, 3>, DecodedProduct<256, 2>>(
-        d, p, w, input);
+    return run_strips<DecodedProduct<8, 4, 4>, DecodedProduct<16, 4, 4>, DecodedProduct<32, 4, 4>,
+                      DecodedProduct<64, 4, 2>, DecodedProduct<128, 3, 1>,
+                      DecodedProduct<256, 2, 1>>(d, p, w, input);
 }
 
 } // namespace lks

@@ -1,5 +1,5 @@
 /* A model of the time of strips.cuh's GEMMs, in cycles, and the search over it. The constants are
- * fitted to timings of Llama-3.1-8B's four shapes on an H100. Only the ranking matters. */
+ * fitted to timings of Llama-3.1-8B's four shapes on an H200. Only the ranking matters. */
 #include "kernels/cuda/gemm/strip_tiling.cuh"
 
 namespace lks
@@ -7,38 +7,59 @@ namespace lks
 namespace
 {
 
-constexpr double FROM_L2 = 4300, INTO_ONE_BLOCK = 56; /* bytes a cycle */
-constexpr double ALONE = 180; /* what a warpgroup waits in a stage, unless others fill that time */
+constexpr double FROM_MEMORY = 2400, FROM_L2 = 4300, INTO_ONE_BLOCK = 56; /* bytes a cycle */
+constexpr double ALONE = 180; /* what a warpgroup waits in a slice, unless others fill that time */
 
-/* Of one warpgroup and one stage. Few tokens leave the tensor cores waiting for the decoding. */
-double busy_cycles(const lks_matrix &w, int tokens)
+/* More than two warpgroups leave no registers for the kernel before them, so they cannot load
+ * weights while it runs. */
+constexpr double LATE_START = 1500;
+
+/* Of all the warpgroups, for one slice. Few tokens leave the tensor cores waiting for the decoding,
+ * which hides latency poorly. */
+double slice_cycles(const lks_matrix &w, const Tile &tile)
 {
     const bool plain_int4 = w.format == LKS_MATRIX_UINT4 && w.narrow_scales;
-    const double decoding = plain_int4 ? 200 : w.format == LKS_MATRIX_MXFP4 ? 260 : 400;
+    const double decoding = plain_int4 ? 150 : w.format == LKS_MATRIX_MXFP4 ? 210 : 350;
+    const double busy = w.fp8_input ? 80 + 2.1 * tile.tokens : 30 + 4.0 * tile.tokens;
+    const double multiplying = std::max(tile.groups * busy, busy + ALONE);
+    const double decoded = tile.groups * (decoding + tile.tokens) + 200 + 320 / tile.depth;
 
-    return w.fp8_input ? 80 + 2.1 * tokens : std::max(decoding + 2.0 * tokens, 30 + 4.0 * tokens);
+    return w.fp8_input ? multiplying : std::max(multiplying, decoded);
 }
 
 double cycles(const Gemm &p, const lks_matrix &w, const Tile &tile, int multiprocessors)
 {
     const Tasks tasks(p, tile, multiprocessors);
-    const double stages = double(p.k) / p.n_subtrees / STRIP_STAGE_K;
+    const double slices = double(p.k) / p.n_subtrees / SLICE_K;
+    const double weight_bytes = lks_traits_of(w.format).bits / 8.0;
 
-    /* For one stage. */
-    const double x_bytes = STRIP_STAGE_K * tasks.tokens * (w.fp8_input ? 1 : 2);
-    const double w_bytes =
-        STRIP_STAGE_K * tile.groups * TILE_ROWS * lks_traits_of(w.format).bits / 8;
-    const double busy = busy_cycles(w, tile.tokens);
-    const double stage =
-        std::max({tile.groups * busy, busy + ALONE, (x_bytes + w_bytes) / INTO_ONE_BLOCK});
+    /* For one slice. */
+    const double x_bytes = SLICE_K * tasks.tokens * (w.fp8_input ? 1 : 2);
+    const double w_bytes = SLICE_K * tile.groups * TILE_ROWS * weight_bytes;
+    const double slice = std::max(slice_cycles(w, tile), (x_bytes + w_bytes) / INTO_ONE_BLOCK);
 
-    const double block = tasks.rounds * stages * stage;
-    const double l2 = tasks.count * stages * (x_bytes + PAIR * w_bytes) / FROM_L2;
+    const double block = tasks.rounds * slices * slice;
+    const double l2 = tasks.count * slices * (x_bytes + PAIR * w_bytes) / FROM_L2;
+    const double memory = weight_bytes * p.n * p.k / FROM_MEMORY;
     const double stores = tasks.rounds * (500 + 8 * tasks.tokens);
     const double joins = tasks.rounds * (p.n_leaves / p.n_subtrees - 1) * (100 + 2 * tasks.tokens);
     const double partials = (p.n_subtrees - 1) * (200 + 4.0 * p.rows * p.n / FROM_L2);
+    const double start = tile.groups > 2 && !p.grouped() ? LATE_START : 0;
 
-    return std::max(block, l2) + 0.1 * (block + l2) + stores + joins + partials;
+    return std::max({block, l2, memory}) + 0.1 * (block + l2) + stores + joins + partials + start;
+}
+
+/* A stage costs a few hundred cycles of waiting whatever its depth, but a ring needs several. */
+int choose_depth(const lks_matrix &w, const StripTile &tile, int groups)
+{
+    constexpr int MOST_STAGE_BYTES = 50 << 10;
+    const int column_bytes =
+        groups * TILE_ROWS * lks_traits_of(w.format).bits / 8 + tile.tokens * (w.fp8_input ? 1 : 2);
+    int depth = std::min(tile.most_depth, w.group / 8); /* or the scales overflow a TMA box */
+
+    while (depth > 1 && depth * SLICE_K * column_bytes > MOST_STAGE_BYTES)
+        depth /= 2;
+    return depth;
 }
 
 } // namespace
@@ -55,11 +76,12 @@ StripSchedule choose_strip_schedule(Gemm p, const lks_matrix &w,
             if (p.grouped() && tile.tokens < p.grouping.tokens)
                 continue;
             for (int groups = 1; groups <= tile.most_groups; groups++) {
-                const double cost = cycles(p, w, {groups, tile.tokens, 1}, multiprocessors);
+                const Tile candidate = {groups, tile.tokens, choose_depth(w, tile, groups)};
+                const double cost = cycles(p, w, candidate, multiprocessors);
 
                 if (cost < least) {
                     least = cost;
-                    best = {tile.tokens, groups, most};
+                    best = {candidate, most};
                 }
             }
             if (tile.tokens >= p.most_tokens())

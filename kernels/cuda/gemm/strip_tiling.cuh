@@ -9,15 +9,15 @@
 namespace lks
 {
 
-constexpr int STRIP_STAGE_K = 128;
+constexpr int SLICE_K = 128; /* A Tile's depth counts slices here. */
 
-/* A kernel's tile: so many tokens, by any number of groups of 64 weight rows up to a limit. */
+/* A kernel's tile: so many tokens, by any number of groups and any depth up to these limits. */
 struct StripTile {
-    int tokens, most_groups;
+    int tokens, most_groups, most_depth;
 };
 
 struct StripSchedule {
-    int tokens, groups;
+    Tile tile;
     int most_leaves; /* in one task */
 };
 

@@ -1,18 +1,18 @@
 /* The pipeline of the Hopper GEMMs for quantised weights, which lie in strips (kernels/matrix.h).
  *
  * Launch: as in hopper.cu, persistent pairs of blocks take tasks in turn, and share their tokens.
- *         A stage is 128 columns. One thread loads codes and scales, from before the input exists;
- *         another loads tokens. Each warp of up to four warpgroups takes one strip's codes into
- *         registers, as the A operand of wgmma.
+ *         A stage of the ring (ring.cuh) is one to four slices of 128 columns. Each warp of up to
+ *         four warpgroups takes one strip's codes into registers, as the A operand of wgmma.
  *
  * A Product says how:
  *
- *     TOKENS, MOST_GROUPS     the tile, as in a StripTile
+ *     TILE                    a StripTile
  *     FP8                     x is in E4M3, with scales
  *     sum_leaf(a, ring, leaf, sums)
  */
 #pragma once
 
+#include "kernels/cuda/gemm/ring.cuh"
 #include "kernels/cuda/gemm/strip_tiling.cuh"
 #include "kernels/cuda/tensor_map.cuh"
 #include "kernels/cuda/wgmma.cuh"
@@ -20,7 +20,6 @@
 namespace lks
 {
 
-constexpr int STRIP_SHARED_BYTES = 224 << 10, MOST_STAGES = 32;
 constexpr int STRIP_LEAD_K = 2048; /* what is left to load when the next kernel may launch */
 
 /* The first column of its weights, which may be below 0, and of its x, counted in 16-bit steps. */
@@ -43,78 +42,27 @@ struct StripArgs {
     lks_matrix w;
     int column_bytes, group_bytes, group_shift; /* for a strip */
 
-    int groups, tokens, first_share; /* of a block's tile; the share is as in hopper.cu */
+    int tokens, first_share; /* of a block's tile; the share is as in hopper.cu */
     int token_tiles, column_tiles, tasks;
 
-    /* A stage holds x, the codes of each strip, their scales, and any scales of x. */
-    int stages, stage_bytes, strip_codes, strip_scales, codes_at, scales_at, x_scales_at;
+    /* A stage holds each slice's x, each slice's codes, the strips' scales, and any scales of x. */
+    RingShape ring;
+    int stage_k, slice_codes, strip_scales, codes_at, scales_at, x_scales_at;
 };
 
 template <class P>
 struct StripShape {
-    static constexpr int PANELS = P::FP8 ? 1 : 2, PANEL_BYTES = P::TOKENS * SWIZZLE_BYTES;
+    static constexpr int TOKENS = P::TILE.tokens, MOST_GROUPS = P::TILE.most_groups;
+    static constexpr int PANELS = P::FP8 ? 1 : 2, PANEL_BYTES = TOKENS * SWIZZLE_BYTES;
 
     /* Wide tiles need the loaders' registers, and only a whole warpgroup can give them away. */
-    static constexpr bool WIDE = P::TOKENS >= 128;
-    static constexpr int KEPT = P::MOST_GROUPS == 2 ? 40 : 32,
-                         TAKEN = P::MOST_GROUPS == 2 ? 232 : 160;
+    static constexpr bool WIDE = TOKENS >= 128;
+    static constexpr int KEPT = MOST_GROUPS == 2 ? 40 : 32;
+    static constexpr int TAKEN = !WIDE ? 0 : MOST_GROUPS == 2 ? 232 : 160;
 
-    /* Shared memory holds the barriers, each warpgroup's staging, padding and the stages. */
-    static constexpr int BARRIER_BYTES = 16 * MOST_STAGES;
-
-    static constexpr int threads(int groups)
+    static constexpr int threads(int groups = MOST_GROUPS)
     {
-        return WIDE ? (P::MOST_GROUPS + 1) * WARPGROUP : groups * WARPGROUP + 64;
-    }
-
-    static constexpr __host__ __device__ int bytes_before_stages(int groups)
-    {
-        return BARRIER_BYTES + groups * STAGED_BYTES<P::TOKENS>;
-    }
-};
-
-/* One warp's way round the stages. */
-struct StripRing {
-    const StripArgs &a;
-    const uint32_t barriers, stages;
-    RingSlot slot;
-
-    __device__ __forceinline__ uint32_t full() const
-    {
-        return barriers + 16 * slot.stage;
-    }
-
-    __device__ __forceinline__ uint32_t empty() const
-    {
-        return full() + 8;
-    }
-
-    __device__ __forceinline__ uint32_t stage() const
-    {
-        return stages + slot.stage * a.stage_bytes;
-    }
-
-    __device__ __forceinline__ void advance()
-    {
-        slot.advance(a.stages);
-    }
-
-    __device__ __forceinline__ void wait_until_full() const
-    {
-        barrier_wait_briefly(full(), slot.lap);
-    }
-
-    __device__ __forceinline__ void wait_until_empty() const
-    {
-        barrier_wait_briefly(empty(), slot.lap ^ 1);
-    }
-
-    /* Tells both blocks' loaders that this warp is done with the stage. */
-    __device__ __forceinline__ void release() const
-    {
-        __syncwarp();
-        if (threadIdx.x % 32 < PAIR)
-            barrier_arrive_at(empty(), threadIdx.x % 32);
+        return WIDE ? (MOST_GROUPS + 1) * WARPGROUP : groups * WARPGROUP + 64;
     }
 };
 
@@ -129,16 +77,30 @@ template <class F>
 __device__ __forceinline__ void each_strip_task(const StripArgs &a, F f)
 {
 #pragma unroll 1
-    for (TaskWalk<StripArgs> tasks(a, a.input.rows, a.groups * TILE_ROWS); !tasks.done();
+    for (TaskWalk<StripArgs> tasks(a, a.input.rows, a.ring.groups * TILE_ROWS); !tasks.done();
          tasks.advance())
         f(tasks.task(), tasks.is_last());
 }
 
-__device__ __forceinline__ void load_strips(const StripArgs &a, StripRing ring)
+/* Calls f(k, columns) for the stages of a leaf, and moves on after each. k counts from the leaf's
+ * start. */
+template <class F>
+__device__ __forceinline__ void each_strip_stage(const StripArgs &a, Ring &ring, StripLeaf leaf,
+                                                 F f)
+{
+#pragma unroll 1
+    for (int k = 0; k < leaf.columns; k += a.stage_k, ring.advance())
+        f(k, min(a.stage_k, leaf.columns - k));
+}
+
+__device__ __forceinline__ int count_slices(unsigned columns)
+{
+    return LKS_CEIL_DIV(columns, SLICE_K);
+}
+
+__device__ __forceinline__ void load_strips(const StripArgs &a, Ring ring)
 {
     const uint64_t policy = l2_policy(reads_weights_once(a.p, a.token_tiles));
-    const int bytes = 4 * a.groups * (a.strip_codes + a.strip_scales);
-    int early = a.stages;
 
     each_strip_task(a, [&](Task task, bool) {
         const int strip = (task.at.stack_row + task.at.column) / LKS_STRIP_ROWS;
@@ -146,30 +108,30 @@ __device__ __forceinline__ void load_strips(const StripArgs &a, StripRing ring)
         for (int i = task.at.leaf; i < task.at.leaf + task.leaves; i++) {
             const StripLeaf leaf = a.input.leaves[i];
 
-#pragma unroll 1
-            for (int k = leaf.k; k < leaf.k + leaf.columns; k += STRIP_STAGE_K, ring.advance()) {
-                const int group = (a.w.phase + k) >> a.group_shift;
+            each_strip_stage(a, ring, leaf, [&](int k, int columns) {
+                const int slices = count_slices(columns), first = leaf.k + k;
+                const int group = (a.w.phase + first) >> a.group_shift;
+                const uint32_t barrier =
+                    ring.expect_weights(slices * a.slice_codes + a.x_scales_at - a.scales_at);
 
-                if (early-- == 0)
-                    pdl_wait();
-                ring.wait_until_empty();
-                barrier_expect(ring.full(), bytes);
-                load_tile(ring.stage() + a.codes_at, a.codes, strip, k * a.column_bytes >> 3,
-                          ring.full(), policy);
+#pragma unroll 1
+                for (int slice = 0; slice < slices; slice++)
+                    load_tile(ring.stage() + a.codes_at + slice * a.slice_codes, a.codes, strip,
+                              (first + slice * SLICE_K) * a.column_bytes >> 3, barrier, policy);
                 load_tile(ring.stage() + a.scales_at, a.scales, strip, group * a.group_bytes >> 3,
-                          ring.full(), policy);
-            }
+                          barrier, policy);
+            });
         }
     });
 }
 
+/* The scales of FP8 tokens come with a leaf's last stage. */
 template <class P>
-__device__ __forceinline__ void load_tokens(const StripArgs &a, StripRing ring)
+__device__ __forceinline__ void load_tokens(const StripArgs &a, Ring ring)
 {
     using S = StripShape<P>;
     const int rank = blockIdx.x % PAIR, first = rank * a.first_share;
     const bool has_share = rank > 0 || a.first_share > 0;
-    const int bytes = a.tokens * (S::PANELS * SWIZZLE_BYTES + (P::FP8 ? sizeof(float) : 0));
 
     if (has_share)
         prefetch_map(a.x[rank]);
@@ -181,30 +143,31 @@ __device__ __forceinline__ void load_tokens(const StripArgs &a, StripRing ring)
         for (int i = task.at.leaf; i < end; i++) {
             const StripLeaf leaf = a.input.leaves[i];
 
-#pragma unroll 1
-            for (int k = 0, x = leaf.x; k < leaf.columns; k += STRIP_STAGE_K, ring.advance()) {
+            each_strip_stage(a, ring, leaf, [&](int k, int columns) {
                 if (leaf.k + k >= lead) {
                     pdl_launch_dependents();
                     lead = INT_MAX;
                 }
-                ring.wait_until_empty();
-                barrier_expect(ring.full(), bytes);
-                if constexpr (P::FP8)
+                const int panels = count_slices(columns) * S::PANELS;
+                const int x = leaf.x + k / SLICE_K * S::PANELS * TILE_K;
+                const int scale_bytes =
+                    P::FP8 && k + columns == leaf.columns ? a.tokens * sizeof(float) : 0;
+                const uint32_t barrier =
+                    ring.expect_tokens(panels * a.tokens * SWIZZLE_BYTES + scale_bytes);
+
+#pragma unroll 1
+                for (int panel = 0; has_share && panel < panels; panel++)
+                    broadcast_tile<PAIR>(
+                        ring.stage() + panel * S::PANEL_BYTES + first * SWIZZLE_BYTES, a.x[rank],
+                        task.at.token + first, x + panel * TILE_K, barrier);
+                if (scale_bytes)
                     load_bytes(ring.stage() + a.x_scales_at,
-                               a.input.scales + i * a.input.rows + task.at.token,
-                               a.tokens * sizeof(float), ring.full());
-#pragma unroll
-                for (int panel = 0; panel < S::PANELS; panel++, x += TILE_K)
-                    if (has_share)
-                        broadcast_tile<PAIR>(ring.stage() + panel * S::PANEL_BYTES +
-                                                 first * SWIZZLE_BYTES,
-                                             a.x[rank], task.at.token + first, x, ring.full());
-            }
+                               a.input.scales + i * a.input.rows + task.at.token, scale_bytes,
+                               barrier);
+            });
         }
     });
-    /* The other block still signals this one's barriers, so this one must outlast it. */
-    for (int i = 0; i < a.stages; i++, ring.advance())
-        ring.wait_until_empty();
+    ring.drain();
 }
 
 /* Joins leaf `index` of `count` to the subtrees before it, which wait by their height. The last
@@ -234,10 +197,10 @@ __device__ __forceinline__ void climb_tree(uint32_t (&pairs)[PAIRS], int index, 
 }
 
 template <class T, class P>
-__device__ __forceinline__ void multiply_strips(const StripArgs &a, StripRing ring, int group,
+__device__ __forceinline__ void multiply_strips(const StripArgs &a, Ring ring, int group,
                                                 char *staging)
 {
-    constexpr int PAIRS = P::TOKENS / 4;
+    constexpr int TOKENS = StripShape<P>::TOKENS, PAIRS = TOKENS / 4;
     uint4 waiting[3][(PAIRS + 3) / 4];
 
     pdl_wait();
@@ -250,90 +213,69 @@ __device__ __forceinline__ void multiply_strips(const StripArgs &a, StripRing ri
 
             P::template sum_leaf<T>(a, ring, a.input.leaves[task.at.leaf + i], sums);
             if (!P::FP8 && a.p.epilogue == LKS_EPILOGUE_F32)
-                return store_tile<P::TOKENS>(a.p, task.at, sums);
+                return store_tile<TOKENS>(a.p, task.at, sums);
 #pragma unroll
             for (int j = 0; j < PAIRS; j++)
                 pairs[j] = pack<T>(sums[2 * j], sums[2 * j + 1]);
             climb_tree<T>(pairs, i, task.leaves, waiting);
             if (i == task.leaves - 1)
-                store_tile<T, P::TOKENS>(a.p, task.at, pairs, staging, 1 + group);
+                store_tile<T, TOKENS>(a.p, task.at, pairs, staging, 1 + group);
         }
     });
 }
 
 template <class T, class P>
-__global__ void __cluster_dims__(PAIR) __launch_bounds__(StripShape<P>::threads(P::MOST_GROUPS), 1)
+__global__ void __cluster_dims__(PAIR) __launch_bounds__(StripShape<P>::threads(), 1)
     strip_gemm(const __grid_constant__ StripArgs a)
 {
-    using S = StripShape<P>;
-    extern __shared__ __align__(16) char memory[];
-    const uint32_t barriers = uniform(shared_address(memory));
-    const StripRing ring = {
-        a, barriers, LKS_ROUND_UP(barriers + S::bytes_before_stages(a.groups), SWIZZLE_ALIGN), {}};
-    const int warp = uniform(threadIdx.x / 32), group = warp / 4;
-
-    if (threadIdx.x < a.stages) {
-        barrier_init(barriers + 16 * threadIdx.x, 2);
-        barrier_init(barriers + 16 * threadIdx.x + 8, 4 * a.groups * PAIR);
-        fence_async_proxy();
-    } else if (threadIdx.x == blockDim.x - 1) {
+    if (threadIdx.x == blockDim.x - 1) {
         prefetch_map(a.codes);
         prefetch_map(a.scales);
     }
-    __syncthreads();
-    publish_barriers();
-
-    if (group == (blockDim.x - 1) / WARPGROUP) {
-        if constexpr (S::WIDE)
-            give_registers<S::KEPT>();
-        if (warp % 4 == 0 && elect_one())
-            load_strips(a, ring);
-        else if (warp % 4 == 1 && elect_one())
-            load_tokens<P>(a, ring);
-    } else {
-        if constexpr (S::WIDE)
-            take_registers<S::TAKEN>();
-        if (group < a.groups)
-            multiply_strips<T, P>(a, ring, group,
-                                  memory + S::BARRIER_BYTES + group * STAGED_BYTES<P::TOKENS>);
-    }
+    run_ring<StripShape<P>::KEPT, StripShape<P>::TAKEN>(
+        a.ring, [&](Ring ring) { load_strips(a, ring); },
+        [&](Ring ring) { load_tokens<P>(a, ring); },
+        [&](Ring ring, int group, char *staging) {
+            multiply_strips<T, P>(a, ring, group, staging);
+        });
 }
 
 /* The most groups of scales that a stage touches. */
-inline int groups_in_stage(const Gemm &p, const lks_matrix &w, const StripInput &input)
+inline int groups_in_stage(const StripArgs &a)
 {
-    int starts = STRIP_STAGE_K;
+    int starts = a.stage_k;
 
-    for (int i = 0; i < p.n_leaves; i++)
-        starts |= w.phase + input.leaves[i].k;
+    for (int i = 0; i < a.p.n_leaves; i++)
+        starts |= a.w.phase + a.input.leaves[i].k;
 
-    const int alignment = std::min(starts & -starts, w.group);
-    return std::min(LKS_CEIL_DIV(STRIP_STAGE_K - alignment, w.group) + 1, lks_matrix_groups(&w));
+    const int alignment = std::min(starts & -starts, a.w.group);
+    return std::min(LKS_CEIL_DIV(a.stage_k - alignment, a.w.group) + 1, lks_matrix_groups(&a.w));
 }
 
 template <class P>
-void lay_out_stages(StripArgs &a)
+void lay_out_stages(StripArgs &a, const Tile &tile, int blocks)
 {
     using S = StripShape<P>;
-    const int strips = 4 * a.groups;
+    const int strips = 4 * tile.groups;
 
-    a.strip_codes = STRIP_STAGE_K * a.column_bytes;
-    a.strip_scales = groups_in_stage(a.p, a.w, a.input) * a.group_bytes;
-    a.codes_at = S::PANELS * S::PANEL_BYTES;
-    a.scales_at = a.codes_at + strips * a.strip_codes;
+    a.stage_k = tile.depth * SLICE_K;
+    a.slice_codes = strips * SLICE_K * a.column_bytes;
+    a.strip_scales = groups_in_stage(a) * a.group_bytes;
+    a.codes_at = tile.depth * S::PANELS * S::PANEL_BYTES;
+    a.scales_at = a.codes_at + tile.depth * a.slice_codes;
     a.x_scales_at = a.scales_at + strips * a.strip_scales;
-    a.stage_bytes = LKS_ROUND_UP(a.x_scales_at + (P::FP8 ? 4 * P::TOKENS : 0), SWIZZLE_ALIGN);
-    a.stages = std::min(MOST_STAGES,
-                        (STRIP_SHARED_BYTES - S::bytes_before_stages(a.groups) - SWIZZLE_ALIGN) /
-                            a.stage_bytes);
+    a.ring =
+        RingShape::fit(tile.groups, STAGED_BYTES<S::TOKENS>,
+                       LKS_ROUND_UP(a.x_scales_at + (P::FP8 ? 4 * S::TOKENS : 0), SWIZZLE_ALIGN),
+                       blocks * tile.depth * a.slice_codes);
 }
 
 template <class P>
 void launch_strips(Device &d, const Gemm &p, const lks_matrix &w, const StripInput &input,
-                   int groups)
+                   const Tile &tile)
 {
-    const Tasks tasks(p, {groups, P::TOKENS, 1}, d.multiprocessors);
-    const int strips = LKS_CEIL_DIV(w.n, LKS_STRIP_ROWS);
+    const Tasks tasks(p, tile, d.multiprocessors);
+    const int strips = LKS_CEIL_DIV(w.n, LKS_STRIP_ROWS), blocks = tasks.pairs_to_launch(p) * PAIR;
     StripArgs a = {};
 
     a.p = p;
@@ -342,22 +284,21 @@ void launch_strips(Device &d, const Gemm &p, const lks_matrix &w, const StripInp
     a.column_bytes = LKS_STRIP_ROWS * lks_traits_of(w.format).bits / 8;
     a.group_bytes = lks_group_bytes(w.format);
     a.group_shift = __builtin_ctz(w.group);
-    a.groups = groups;
     a.tokens = P::FP8 ? LKS_ROUND_UP(tasks.tokens, 8) : tasks.tokens;
     a.first_share = a.tokens > 8 ? LKS_ROUND_UP(a.tokens / 2, 8) : 0;
     a.token_tiles = tasks.token_tiles;
     a.column_tiles = tasks.column_tiles;
     a.tasks = tasks.count;
-    lay_out_stages<P>(a);
-    a.codes = map_bytes(d, w.data, strips, lks_strip_code_bytes(&w), 4 * groups, a.strip_codes);
+    lay_out_stages<P>(a, tile, blocks);
+    a.codes = map_bytes(d, w.data, strips, lks_strip_code_bytes(&w), 4 * tile.groups,
+                        SLICE_K * a.column_bytes);
     a.scales =
-        map_bytes(d, w.scales, strips, lks_strip_scale_bytes(&w), 4 * groups, a.strip_scales);
+        map_bytes(d, w.scales, strips, lks_strip_scale_bytes(&w), 4 * tile.groups, a.strip_scales);
     if (a.first_share)
         a.x[0] = map_tiles(d, input.data, input.rows, input.pitch, a.first_share);
     a.x[1] = map_tiles(d, input.data, input.rows, input.pitch, a.tokens - a.first_share);
 
-    d.launch("a quantised GEMM",
-             {tasks.pairs_to_launch(p) * PAIR, StripShape<P>::threads(groups), STRIP_SHARED_BYTES},
+    d.launch("a quantised GEMM", {blocks, StripShape<P>::threads(tile.groups), RING_SHARED_BYTES},
              LKS_FOR_DTYPE(p.dtype, strip_gemm<T, P>), a);
 }
 
@@ -365,12 +306,11 @@ void launch_strips(Device &d, const Gemm &p, const lks_matrix &w, const StripInp
 template <class... Products>
 unsigned run_strips(Device &d, Gemm p, const lks_matrix &w, const StripInput &input)
 {
-    const StripSchedule best = choose_strip_schedule(
-        p, w, {StripTile{Products::TOKENS, Products::MOST_GROUPS}...}, d.multiprocessors);
+    const StripSchedule best = choose_strip_schedule(p, w, {Products::TILE...}, d.multiprocessors);
     const unsigned mask = p.join(best.most_leaves);
 
-    ((best.tokens == Products::TOKENS ? launch_strips<Products>(d, p, w, input, best.groups)
-                                      : void()),
+    ((best.tile.tokens == Products::TILE.tokens ? launch_strips<Products>(d, p, w, input, best.tile)
+                                                : void()),
      ...);
     return mask;
 }

@@ -41,9 +41,11 @@ __global__ void __launch_bounds__(THREADS) combine_parts(const __grid_constant__
 #define LKS_MOST_REGISTERS(count) __launch_bounds__(MAX_NORM_THREADS)
 #endif
 
-/* Launch: a block for each row. */
+/* Launch: a block for each row. With 56 registers, it fits beside a GEMM of two warpgroups. */
 template <class T, int CHUNKS, int STEP>
-__global__ void LKS_MOST_REGISTERS(STEP == HALF_TREE ? 32 : 64)
+__global__ void LKS_MOST_REGISTERS(STEP == HALF_TREE ? 32
+                                   : CHUNKS == 1     ? 56
+                                                     : 64)
     add_norm_rows(const __grid_constant__ lks_add_norm_args a)
 {
     constexpr bool ROOMY = CHUNKS == 1 && STEP == 1;
