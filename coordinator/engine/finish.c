@@ -123,7 +123,7 @@ static void settle_pages(lks_engine *engine, lks_sequence *seq, int32_t end)
     lks_sequence_mark(seq, engine->pool, end - lag);
     if (config->prefix_caching && seq->finish != LKS_REASON_NONFINITE &&
         seq->finish != LKS_REASON_NO_TOKEN)
-        lks_sequence_publish(seq, engine->pool,
+        lks_sequence_publish(seq, engine->pool, &engine->sequences,
                              needs_drafted ? seq->marked * config->page_size : end);
     lks_sequence_slide(seq, engine->pool, end - 1);
 }

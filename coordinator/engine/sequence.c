@@ -138,19 +138,42 @@ static bool is_duplicate(const lks_sequence *seq, const lks_prefix_node *node, i
 
 /* Equal tokens give equal bits, so a cached page can replace the sequence's duplicate. One that a
  * fork shares is left until a later step, since replacing it would free nothing and would break the
- * invariant on sharing. */
+ * invariant on sharing. A saved state cannot wait for its page, so there the forks change too. */
 static bool prepare_to_replace(lks_sequence *seq, const lks_pool *pool, const lks_prefix_node *node,
                                int32_t entry)
 {
-    for (int32_t g = 0; g < seq->config->n_groups; g++)
+    for (int32_t g = 0; g < seq->config->n_groups && !seq->config->state_pages; g++)
         if (is_duplicate(seq, node, g, entry) && lks_pool_holders(pool, seq->tables[g][entry]) > 1)
             return false;
     return !is_duplicate(seq, node, 0, entry) || lks_pool_drafted(pool, node->pages[0]) ||
            rewind_draft_model(seq, entry);
 }
 
+static void replace_page(lks_sequence *seq, lks_pool *pool, int32_t group, int32_t entry,
+                         int32_t cached)
+{
+    lks_pool_hold(pool, cached);
+    lks_pool_drop(pool, seq->tables[group][entry]);
+    seq->tables[group][entry] = cached;
+    seq->synced = LKS_MIN(seq->synced, entry);
+}
+
+static void replace_duplicate(lks_sequence *seq, lks_pool *pool, const lks_id_map *all,
+                              int32_t group, int32_t entry, int32_t cached)
+{
+    const int32_t duplicate = seq->tables[group][entry];
+
+    for (size_t cursor = 0; lks_pool_holders(pool, duplicate) > 1;) {
+        lks_sequence *other = lks_id_map_next(all, &cursor);
+
+        if (other != seq && entry < other->held.length && other->tables[group][entry] == duplicate)
+            replace_page(other, pool, group, entry, cached);
+    }
+    replace_page(seq, pool, group, entry, cached);
+}
+
 /* Publishes one entry in all groups that hold it, or in none. */
-static bool publish_entry(lks_sequence *seq, lks_pool *pool, int32_t entry)
+static bool publish_entry(lks_sequence *seq, lks_pool *pool, const lks_id_map *all, int32_t entry)
 {
     const lks_page_key key = {entry > 0 ? lks_pool_node(pool, seq->tables[0][entry - 1]) : NULL,
                               seq->sampling->cache_salt,
@@ -160,21 +183,16 @@ static bool publish_entry(lks_sequence *seq, lks_pool *pool, int32_t entry)
     if (!node || !prepare_to_replace(seq, pool, node, entry))
         return false;
     for (int32_t g = 0; g < seq->config->n_groups; g++) {
-        int32_t *own = &seq->tables[g][entry];
-
-        if (is_duplicate(seq, node, g, entry)) {
-            lks_pool_hold(pool, node->pages[g]);
-            lks_pool_drop(pool, *own);
-            *own = node->pages[g];
-            seq->synced = LKS_MIN(seq->synced, entry);
-        } else if (entry >= seq->held.behind[g] && node->pages[g] == LKS_NO_PAGE) {
-            lks_pool_store(pool, node, g, *own);
-        }
+        if (is_duplicate(seq, node, g, entry))
+            replace_duplicate(seq, pool, all, g, entry, node->pages[g]);
+        else if (entry >= seq->held.behind[g] && node->pages[g] == LKS_NO_PAGE)
+            lks_pool_store(pool, node, g, seq->tables[g][entry]);
     }
     return true;
 }
 
-void lks_sequence_publish(lks_sequence *seq, lks_pool *pool, int32_t confirmed)
+void lks_sequence_publish(lks_sequence *seq, lks_pool *pool, const lks_id_map *all,
+                          int32_t confirmed)
 {
     const int32_t behind = seq->held.behind[0];
 
@@ -183,7 +201,7 @@ void lks_sequence_publish(lks_sequence *seq, lks_pool *pool, int32_t confirmed)
     if (seq->uncacheable || (behind > 0 && seq->published <= behind))
         return;
     while ((seq->published + 1) * seq->config->page_size <= confirmed &&
-           publish_entry(seq, pool, seq->published))
+           publish_entry(seq, pool, all, seq->published))
         seq->published++;
 }
 

@@ -11,6 +11,7 @@
 #include "coordinator/engine/cache/prefix.h"
 #include "coordinator/engine/cache/saved.h"
 #include "coordinator/engine/engine.h"
+#include "coordinator/engine/id_map.h"
 
 enum { LKS_NO_SLOT = -1 };
 
@@ -119,8 +120,10 @@ void lks_sequence_share(lks_sequence *seq, lks_pool *pool, const lks_sequence *p
 /* Takes pages until every group has those for n tokens. */
 void lks_sequence_grow(lks_sequence *seq, lks_pool *pool, int32_t n);
 
-/* Puts the pages that lie wholly below `confirmed` into the prefix cache. */
-void lks_sequence_publish(lks_sequence *seq, lks_pool *pool, int32_t confirmed);
+/* Puts the pages that lie wholly below `confirmed` into the prefix cache. `all` are the engine's
+ * sequences, among which are those that share its pages. */
+void lks_sequence_publish(lks_sequence *seq, lks_pool *pool, const lks_id_map *all,
+                          int32_t confirmed);
 
 /* Marks the pages that lie wholly below `drafted`: see lks_pool_mark_drafted. */
 void lks_sequence_mark(lks_sequence *seq, lks_pool *pool, int32_t drafted);

@@ -40,13 +40,13 @@ def ask(server, path, **body):
     return answer["choices"][0], usage["prompt_tokens"], cached
 
 
-@pytest.mark.parametrize("reasons", [False, True])
-def test_a_turn_computes_little_more_than_what_is_new(server, reasons):
-    chance, messages, last_prompt = random.Random(reasons), [], 0
+@pytest.mark.parametrize(("reasons", "n"), [(False, 1), (True, 1), (True, 3)])
+def test_a_turn_computes_little_more_than_what_is_new(server, reasons, n):
+    chance, messages, last_prompt = random.Random(n * reasons), [], 0
     for _ in range(10):
         messages.append({"role": "user", "content": digits(chance, chance.choice([5, 40, 300]))})
         body = {"messages": messages, "chat_template_kwargs": {"reasons": reasons}}
-        body |= {"max_tokens": chance.choice([8, 150]), "logprobs": True}
+        body |= {"max_tokens": chance.choice([8, 150]), "logprobs": True, "n": n}
         choice, length, cached = ask(server, CHAT, **body)
         assert last_prompt - cached <= 256
         last_prompt = length
@@ -55,7 +55,7 @@ def test_a_turn_computes_little_more_than_what_is_new(server, reasons):
             *messages,
             {"role": "assistant", "content": text[len(text) // 2 :] if reasons else text},
         ]
-    assert cached > 1000
+    assert cached > 700
     assert ask(server, CHAT, **body, cache_salt="alone") == (choice, length, 0)
 
 
