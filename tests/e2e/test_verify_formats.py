@@ -5,6 +5,7 @@ It takes a quarter of an hour, so tests/exhaustive.txt lists the whole file.
 
 from dataclasses import replace
 
+import checkpoints
 import pytest
 import quantised
 from quantised import FORMATS
@@ -65,10 +66,15 @@ def test_an_fp8_cache(lockstep, tmp_path, name):
     [UNQUANTISED, FP8_ACTIVATIONS, FP8_ACTIVATIONS + FP8_CACHE],
     ids=["weights", "activations", "cache"],
 )
-def test_quantising_at_load(lockstep, by_head, flags):  # noqa: F811
-    log = check(lockstep, by_head, "--quantization", "fp8", "--ngram", *flags)
+def test_quantising_at_load(lockstep, tmp_path, flags):
+    folder = checkpoints.write(quantised.MODEL, tmp_path)
+    log = check(lockstep, folder, "--quantization", "fp8", "--ngram", *flags)
     assert ("activations are FP8" in log) == (flags != UNQUANTISED)
-    assert ("KV cache is FP8, with the checkpoint's scales" in log) == (FP8_CACHE[0] in flags)
+    assert ("KV cache is FP8" in log) == (FP8_CACHE[0] in flags)
+
+
+def test_an_fp8_cache_with_the_checkpoints_scales(lockstep, by_head):  # noqa: F811
+    assert "KV cache is FP8, with the checkpoint's scales" in check(lockstep, by_head, *FP8_CACHE)
 
 
 @pytest.mark.parametrize("name", ["mistral3", "ministral3-wrapped"])
