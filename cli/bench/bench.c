@@ -319,6 +319,10 @@ static lks_status run(bench *b, const lks_options *options, const lks_launcher *
         LKS_TRY(lks_sink_open(&b->output, o->output, o->overwrite, o->workload, err));
     b->table = lks_report_table(o->output);
     LKS_TRY(lks_model_files_open(options, launcher, &b->model, err));
+    if (o->workload && options->share_of_ranks && lks_experts_of(&b->model.config).count)
+        return lks_fail(err, LKS_EINVAL,
+                        "with experts, --share-of-ranks times only --rows: the busiest rank must "
+                        "be found anew for each size of step");
     b->model.tokenizer_optional = true;
     LKS_TRY(lks_runtime_start(options, &b->model, launcher, &b->runtime, err));
     lks_runtime_log(b->runtime);

@@ -186,3 +186,17 @@ def test_bench_counts_only_the_experts_that_a_step_touches(lockstep, tmp_path):
     assert two["bytes"] - one["bytes"] == pytest.approx(3 * 2 * expert)
     flops = next(op["flops"] for op in two["operations"] if op["name"] == "experts")
     assert flops == 2 * 2 * (4 * expert + 16 * model.hidden)
+
+
+def test_one_share_of_several_ranks_is_that_of_the_busiest(lockstep, tmp_path):
+    model = replace(SMALL, layers=6, experts=Experts(32, 4, 16))
+    checkpoints.write_json(tmp_path / "config.json", checkpoints.make_config(model))
+    flags = ["--load-format", "dummy", "--skip-tokenizer-init", "--share-of-ranks", 4, *FEW_PAGES]
+    log = lockstep.run("bench", tmp_path, *flags, "--rows", "decode:3x20", "--log-level", "debug")
+    looks = re.findall(r": 3 rows touched (\d+) experts of this rank, and (\d+) of", log.stderr)
+    (average, busiest), after = looks
+    assert int(average) < int(busiest) and after == (busiest, busiest)
+
+    (tmp_path / "work.tsv").write_text("prompt_tokens\toutput_tokens\n5\t5\n")
+    refusal = lockstep.run("bench", tmp_path, *flags, "--workload", tmp_path / "work.tsv", status=1)
+    assert "times only --rows" in refusal.stderr

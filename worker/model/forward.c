@@ -5,6 +5,7 @@
 #include "worker/model/experts.h"
 #include "worker/model/ffn.h"
 #include "worker/model/head.h"
+#include "worker/model/stand_in.h"
 #include "worker/model/states.h"
 
 static void prepare(const lks_pass *pass)
@@ -14,20 +15,6 @@ static void prepare(const lks_pass *pass)
     args.n_runs = pass->shape.runs;
     args.runs = pass->runs;
     LKS_LAUNCH(pass, "prepare", prepare, &args, (lks_cost){0});
-}
-
-/* A rank that is timed without the others has few tokens' embeddings, and decodes only token 0, so
- * its rows would all take the same experts. Noise as large as a dummy embedding spreads them. */
-static void embed_noise(const lks_model *model, const lks_embed_args *args)
-{
-    const lks_weight *table = &lks_weights_get(&model->weights, LKS_W_EMBEDDING, 0)->source;
-
-    model->dev->k->fill(model->dev, &(lks_fill_args){.dtype = args->dtype,
-                                                     .rows = args->rows,
-                                                     .columns = args->table.k,
-                                                     .scale = table->pieces[0].scale,
-                                                     .out = args->out,
-                                                     .stride = args->table.k});
 }
 
 /* Each rank looks up the tokens that it holds, and has zeros for the others. The sum over ranks is
@@ -49,8 +36,8 @@ static lks_branch embed(const lks_pass *pass)
         lks_subtree_mask(shard->first_leaf, shard->first_leaf + shard->n_leaves, LKS_LEAVES);
 
     lks_op_begin(pass, "embed");
-    if (shard->ranks > 1 && !pass->group && lks_experts_of(&model->setup.config).count)
-        embed_noise(model, &args);
+    if (lks_stands_in_with_experts(pass))
+        lks_embed_noise(model, &args);
     else
         model->dev->k->embed(model->dev, &args);
     /* Where a rank's leaves make several subtrees, the lookup is the first and the rest are 0. */

@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <inttypes.h>
 
+#include "worker/model/stand_in.h"
 #include "worker/model/states.h"
 #include "worker/step/masks.h"
 #include "worker/step/results.h"
@@ -35,6 +36,7 @@ struct lks_pipeline {
     flight flights[LKS_MAX_IN_FLIGHT];
     uint64_t submitted, collected;
     Lks__Wire__StepDone done;
+    lks_stand_in stand_in;
 
     /* The step after the submitted ones, if held.masked: its sampling waits for Masks. */
     lks_pass held;
@@ -222,6 +224,7 @@ lks_status lks_pipeline_submit(lks_pipeline *pipeline, const Lks__Wire__Step *st
     pipeline->dev->k->range_pop(pipeline->dev);
     if (rc != LKS_OK)
         return lks_error_wrap(err, "step %" PRIu64, step->number);
+    LKS_TRY(lks_stand_in_follow(&pipeline->stand_in, &pass, f->shape.rows, err));
     if (!pass.masked)
         return send_off(pipeline, &pass, f, err);
     pipeline->held = pass;
