@@ -307,6 +307,7 @@ static void check_fp8_inputs(void)
         {"leaves that cut blocks", SMALL, LKS_EPILOGUE_PLAIN, 40, 48, 1216, 256, 192, 64},
         {"heads of 80, and empty leaves", MEDIUM, LKS_EPILOGUE_PLAIN, 400, 32, 400, LKS_WHOLE_ROW,
          80, 80},
+        {"deep stages that cut groups", MEDIUM, LKS_EPILOGUE_PLAIN, 70, 32, 1408, 256, 128, 0},
         {"a wide FFN", LARGE, LKS_EPILOGUE_SWIGLU, 1000, 17024, 512, 128, 0, 0},
         {"a deep FFN", LARGE, LKS_EPILOGUE_PLAIN, 1000, 2048, 4736, LKS_WHOLE_ROW, 0, 64},
     };
@@ -343,6 +344,8 @@ void test_quantised(void **state)
         {"leaves that cut groups", SMALL, LKS_EPILOGUE_PLAIN, 40, 48, 1216, 128, 64, 64},
         {"heads of 80, and empty leaves", MEDIUM, LKS_EPILOGUE_PLAIN, 400, 32, 400, 32, 16, 80},
         {"logits of whole tiles", MEDIUM, LKS_EPILOGUE_F32, 70, 333, 192, 32, 0, 0},
+        {"deep stages, the last in part", MEDIUM, LKS_EPILOGUE_PLAIN, 20, 32, 1472, 32, 0, 0},
+        {"deep stages that cut groups", MEDIUM, LKS_EPILOGUE_PLAIN, 20, 32, 1472, 256, 128, 0},
         {"leaves of whole groups", LARGE, LKS_EPILOGUE_PLAIN, 300, 528, 4096, 128, 0, 128},
         {"a wide FFN", LARGE, LKS_EPILOGUE_SWIGLU, 400, 17024, 512, 128, 0, 0},
         {"a deep FFN", LARGE, LKS_EPILOGUE_PLAIN, 400, 2048, 4736, 64, 0, 64},

@@ -230,7 +230,7 @@ void launch(Device &d, const Gemm &p, const Tile &tile)
     Args a = {};
 
     a.p = p;
-    a.ring = RingShape::fit(S::GROUPS, STAGED_BYTES<S::TOKENS>, S::DEPTH * S::TILE_BYTES,
+    a.ring = RingShape::fit(p.rows, S::GROUPS, STAGED_BYTES<S::TOKENS>, S::DEPTH * S::TILE_BYTES,
                             blocks * S::DEPTH * S::W_BYTES);
     a.tokens = tasks.tokens;
     a.first_share = a.tokens > 8 ? LKS_ROUND_UP(a.tokens / 2, 8) : 0;

@@ -19,8 +19,12 @@ struct RingShape {
     static constexpr int BARRIER_BYTES = MOST_STAGES * STAGE_BARRIER_BYTES;
 
     /* Enough to keep the memory busy. More only queue, and every load of another kernel waits
-     * behind them: a norm beside a whole ring of loads takes 6 µs, not 2. */
-    static constexpr int WEIGHT_BYTES_IN_FLIGHT = 4500 << 10;
+     * behind them: a norm beside a whole ring of loads takes 6 µs, not 2. With few rows, such waits
+     * are most of those kernels' time. */
+    static constexpr int weight_bytes_in_flight(int rows)
+    {
+        return (rows <= 16 ? 3500 : 6000) << 10;
+    }
 
     int groups;        /* the warpgroups that multiply */
     int staging_bytes; /* for the results of each */
@@ -28,11 +32,11 @@ struct RingShape {
     int in_flight; /* the most stages whose weights are on their way */
 
     /* `weight_bytes` are those of one stage in all of the launch's blocks. */
-    static RingShape fit(int groups, int staging_bytes, int stage_bytes, int weight_bytes)
+    static RingShape fit(int rows, int groups, int staging_bytes, int stage_bytes, int weight_bytes)
     {
         const int room = RING_SHARED_BYTES - BARRIER_BYTES - groups * staging_bytes - SWIZZLE_ALIGN;
         const int stages = std::min(room / stage_bytes, MOST_STAGES);
-        const int in_flight = std::max(LKS_CEIL_DIV(WEIGHT_BYTES_IN_FLIGHT, weight_bytes), 2);
+        const int in_flight = std::max(LKS_CEIL_DIV(weight_bytes_in_flight(rows), weight_bytes), 2);
 
         return {groups, staging_bytes, stages, stage_bytes, std::min(in_flight, stages)};
     }

@@ -265,7 +265,7 @@ void lay_out_stages(StripArgs &a, const Tile &tile, int blocks)
     a.scales_at = a.codes_at + tile.depth * a.slice_codes;
     a.x_scales_at = a.scales_at + strips * a.strip_scales;
     a.ring =
-        RingShape::fit(tile.groups, STAGED_BYTES<S::TOKENS>,
+        RingShape::fit(a.p.rows, tile.groups, STAGED_BYTES<S::TOKENS>,
                        LKS_ROUND_UP(a.x_scales_at + (P::FP8 ? 4 * S::TOKENS : 0), SWIZZLE_ALIGN),
                        blocks * tile.depth * a.slice_codes);
 }

@@ -34,7 +34,8 @@ double cycles(const Gemm &p, const Tile &tile, int multiprocessors)
     /* An H200's memory needs loads in flight from nearly every multiprocessor. With few tokens,
      * more subtrees are a cheap way to get them. */
     const double idle = 1 - double(tasks.pairs_to_launch(p)) / tasks.pairs;
-    const double starved = p.n_leaves > 1 && p.rows <= 16 ? 0.3 * idle * memory : 0;
+    const double cost_of_idle = p.n_leaves == 1 || p.rows > 64 ? 0 : p.rows > 16 ? 0.2 : 0.3;
+    const double starved = cost_of_idle * idle * memory;
 
     /* A limit that is nearly reached slows the others too. */
     return std::max({block, l2, memory}) + 0.1 * (block + l2) + stores + partials + starved;
@@ -47,9 +48,10 @@ struct Choice {
 
 Choice choose_tile(const Gemm &p, int multiprocessors)
 {
+    const int too_wide = 2 * std::max(p.most_tokens(), TILES[0].tokens);
     Choice best = {0, INFINITY};
 
-    for (size_t i = 0; i < LKS_COUNT(TILES) && TILES[i].tokens < 2 * p.most_tokens() + 8; i++) {
+    for (size_t i = 0; i < LKS_COUNT(TILES) && TILES[i].tokens < too_wide; i++) {
         const double cost = cycles(p, TILES[i], multiprocessors);
 
         /* Loading past the edge is slow, and for so few weight rows most loads would. */

@@ -133,9 +133,12 @@ class TaskWalk
         column_tile = unsigned(index) % a.column_tiles;
     }
 
+    /* The last blocks overlap, as the last tokens do: loading past the edge is slow. */
     __device__ __forceinline__ int column(int of_pair) const
     {
-        return (of_pair * PAIR + blockIdx.x % PAIR) * block_rows;
+        const int last = max(LKS_ROUND_UP(a.p.n, LKS_STRIP_ROWS) - block_rows, 0);
+
+        return min(int(of_pair * PAIR + blockIdx.x % PAIR) * block_rows, last);
     }
 
     const Args &a;
