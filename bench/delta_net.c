@@ -1,5 +1,6 @@
 /* bench_kernels' cases of a gated delta net, without its GEMMs. */
 #include "bench/kernels.h"
+#include "kernels/delta_state.h"
 
 enum { KEY_HEADS = 16, USUAL_VALUE_HEADS = 48, MAX_VALUE_HEADS = 64, BLOCK_SHIFT = 16 };
 
@@ -8,7 +9,7 @@ static void call_delta_net(bench *b, int call)
 {
     lks_delta_net_args args = b->delta;
 
-    args.offset = call * lks_delta_state_bytes(args.value_heads, args.dtype);
+    args.offset = call * lks_delta_state_bytes(args.value_heads);
     b->k->delta_net(b->dev, &args);
 }
 
@@ -31,13 +32,12 @@ static call_fn *plan_layer(bench *b, int seqs, int tokens, int value_heads)
     const int channels = 2 * KEY_HEADS * LKS_DELTA_DIM + values;
     const int stride = values + channels + 2 * value_heads;
     const int64_t block = 1 << BLOCK_SHIFT;
-    const int pages =
-        (int)LKS_CEIL_DIV(CALLS * lks_delta_state_bytes(value_heads, LKS_BF16), block);
+    const int pages = (int)LKS_CEIL_DIV(CALLS * lks_delta_state_bytes(value_heads), block);
     const uint16_t *inputs = bench_random_matrix(b, rows, stride);
     lks_state_run *runs = lks_alloc((size_t)seqs, sizeof *runs);
 
     for (int i = 0; i < seqs; i++)
-        runs[i] = (lks_state_run){i * tokens, tokens, i * pages, 1, {{tokens, i * pages}}};
+        runs[i] = (lks_state_run){i * tokens, tokens, i, i * pages, 1, {{tokens, i * pages}}};
     b->delta = (lks_delta_net_args){
         .dtype = LKS_BF16,
         .key_heads = KEY_HEADS,

@@ -1,9 +1,9 @@
 /* The gated delta net (Yang, Kautz and Hatamizadeh, 2024), which mixes a sequence's tokens through
- * a state of fixed size.
+ * a state of fixed size. delta_state.h has its layout.
  *
- * Prefill and decode run the same recurrence, a token at a time, and a state is stored exactly as
- * it is held between tokens. So a row's bits, and a state's, depend on the sequence's inputs alone:
- * not on where it was cut into runs, on the batch, or on the other heads. */
+ * Prefill and decode run the same recurrence, a token at a time, and a state comes back exactly as
+ * it was held between tokens. So a row's bits depend on the sequence's inputs alone: not on where
+ * it was cut into runs, on the batch, or on the other heads. */
 #pragma once
 
 #include <stdbool.h>
@@ -11,10 +11,7 @@
 #include "base/dtype.h"
 #include "kernels/state.h"
 
-enum {
-    LKS_CONV_HISTORY = LKS_CONV_TAPS - 1,
-    LKS_DELTA_MATRIX_BYTES = LKS_DELTA_DIM * LKS_DELTA_DIM * 4,
-};
+enum { LKS_CONV_HISTORY = LKS_CONV_TAPS - 1 };
 
 typedef enum { LKS_DELTA_Q, LKS_DELTA_K, LKS_DELTA_V, LKS_DELTA_PARTS } lks_delta_part;
 
@@ -76,31 +73,4 @@ LKS_ANY_DEVICE int lks_delta_channel(const lks_delta_net_args *a, int head, int 
     const int own = part == LKS_DELTA_V ? head : head / (a->value_heads / a->key_heads);
 
     return (part * a->key_heads + own) * LKS_DELTA_DIM;
-}
-
-/* A layer's part of a state:
- *
- *     S        [value head][column of v][row of k]          FP32
- *     history  [value head][q, k, v][LKS_CONV_HISTORY][D]   its last rows of x, the oldest first
- *
- * Each value head has its own copy of its key head's history, so that heads share nothing. */
-LKS_ANY_DEVICE int64_t lks_delta_column_offset(int head, int column)
-{
-    return (int64_t)head * LKS_DELTA_MATRIX_BYTES + (int64_t)column * LKS_DELTA_DIM * 4;
-}
-
-LKS_ANY_DEVICE int64_t lks_delta_history_offset(int value_heads, int element_bytes, int head,
-                                                int part, int row)
-{
-    const int64_t rows = (head * LKS_DELTA_PARTS + part) * LKS_CONV_HISTORY + row;
-
-    return lks_delta_column_offset(value_heads, 0) + rows * LKS_DELTA_DIM * element_bytes;
-}
-
-static inline int64_t lks_delta_state_bytes(int value_heads, lks_dtype dtype)
-{
-    const int element_bytes = (int)lks_dtype_size(dtype);
-
-    return LKS_ROUND_UP(lks_delta_history_offset(value_heads, element_bytes, value_heads, 0, 0),
-                        LKS_STATE_TILE);
 }

@@ -45,11 +45,12 @@ typedef struct {
 } lks_state_store;
 
 /* What a recurrent layer does for one run. It starts from the state `load`, goes through the rows
- * from first_row on, and writes its whole part of the state at each store, and nowhere else. A
- * store may name `load`. No other run of the call reads or writes what this one writes. */
+ * from first_row on, and brings its part of each store's state up to date. It writes nowhere else.
+ * A store may name `load`. No other run of the call reads or writes what this one writes. */
 typedef struct {
     int32_t first_row;
     int32_t n_tokens; /* 0 if the run was dropped: no state is then read or written */
+    int32_t position; /* of the first */
     int32_t load;     /* LKS_NO_STATE at a sequence's start, where the state is all zeros */
     int32_t n_stores; /* a decode has one, to `load`; a round that is being verified has none */
     lks_state_store stores[1 + LKS_MAX_STATE_SAVES]; /* `after` never falls, but may repeat */

@@ -32,7 +32,7 @@ LKS_ANY_DEVICE void lks_plan_state_run(const lks_plan_states_args *a, int b)
     lks_state_run *out = &a->out[b];
 
     out->first_row = replays ? b * tail : a->q_start[b];
-    out->n_tokens = out->n_stores = 0;
+    out->n_tokens = out->position = out->n_stores = 0;
     out->load = LKS_NO_STATE;
     if (a->kv_len[b] == 0)
         return;
@@ -40,6 +40,7 @@ LKS_ANY_DEVICE void lks_plan_state_run(const lks_plan_states_args *a, int b)
     const int start = a->kv_len[b] - (replays ? tail : run.n_tokens);
 
     out->n_tokens = replays ? a->seqs[run.seq].computed - start : run.n_tokens;
+    out->position = start;
     if (start > 0)
         out->load = lks_own_state(a->state_pages, run.seq);
     if (a->phase != LKS_STATES_DRAFT)

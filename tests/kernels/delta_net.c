@@ -1,4 +1,5 @@
 /* delta_net and attention_gate. */
+#include "kernels/delta_state.h"
 #include "tests/kernels/tests.h"
 
 enum { DIM = LKS_DELTA_DIM, SEQS = 5, ROUND_ROWS = 4 };
@@ -149,7 +150,7 @@ typedef struct {
 static layer make_layer(lks_device *dev, const net *n)
 {
     const int64_t block = 1 << BLOCK_SHIFT;
-    const int64_t bytes = LKS_STATE_TILE + lks_delta_state_bytes(n->value_heads, n->x.dtype);
+    const int64_t bytes = LKS_STATE_TILE + lks_delta_state_bytes(n->value_heads);
     layer l = {.dev = dev, .n = n, .pages = (int)LKS_CEIL_DIV(bytes, POOL_LAYERS * block)};
     const int pages = STATES * l.pages;
 
@@ -187,27 +188,50 @@ static int32_t state_of(const layer *l, int seq, int copy)
     return (copy * SEQS + seq) * l->pages;
 }
 
-static void read_state(const layer *l, matrix memory, int32_t state, const outputs *to)
+/* Returns the number of updates. `end` is the slot of the next token. */
+static int apply_log(const char *head, int end, float *s)
 {
-    const size_t row_bytes = DIM * lks_dtype_size(l->args.dtype);
-    const int64_t first = l->args.offset, after_s = first + (int64_t)bytes_of(to->state);
+    const lks_delta_log_header *header = (const void *)(head + LKS_DELTA_HEADER_OFFSET);
+    const lks_delta_update *log = (const void *)(head + LKS_DELTA_LOG_OFFSET);
+
+    assert_in_range(header->first, 0, end);
+    for (int t = (int)header->first; t < end; t++) {
+        for (int i = 0; i < DIM * DIM; i++)
+            s[i] = fmaf(log[t].k[i % DIM], log[t].d[i / DIM], s[i] * header->decays[t]);
+    }
+    return end - (int)header->first;
+}
+
+/* Of a state after all of the tokens. Gives S with the updates in its logs, and returns their
+ * number. */
+static int read_state(const layer *l, matrix memory, int32_t state, const outputs *to)
+{
+    char *head = host_alloc(1, LKS_DELTA_HEAD_BYTES);
     lks_state_pool pool = l->args.pool;
+    int updates = 0;
 
     pool.memory = memory.data;
     pool.tables = l->tables;
-    for (int64_t i = 0; i < to->state.rows; i++)
-        memcpy(address(to->state, i, 0), lks_state_at(&pool, state, first + i * DIM * 4),
-               DIM * sizeof(float));
-    for (int64_t i = 0; i < to->history.rows; i++)
-        memcpy(address(to->history, i, 0),
-               lks_state_at(&pool, state, after_s + i * (int64_t)row_bytes), row_bytes);
+    for (int64_t h = 0; h < l->n->value_heads; h++) {
+        const int64_t first = l->args.offset + h * LKS_DELTA_HEAD_BYTES;
+
+        for (int i = 0; i < LKS_DELTA_HEAD_BYTES; i += LKS_STATE_TILE)
+            memcpy(head + i, lks_state_at(&pool, state, first + i), LKS_STATE_TILE);
+        memcpy(address(to->state, h * DIM, 0), head, LKS_DELTA_MATRIX_BYTES);
+        memcpy(address(to->history, h * 9, 0), head + LKS_DELTA_MATRIX_BYTES,
+               lks_dtype_size(l->args.dtype) * 9 * DIM);
+        if (!l->dev->k->host_memory)
+            updates += apply_log(head, (int)(l->n->tokens + h) % (LKS_DELTA_LOG + 1),
+                                 address(to->state, h * DIM, 0));
+    }
     if (memcmp(lks_state_at(&pool, state, 0), l->memory.data, LKS_STATE_TILE) != 0)
         report("another layer's part of the state was written");
+    return updates;
 }
 
 static outputs run_whole(lks_device *dev, const net *n)
 {
-    const lks_state_run run = {0, n->tokens, LKS_NO_STATE, 1, {{n->tokens, 0}}};
+    const lks_state_run run = {0, n->tokens, 0, LKS_NO_STATE, 1, {{n->tokens, 0}}};
     layer l = make_layer(dev, n);
     outputs got = no_outputs(n);
 
@@ -238,15 +262,23 @@ typedef struct {
     matrix out;
 } progress;
 
-/* The run stores in each of the sequence's states, and the sequence goes on from one of them. */
-static lks_state_run plan_run(const layer *l, int seq, progress *p, int longest)
+/* The run stores in some of the sequence's states, and the sequence goes on from one of them.
+ * Unless it `saves`, that is only the one that it loaded. */
+static lks_state_run plan_run(const layer *l, int seq, progress *p, int longest, bool saves)
 {
     const int tokens = 1 + random_below(longest);
     lks_state_run run = {.n_tokens = LKS_MIN(tokens, l->n->tokens - p->done),
+                         .position = p->done,
                          .load = p->done ? state_of(l, seq, p->copy) : LKS_NO_STATE};
 
     if (!run.n_tokens || random_below(8) == 0)
         return (lks_state_run){.load = LKS_NO_STATE};
+    if (!saves) {
+        run.n_stores = 1;
+        run.stores[0] = (lks_state_store){run.n_tokens, state_of(l, seq, p->copy)};
+        p->done += run.n_tokens;
+        return run;
+    }
     run.n_stores = 1 + random_below(LKS_COUNT(run.stores));
     for (int i = run.n_stores - 1, after = run.n_tokens; i >= 0; i--) {
         run.stores[i] = (lks_state_store){after, state_of(l, seq, i)};
@@ -289,7 +321,7 @@ static void replay(const layer *l, lks_delta_keep kept, const lks_state_run *run
     l->dev->k->delta_net(l->dev, &a);
 }
 
-static void run_step(const layer *l, progress *seqs, int longest)
+static void run_step(const layer *l, progress *seqs, int longest, bool saves)
 {
     const net *n = l->n;
     const matrix x = poisoned(n->x.dtype, (int64_t)SEQS * longest, n->x.columns);
@@ -302,7 +334,7 @@ static void run_step(const layer *l, progress *seqs, int longest)
 
     for (int i = 0; i < SEQS; i++) {
         starts[i] = seqs[i].done;
-        runs[i] = plan_run(l, i, &seqs[i], longest);
+        runs[i] = plan_run(l, i, &seqs[i], longest, saves);
         runs[i].first_row = a.rows;
         a.rows += LKS_MAX(runs[i].n_tokens, 1);
         copy_rows(x, runs[i].first_row, n->x, starts[i], runs[i].n_tokens);
@@ -324,12 +356,15 @@ static void run_step(const layer *l, progress *seqs, int longest)
         copy_rows(seqs[i].out, starts[i], out, runs[i].first_row, runs[i].n_tokens);
 }
 
-static void check_cuts(const net *n, outputs want)
+/* Up to `decodes` plain decodes come between the other steps, which so meet logs of every length.
+ * Returns the number of updates that are left in the logs. */
+static int check_cuts(const net *n, outputs want, int decodes)
 {
     const int longest[] = {1, ROUND_ROWS, ROUND_ROWS, 1 + LKS_MAX_DRAFTS, 20 + n->tokens / 3};
     const layer l = make_layer(rig.subject, n);
     outputs got = no_outputs(n);
     progress seqs[SEQS];
+    int updates = 0;
 
     for (int i = 0; i < SEQS; i++)
         seqs[i] = (progress){.out = poisoned(n->x.dtype, n->tokens, want.out.columns)};
@@ -337,7 +372,9 @@ static void check_cuts(const net *n, outputs want)
         while (seqs[i].done < n->tokens) {
             const size_t mark = memory_mark();
 
-            run_step(&l, seqs, longest[random_below(LKS_COUNT(longest))]);
+            run_step(&l, seqs, longest[random_below(LKS_COUNT(longest))], random_below(4));
+            for (int left = random_below(decodes + 1); left > 0; left--)
+                run_step(&l, seqs, 1, false);
             release_since(mark);
         }
     }
@@ -345,9 +382,10 @@ static void check_cuts(const net *n, outputs want)
     const matrix memory = download(l.dev, l.args.pool.memory, l.memory);
     for (int i = 0; i < SEQS; i++) {
         got.out = seqs[i].out;
-        read_state(&l, memory, state_of(&l, i, seqs[i].copy), &got);
+        updates += read_state(&l, memory, state_of(&l, i, seqs[i].copy), &got);
         expect_same_outputs(label("sequence %d, cut at random", i), got, want);
     }
+    return updates;
 }
 
 /* As on a rank that has only the last key head. */
@@ -387,7 +425,10 @@ static void check_net(const net *n)
     expect_same("the history", got.history, want.history);
     expect_same_outputs("the twin", run_whole(rig.twin, n), got);
     check_last_key_head(n, got);
-    check_cuts(n, got);
+    check_cuts(n, got, 0);
+    if (!rig.subject->k->host_memory && !check_cuts(n, got, 3 * LKS_DELTA_LOG) &&
+        n->value_heads >= 16)
+        report("no decode left its update in a log");
 }
 
 void test_delta_net(void **state)

@@ -21,29 +21,34 @@ static const planned_run step[] = {
      13,
      13,
      {12},
-     {0, 3, OWN(3), 0, {{0}}},
-     {0, 3, OWN(3), 2, {{2, SAVE(0, 0)}, {3, OWN(3)}}}},
+     {0, 3, 10, OWN(3), 0, {{0}}},
+     {0, 3, 10, OWN(3), 2, {{2, SAVE(0, 0)}, {3, OWN(3)}}}},
     /* One that keeps none, and so does not get to its save. */
-    {{0, 3, 3, 0}, 13, 11, {12}, {3, 3, OWN(0), 0, {{0}}}, {3, 1, OWN(0), 1, {{1, OWN(0)}}}},
+    {{0, 3, 3, 0},
+     13,
+     11,
+     {12},
+     {3, 3, 10, OWN(0), 0, {{0}}},
+     {3, 1, 10, OWN(0), 1, {{1, OWN(0)}}}},
     /* One that ends a prefill from the start, with a save on each side of its confirmed tokens. */
     {{5, 9, 3, 0},
      9,
      8,
      {4, 7},
-     {6, 9, NONE, 2, {{4, SAVE(2, 0)}, {6, OWN(5)}}},
-     {6, 2, OWN(5), 2, {{1, SAVE(2, 1)}, {2, OWN(5)}}}},
+     {6, 9, 0, NONE, 2, {{4, SAVE(2, 0)}, {6, OWN(5)}}},
+     {6, 2, 6, OWN(5), 2, {{1, SAVE(2, 1)}, {2, OWN(5)}}}},
     /* One of a sequence that has finished. */
-    {{1, 3, 3, 0}, 0, 20, {21}, {15, 0, NONE, 0, {{0}}}, {9, 0, NONE, 0, {{0}}}},
+    {{1, 3, 3, 0}, 0, 20, {21}, {15, 0, 0, NONE, 0, {{0}}}, {9, 0, 0, NONE, 0, {{0}}}},
     /* A chunk with saves at its start, within it and at its end. */
     {{2, 8, 0, 0},
      24,
      24,
      {16, 20, 24},
-     {18, 8, OWN(2), 3, {{4, SAVE(4, 1)}, {8, SAVE(4, 2)}, {8, OWN(2)}}},
+     {18, 8, 16, OWN(2), 3, {{4, SAVE(4, 1)}, {8, SAVE(4, 2)}, {8, OWN(2)}}},
      {0}},
     /* A decode, and padding. */
-    {{4, 1, 1, 0}, 2, 2, {0}, {26, 1, OWN(4), 1, {{1, OWN(4)}}}, {0}},
-    {{-1, 1, 1, 0}, 0, 0, {0}, {27, 0, NONE, 0, {{0}}}, {0}},
+    {{4, 1, 1, 0}, 2, 2, {0}, {26, 1, 1, OWN(4), 1, {{1, OWN(4)}}}, {0}},
+    {{-1, 1, 1, 0}, 0, 0, {0}, {27, 0, 0, NONE, 0, {{0}}}, {0}},
 };
 
 enum { RUNS = LKS_COUNT(step) };
@@ -81,7 +86,8 @@ static void check_phase(lks_states_phase phase)
     for (int b = 0; b < RUNS; b++) {
         got[b] = phase == LKS_STATES_REPLAY ? step[b].replay : step[b].forward;
         if (phase == LKS_STATES_DRAFT)
-            got[b] = (lks_state_run){got[b].first_row, got[b].n_tokens, .load = got[b].load};
+            got[b] = (lks_state_run){got[b].first_row, got[b].n_tokens, got[b].position,
+                                     .load = got[b].load};
     }
     EXPECT_WORDS("the runs", args.out, got, RUNS);
 }

@@ -1,5 +1,7 @@
 #include "worker/model/delta_net.h"
 
+#include "kernels/delta_state.h"
+
 static lks_delta_row row_of(const lks_model *model, int layer)
 {
     return lks_delta_row_of(&lks_type_of(&model->setup.config, layer)->mixer.delta,
@@ -48,8 +50,7 @@ static lks_delta_net_args common_args(const lks_model *model, int layer)
         .value_heads = shard->value_heads,
         .runs = model->space.state_runs,
         .pool = lks_model_states(model),
-        .offset = config->layer[layer].cache_layer *
-                  lks_delta_state_bytes(shard->value_heads, model->setup.dtype),
+        .offset = config->layer[layer].cache_layer * lks_delta_state_bytes(shard->value_heads),
         .b_column = row.b - row.q + first_head,
         .a_column = row.a - row.q + first_head,
         .taps = lks_weights_vector(&model->weights, LKS_W_DELTA_TAPS, layer),
@@ -71,15 +72,14 @@ static lks_delta_keep keep_of(const lks_pass *pass, int layer)
     return keep;
 }
 
-/* Each run reads its state and writes it. */
+/* Each run reads its state, and writes little of it. */
 static lks_cost cost_of(const lks_pass *pass, const lks_delta_net_args *args)
 {
     const uint64_t values = (uint64_t)args->value_heads * LKS_DELTA_DIM;
 
     return (lks_cost){
-        .bytes =
-            2 * (uint64_t)args->n_runs * lks_delta_state_bytes(args->value_heads, args->dtype) +
-            lks_activation_bytes(pass, args->rows, args->stride + values),
+        .bytes = (uint64_t)args->n_runs * lks_delta_state_bytes(args->value_heads) +
+                 lks_activation_bytes(pass, args->rows, args->stride + values),
         .flops = 7 * values * LKS_DELTA_DIM * args->rows,
     };
 }

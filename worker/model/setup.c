@@ -1,9 +1,9 @@
 #include "worker/model/setup.h"
 
 #include <inttypes.h>
-
-#include "kernels/recurrent.h"
 #include <string.h>
+
+#include "kernels/delta_state.h"
 
 static lks_status check_ranges(const Lks__Wire__Setup *wire, const lks_config *config, int ranks,
                                lks_error *err)
@@ -99,7 +99,7 @@ uint64_t lks_setup_layer_state_bytes(const lks_setup *setup)
 
     for (int type = 0; type < setup->config.n_types; type++)
         value_heads = LKS_MAX(value_heads, setup->shard.types[type].value_heads);
-    return (uint64_t)lks_delta_state_bytes(value_heads, setup->dtype);
+    return (uint64_t)lks_delta_state_bytes(value_heads);
 }
 
 static int count_state_pages(const lks_setup *setup, uint64_t block)

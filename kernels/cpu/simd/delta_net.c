@@ -1,6 +1,7 @@
 /* The gated delta net. An item of work is one value head of one run, on a copy of its state.
  * Every sum over a head goes by lanes, as in dots.h. */
 #include "kernels/cpu/simd/vec.h"
+#include "kernels/delta_state.h"
 
 enum {
     DIM = LKS_DELTA_DIM,
@@ -37,16 +38,14 @@ static float dot(const float *x, const float *y)
 
 static char *columns_in(const lks_delta_net_args *a, int32_t state, int head, int column)
 {
-    return lks_state_at(&a->pool, state, a->offset + lks_delta_column_offset(head, column));
+    return lks_delta_at(a, state, head, lks_delta_column_offset(column));
 }
 
 static char *history_in(const lks_delta_net_args *a, int32_t state, int head, int part, int row)
 {
     const int size = (int)lks_dtype_size(a->dtype);
 
-    return lks_state_at(&a->pool, state,
-                        a->offset +
-                            lks_delta_history_offset(a->value_heads, size, head, part, row));
+    return lks_delta_at(a, state, head, lks_delta_history_offset(size, part, row));
 }
 
 static void load_state(const lks_delta_net_args *a, int32_t state, int head, head_work *w)

@@ -2,13 +2,14 @@
  * through these functions, so they give the same bits. The maths is in kernels/recurrent.h.
  *
  * Order: a sum over a head's channels takes four of them in turn in each lane, and the lanes join
- *        at falling distances. A sum over a column of S takes, in lane 4g + j, the rows
- *        32i + 4g to 32i + 4g + 3 for i = 0 to 3 in turn; the eight lanes with that j then join at
- *        rising distances. */
+ *        at falling distances. A column of S is shared by eight lanes. A sum over it takes, in the
+ *        g-th of them, the rows 32i + 4g to 32i + 4g + 3 for i = 0 to 3 in turn, and the eight then
+ *        join at rising distances. */
 #pragma once
 
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/delta_state.h"
 
 namespace lks::delta
 {
@@ -17,6 +18,7 @@ constexpr int DIM = LKS_DELTA_DIM, HISTORY = LKS_CONV_HISTORY;
 constexpr int SHORT_RUN = 1 + LKS_MAX_DRAFTS; /* and less; longer runs are left to scan.cu */
 constexpr int LANE_ROWS = 16;                 /* of each column of S that a lane works on */
 constexpr int WARP_COLUMNS = 4;               /* that a warp's lanes hold side by side */
+constexpr int COLUMN_LANES = 32 / WARP_COLUMNS;
 
 void launch_scan(Device &d, const lks_delta_net_args &a);
 
@@ -30,6 +32,12 @@ __device__ __forceinline__ Float4 unpack4(uint2 pairs)
     const float2 low = unpack<T>(pairs.x), high = unpack<T>(pairs.y);
 
     return {{low.x, low.y, high.x, high.y}};
+}
+
+template <class T>
+__device__ __forceinline__ uint2 pack4(const Float4 &x)
+{
+    return {pack<T>(x.at[0], x.at[1]), pack<T>(x.at[2], x.at[3])};
 }
 
 /* The four 16-bit elements, or the four floats, from element `index` on. */
@@ -59,33 +67,97 @@ __device__ __forceinline__ const uint16_t *row_of(const lks_delta_net_args &a, c
     return static_cast<const uint16_t *>(array) + int64_t(row) * a.stride;
 }
 
+/* One value head's bytes of a state, found through its table. */
+struct Head {
+    const lks_delta_net_args &a;
+    int32_t state;
+    int head;
+
+    __device__ __forceinline__ char *at(int offset) const
+    {
+        return lks_delta_at(&a, state, head, offset);
+    }
+};
+
+/* The parts of a Head, or of anything else that has its at(). */
+template <class H>
+__device__ __forceinline__ float *column_of(const H &head, int column)
+{
+    return reinterpret_cast<float *>(head.at(lks_delta_column_offset(column)));
+}
+
+template <class H>
+__device__ __forceinline__ uint2 &history_of(const H &head, int part, int row, int channel)
+{
+    return half4(head.at(lks_delta_history_offset(2, part, row)), channel);
+}
+
+template <class H>
+__device__ __forceinline__ lks_delta_log_header &header_of(const H &head)
+{
+    return *reinterpret_cast<lks_delta_log_header *>(head.at(LKS_DELTA_HEADER_OFFSET));
+}
+
+template <class H>
+__device__ __forceinline__ lks_delta_update &update_of(const H &head, int slot)
+{
+    return *reinterpret_cast<lks_delta_update *>(head.at(lks_delta_update_offset(slot)));
+}
+
+static_assert(LKS_DELTA_HEADER_OFFSET + sizeof(lks_delta_log_header) <= LKS_DELTA_LOG_OFFSET);
+static_assert(LKS_DELTA_HEADER_OFFSET < LKS_DELTA_MATRIX_BYTES + LKS_STATE_TILE, "one tile");
+
 /* Tells the compiler that a warp stays together, so that it need not test for that at shuffles. */
 __device__ __forceinline__ int uniform(int value)
 {
     return __shfl_sync(ALL_LANES, value, 0);
 }
 
-__device__ __forceinline__ int first_lane_row()
-{
-    return threadIdx.x % 32 / WARP_COLUMNS * 4;
-}
-
-/* A lane's rows of q, of k or of a column of S. States are streamed past the caches. */
+/* A lane's rows of q, of k or of a column of S. States are streamed past the caches.
+ * The lanes that share a column are GAP apart. */
+template <int GAP>
 struct Rows {
     float at[LANE_ROWS];
+
+    static __device__ __forceinline__ int first()
+    {
+        return threadIdx.x / GAP % COLUMN_LANES * 4;
+    }
+
+    /* Which of the warp's columns this lane shares. */
+    static __device__ __forceinline__ int column()
+    {
+        return threadIdx.x / (GAP == 1 ? COLUMN_LANES : 1) % WARP_COLUMNS;
+    }
+
+    static __device__ __forceinline__ float join(float sum)
+    {
+#pragma unroll
+        for (int gap = GAP; gap < GAP * COLUMN_LANES; gap *= 2)
+            sum += __shfl_xor_sync(ALL_LANES, sum, gap);
+        return sum;
+    }
+
+    /* Of a column of S, with a token's k and that column's d. */
+    __device__ __forceinline__ void update(float decay, const Rows &k, float d)
+    {
+#pragma unroll
+        for (int i = 0; i < LANE_ROWS; i++)
+            at[i] = fmaf(k.at[i], d, at[i] * decay);
+    }
 
     __device__ __forceinline__ void read(const float *head)
     {
 #pragma unroll
         for (int i = 0; i < LANE_ROWS; i += 4)
-            float4_at(at, i) = float4_at(head, 8 * i + first_lane_row());
+            float4_at(at, i) = float4_at(head, 8 * i + first());
     }
 
     __device__ __forceinline__ void load(const float *column)
     {
 #pragma unroll
         for (int i = 0; i < LANE_ROWS; i += 4) {
-            const float4 x = __ldcs(reinterpret_cast<const float4 *>(column + 8 * i));
+            const float4 x = __ldcs(reinterpret_cast<const float4 *>(column + 8 * i + first()));
 
             at[i] = x.x, at[i + 1] = x.y, at[i + 2] = x.z, at[i + 3] = x.w;
         }
@@ -95,7 +167,7 @@ struct Rows {
     {
 #pragma unroll
         for (int i = 0; i < LANE_ROWS; i += 4)
-            __stcs(reinterpret_cast<float4 *>(column + 8 * i),
+            __stcs(reinterpret_cast<float4 *>(column + 8 * i + first()),
                    float4{at[i], at[i + 1], at[i + 2], at[i + 3]});
     }
 };
@@ -123,6 +195,16 @@ struct Taps {
 /* Those channels' last inputs, the oldest first. */
 struct Window {
     uint2 rows[HISTORY];
+
+    template <class H>
+    __device__ __forceinline__ void store(const H &head, int part, int channel) const
+    {
+        uint2 *first = &history_of(head, part, 0, channel);
+
+#pragma unroll
+        for (int row = 0; row < HISTORY; row++)
+            half4(first, row * DIM) = rows[row];
+    }
 
     /* Also moves it on. */
     template <class T>
@@ -160,6 +242,23 @@ __device__ __forceinline__ float dot(const Float4 &x, const Float4 &y)
     return sum;
 }
 
+/* The same bits, for two heads that each column's lanes hold: a lane has the channels of four. */
+template <int GAP>
+__device__ __forceinline__ float dot(const Rows<GAP> &x, const Rows<GAP> &y)
+{
+    float lanes[4] = {};
+
+#pragma unroll
+    for (int i = 0; i < LANE_ROWS; i++)
+        lanes[i / 4] = fmaf(x.at[i], y.at[i], lanes[i / 4]);
+
+    float sum = (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
+#pragma unroll
+    for (int gap = GAP * COLUMN_LANES / 2; gap >= GAP; gap /= 2)
+        sum += __shfl_xor_sync(ALL_LANES, sum, gap);
+    return sum;
+}
+
 __device__ __forceinline__ Float4 normalised(Float4 x, int part)
 {
     const float scale = rsqrtf((dot(x, x) + 1e-6f) * (part == LKS_DELTA_Q ? DIM : 1));
@@ -189,27 +288,24 @@ struct Decay {
 };
 
 /* What a lane needs of one token, for columns that may be of different value heads. */
+template <int GAP>
 struct Token {
-    Rows q, k;
+    Rows<GAP> q, k;
     float kq;
     Float4 v, decay, beta;
 };
 
-__device__ __forceinline__ float join_column(float sum)
-{
-#pragma unroll
-    for (int gap = WARP_COLUMNS; gap < 32; gap *= 2)
-        sum += __shfl_xor_sync(ALL_LANES, sum, gap);
-    return sum;
-}
+struct Response {
+    Float4 o, d; /* of each column */
+};
 
-/* One step of the recurrence, which gives each column's o. Both sums are over the old state, so
- * the second and the decay keep the warp busy while the first crosses the lanes. */
-template <int COLUMNS>
-__device__ __forceinline__ Float4 advance(Rows (&state)[COLUMNS], const Token &x)
+/* One step of the recurrence, all but the update of S. Both sums are over the old state, so the
+ * second keeps the warp busy while the first crosses the lanes. */
+template <int GAP, int COLUMNS>
+__device__ __forceinline__ Response respond(const Rows<GAP> (&state)[COLUMNS], const Token<GAP> &x)
 {
     float by_k[COLUMNS] = {}, by_q[COLUMNS] = {};
-    Float4 o = {};
+    Response r = {};
 
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) {
@@ -219,7 +315,7 @@ __device__ __forceinline__ Float4 advance(Rows (&state)[COLUMNS], const Token &x
     }
 #pragma unroll
     for (float &sum : by_k)
-        sum = join_column(sum);
+        sum = Rows<GAP>::join(sum);
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) {
 #pragma unroll
@@ -228,14 +324,10 @@ __device__ __forceinline__ Float4 advance(Rows (&state)[COLUMNS], const Token &x
     }
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) {
-        const float decay = x.decay.at[c], d = x.beta.at[c] * fmaf(-decay, by_k[c], x.v.at[c]);
-
-        o.at[c] = fmaf(decay, join_column(by_q[c]), x.kq * d);
-#pragma unroll
-        for (int i = 0; i < LANE_ROWS; i++)
-            state[c].at[i] = fmaf(x.k.at[i], d, state[c].at[i] * decay);
+        r.d.at[c] = x.beta.at[c] * fmaf(-x.decay.at[c], by_k[c], x.v.at[c]);
+        r.o.at[c] = fmaf(x.decay.at[c], Rows<GAP>::join(by_q[c]), x.kq * r.d.at[c]);
     }
-    return o;
+    return r;
 }
 
 /* Of a head that a warp holds. */
@@ -253,7 +345,7 @@ __device__ __forceinline__ uint2 gated_norm(const lks_delta_net_args &a, const F
 
         x.at[c] = x.at[c] * rstd * weight.at[c] * open;
     }
-    return {pack<T>(x.at[0], x.at[1]), pack<T>(x.at[2], x.at[3])};
+    return pack4<T>(x);
 }
 
 } // namespace lks::delta

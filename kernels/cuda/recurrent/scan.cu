@@ -6,7 +6,7 @@
  * tokens ready. They get few of the schedulers' cycles, so q and k, which eight blocks or more
  * share, are convolved and normalised by a kernel before this one.
  *
- * It writes o and S. The histories and the gated norm are left to delta_net.cu. */
+ * It writes o and S. The rest of the state and the gated norm are left to delta_net.cu. */
 #include <algorithm>
 
 #include "kernels/cuda/recurrent/delta_net.cuh"
@@ -21,6 +21,10 @@ constexpr int BLOCK_COLUMNS = WARPS * WARP_COLUMNS, SLICES = DIM / BLOCK_COLUMNS
 constexpr int MOST_HEADS = 3;
 constexpr int TILE = 16;     /* tokens */
 constexpr int KEYS_TILE = 8; /* the same, for a warp of prepare_keys */
+
+/* Neighbouring lanes then read the same rows of q and k, which halves the loads' cost. */
+constexpr int GAP = WARP_COLUMNS;
+using Column = Rows<GAP>;
 
 struct alignas(16) Keys {
     float q[DIM], k[DIM];
@@ -45,21 +49,23 @@ struct Share {
     }
 };
 
-__device__ __forceinline__ uint16_t *history_in(const lks_delta_net_args &a, int32_t state,
-                                                int head, int part, int row)
+/* With the updates in its log. */
+__device__ __forceinline__ void load_column(const lks_delta_net_args &a, const lks_state_run &run,
+                                            int head, int column, Column &state)
 {
-    const int64_t offset = lks_delta_history_offset(a.value_heads, 2, head, part, row);
+    const Head stored = {a, run.load, head};
+    const lks_delta_log_header &header = header_of(stored);
+    const unsigned end = lks_delta_log_slot(run.position, head);
 
-    return reinterpret_cast<uint16_t *>(lks_state_at(&a.pool, state, a.offset + offset));
-}
+    state.load(column_of(stored, column));
+#pragma unroll 1
+    for (unsigned i = header.first; i < end; i++) {
+        const lks_delta_update &update = update_of(stored, i);
+        Column k;
 
-/* The first of this lane's rows. */
-__device__ __forceinline__ float *column_in(const lks_delta_net_args &a, int32_t state, int head,
-                                            int column)
-{
-    char *first = lks_state_at(&a.pool, state, a.offset + lks_delta_column_offset(head, column));
-
-    return reinterpret_cast<float *>(first) + first_lane_row();
+        k.read(update.k);
+        state.update(header.decays[i], k, update.d[column]);
+    }
 }
 
 /* Calls f with each long run. All lanes of a warp must call it. */
@@ -115,7 +121,7 @@ struct Channels {
             if (t + row >= HISTORY)
                 window.rows[row] = at(t + row - HISTORY);
             else if (load != LKS_NO_STATE)
-                window.rows[row] = half4(history_in(a, load, head, part, t + row), first);
+                window.rows[row] = history_of(Head{a, load, head}, part, t + row, first);
         }
         return window;
     }
@@ -235,9 +241,9 @@ __device__ __forceinline__ void produce(const lks_delta_net_args &a, Share share
     });
 }
 
-__device__ __forceinline__ Token read_token(const Prepared &p, int column)
+__device__ __forceinline__ Token<GAP> read_token(const Prepared &p, int column)
 {
-    Token x;
+    Token<GAP> x;
 
     x.q.read(p.keys.q);
     x.k.read(p.keys.k);
@@ -262,25 +268,27 @@ __device__ __forceinline__ void store_if(bool wanted, uint16_t *to, lks_dtype dt
 /* Runs the tokens of a tile from `first` up to `end`. The eight lanes of a column all get each
  * head's o, so the first few write one each. */
 template <int HEADS>
-__device__ __forceinline__ void run_tokens(const lks_delta_net_args &a, Rows (&state)[HEADS],
+__device__ __forceinline__ void run_tokens(const lks_delta_net_args &a, Column (&state)[HEADS],
                                            const Prepared *tile, int first, int end, int column,
                                            uint16_t *out)
 {
     const int own = threadIdx.x % 32 / WARP_COLUMNS;
     const bool writes = a.out && own < HEADS;
-    Token next = read_token(tile[first], column);
+    Token<GAP> next = read_token(tile[first], column);
 
 #pragma unroll 2
     for (int t = first; t < end; t++) {
-        const Token token = next;
+        const Token<GAP> token = next;
 
         next = read_token(tile[t + 1], column);
 
-        const Float4 o = advance(state, token);
-        float chosen = o.at[0];
+        const Response r = respond(state, token);
+        float chosen = r.o.at[0];
 #pragma unroll
-        for (int h = 1; h < HEADS; h++)
-            chosen = own == h ? o.at[h] : chosen;
+        for (int h = 0; h < HEADS; h++) {
+            state[h].update(token.decay.at[h], token.k, r.d.at[h]);
+            chosen = own == h ? r.o.at[h] : chosen;
+        }
         store_if(writes, out + t * a.value_heads * DIM, a.dtype, chosen);
     }
 }
@@ -290,9 +298,6 @@ __device__ __forceinline__ void consume(const lks_delta_net_args &a, Share share
 {
     const int column = threadIdx.x / 32 * WARP_COLUMNS + threadIdx.x % WARP_COLUMNS;
     const int own = threadIdx.x % 32 / WARP_COLUMNS, out_stride = a.value_heads * DIM;
-    const auto column_of = [&](int32_t state, int h) {
-        return column_in(a, state, share.first_head + h, share.first_column + column);
-    };
     int turn = 0;
 
     for_own_runs(a, [&](const lks_state_run &run) {
@@ -300,11 +305,11 @@ __device__ __forceinline__ void consume(const lks_delta_net_args &a, Share share
         const int64_t first_out = int64_t(run.first_row) * out_stride +
                                   (share.first_head + own) * DIM + share.first_column + column;
         int store = 0, due = n_stores ? uniform(run.stores[0].after) : INT_MAX;
-        Rows state[HEADS] = {};
+        Column state[HEADS] = {};
 
 #pragma unroll
         for (int h = 0; h < HEADS && run.load != LKS_NO_STATE; h++)
-            state[h].load(column_of(run.load, h));
+            load_column(a, run, share.first_head + h, share.first_column + column, state[h]);
         for (int first = 0; first < n_tokens; first += TILE) {
             const Prepared *tile = tiles[turn++ % 2];
             uint16_t *out =
@@ -317,7 +322,9 @@ __device__ __forceinline__ void consume(const lks_delta_net_args &a, Share share
                 while (due == first + end) {
 #pragma unroll
                     for (int h = 0; h < HEADS; h++)
-                        state[h].store(column_of(run.stores[store].state, h));
+                        state[h].store(
+                            column_of(Head{a, run.stores[store].state, share.first_head + h},
+                                      share.first_column + column));
                     due = ++store < n_stores ? uniform(run.stores[store].after) : INT_MAX;
                 }
             }
