@@ -9,7 +9,7 @@
 #include "cli/bench/rows.h"
 #include "cli/bench/workload.h"
 #include "cli/commands.h"
-#include "kernels/recurrent.h"
+#include "kernels/delta_state.h"
 #include "model/shard.h"
 
 typedef struct {
@@ -38,15 +38,15 @@ static double tokens_read(const lks_config *c, int rank, int ranks, int context)
     return page_width ? elements / page_width : 0;
 }
 
-/* The least that all ranks must move in one decode step: their weights, the KV cache, and each
- * recurrent state in and out. Routes are taken to be spread evenly. */
+/* The least that all ranks must read in one decode step: their weights, the KV cache, and each
+ * recurrent state. Routes are taken to be spread evenly. */
 static double decode_bytes(const lks_runtime *rt, lks_bench_row row)
 {
     const lks_experts experts = lks_experts_of(&rt->model->config);
     const double touched = experts.count ? lks_touched_share(&experts, row.sequences) : 0;
     const lks_state_spec *state = &rt->model->config.state;
     double bytes =
-        2.0 * row.sequences * state->layers * state->delta.value_heads * LKS_DELTA_MATRIX_BYTES;
+        (double)row.sequences * state->layers * state->delta.value_heads * LKS_DELTA_MATRIX_BYTES;
 
     for (int r = 0; r < rt->n_ranks; r++) {
         const double tokens = tokens_read(&rt->model->config, r, rt->n_ranks, row.tokens);
