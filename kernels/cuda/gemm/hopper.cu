@@ -19,12 +19,14 @@ namespace
 
 constexpr int LEAD_K = 1024; /* what is left to load when the next kernel may launch */
 
-/* Loading past a tensor's edge is slow, so the boxes of x cover exactly the tokens of a tile. The
- * rest of the tile holds stale bytes, which reach only sums that are never stored. */
+/* Loading past a tensor's edge is slow, so the boxes of x cover exactly the tokens of a tile, and
+ * those of a router no more rows than it has. The rest of the tile holds stale bytes, which reach
+ * only sums that are never stored. */
 struct Args {
     CUtensorMap w, x[PAIR];
     Gemm p;
     RingShape ring;
+    int weight_rows;         /* in a box */
     int tokens, first_share; /* in a tile, and of those the first block's: a multiple of 8, or 0 */
     int token_tiles, column_tiles, tasks; /* of a pair */
 };
@@ -88,7 +90,7 @@ __device__ __forceinline__ void load_weights(const Args &a, Ring ring)
         const Task task = tasks.task();
 
         each_stage<S>(a, task, ring, [&](int k, int tiles) {
-            const uint32_t barrier = ring.expect_weights(tiles * S::W_BYTES);
+            const uint32_t barrier = ring.expect_weights(tiles * a.weight_rows * SWIZZLE_BYTES);
 
 #pragma unroll
             for (int i = 0; i < tiles; i++)
@@ -237,7 +239,8 @@ void launch(Device &d, const Gemm &p, const Tile &tile)
     a.token_tiles = tasks.token_tiles;
     a.column_tiles = tasks.column_tiles;
     a.tasks = tasks.count;
-    a.w = map_tiles(d, p.w, p.stack_rows(), p.k, S::GROUPS * TILE_ROWS, S::WIDE);
+    a.weight_rows = std::min(p.n, S::GROUPS * TILE_ROWS);
+    a.w = map_tiles(d, p.w, p.stack_rows(), p.k, a.weight_rows, S::WIDE);
     if (a.first_share)
         a.x[0] = map_tiles(d, p.x, p.rows, p.k, a.first_share);
     a.x[1] = map_tiles(d, p.x, p.rows, p.k, a.tokens - a.first_share);
