@@ -27,6 +27,7 @@ typedef struct {
     lks_matrix down;            /* hidden x this rank's columns */
     int bounds[LKS_LEAVES + 1]; /* of down's leaves, as in lks_row_parallel_gemm_args */
     const float *gate;          /* [hidden]: g = sigmoid(gate·x), in FP32; or NULL for g = 1 */
+    void *fp8_x;                /* NULL, or the fp8_out of the add_norm that gave x */
 } lks_shared_expert;
 
 /* Leaf j owns the experts from lks_leaf_start(j, n_experts) up to the next leaf's, each whole.

@@ -28,6 +28,7 @@ static lks_experts_args experts_args(const lks_model *model, int layer, int rows
         args.shared.up = lks_weights_matrix(w, LKS_W_UP, layer);
         args.shared.down = lks_weights_matrix(w, LKS_W_DOWN, layer);
         args.shared.gate = lks_weights_vector(w, LKS_W_SHARED_WEIGHT, layer);
+        args.shared.fp8_x = lks_norms_round_to_fp8(model) ? model->space.fp8_input : NULL;
     }
     args.workspace = model->space.experts;
     args.out = model->space.partials;

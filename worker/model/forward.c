@@ -179,6 +179,18 @@ static lks_branch with_attention_norms(const lks_model *model, lks_branch branch
     return branch;
 }
 
+static void run_ffn_norm(const lks_pass *pass, lks_branch mixed, int layer)
+{
+    const lks_model *model = pass->model;
+    lks_add_norm_args args =
+        add_norm_args(pass, with_attention_norms(model, mixed, layer), LKS_W_FFN_NORM, layer);
+
+    /* Routed experts round their tokens as they gather them. */
+    if (!has_dense_ffn(model, layer) && !(model->setup.config.features & LKS_SHARED_EXPERT))
+        args.fp8_out = NULL;
+    run_add_norm(pass, args);
+}
+
 /* Each of the two is normed before they meet, so each has a reduction of its own. */
 static lks_branch run_ffn_and_experts(const lks_pass *pass, int layer)
 {
@@ -218,9 +230,7 @@ void lks_forward(const lks_pass *pass)
     lks_plan_attention(pass);
     start_residual(pass);
     for (int layer = 0; layer < layers; layer++) {
-        const lks_branch mixed = run_mixer(pass, layer);
-
-        add_norm(pass, with_attention_norms(pass->model, mixed, layer), LKS_W_FFN_NORM, layer);
+        run_ffn_norm(pass, run_mixer(pass, layer), layer);
 
         const lks_branch ffn = run_ffn(pass, layer);
         if (layer + 1 < layers)
