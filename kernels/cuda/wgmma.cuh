@@ -10,7 +10,8 @@
 #define LKS_D4 "%0,%1,%2,%3"
 #define LKS_D8 LKS_D4 ",%4,%5,%6,%7"
 #define LKS_D16 LKS_D8 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define LKS_D32 LKS_D16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define LKS_D24 LKS_D16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define LKS_D32 LKS_D24 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define LKS_D48 LKS_D32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define LKS_D64 LKS_D48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define LKS_D80 LKS_D64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
@@ -23,6 +24,7 @@
 #define LKS_SUMS4 LKS_AT4(0)
 #define LKS_SUMS8 LKS_AT4(0), LKS_AT4(4)
 #define LKS_SUMS16 LKS_AT16(0)
+#define LKS_SUMS24 LKS_SUMS16, LKS_AT4(16), LKS_AT4(20)
 #define LKS_SUMS32 LKS_SUMS16, LKS_AT16(16)
 #define LKS_SUMS48 LKS_SUMS32, LKS_AT16(32)
 #define LKS_SUMS64 LKS_SUMS48, LKS_AT16(48)
@@ -87,8 +89,11 @@ LKS_FROM_SHARED(256, 128, "%129", "%130")
 LKS_FROM_REGISTERS(8, 4, "{%5,%6,%7,%8}, %9", "%10")
 LKS_FROM_REGISTERS(16, 8, "{%9,%10,%11,%12}, %13", "%14")
 LKS_FROM_REGISTERS(32, 16, "{%17,%18,%19,%20}, %21", "%22")
+LKS_FROM_REGISTERS(48, 24, "{%25,%26,%27,%28}, %29", "%30")
 LKS_FROM_REGISTERS(64, 32, "{%33,%34,%35,%36}, %37", "%38")
+LKS_FROM_REGISTERS(96, 48, "{%49,%50,%51,%52}, %53", "%54")
 LKS_FROM_REGISTERS(128, 64, "{%65,%66,%67,%68}, %69", "%70")
+LKS_FROM_REGISTERS(192, 96, "{%97,%98,%99,%100}, %101", "%102")
 LKS_FROM_REGISTERS(256, 128, "{%129,%130,%131,%132}, %133", "%134")
 LKS_FP8(8, 4, "{%5,%6,%7,%8}, %9")
 LKS_FP8(16, 8, "{%9,%10,%11,%12}, %13")

@@ -49,6 +49,8 @@ static float random_scale(const lks_matrix *m, lks_dtype dtype)
     const float scale =
         random_float() * (random_below(50) ? 8 : 1e-3f) / largest / sqrtf((float)m->k);
 
+    if (m->format == LKS_MATRIX_MXFP4 && !random_below(1000)) /* Those over 1 take another path. */
+        return ldexpf(1, random_below(4));
     if (m->format == LKS_MATRIX_MXFP4) /* with E8M0's least too */
         return ldexpf(1, random_below(50) && scale != 0 ? ilogbf(scale) : random_below(3) - 127);
     return m->narrow_scales ? (float)round_to(dtype, scale) : scale;

@@ -18,18 +18,20 @@ constexpr int WIDTHS[] = {NARROWEST, 16, 32, 64, 96, 128, 160, 192, 224, WIDEST}
 constexpr int TILE_OVERHEAD = 64; /* what a tile costs beside its tokens, counted in tokens */
 
 /* The cheapest for a busy expert, if routes are spread evenly. It changes no bit. */
-int choose_tile_tokens(const Device &d, const lks_experts_args &a)
+int choose_tile_tokens(const Device &d, const Experts &a)
 {
     const double mean = double(a.rows) * a.top_k / a.n_experts;
     const int busy = std::min(a.rows, int(std::ceil(mean + 2.5 * std::sqrt(mean))));
     const auto cost = [&](int tokens) {
-        return LKS_CEIL_DIV(busy, tokens) * (tokens + TILE_OVERHEAD);
+        const int tiles = LKS_CEIL_DIV(busy, tokens);
+
+        return tiles * TILE_OVERHEAD + (a.narrowing ? busy : tiles * tokens);
     };
     int best = NARROWEST;
 
     for (const int tokens : WIDTHS)
         if (takes_tiles_of(d, a.up, tokens) && takes_tiles_of(d, a.down, tokens) &&
-            cost(tokens) < cost(best))
+            !(a.narrowing && tokens > Narrowing::MOST) && cost(tokens) < cost(best))
             best = tokens;
     return std::min(best, a.rows);
 }
@@ -144,10 +146,14 @@ void run_routed(Device &d, const Experts &a)
 
 void run_shared(Device &d, const Experts &a)
 {
-    const lks_gemm_args up =
+    lks_gemm_args up =
         product(a, a.x, a.rows, a.shared.up, a.activated, a.shared.down.k, a.epilogue);
     lks_row_parallel_gemm_args down = {};
 
+    if (a.shared.fp8_x) {
+        up.fp8_scratch = a.shared.fp8_x;
+        up.fp8_ready = true;
+    }
     down.dtype = a.dtype;
     down.rows = a.rows;
     down.first_leaf = a.first_leaf;
@@ -179,6 +185,7 @@ void experts(lks_device *dev, const lks_experts_args *args)
     if (!a.rows)
         return;
     lay_out(a);
+    a.narrowing = narrows_tiles(d, a.up, a.dtype);
     a.tile_tokens = choose_tile_tokens(d, a);
     if (a.shared.down.k)
         run_shared(d, a);

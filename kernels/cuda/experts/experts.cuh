@@ -16,6 +16,7 @@ namespace lks
 
 struct Experts : lks_experts_args {
     int first_expert, tile_tokens, logit_stride;
+    bool narrowing; /* see Narrowing */
     int shared_row; /* of `sorted`: the shared expert's leaves, [n_leaves][rows], start there */
 
     /* The workspace. */

@@ -45,6 +45,7 @@ class Sort
     struct Memory {
         int next[THREADS]; /* for each expert: the routes of earlier blocks, and then a row */
         int rest[THREADS]; /* its other routes; and then the places of a batch's routes */
+        int narrow[Narrowing::PARTS]; /* tiles, counted by their empty parts */
     };
 
     const int first, end; /* this block's tokens */
@@ -53,6 +54,8 @@ class Sort
         : first(first), end(min(end, a.rows)), a(a), shared(shared)
     {
         shared.next[threadIdx.x] = shared.rest[threadIdx.x] = 0;
+        if (threadIdx.x < Narrowing::PARTS)
+            shared.narrow[threadIdx.x] = 0;
         __syncthreads();
     }
 
@@ -104,24 +107,37 @@ class Sort
         return at < int64_t(end) * a.hidden ? half8(a.x, at) : uint4{};
     }
 
-    /* Gives each expert its rows, and has the first block list their tiles. */
+    /* Gives each expert its rows, and has the first block list their tiles. Narrowed ones come
+     * last, by falling width: a GEMM's blocks take tiles in turn, and then all get a like mix. */
     __device__ __forceinline__ void share_out_rows() const
     {
         const int expert = threadIdx.x, count = shared.next[expert] + shared.rest[expert];
-        const int64_t tiles = LKS_CEIL_DIV(count, a.tile_tokens);
+        const int tiles = LKS_CEIL_DIV(count, a.tile_tokens),
+                  unused = tiles * a.tile_tokens - count;
+        const int empty_parts = a.narrowing ? unused * Narrowing::PARTS / a.tile_tokens : 0;
+        const int among_equals = empty_parts ? atomicAdd(&shared.narrow[empty_parts], 1) : 0;
+        const int64_t wide = tiles - (empty_parts > 0);
         int64_t total = 0;
         const int64_t start =
-            block_offset(tiles << 32 | LKS_ROUND_UP(count, Grouping::TILE_ALIGNMENT), total);
+            block_offset(wide << 32 | LKS_ROUND_UP(count, Grouping::TILE_ALIGNMENT), total);
+        const auto narrow_from = [&](int parts) {
+            int at = int(total >> 32);
+
+#pragma unroll
+            for (int i = 1; i < Narrowing::PARTS; i++)
+                at += i < parts ? shared.narrow[i] : 0;
+            return at;
+        };
 
         shared.next[expert] += int(start);
         if (blockIdx.x > 0)
             return;
         if (expert == 0)
-            *a.n_tiles = int(total >> 32);
+            *a.n_tiles = narrow_from(Narrowing::PARTS);
 #pragma unroll 1
         for (int i = 0, done = 0; i < tiles; i++, done += a.tile_tokens)
-            a.tiles[(start >> 32) + i] = {int(start) + done, int16_t(expert),
-                                          int16_t(min(a.tile_tokens, count - done))};
+            a.tiles[i < wide ? (start >> 32) + i : narrow_from(empty_parts) + among_equals] = {
+                int(start) + done, int16_t(expert), int16_t(min(a.tile_tokens, count - done))};
     }
 
     __device__ __forceinline__ void copy(int token, int tokens)

@@ -2,9 +2,9 @@
  *
  * Launch: a block for each token, run of columns and subtree, and a thread for each eight columns.
  *         A term is a row to add: one route's, or one leaf of the shared expert. Each warp sorts
- * the terms into its lanes while the down product still runs. Order:  in the shared expert's gate,
- * thread i sums its columns in ascending order: 8i to 8i + 7, then those one block further.
- * block_reduce joins the threads. */
+ *         the terms into its lanes while the down product still runs.
+ * Order:  in the shared expert's gate, thread i sums its columns in ascending order: 8i to 8i + 7,
+ *         then those one block further. block_reduce joins the threads. */
 #include "kernels/cuda/block_reduce.cuh"
 #include "kernels/cuda/experts/experts.cuh"
 
@@ -13,7 +13,7 @@ namespace lks
 namespace
 {
 
-constexpr int MOST_THREADS = 512, HEIGHTS = 3;
+constexpr int MOST_THREADS = 512, BIASED_THREADS = 128, HEIGHTS = 3;
 
 static_assert(LKS_LEAVES == 1 << HEIGHTS && LKS_MAX_ACTIVE_EXPERTS + LKS_LEAVES < 32);
 
@@ -188,7 +188,9 @@ __global__ void __launch_bounds__(MOST_THREADS, BIASED ? 1 : 2)
 
 void sum_experts(Device &d, const Experts &layer)
 {
-    const int threads = LKS_MIN(MOST_THREADS, LKS_ROUND_UP(layer.hidden / 8, 32));
+    /* Narrow blocks that run together read the same columns of the biases, which stay in L1. */
+    const int most = layer.down_bias && !layer.shared.gate ? BIASED_THREADS : MOST_THREADS;
+    const int threads = LKS_MIN(most, LKS_ROUND_UP(layer.hidden / 8, 32));
     const int end = layer.first_leaf + layer.n_leaves;
     Args a = {layer, {}, {}};
     int subtrees = 0;

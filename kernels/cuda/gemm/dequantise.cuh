@@ -27,6 +27,14 @@ __device__ __forceinline__ uint32_t masked_or(uint32_t bits, uint32_t mask, uint
     return bits;
 }
 
+/* The first or the second pair of E2M1 codes in `bits`, times 2^-126. The product copies each code
+ * to the sign's place and to the exponent's low end. */
+__device__ __forceinline__ __nv_bfloat162 tiny_e2m1(uint32_t bits, int second)
+{
+    return bit_cast<__nv_bfloat162>((bits & 0x000f000f << 4 * second) * (0x1040 >> 4 * second) &
+                                    0x81c081c0);
+}
+
 /* Decodes one group of a strip's rows `row` and `row` + 8. NARROW is for scales that T holds: the
  * FP32 product is then exact, so one multiplication in T gives the same bits. */
 template <class T, lks_matrix_format FORMAT, bool NARROW = false>
@@ -115,9 +123,7 @@ class Decoder
                              : __byte_perm(bits, MAGIC, second ? 0x5352 : 0x5150);
             return __hsub2_rn(bit_cast<Pair>(bits), bit_cast<Pair>(zeros[lower]));
         } else if constexpr (IN_BF16) {
-            /* The product copies each code to the sign's place and to the exponent's low end. */
-            bits = (bits & 0x000f000f << 4 * second) * (0x1040 >> 4 * second) & 0x81c081c0;
-            return __hmul2_rn(bit_cast<Pair>(bits), __float2bfloat162_rn(0x1p126f));
+            return __hmul2_rn(tiny_e2m1(bits, second), __float2bfloat162_rn(0x1p126f));
         } else if constexpr (E2M1) {
             bits = masked_or(bits << (12 - 4 * second), 0x80008000,
                              bits << (9 - 4 * second) & 0x0e000e00);
@@ -139,6 +145,35 @@ class Decoder
 
     Scale scales[2];
     uint32_t zeros[2];
+};
+
+/* A Decoder of MXFP4 to bfloat16, for scales of at most 1. Such a scale has room for the factor of
+ * 2^126, which saves one of a pair's five instructions. */
+class SmallMxDecoder
+{
+  public:
+    static constexpr int BITS = 4, GROUP_BYTES = LKS_STRIP_ROWS;
+    static constexpr uint32_t TOO_LARGE = 0x80808080; /* in four scales */
+
+    using Codes = uint32_t;
+
+    SmallMxDecoder() = default;
+
+    __device__ __forceinline__ SmallMxDecoder(const char *group, int row)
+    {
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            scales[i] = (uint8_t(group[2 * row + i]) + 126) * 0x00800080u;
+    }
+
+    __device__ __forceinline__ uint32_t pair(Codes codes, int right, int lower) const
+    {
+        return bit_cast<uint32_t>(__hmul2_rn(tiny_e2m1(codes >> 8 * right, lower),
+                                             bit_cast<__nv_bfloat162>(scales[lower])));
+    }
+
+  private:
+    uint32_t scales[2];
 };
 
 /* Calls f with a null pointer to the Decoder for `w`. */

@@ -125,6 +125,12 @@ bool takes_tiles_of(const Device &d, const lks_matrix &w, int tokens)
     return (w.fp8_input || stays_quantised(d, p)) && (tokens & (tokens - 1)) == 0;
 }
 
+bool narrows_tiles(const Device &d, const lks_matrix &w, lks_dtype dtype)
+{
+    return w.format == LKS_MATRIX_MXFP4 && dtype == LKS_BF16 &&
+           takes_tiles_of(d, w, Narrowing::MOST);
+}
+
 void grouped_gemm(Device &d, const lks_gemm_args &args, const Grouping &grouping)
 {
     Gemm p = describe(args);

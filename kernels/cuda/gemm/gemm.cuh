@@ -65,6 +65,12 @@ struct Grouping {
     }
 };
 
+/* An expert's last tile is seldom full. In MXFP4 and bfloat16 that would cost most, so Hopper's
+ * tiles of LEAST to MOST tokens skip those of their PARTS that have no token. */
+struct Narrowing {
+    static constexpr int LEAST = 64, MOST = 128, PARTS = 4;
+};
+
 struct Gemm {
     lks_dtype dtype;
     lks_epilogue epilogue;
@@ -144,6 +150,9 @@ unsigned gemm_quantised(Device &d, const Gemm &p, const lks_matrix &w);
 
 /* Whether a grouped GEMM of `w` has a tile of this width, which is one of the dense kernel's. */
 bool takes_tiles_of(const Device &d, const lks_matrix &w, int tokens);
+
+/* Whether Narrowing applies to it. */
+bool narrows_tiles(const Device &d, const lks_matrix &w, lks_dtype dtype);
 
 /* `args.w` is a stack, and `args.rows` counts all the rows of x. */
 void grouped_gemm(Device &d, const lks_gemm_args &args, const Grouping &grouping);

@@ -106,7 +106,7 @@ class Fp8Product
 
     template <class T>
     static __device__ __forceinline__ void sum_leaf(const StripArgs &a, Ring &ring, StripLeaf leaf,
-                                                    float (&sums)[TOKENS / 2])
+                                                    int, float (&sums)[TOKENS / 2])
     {
         each_strip_stage(a, ring, leaf, [&](int k, int columns) {
             const int in_group = (a.w.phase + leaf.k + k) & (a.w.group - 1);

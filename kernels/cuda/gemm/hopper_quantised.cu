@@ -13,6 +13,22 @@ namespace
 
 constexpr int MX_GROUP = 32;
 
+/* Whether SmallMxDecoder can take all of this warpgroup's part of the stage. */
+__device__ __forceinline__ bool has_small_scales(const StripArgs &a, uint32_t stage)
+{
+    const int bytes = 4 * a.strip_scales;
+    const uint32_t first = stage + a.scales_at + threadIdx.x / WARPGROUP * bytes;
+    uint32_t all = 0;
+
+#pragma unroll 1
+    for (int i = 16 * (threadIdx.x % 32); i < bytes; i += 16 * 32) {
+        const uint4 scales = *in_shared<uint4>(first + i);
+
+        all |= scales.x | scales.y | scales.z | scales.w;
+    }
+    return !__any_sync(ALL_LANES, all & SmallMxDecoder::TOO_LARGE);
+}
+
 template <int TOKENS, int MOST_GROUPS, int MOST_DEPTH>
 class DecodedProduct
 {
@@ -23,7 +39,7 @@ class DecodedProduct
     /* The leaf's columns are a multiple of 64. */
     template <class T>
     static __device__ __forceinline__ void sum_leaf(const StripArgs &a, Ring &ring, StripLeaf leaf,
-                                                    float (&sums)[TOKENS / 2])
+                                                    int tokens, float (&sums)[TOKENS / 2])
     {
         with_decoder<T>(a.w, [&](auto *decoder) {
             using D = std::remove_pointer_t<decltype(decoder)>;
@@ -33,7 +49,11 @@ class DecodedProduct
             constexpr int RUN = std::is_same_v<D, Decoder<T, LKS_MATRIX_UINT4, true>> ? SLICE_K
                                 : D::MX && is_bf16<T>                                 ? MX_GROUP
                                                                                       : 0;
-            sum_with<T, D, RUN>(a, ring, leaf, sums);
+            if constexpr (RUN == MX_GROUP && TOKENS >= Narrowing::LEAST &&
+                          TOKENS <= Narrowing::MOST)
+                sum_narrowest<T, D, RUN>(a, ring, leaf, uniform(tokens), sums);
+            else
+                sum_with<T, D, RUN>(a, ring, leaf, sums);
         });
     }
 
@@ -42,10 +62,9 @@ class DecodedProduct
 
     /* So many columns of a stage from `first` on. Each RUN of them share a scale. `in_group` is
      * where the stage starts in its first group. */
-    template <class T, class D, int COLUMNS, int RUN>
-    static __device__ __forceinline__ void multiply(const StripArgs &a, uint32_t stage,
-                                                    unsigned first, int in_group,
-                                                    float (&sums)[TOKENS / 2])
+    template <class T, class D, int COLUMNS, int RUN, int SUMS>
+    static __device__ __forceinline__ void
+    multiply(const StripArgs &a, uint32_t stage, unsigned first, int in_group, float (&sums)[SUMS])
     {
         constexpr int STEPS = LKS_MIN(COLUMNS, SLICE_K) / 16, PANEL_BYTES = TOKENS * SWIZZLE_BYTES;
         constexpr int SLICES = LKS_CEIL_DIV(COLUMNS, SLICE_K), RUNS = STEPS * 16 / RUN;
@@ -98,9 +117,27 @@ class DecodedProduct
         pin(sums);
     }
 
-    template <class T, class D, int RUN>
+    /* The whole slices among a stage's `columns`. Returns their columns. */
+    template <class T, class D, int RUN, int SUMS>
+    static __device__ __forceinline__ int multiply_slices(const StripArgs &a, uint32_t stage,
+                                                          int columns, int in_group,
+                                                          float (&sums)[SUMS])
+    {
+        int done = 0;
+
+        if (columns == DEEP_K) {
+            multiply<T, D, DEEP_K, RUN>(a, stage, 0, in_group, sums);
+            return columns;
+        }
+#pragma unroll 1
+        for (; MOST_DEPTH > 1 && done + SLICE_K <= columns; done += SLICE_K)
+            multiply<T, D, SLICE_K, RUN>(a, stage, done, in_group, sums);
+        return done;
+    }
+
+    template <class T, class D, int RUN, int SUMS>
     static __device__ __forceinline__ void sum_with(const StripArgs &a, Ring &ring, StripLeaf leaf,
-                                                    float (&sums)[TOKENS / 2])
+                                                    float (&sums)[SUMS])
     {
         const int start = a.w.phase + leaf.k;
         const bool in_runs = RUN == MX_GROUP ? a.w.group == MX_GROUP && start % MX_GROUP == 0
@@ -113,13 +150,12 @@ class DecodedProduct
 
             ring.wait_until_full();
             if constexpr (RUN > 0) {
-                if (in_runs && columns == DEEP_K) {
-                    multiply<T, D, DEEP_K, RUN>(a, ring.stage(), 0, in_group, sums);
-                    done = columns;
-                }
-#pragma unroll 1
-                for (; MOST_DEPTH > 1 && in_runs && done + SLICE_K <= columns; done += SLICE_K)
-                    multiply<T, D, SLICE_K, RUN>(a, ring.stage(), done, in_group, sums);
+                using Small = std::conditional_t<RUN == MX_GROUP, SmallMxDecoder, D>;
+
+                if (RUN == MX_GROUP && in_runs && has_small_scales(a, ring.stage()))
+                    done = multiply_slices<T, Small, RUN>(a, ring.stage(), columns, in_group, sums);
+                else if (in_runs)
+                    done = multiply_slices<T, D, RUN>(a, ring.stage(), columns, in_group, sums);
             }
 #pragma unroll 1
             for (; done < columns; done += TILE_K)
@@ -127,6 +163,20 @@ class DecodedProduct
             __syncwarp();
             ring.release(ring.index());
         });
+    }
+
+    /* With the narrowest wgmma that has all the tokens. */
+    template <class T, class D, int RUN, int SUMS>
+    static __device__ __forceinline__ void
+    sum_narrowest(const StripArgs &a, Ring &ring, StripLeaf leaf, int tokens, float (&sums)[SUMS])
+    {
+        constexpr int FEWER = SUMS - TOKENS / 2 / Narrowing::PARTS;
+
+        if constexpr (FEWER > 0)
+            if (tokens <= 2 * FEWER)
+                return sum_narrowest<T, D, RUN>(a, ring, leaf, tokens,
+                                                reinterpret_cast<float(&)[FEWER]>(sums));
+        sum_with<T, D, RUN>(a, ring, leaf, sums);
     }
 };
 

@@ -49,15 +49,16 @@ double cycles(const Gemm &p, const lks_matrix &w, const Tile &tile, int multipro
     return std::max({block, l2, memory}) + 0.1 * (block + l2) + stores + joins + partials + start;
 }
 
-/* A stage costs a few hundred cycles of waiting whatever its depth, but a ring needs several. */
+/* A stage costs a few hundred cycles of waiting whatever its depth, but a ring needs several.
+ * MXFP4 is so slow to decode that two will do. */
 int choose_depth(const lks_matrix &w, const StripTile &tile, int groups)
 {
-    constexpr int MOST_STAGE_BYTES = 50 << 10;
+    const int most_stage_bytes = (w.format == LKS_MATRIX_MXFP4 ? 80 : 50) << 10;
     const int column_bytes =
         groups * TILE_ROWS * lks_traits_of(w.format).bits / 8 + tile.tokens * (w.fp8_input ? 1 : 2);
     int depth = std::min(tile.most_depth, w.group / 8); /* or the scales overflow a TMA box */
 
-    while (depth > 1 && depth * SLICE_K * column_bytes > MOST_STAGE_BYTES)
+    while (depth > 1 && depth * SLICE_K * column_bytes > most_stage_bytes)
         depth /= 2;
     return depth;
 }

@@ -8,7 +8,7 @@
  *
  *     TILE                    a StripTile
  *     FP8                     x is in E4M3, with scales
- *     sum_leaf(a, ring, leaf, sums)
+ *     sum_leaf(a, ring, leaf, tokens, sums)      only the sums of the first `tokens` are used
  */
 #pragma once
 
@@ -211,7 +211,8 @@ __device__ __forceinline__ void multiply_strips(const StripArgs &a, Ring ring, i
             float sums[2 * PAIRS] = {};
             uint32_t pairs[PAIRS];
 
-            P::template sum_leaf<T>(a, ring, a.input.leaves[task.at.leaf + i], sums);
+            P::template sum_leaf<T>(a, ring, a.input.leaves[task.at.leaf + i], task.at.tokens,
+                                    sums);
             if (!P::FP8 && a.p.epilogue == LKS_EPILOGUE_F32)
                 return store_tile<TOKENS>(a.p, task.at, sums);
 #pragma unroll
