@@ -2,7 +2,8 @@
  *
  * Sequence b owns the query rows [q_start[b], q_start[b+1]), which are the last of its kv_len[b]
  * tokens, and the pages pages[page_start[b]...]. A sequence with kv_len 0 is skipped, and its rows
- * of the output are left as they were.
+ * of the output are left as they were. The keys and values of its earlier tokens must be in the
+ * cache before the plan is made, as they may be read while the rows' own are being appended.
  *
  * A row's bits depend on its query, its position and the keys and values that it can see. They do
  * not depend on the batch, the page size, the other heads, or stale bytes in its pages. On CUDA
@@ -58,6 +59,16 @@ typedef struct {
     bool shared_prefixes;
 } lks_attention_batch;
 
+enum { LKS_ATTENTION_FP8_COLUMNS = 4096 };
+
+/* Where a back end may also leave attention's output as a row-parallel GEMM with an FP8 input wants
+ * it, which saves that a kernel. Heads and leaves are whole groups of that GEMM (fp8_input.h), and
+ * no leaf has over LKS_ATTENTION_FP8_COLUMNS columns. */
+typedef struct {
+    void *scratch; /* the GEMM's fp8_scratch, or NULL */
+    int n_leaves, bounds[LKS_LEAVES + 1];
+} lks_attention_fp8;
+
 /* out = round(softmax(scale * q·kᵀ + slope * (j - p)) · v), over the keys j that position p sees.
  *
  * A head's sink is one more logit in that softmax, unscaled, with a value of zero. It is taken in
@@ -71,6 +82,7 @@ typedef struct {
     int q_stride;
     lks_kv_cache cache;
     void *out; /* [rows][q_heads][head_dim] */
+    lks_attention_fp8 fp8;
 } lks_attention_args;
 
 /* Gated attention: out = round(out * sigmoid(gate)), in place. */

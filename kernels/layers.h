@@ -85,6 +85,7 @@ typedef struct {
     void *out;                  /* [n_leaves][rows][n] */
     void *fp8_scratch;          /* as above */
     bool leaves_apart;          /* join none */
+    bool fp8_ready;             /* x is an attention's `out`, and fp8_scratch was in its `fp8` */
 } lks_row_parallel_gemm_args;
 
 /* Subtrees that tile one aligned subtree. at[i] holds the one that starts at leaf i, or NULL.

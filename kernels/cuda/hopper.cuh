@@ -41,17 +41,8 @@ __device__ __forceinline__ void barrier_init(uint32_t barrier, int arrivals)
                  : "memory");
 }
 
-/* Waits until the phase with this parity is over. On a new barrier, parity 1 is over already. */
-__device__ __forceinline__ void barrier_wait(uint32_t barrier, uint32_t parity)
-{
-    asm volatile("{ .reg .pred over;\n"
-                 "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
-                 "@!over bra again; }" ::"r"(barrier),
-                 "r"(parity)
-                 : "memory");
-}
-
-/* The same for a wait that only this kernel can end, so after pdl_wait(). It traps if it lasts. */
+/* Waits until the phase with this parity is over. On a new barrier, parity 1 is over already. It
+ * traps if that lasts, so it is for a wait that only this kernel can end: after pdl_wait(). */
 __device__ __forceinline__ void barrier_wait_briefly(uint32_t barrier, uint32_t parity)
 {
     asm volatile("{ .reg .pred p; .reg .b32 tries;\n"

@@ -2,6 +2,7 @@
  * of pieces of that sequence, each in pages of its own, and must repeat those rows to the bit. */
 #include <stdio.h>
 
+#include "kernels/fp8_input.h"
 #include "tests/kernels/attention_batches.h"
 #include "tests/kernels/tests.h"
 
@@ -179,6 +180,14 @@ static void check_shapes_of_batch(const sequence *s)
     check_batch(rig.subject, s, &few, (layout){.page_size = 4});
     check_batch(rig.subject, s, &crowd, (layout){.page_size = 16});
     check_batch(rig.subject, s, &dropped, (layout){.page_size = 16});
+
+    /* The CPU leaves the rounding to its GEMM. */
+    if (rig.cpu && rig.subject->fp8_inputs && s->heads.head_dim % LKS_FP8_GROUP == 0) {
+        const batch *const batches[] = {&alone, &drafts, &chunks, &few, &crowd, &dropped};
+
+        for (size_t i = 0; i < LKS_COUNT(batches); i++)
+            check_batch(rig.subject, s, batches[i], (layout){.page_size = 16, .rounds = true});
+    }
 }
 
 /* Enough sequences that a GPU reads their prefixes once. Two families take turns, and in each the

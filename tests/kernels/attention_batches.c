@@ -1,5 +1,7 @@
 #include "tests/kernels/attention_batches.h"
 
+#include "kernels/fp8_input.h"
+
 enum { SPARE_PAGES = 2, Q_GAP = 24 };
 
 /* A cache on the host. A row is a page, and may end with a gap. */
@@ -215,6 +217,45 @@ static lks_attention_batch plan(lks_device *dev, const sequence *s, const batch 
     return planned;
 }
 
+/* All NaNs, and in leaves as the engine cuts them. */
+static lks_attention_fp8 fp8_room(lks_device *dev, lks_heads heads, matrix out)
+{
+    const size_t bytes = lks_fp8_input_bytes((int)out.rows, (int)out.columns);
+    lks_attention_fp8 room = {
+        .scratch = upload_bytes(dev, memset(host_alloc(bytes, 1), 0xff, bytes), bytes),
+        .n_leaves = LKS_LEAVES};
+
+    for (int i = 0; i <= LKS_LEAVES; i++)
+        room.bounds[i] = lks_leaf_start(i, heads.q_heads) * heads.head_dim;
+    return room;
+}
+
+static void check_rounding(lks_device *dev, const lks_attention_args *a, matrix out)
+{
+    enum { OUTPUTS = 16 };
+    const matrix blank = poisoned(out.dtype, LKS_LEAVES * out.rows, OUTPUTS);
+    const lks_matrix shape = {LKS_MATRIX_E4M3, OUTPUTS, (int)out.columns, .group = LKS_WHOLE_ROW,
+                              .fp8_input = true};
+    lks_row_parallel_gemm_args gemm = {
+        .dtype = out.dtype,
+        .rows = (int)out.rows,
+        .n_leaves = LKS_LEAVES,
+        .x = a->out,
+        .w = random_quantised(dev, shape, poisoned(LKS_F32, OUTPUTS, out.columns)),
+        .fp8_scratch = a->fp8.scratch,
+        .leaves_apart = true};
+    matrix leaves[2];
+
+    memcpy(gemm.bounds, a->fp8.bounds, sizeof gemm.bounds);
+    for (int i = 0; i < 2; i++) {
+        gemm.fp8_ready = i == 0;
+        gemm.out = upload(dev, blank);
+        dev->k->row_parallel_gemm(dev, &gemm);
+        leaves[i] = download(dev, gemm.out, blank);
+    }
+    expect_same("products of the rounded output", leaves[0], leaves[1]);
+}
+
 matrix run_batch(lks_device *dev, const sequence *s, const batch *b, layout l)
 {
     const arrays host = lay_out(s, b, l.page_size);
@@ -236,10 +277,13 @@ matrix run_batch(lks_device *dev, const sequence *s, const batch *b, layout l)
         .q_stride = (int)host.q.columns,
         .cache = cache,
         .out = upload(dev, blank),
+        .fp8 = l.rounds ? fp8_room(dev, s->heads, blank) : (lks_attention_fp8){0},
     };
     void *next_layer = l.roomy ? upload(dev, blank) : NULL;
 
     dev->k->attention(dev, &a);
+    if (l.rounds)
+        check_rounding(dev, &a, blank);
     if (!next_layer)
         return download(dev, a.out, blank);
 

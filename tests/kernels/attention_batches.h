@@ -34,6 +34,7 @@ typedef struct {
     int page_size;
     bool roomy;  /* limits well above what the batch needs */
     int64_t far; /* elements before the first page, roughly */
+    bool rounds; /* to FP8 too, and then a GEMM checks that against its own rounding */
 } layout;
 
 static inline float scale_of(const sequence *s)

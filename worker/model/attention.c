@@ -1,5 +1,11 @@
 #include "worker/model/attention.h"
 
+#include <string.h>
+
+#include "kernels/fp8_input.h"
+
+enum { MOST_ROUNDED_ROWS = 256 };
+
 static lks_mask mask_of(const lks_setup *setup, int type)
 {
     const lks_mixer *mixer = &setup->config.types[type].mixer;
@@ -119,12 +125,27 @@ static lks_cost attention_cost(const lks_pass *pass, int type, const lks_heads *
     };
 }
 
-static void attend(const lks_pass *pass, int layer, int qkv_width)
+/* Whether attention should round its result for `output`. That pays while launches set the pace. */
+static bool rounds_to_fp8(const lks_pass *pass, int layer, const lks_row_parallel_gemm_args *output)
+{
+    const lks_config *config = &pass->model->setup.config;
+
+    for (int i = 0; i < output->n_leaves; i++) {
+        if (output->bounds[i + 1] - output->bounds[i] > LKS_ATTENTION_FP8_COLUMNS)
+            return false;
+    }
+    return output->w.fp8_input && output->w.k > 0 && pass->shape.rows <= MOST_ROUNDED_ROWS &&
+           lks_type_of(config, layer)->mixer.head_dim % LKS_FP8_GROUP == 0 &&
+           !(config->features & LKS_GATED_ATTENTION);
+}
+
+static void attend(const lks_pass *pass, int layer, int qkv_width,
+                   const lks_row_parallel_gemm_args *output)
 {
     const lks_model *model = pass->model;
     const lks_layer *at = &model->setup.config.layer[layer];
     const float *sinks = lks_weights_vector(&model->weights, LKS_W_SINKS, layer);
-    const lks_attention_args args = {
+    lks_attention_args args = {
         .batch = batch_of(pass, at->type, at->cache_group),
         .scale = model->setup.config.types[at->type].mixer.scale,
         .slopes = model->weights.tables.slopes[at->type],
@@ -136,6 +157,11 @@ static void attend(const lks_pass *pass, int layer, int qkv_width)
     };
     const char *name = args.batch.mask.block ? "sparse_attention" : "attention";
 
+    if (output->fp8_ready) {
+        args.fp8.scratch = output->fp8_scratch;
+        args.fp8.n_leaves = output->n_leaves;
+        memcpy(args.fp8.bounds, output->bounds, sizeof args.fp8.bounds);
+    }
     LKS_LAUNCH(pass, name, attention, &args,
                attention_cost(pass, at->type, &args.batch.limits.heads));
 }
@@ -161,13 +187,14 @@ lks_branch lks_run_attention(const lks_pass *pass, int layer)
 {
     const lks_model *model = pass->model;
     const lks_gemm_args qkv = qkv_gemm(model, layer, pass->shape.rows);
-    const lks_row_parallel_gemm_args output = output_gemm(model, layer, pass->shape.rows);
+    lks_row_parallel_gemm_args output = output_gemm(model, layer, pass->shape.rows);
 
+    output.fp8_ready = rounds_to_fp8(pass, layer, &output);
     /* A rank with no head still has leaves, which are zero. */
     if (qkv.w.n) {
         lks_run_gemm(pass, "qkv", &qkv);
         rope_append(pass, layer, qkv.w.n);
-        attend(pass, layer, qkv.w.n);
+        attend(pass, layer, qkv.w.n, &output);
         if (model->setup.config.features & LKS_GATED_ATTENTION)
             gate(pass, output.w.k, qkv.w.n);
     }

@@ -49,6 +49,7 @@ size_t lay_out(Device &d, const lks_attention_limits &limits, void *start, Plan 
     take(plan.seen_spans, limits.max_seqs);
     take(plan.n_merges, 1);
     take(plan.merges, MOST_DECODE_BLOCKS * d.multiprocessors);
+    take(plan.merge_of, size_t(limits.max_rows) * heads.kv_heads);
     take(plan.n_prefill_tiles, 1);
     take(plan.prefill_tiles, most_tiles(heads, limits.max_seqs, limits.max_rows));
     take(plan.states, plan.n_states * state_bytes / sizeof(float));
@@ -157,10 +158,13 @@ void attention(lks_device *dev, const lks_attention_args *args)
         if (a.shares)
             run_prefix_pass(d, batch, a);
         attend_decode(d, batch.dtype, a);
-        merge_states(d, batch.dtype, a, LKS_MIN(batch.max_q_len * heads.group, DECODE_ROWS));
+        if (!args->fp8.scratch)
+            merge_states(d, batch, a);
     }
     if (prefills)
         run_prefill(d, batch.dtype, a, most_tiles(heads, batch.n_seqs, batch.rows));
+    if (args->fp8.scratch)
+        merge_states_to_fp8(d, batch, a, args->fp8);
 }
 
 } // namespace lks

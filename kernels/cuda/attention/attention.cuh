@@ -92,6 +92,7 @@ struct Plan {
     int *seen_spans; /* for each sequence, under a block-sparse mask */
     int *n_merges, *n_prefill_tiles;
     Merge *merges;
+    int *merge_of; /* [rows][kv_heads]: a place in `merges`, or -1 */
     PrefillTile *prefill_tiles;
     float *states; /* [n_states][head_dim + 4]: o, m, l. By decode tile, KV head, span and row */
 
@@ -137,7 +138,9 @@ struct Attention {
 int resident_decode_blocks(Device &d, int head_dim, bool fp8);
 
 void attend_decode(Device &d, lks_dtype dtype, const Attention &a);
-void merge_states(Device &d, lks_dtype dtype, const Attention &a, int most_rows);
+void merge_states(Device &d, const lks_attention_batch &batch, const Attention &a);
+void merge_states_to_fp8(Device &d, const lks_attention_batch &batch, const Attention &a,
+                         const lks_attention_fp8 &to);
 void attend_prefill(Device &d, lks_dtype dtype, const Attention &a, int blocks);
 void attend_prefill_hopper(Device &d, lks_dtype dtype, const Attention &a, int blocks);
 void attend_prefill_hopper_wide(Device &d, lks_dtype dtype, const Attention &a, int blocks);
@@ -213,8 +216,9 @@ __device__ __forceinline__ float row_max(const float (&s)[N], int row)
         odd = fmaxf(odd, s[i + 1]);
     }
     even = fmaxf(even, odd);
-    even = fmaxf(even, __shfl_xor_sync(ALL_LANES, even, 1));
-    return fmaxf(even, __shfl_xor_sync(ALL_LANES, even, 2));
+    /* Three shuffles side by side are sooner done than two in turn. */
+    return fmaxf(fmaxf(even, __shfl_xor_sync(ALL_LANES, even, 1)),
+                 fmaxf(__shfl_xor_sync(ALL_LANES, even, 2), __shfl_xor_sync(ALL_LANES, even, 3)));
 }
 
 /* Subtracting this in place of m keeps -inf - -inf out of a masked span. */
@@ -280,25 +284,30 @@ struct RowState {
         return f;
     }
 
-    /* 1/L, once all of the row's spans are in. */
+    /* 1/L, once all of the row's spans are in. A sink of -inf is none. */
+    __device__ __forceinline__ float inverse(float sink) const
+    {
+        return 1.0f / (sink == -INFINITY ? l : l + exp2_fast(fmaf(sink, LOG2_E, -m)));
+    }
+
     __device__ __forceinline__ float inverse(const Attention &a, const Query &row) const
     {
-        return 1.0f /
-               (a.sinks && row.valid ? l + exp2_fast(fmaf(a.sinks[row.head], LOG2_E, -m)) : l);
+        return inverse(a.sinks && row.valid ? a.sinks[row.head] : -INFINITY);
     }
 };
 
 /* Writes one row of the 16 columns in o[0..8). Neighbours swap halves, so that the row's four
- * threads write one whole sector. All lanes must call it; `out` is NULL for an invalid row. */
+ * threads write one whole sector. All lanes must call it. */
 template <class T>
-__device__ __forceinline__ void store_output(uint16_t *out, const float *o, int row, float inverse)
+__device__ __forceinline__ void store_output(uint16_t *out, bool valid, const float *o, int row,
+                                             float inverse)
 {
     const uint32_t left = pack<T>(o[2 * row] * inverse, o[2 * row + 1] * inverse);
     const uint32_t right = pack<T>(o[2 * row + 4] * inverse, o[2 * row + 5] * inverse);
     const bool odd = threadIdx.x % 2;
     const uint32_t other = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
 
-    if (out)
+    if (valid)
         *reinterpret_cast<uint2 *>(out + 8 * odd + threadIdx.x % 4 / 2 * 4) =
             odd ? uint2{other, right} : uint2{left, other};
 }

@@ -4,7 +4,8 @@
  * Launch: the plan gives every block an equal work item, whatever the sequences'
  *         lengths. Four warps share a span: each scores 32 of its keys, and then multiplies all of
  *         p by a quarter of v's columns. Loads run two stages ahead: the next K loads behind the
- *         softmax, and the next V behind the scores.
+ *         softmax, and the next V behind the scores. The first span loads while rope_append still
+ *         runs, unless it has new keys.
  *
  * A block that has a head's first span folds as it goes. One that starts further on cannot, as the
  * fold runs left to right, so it saves each span's state for merge.cu. */
@@ -135,8 +136,8 @@ struct Total {
 
 #pragma unroll
             for (int i = 0; i < PARTS; i++)
-                parts[i].template store<T>(
-                    half, mine.valid ? mine.out(a) + i * Part::WIDTH : nullptr, inverse);
+                parts[i].template store<T>(half, mine.out(a) + i * Part::WIDTH, mine.valid,
+                                           inverse);
         }
     }
 };
@@ -158,6 +159,36 @@ __host__ __device__ constexpr int blocks_each(int head_dim, Cache cache)
     return cache == FP8_CACHE && head_dim <= 128 ? MOST_DECODE_BLOCKS : 2;
 }
 
+/* Waits for the kernel before, and starts to load a work item's queries and first two stages. */
+template <class Block, Variant VARIANT>
+__device__ __forceinline__ void begin_loads(const Attention &a, Block &block, Cursor<VARIANT> at,
+                                            const Keys &keys, int kv_tiles, uint64_t policy)
+{
+    const Sequence seq = at.of.seq;
+    const int head = at.head;
+    /* Not q_len: the keys of a sequence's other decode tiles are new too. */
+    const bool early = kv_tiles > 1 && (at.seen.span + 1) * SPAN <= seq.kv_len - a.decode_tokens;
+
+    if (!early) {
+        block.prefetch(a, keys);
+        pdl_wait();
+        block.load_queries(a, seq, head);
+    }
+#pragma unroll
+    for (int stage = 0; stage < 2; stage++) {
+        block.load(a, keys, stage, policy);
+        commit_copies();
+    }
+    if (early) {
+        at.advance(a);
+        block.prefetch(a, at.keys(a));
+        pdl_wait();
+        block.load_queries(a, seq, head);
+        commit_copies();
+        commit_copies(); /* The first wait leaves one group on its way. */
+    }
+}
+
 template <class T, int D, Cache CACHE, Variant VARIANT>
 __global__ void __launch_bounds__(DECODE_THREADS, LKS_MAX(blocks_each(D, CACHE), D <= 128 ? 3 : 2))
     decode_attention(const __grid_constant__ Attention a)
@@ -177,17 +208,7 @@ __global__ void __launch_bounds__(DECODE_THREADS, LKS_MAX(blocks_each(D, CACHE),
     }
     Cursor<VARIANT> at(a, a.plan.decode_tiles[item.decode_tile], item);
     Keys keys = at.keys(a);
-    if (!Block::expands(a)) {
-        keys.prefetch<Block::HEAD>(a, a.cache.k);
-        keys.prefetch<Block::HEAD>(a, a.cache.v);
-    }
-    pdl_wait();
-    block.load_queries(a, at.of.seq, at.head);
-#pragma unroll
-    for (int stage = 0; stage < 2; stage++) {
-        block.load(a, keys, stage, policy);
-        commit_copies();
-    }
+    begin_loads(a, block, at, keys, item.kv_tiles, policy);
 
     auto masks = masks_of<(VARIANT < MASKED)>(a, at);
     Total<D, typename Block::Part> total;

@@ -90,16 +90,16 @@ struct Columns {
         });
     }
 
-    /* All lanes must call it; `out` is NULL for an invalid row. */
+    /* All lanes must call it. */
     template <class T>
-    __device__ __forceinline__ void store(int half, uint16_t *out, float inverse) const
+    __device__ __forceinline__ void store(int half, uint16_t *out, bool valid, float inverse) const
     {
         each_block([&](int i, int column) {
             const float *x = o[i] + 2 * half;
 
             if constexpr (!FP8)
-                store_output<T>(out ? out + column : nullptr, o[i], half, inverse);
-            else if (out)
+                store_output<T>(out + column, valid, o[i], half, inverse);
+            else if (valid)
                 *reinterpret_cast<uint2 *>(out + 2 * pair_at(column, 0)) = {
                     pack<T>(x[0] * inverse, x[4] * inverse),
                     pack<T>(x[1] * inverse, x[5] * inverse)};
@@ -144,6 +144,14 @@ struct DecodeBlock {
 
         for (int chunk = threadIdx.x % 8; chunk < D / 8; chunk += 8)
             copy_async(to(row, chunk), mine.q(a) + 8 * chunk, mine.valid);
+    }
+
+    __device__ __forceinline__ void prefetch(const Attention &a, const Keys &keys) const
+    {
+        if (!expands(a)) {
+            keys.prefetch<HEAD>(a, a.cache.k);
+            keys.prefetch<HEAD>(a, a.cache.v);
+        }
     }
 
     /* The stages of a span are the parts of K, and then those of V. */

@@ -45,7 +45,7 @@ __device__ Sequence some_tokens(const Sequence &seq, int first, int count)
 }
 
 struct DecodeWork {
-    int64_t decode_tiles, kv_tiles;
+    int64_t decode_tiles, heads, kv_tiles;
 };
 
 /* Sorts the sequences into decode tiles and prefill tiles. */
@@ -91,20 +91,30 @@ __device__ DecodeWork list_work(const PlanArgs &args)
     }
     if (threadIdx.x == 0)
         *plan.n_prefill_tiles = int(prefill_tiles);
-    return {decode_tiles, kv_tiles};
+    return {decode_tiles, decode_tiles * heads.kv_heads, kv_tiles};
+}
+
+/* Where a work item's equal share of the KV tiles starts. If all but a few blocks can have the same
+ * number of heads, those few stay idle: then nothing is cut while the sequences are equally long.
+ */
+__device__ int64_t share_start(const Plan &plan, DecodeWork work, int index)
+{
+    const int64_t each = LKS_CEIL_DIV(work.heads, plan.n_items);
+
+    if (32 * work.heads >= 31 * each * plan.n_items)
+        return work.kv_tiles * index * each / work.heads;
+    return work.kv_tiles * index / min(work.kv_tiles, int64_t(plan.n_items));
 }
 
 /* The KV tile at which a work item starts: its equal share, or the start of that head if the decode
  * tile may not be cut. */
 __device__ int64_t find_start(const Plan &plan, DecodeWork work, int index, WorkItem &item)
 {
-    const int64_t busy = min(work.kv_tiles, int64_t(plan.n_items));
+    const int64_t kv_tile = work.kv_tiles ? share_start(plan, work, index) : 0;
 
     item = {};
-    if (index >= busy)
+    if (kv_tile >= work.kv_tiles)
         return work.kv_tiles;
-
-    const int64_t kv_tile = work.kv_tiles * index / busy;
     for (int end = int(work.decode_tiles); end - item.decode_tile > 1;) {
         const int middle = (item.decode_tile + end) / 2;
 
@@ -142,6 +152,8 @@ __device__ void split_work(const lks_heads &heads, const Plan &plan, DecodeWork 
             plan.merges[merge] = {of.seq, next.head,
                                   of.first_state + folded * of.seq.q_len * heads.group,
                                   of.spans - next.index + 1};
+            for (int t = 0; t < of.seq.q_len; t++)
+                plan.merge_of[(of.seq.q_start + t) * heads.kv_heads + next.head] = merge;
         }
     }
     if (threadIdx.x == 0)
@@ -152,6 +164,8 @@ __device__ void split_work(const lks_heads &heads, const Plan &plan, DecodeWork 
 __global__ void __launch_bounds__(PLAN_THREADS) make_plan(const __grid_constant__ PlanArgs args)
 {
     pdl_wait();
+    for (int i = threadIdx.x; i < args.batch.rows * args.a.heads.kv_heads; i += PLAN_THREADS)
+        args.a.plan.merge_of[i] = -1;
 
     const DecodeWork work = list_work(args);
     __syncthreads();

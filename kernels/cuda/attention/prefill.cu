@@ -68,6 +68,8 @@ __device__ __forceinline__ void attend_item(const Attention &a, const PrefillIte
     __syncthreads();
     tiles.load(a, item, seen, 0);
     PrefillRows<T, D, false> rows(a, item);
+    if (S::K == 1)
+        rows.load_queries(0);
     while (seen.halves) {
         float s[SPAN / 2] = {};
         uint32_t p[SPAN / 4], b[4];

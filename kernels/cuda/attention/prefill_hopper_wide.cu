@@ -2,7 +2,7 @@
  * order; prefill.cu is its portable twin.
  *
  * Launch: see prefill_ring.cuh. 256 columns of O and a span's scores fill a thread's registers. So
- *         the queries stay in shared memory, and a span's o is made 64 columns at a time. The two
+ *         a span's o is made 64 columns at a time. The two
  *         consumers take no turns, as one could hold the turn while the ring waits for the other.
  */
 #include "kernels/cuda/attention/prefill_ring.cuh"
@@ -60,18 +60,11 @@ __device__ __forceinline__ void attend_span(const Attention &a, Ring<D> &ring, u
 template <class T, int D, bool PLAIN>
 __device__ __forceinline__ void consume(const Attention &a, Ring<D> ring, int group)
 {
-    const uint64_t q = describe_tile(ring.queries().start) + group * 64 * TILE_ROW;
-
     each_prefill_item<D>(a, [&](const PrefillItem item) {
         pdl_wait();
         PrefillRows<T, D, PLAIN> rows(a, item);
+        const uint64_t q = load_queries(ring, group, rows);
 
-        sync_named(1 + group, WARPGROUP);
-        rows.copy_queries(ring.queries());
-        commit_copies();
-        wait_for_copies<0>();
-        fence_async_proxy();
-        sync_named(1 + group, WARPGROUP);
         if constexpr (PLAIN) {
             const int last = viewers_of(a, item).last_position;
 #pragma unroll 1

@@ -12,6 +12,7 @@ namespace lks
 
 constexpr int CONSUMERS = 2 * WARPGROUP, RING_THREADS = CONSUMERS + WARPGROUP;
 constexpr int TILE_ROW = SWIZZLE_BYTES / 16, TILE_PANEL = SPAN * TILE_ROW; /* in a descriptor */
+constexpr int QUERY_BARRIER = 1, TURN_BARRIER = 3; /* named ones; each consumer has one of either */
 
 /* How far a descriptor moves to a column of a swizzled tile of 128 rows. */
 __device__ constexpr int to_column(int column)
@@ -23,8 +24,8 @@ template <int D>
 struct Ring {
     using Tile = SpanTile<PART<D>>;
 
-    /* The queries of wide heads lie behind the ring, which gets what room they leave. */
-    static constexpr int QUERY_BYTES = D > 128 ? SwizzledTile<PREFILL_ROWS, D>::BYTES : 0;
+    /* The queries lie behind the ring, which gets what room they leave. */
+    static constexpr int QUERY_BYTES = SwizzledTile<PREFILL_ROWS, D>::BYTES;
     static constexpr int SLOTS = LKS_MIN(6, (224 * 1024 - QUERY_BYTES) / Tile::BYTES);
     static constexpr int BYTES = SWIZZLE_ALIGN + 16 * SLOTS + SLOTS * Tile::BYTES + QUERY_BYTES;
 
@@ -60,12 +61,29 @@ struct Ring {
         return {tiles + SLOTS * Tile::BYTES};
     }
 
-    /* A consumer waits for the next tile, and gets its descriptor. */
+    __device__ uint64_t descriptor() const
+    {
+        return describe_tile(tile().start, Tile::PANEL_BYTES);
+    }
+    __device__ Ring next() const
+    {
+        Ring ahead = *this;
+
+        ahead.slot.advance(SLOTS);
+        return ahead;
+    }
+
+    __device__ __forceinline__ void wait() const
+    {
+        barrier_wait_briefly(full(), slot.lap);
+    }
+
+    /* A consumer waits for the tile, and gets its descriptor. */
     __device__ __forceinline__ uint64_t acquire() const
     {
-        barrier_wait(full(), slot.lap);
+        wait();
         fence_async_proxy();
-        return describe_tile(tile().start, Tile::PANEL_BYTES);
+        return descriptor();
     }
 
     __device__ __forceinline__ void release()
@@ -76,7 +94,20 @@ struct Ring {
     }
 };
 
-/* Under a window an item may be so short that the wait for its queries counts. */
+/* Brings a consumer's queries behind the ring, and returns their descriptor. */
+template <int D, class Rows>
+__device__ __forceinline__ uint64_t load_queries(const Ring<D> &ring, int group, const Rows &rows)
+{
+    sync_named(QUERY_BARRIER + group, WARPGROUP);
+    rows.copy_queries(ring.queries());
+    commit_copies();
+    wait_for_copies<0>();
+    fence_async_proxy();
+    sync_named(QUERY_BARRIER + group, WARPGROUP);
+    return describe_tile(ring.queries().start) + group * 64 * TILE_ROW;
+}
+
+/* Nothing hides the consumers' wait for their queries, so those should at least be in L2. */
 template <int D>
 __device__ __forceinline__ void prefetch_queries(const Attention &a, const PrefillItem &item)
 {
@@ -97,8 +128,7 @@ __device__ __forceinline__ void each_span(const Attention &a, F fill)
         Seen seen = spans.next(a.mask);
         Keys keys(a, item.tile.seq, item.kv_head, seen.span, seen.halves);
 
-        if (a.mask.window)
-            prefetch_queries<D>(a, item);
+        prefetch_queries<D>(a, item);
         pdl_wait();
 #pragma unroll 1
         while (seen.halves) {
@@ -120,7 +150,7 @@ __device__ __forceinline__ void produce_plain(const Attention &a, Ring<D> ring)
     each_span<D>(a, [&](const PrefillItem &item, const Keys &keys) {
 #pragma unroll(D > 128 ? 1 : 2)
         for (int stage = 0; stage < Stages<D>::ALL; stage++) {
-            barrier_wait(ring.empty(), ring.slot.lap ^ 1);
+            barrier_wait_briefly(ring.empty(), ring.slot.lap ^ 1);
             Stages<D>::template load<false>(a, item, keys, stage, ring.tile());
             barrier_arrive_after_copies(ring.full());
             ring.slot.advance(ring.SLOTS);
@@ -147,7 +177,7 @@ __device__ __forceinline__ void produce_fp8(const Attention &a, Ring<D> ring)
 
 #pragma unroll 1
         for (int stage = 0; stage < Stages<D>::ALL; stage++) {
-            barrier_wait(ring.empty(), ring.slot.lap ^ 1);
+            barrier_wait_briefly(ring.empty(), ring.slot.lap ^ 1);
             Stages<D>::template load<true>(a, item, keys, stage, ring.tile());
             commit_copies();
             wait_for_copies<1>();

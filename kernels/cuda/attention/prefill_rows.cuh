@@ -103,7 +103,6 @@ struct PrefillRows {
                      item.tile.first_row + in_tile(row) * a.row_step);
     }
 
-    /* Loads q too, if the head is one part. */
     __device__ __forceinline__ PrefillRows(const Attention &a, const PrefillItem &item) : o{}
     {
 #pragma unroll
@@ -117,8 +116,6 @@ struct PrefillRows {
             queries[row] = mine.valid ? reinterpret_cast<const uint32_t *>(mine.q(a)) : nullptr;
             masks.set(a, row, mine);
         }
-        if (D == PART<D>)
-            load_queries(0);
     }
 
     __device__ __forceinline__ void load_queries(int part)
@@ -144,16 +141,26 @@ struct PrefillRows {
         }
     }
 
-    /* Turns the scores of a span, or of the only half of one that is seen, into p, and says how its
-     * o is to be folded. A hidden half would add zeros to l, in whichever place. */
+    /* Masks the scores of a span, or of the only half of one that is seen, and sets its m. A hidden
+     * half would add zeros to l, in whichever place. */
+    template <int N>
+    __device__ __forceinline__ void find_maxima(const Attention &a, int first_key, float (&s)[N],
+                                                float (&m)[2]) const
+    {
+        masks.apply(a, first_key, s);
+#pragma unroll
+        for (int row = 0; row < 2; row++)
+            m[row] = row_max(s, row) * a.exponent;
+    }
+
+    /* Turns such scores into p, and says how their o is to be folded. */
     template <int N>
     __device__ __forceinline__ void softmax(const Attention &a, int first_key, float (&s)[N],
                                             uint32_t (&p)[N / 2], Fold (&folds)[2])
     {
-        masks.apply(a, first_key, s);
+        float m[2], quarters[2][4] = {};
 
-        const float m[2] = {row_max(s, 0) * a.exponent, row_max(s, 1) * a.exponent};
-        float quarters[2][4] = {};
+        find_maxima(a, first_key, s, m);
 #pragma unroll
         for (int i = 0; i < N / 16; i++)
 #pragma unroll
@@ -185,10 +192,10 @@ struct PrefillRows {
                     save(a.prefix_state(mine.token, mine.head), item.column, row);
                 continue;
             }
+            uint16_t *out = mine.out(a) + item.column;
 #pragma unroll
             for (int c = 0; c < SLICE<D>; c += 16)
-                store_output<T>(mine.valid ? mine.out(a) + item.column + c : nullptr, o + c / 2,
-                                row, inverse);
+                store_output<T>(out + c, mine.valid, o + c / 2, row, inverse);
         }
     }
 

@@ -51,6 +51,7 @@ Gemm describe(const lks_row_parallel_gemm_args &a)
     p.out_stride = p.n;
     p.first_leaf = a.first_leaf;
     p.n_leaves = a.n_leaves;
+    p.fp8_ready = a.fp8_ready;
     p.leaves_apart = a.leaves_apart;
     std::copy_n(a.bounds, a.n_leaves + 1, p.bounds);
     return p;

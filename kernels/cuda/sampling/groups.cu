@@ -12,7 +12,7 @@ namespace lks
 namespace
 {
 
-constexpr int GROUP_THREADS = 128, GROUPS_EACH = LKS_VOCAB_BLOCK / 4 / GROUP_THREADS;
+constexpr int GROUP_THREADS = 128, STEP = 4 * GROUP_THREADS, GROUPS_EACH = LKS_VOCAB_BLOCK / STEP;
 
 struct Adjustments {
     float bias[LKS_VOCAB_BLOCK];    /* -inf for a masked token */
@@ -66,6 +66,17 @@ __device__ float warp_max(const float (&x)[4])
         __reduce_max_sync(ALL_LANES, ordered(fmaxf(fmaxf(x[0], x[1]), fmaxf(x[2], x[3])))));
 }
 
+/* The lowest token that has the value `most`. */
+__device__ int first_with(float most, int token, const float (&x)[4])
+{
+    int first = INT_MAX;
+
+#pragma unroll
+    for (int i = 3; i >= 0; i--)
+        first = x[i] == most ? token + i : first;
+    return __reduce_min_sync(ALL_LANES, first);
+}
+
 __device__ Ranked warp_best(Ranked r)
 {
     const uint32_t high = __reduce_max_sync(ALL_LANES, uint32_t(r >> 32));
@@ -73,37 +84,31 @@ __device__ Ranked warp_best(Ranked r)
     return Ranked(high) << 32 | __reduce_max_sync(ALL_LANES, r >> 32 == high ? uint32_t(r) : 0);
 }
 
-/* Sets y_max and best, from the adjusted logits. */
-template <bool REJECTION>
-__device__ void nominate(const Sampler &s, const lks_seq &seq, int position, bool processed,
+/* Sets y_max and best, from the adjusted logits. `y_row` is NULL if nothing will read them. */
+__device__ void nominate(const lks_seq &seq, bool greedy, Noise noise, int vocab, float *y_row,
                          int token, float (&y)[4], Group &group)
 {
-    if (!lks_is_greedy(&seq)) {
+    if (!greedy) {
 #pragma unroll
         for (float &x : y)
             x /= seq.params.temperature;
     }
-    if (processed || lks_truncates(&seq, s.args.vocab) || (REJECTION && s.args.probs))
-        *reinterpret_cast<float4 *>(s.y_row(blockIdx.y) + token) = {y[0], y[1], y[2], y[3]};
-    if (lks_is_greedy(&seq)) {
-        group.best = warp_best(max(max(ranked(y[0], token), ranked(y[1], token + 1)),
-                                   max(ranked(y[2], token + 2), ranked(y[3], token + 3))));
-        group.y_max = value_of(group.best);
-        return;
-    }
+    if (y_row)
+        *reinterpret_cast<float4 *>(y_row + token) = {y[0], y[1], y[2], y[3]};
     group.y_max = warp_max(y);
-    /* Top-k leaves so few groups that noise for all of them would be wasted. */
-    group.best = lks_uses_top_k(&seq, s.args.vocab)
-                     ? ~Ranked(0)
-                     : warp_best(draw_four(noise_of<REJECTION>(s, seq, position), token, y,
-                                           [](float, int) { return true; }));
+    if (greedy)
+        group.best = ranked(group.y_max, first_with(group.y_max, token, y));
+    else if (lks_uses_top_k(&seq, vocab))
+        group.best = ~Ranked(0); /* So few groups are left that noise for all would be wasted. */
+    else
+        group.best = warp_best(draw_four(noise, token, y, [](float, int) { return true; }));
 }
 
 template <bool REJECTION>
 __global__ void __launch_bounds__(GROUP_THREADS) summarize(const __grid_constant__ Sampler s)
 {
     __shared__ Adjustments adjustments;
-    const int r = blockIdx.y, first = blockIdx.x * LKS_VOCAB_BLOCK;
+    const int r = blockIdx.y, first = blockIdx.x * LKS_VOCAB_BLOCK, mine = 4 * threadIdx.x;
     float z[GROUPS_EACH][4];
 
     pdl_launch_dependents();
@@ -111,42 +116,55 @@ __global__ void __launch_bounds__(GROUP_THREADS) summarize(const __grid_constant
     const lks_logit_row row = s.args.logit_rows[r];
     if (row.seq < 0)
         return;
+
+    const float *logits = s.logit(r, first) + mine;
 #pragma unroll
     for (int g = 0; g < GROUPS_EACH; g++)
-        s.load_raw(r, first + 4 * (g * GROUP_THREADS + threadIdx.x), z[g]);
+        s.load_raw(logits + g * STEP, first + mine + g * STEP, z[g]);
 
     const lks_seq &seq = s.args.state.seqs[row.seq];
-    const bool processed = lks_is_processed(&s.args, row);
+    const bool processed = lks_is_processed(&s.args, row), greedy = lks_is_greedy(&seq);
     const bool needs_y = processed || row.position >= seq.length;
     const bool adjusts = needs_y && lks_adjusts(&seq, row.position);
+    const bool keeps_y =
+        processed || lks_truncates(&seq, s.args.vocab) || (REJECTION && s.args.probs);
     const uint32_t *suppressed_first =
         row.position == seq.prompt_length ? s.args.suppressed_first : nullptr;
     const uint32_t *mask = lks_mask_of(&s.args.masks, row.seq);
+    const bool alters = adjusts || s.args.suppressed || suppressed_first || mask;
+    Group *groups = s.groups + int64_t(r) * s.n_groups + (first + mine) / GROUP_TOKENS;
     if (adjusts)
         collect(s.args.state, row, first, adjustments);
 
 #pragma unroll
     for (int g = 0; g < GROUPS_EACH; g++) {
-        const int at = 4 * (g * GROUP_THREADS + threadIdx.x);
-        const uint32_t suppressed = bits_from(s.args.suppressed, first + at) |
-                                    bits_from(suppressed_first, first + at) |
-                                    (mask ? ~bits_from(mask, first + at) : 0);
+        const int at = mine + g * STEP;
         Group group = {warp_max(z[g]), 0, 0, 0};
+        const float most = group.raw_max == -INFINITY ? 0 : group.raw_max;
 
+        /* A NaN or +inf makes the sum NaN, which is how it is noticed. */
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            /* A NaN or +inf makes the sum NaN, which is how it is noticed. */
-            group.raw_sum += z[g][i] == -INFINITY ? 0 : __expf(z[g][i] - group.raw_max);
-            if (suppressed >> i & 1)
-                z[g][i] = -INFINITY;
-            if (adjusts)
-                z[g][i] = adjust(seq, z[g][i], adjustments.bias[at + i], adjustments.seen[at + i]);
-        }
+        for (const float x : z[g])
+            group.raw_sum += exp2_fast((x - most) * float(M_LOG2E));
         group.raw_sum = warp_reduce(group.raw_sum, Sum());
+        if (alters) {
+            const uint32_t suppressed = bits_from(s.args.suppressed, first + at) |
+                                        bits_from(suppressed_first, first + at) |
+                                        (mask ? ~bits_from(mask, first + at) : 0);
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                if (suppressed >> i & 1)
+                    z[g][i] = -INFINITY;
+                if (adjusts)
+                    z[g][i] =
+                        adjust(seq, z[g][i], adjustments.bias[at + i], adjustments.seen[at + i]);
+            }
+        }
         if (needs_y)
-            nominate<REJECTION>(s, seq, row.position, processed, first + at, z[g], group);
+            nominate(seq, greedy, noise_of<REJECTION>(s, seq, row.position), s.args.vocab,
+                     keeps_y ? s.y_row(r) : nullptr, first + at, z[g], group);
         if (threadIdx.x % 32 == 0)
-            s.groups[int64_t(r) * s.n_groups + (first + at) / GROUP_TOKENS] = group;
+            groups[g * STEP / GROUP_TOKENS] = group;
     }
 }
 

@@ -93,7 +93,7 @@ struct Values {
     __device__ void load(int token, float (&x)[4]) const
     {
         if constexpr (RAW) {
-            s.load_raw(blockIdx.x, token, x);
+            s.load_raw(s.logit(blockIdx.x, token), token, x);
         } else {
             const float4 v = *reinterpret_cast<const float4 *>(s.y_row(blockIdx.x) + token);
 

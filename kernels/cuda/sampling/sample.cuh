@@ -45,7 +45,7 @@ __device__ __forceinline__ int token_of(Ranked r)
 }
 
 /* Of a set of tokens, which may be NULL: this token's bit, and those after it in its word. */
-__device__ __forceinline__ uint32_t bits_from(const uint32_t *set, int token)
+__device__ __forceinline__ uint32_t bits_from(const uint32_t *set, unsigned token)
 {
     return set ? set[token / 32] >> token % 32 : 0;
 }
@@ -73,15 +73,16 @@ struct Sampler {
         return y + int64_t(row) * n_groups * GROUP_TOKENS;
     }
 
-    /* Four logits, with -inf past the vocabulary and for unused tokens. */
-    __device__ __forceinline__ void load_raw(int row, int token, float (&z)[4]) const
+    /* The four logits at `from`, with -inf past the vocabulary and for unused tokens. */
+    __device__ __forceinline__ void load_raw(const float *from, int token, float (&z)[4]) const
     {
-        const float4 v = *reinterpret_cast<const float4 *>(logit(row, token));
-        const uint32_t unused = bits_from(args.unused, token);
+        const float4 v = *reinterpret_cast<const float4 *>(from);
+        const uint32_t past = 0xfu << min(max(args.vocab - token, 0), 4);
+        const uint32_t hidden = bits_from(args.unused, token) | past;
 
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            z[i] = token + i < args.vocab && !(unused >> i & 1) ? (&v.x)[i] : -INFINITY;
+            z[i] = hidden >> i & 1 ? -INFINITY : (&v.x)[i];
     }
 };
 
