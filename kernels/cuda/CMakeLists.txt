@@ -1,7 +1,7 @@
 # Compiled once: the code for Hopper alone, and some that only runs on the host.
 add_library(lks_cuda_hopper OBJECT attention/decode_hopper.cu attention/prefill_hopper.cu
   attention/prefill_hopper_wide.cu experts/experts.cu gemm/hopper.cu
-  gemm/hopper_fp8.cu gemm/hopper_quantised.cu gemm/strip_tiling.cu)
+  gemm/hopper_fp8.cu gemm/hopper_quantised.cu gemm/strip_tiling.cu recurrent/step_hopper.cu)
 target_compile_options(lks_cuda_hopper PRIVATE ${LKS_CUDA_HOPPER})
 
 add_library(lks_cuda_portable OBJECT attention/decode.cu attention/prefill.cu gemm/portable.cu

@@ -3,7 +3,7 @@
 #include "tests/kernels/tests.h"
 
 enum { DIM = LKS_DELTA_DIM, SEQS = 5, ROUND_ROWS = 4 };
-enum { STATES = SEQS * (1 + LKS_MAX_STATE_SAVES), POOL_LAYERS = 3, BLOCK_SHIFT = 13 };
+enum { POOL_LAYERS = 3, BLOCK_SHIFT = 13 };
 
 #define EPS 1e-4f /* large enough to matter */
 
@@ -145,14 +145,20 @@ typedef struct {
     matrix memory; /* the pool as it began, all NaNs */
     const int32_t *tables;
     int pages; /* of a state */
+    int seqs;
+    bool saves; /* A sequence has a state for each store that a run can have, and not just one. */
 } layer;
 
-static layer make_layer(lks_device *dev, const net *n)
+static layer make_layer(lks_device *dev, const net *n, int seqs, bool saves)
 {
     const int64_t block = 1 << BLOCK_SHIFT;
     const int64_t bytes = LKS_STATE_TILE + lks_delta_state_bytes(n->value_heads);
-    layer l = {.dev = dev, .n = n, .pages = (int)LKS_CEIL_DIV(bytes, POOL_LAYERS * block)};
-    const int pages = STATES * l.pages;
+    layer l = {.dev = dev,
+               .n = n,
+               .pages = (int)LKS_CEIL_DIV(bytes, POOL_LAYERS * block),
+               .seqs = seqs,
+               .saves = saves};
+    const int pages = seqs * (saves ? 1 + LKS_MAX_STATE_SAVES : 1) * l.pages;
 
     l.memory = poisoned(LKS_F32, (int64_t)POOL_LAYERS * pages, block / 4);
     l.tables = random_order(pages);
@@ -185,7 +191,7 @@ static void *workspace_for(const layer *l, int rows)
 
 static int32_t state_of(const layer *l, int seq, int copy)
 {
-    return (copy * SEQS + seq) * l->pages;
+    return (copy * l->seqs + seq) * l->pages;
 }
 
 /* Returns the number of updates. `end` is the slot of the next token. */
@@ -232,7 +238,7 @@ static int read_state(const layer *l, matrix memory, int32_t state, const output
 static outputs run_whole(lks_device *dev, const net *n)
 {
     const lks_state_run run = {0, n->tokens, 0, LKS_NO_STATE, 1, {{n->tokens, 0}}};
-    layer l = make_layer(dev, n);
+    layer l = make_layer(dev, n, 1, false);
     outputs got = no_outputs(n);
 
     l.args.rows = l.args.longest_run = n->tokens;
@@ -296,11 +302,11 @@ static void copy_rows(matrix to, int to_row, matrix from, int from_row, int rows
 }
 
 /* Runs of ROUND_ROWS tokens at the batch's start are rounds: only their replay stores. */
-static int split_rounds(lks_state_run *runs, lks_state_run *replays)
+static int split_rounds(lks_state_run *runs, int n_runs, lks_state_run *replays)
 {
     int rounds = 0;
 
-    for (; rounds < SEQS && (runs[rounds].n_tokens == ROUND_ROWS || !runs[rounds].n_tokens);
+    for (; rounds < n_runs && (runs[rounds].n_tokens == ROUND_ROWS || !runs[rounds].n_tokens);
          rounds++) {
         replays[rounds] = runs[rounds];
         replays[rounds].first_row = rounds * ROUND_ROWS;
@@ -316,7 +322,7 @@ static void replay(const layer *l, lks_delta_keep kept, const lks_state_run *run
     a.n_runs = kept.runs;
     a.rows = kept.runs * kept.rows;
     a.longest_run = kept.rows;
-    a.runs = UPLOAD(l->dev, runs, SEQS);
+    a.runs = UPLOAD(l->dev, runs, l->seqs);
     a.x = kept.out;
     l->dev->k->delta_net(l->dev, &a);
 }
@@ -324,15 +330,16 @@ static void replay(const layer *l, lks_delta_keep kept, const lks_state_run *run
 static void run_step(const layer *l, progress *seqs, int longest, bool saves)
 {
     const net *n = l->n;
-    const matrix x = poisoned(n->x.dtype, (int64_t)SEQS * longest, n->x.columns);
+    const matrix x = poisoned(n->x.dtype, (int64_t)l->seqs * longest, n->x.columns);
     const matrix z = poisoned(x.dtype, x.rows, x.columns);
-    const matrix kept = poisoned(x.dtype, (int64_t)SEQS * ROUND_ROWS, x.columns);
+    const matrix kept = poisoned(x.dtype, (int64_t)l->seqs * ROUND_ROWS, x.columns);
     matrix out = poisoned(x.dtype, x.rows, seqs->out.columns);
-    lks_state_run runs[SEQS], replays[SEQS] = {0};
+    lks_state_run *runs = host_alloc((size_t)l->seqs, sizeof *runs);
+    lks_state_run *replays = host_alloc((size_t)l->seqs, sizeof *replays);
     lks_delta_net_args a = l->args;
-    int starts[SEQS];
+    int *starts = host_alloc((size_t)l->seqs, sizeof *starts);
 
-    for (int i = 0; i < SEQS; i++) {
+    for (int i = 0; i < l->seqs; i++) {
         starts[i] = seqs[i].done;
         runs[i] = plan_run(l, i, &seqs[i], longest, saves);
         runs[i].first_row = a.rows;
@@ -340,11 +347,11 @@ static void run_step(const layer *l, progress *seqs, int longest, bool saves)
         copy_rows(x, runs[i].first_row, n->x, starts[i], runs[i].n_tokens);
         copy_rows(z, runs[i].first_row, n->z, starts[i], runs[i].n_tokens);
     }
-    a.keep =
-        (lks_delta_keep){split_rounds(runs, replays), ROUND_ROWS, a.stride, upload(l->dev, kept)};
-    a.n_runs = SEQS;
+    a.keep = (lks_delta_keep){split_rounds(runs, l->seqs, replays), ROUND_ROWS, a.stride,
+                              upload(l->dev, kept)};
+    a.n_runs = l->seqs;
     a.longest_run = longest;
-    a.runs = UPLOAD(l->dev, runs, SEQS);
+    a.runs = UPLOAD(l->dev, runs, l->seqs);
     a.x = upload(l->dev, x);
     a.z = upload(l->dev, z);
     a.out = upload(l->dev, out);
@@ -352,27 +359,28 @@ static void run_step(const layer *l, progress *seqs, int longest, bool saves)
     l->dev->k->delta_net(l->dev, &a);
     out = download(l->dev, a.out, out);
     replay(l, a.keep, replays);
-    for (int i = 0; i < SEQS; i++)
+    for (int i = 0; i < l->seqs; i++)
         copy_rows(seqs[i].out, starts[i], out, runs[i].first_row, runs[i].n_tokens);
 }
 
 /* Up to `decodes` plain decodes come between the other steps, which so meet logs of every length.
  * Returns the number of updates that are left in the logs. */
-static int check_cuts(const net *n, outputs want, int decodes)
+static int check_cuts(layer l, outputs want, int decodes)
 {
+    const net *n = l.n;
     const int longest[] = {1, ROUND_ROWS, ROUND_ROWS, 1 + LKS_MAX_DRAFTS, 20 + n->tokens / 3};
-    const layer l = make_layer(rig.subject, n);
+    progress *seqs = host_alloc((size_t)l.seqs, sizeof *seqs);
     outputs got = no_outputs(n);
-    progress seqs[SEQS];
     int updates = 0;
 
-    for (int i = 0; i < SEQS; i++)
+    for (int i = 0; i < l.seqs; i++)
         seqs[i] = (progress){.out = poisoned(n->x.dtype, n->tokens, want.out.columns)};
-    for (int i = 0; i < SEQS; i++) {
+    for (int i = 0; i < l.seqs; i++) {
         while (seqs[i].done < n->tokens) {
             const size_t mark = memory_mark();
 
-            run_step(&l, seqs, longest[random_below(LKS_COUNT(longest))], random_below(4));
+            run_step(&l, seqs, longest[random_below(LKS_COUNT(longest))],
+                     l.saves && random_below(4));
             for (int left = random_below(decodes + 1); left > 0; left--)
                 run_step(&l, seqs, 1, false);
             release_since(mark);
@@ -380,12 +388,21 @@ static int check_cuts(const net *n, outputs want, int decodes)
     }
 
     const matrix memory = download(l.dev, l.args.pool.memory, l.memory);
-    for (int i = 0; i < SEQS; i++) {
+    for (int i = 0; i < l.seqs; i++) {
         got.out = seqs[i].out;
         updates += read_state(&l, memory, state_of(&l, i, seqs[i].copy), &got);
         expect_same_outputs(label("sequence %d, cut at random", i), got, want);
     }
     return updates;
+}
+
+/* On a GPU, a block then takes many heads in turn. */
+static void check_crowd(const net *n, int seqs)
+{
+    const layer l = make_layer(rig.subject, n, seqs, false);
+
+    if (!check_cuts(l, run_whole(rig.subject, n), LKS_DELTA_LOG) && !l.dev->k->host_memory)
+        report("no run left its updates in a log");
 }
 
 /* As on a rank that has only the last key head. */
@@ -425,10 +442,9 @@ static void check_net(const net *n)
     expect_same("the history", got.history, want.history);
     expect_same_outputs("the twin", run_whole(rig.twin, n), got);
     check_last_key_head(n, got);
-    check_cuts(n, got, 0);
-    if (!rig.subject->k->host_memory && !check_cuts(n, got, 3 * LKS_DELTA_LOG) &&
-        n->value_heads >= 16)
-        report("no decode left its update in a log");
+    check_cuts(make_layer(rig.subject, n, SEQS, true), got, 0);
+    if (!rig.subject->k->host_memory)
+        check_cuts(make_layer(rig.subject, n, SEQS, true), got, 3 * LKS_DELTA_LOG);
 }
 
 void test_delta_net(void **state)
@@ -438,17 +454,21 @@ void test_delta_net(void **state)
         case_size size;
         int key_heads, value_heads, tokens;
         bool sigmoid_gate;
+        int crowd;
     } cases[] = {
-        {"one token", SMALL, 1, 1, 1, false},
-        {"less than the history", SMALL, 2, 4, 2, false},
-        {"the longest round", SMALL, 1, 3, 9, true},
-        {"two tiles and a token", SMALL, 2, 4, 33, true},
-        {"a long memory", MEDIUM, 1, 2, 300, false},
-        {"2,000 tokens", LARGE, 1, 4, 2000, false},
-        {"Qwen3.5-2B", LARGE, 16, 16, 64, false},
-        {"Qwen3.5-35B-A3B", LARGE, 16, 32, 80, false},
-        {"Qwen3.5-27B", LARGE, 16, 48, 150, false},
-        {"Qwen3.5-122B-A10B", LARGE, 16, 64, 50, true},
+        {"one token", SMALL, 1, 1, 1, false, 0},
+        {"less than the history", SMALL, 2, 4, 2, false, 0},
+        {"the longest round", SMALL, 1, 3, 9, true, 0},
+        {"two tiles and a token", SMALL, 2, 4, 33, true, 0},
+        {"a long memory", MEDIUM, 1, 2, 300, false, 0},
+        {"2,000 tokens", LARGE, 1, 4, 2000, false, 0},
+        {"Qwen3.5-2B", LARGE, 16, 16, 64, false, 0},
+        {"Qwen3.5-35B-A3B", LARGE, 16, 32, 80, false, 0},
+        {"Qwen3.5-27B", LARGE, 16, 48, 150, false, 0},
+        {"Qwen3.5-122B-A10B", LARGE, 16, 64, 50, true, 0},
+        {"a crowd", SMALL, 1, 4, 16, false, 100},
+        {"a crowd of Qwen3.5-27B", LARGE, 16, 48, 30, false, 64},
+        {"more heads than one wave of blocks takes", LARGE, 16, 64, 20, false, 70},
     };
 
     (void)state;
@@ -460,7 +480,10 @@ void test_delta_net(void **state)
 
             net n = make_net(dtype, cases[i].key_heads, cases[i].value_heads, cases[i].tokens);
             n.sigmoid_gate = cases[i].sigmoid_gate;
-            check_net(&n);
+            if (cases[i].crowd)
+                check_crowd(&n, cases[i].crowd);
+            else
+                check_net(&n);
         }
     }
     end_cases();

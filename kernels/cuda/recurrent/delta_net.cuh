@@ -119,9 +119,15 @@ template <int GAP>
 struct Rows {
     float at[LANE_ROWS];
 
+    /* Which of its column's lanes this is. */
+    static __device__ __forceinline__ int lane()
+    {
+        return threadIdx.x / GAP % COLUMN_LANES;
+    }
+
     static __device__ __forceinline__ int first()
     {
-        return threadIdx.x / GAP % COLUMN_LANES * 4;
+        return lane() * 4;
     }
 
     /* Which of the warp's columns this lane shares. */
@@ -295,8 +301,9 @@ struct Token {
     Float4 v, decay, beta;
 };
 
+/* What a token does to each column, whose o is fma(decay, by_q joined, kq * d). */
 struct Response {
-    Float4 o, d; /* of each column */
+    Float4 d, by_q;
 };
 
 /* One step of the recurrence, all but the update of S. Both sums are over the old state, so the
@@ -304,7 +311,7 @@ struct Response {
 template <int GAP, int COLUMNS>
 __device__ __forceinline__ Response respond(const Rows<GAP> (&state)[COLUMNS], const Token<GAP> &x)
 {
-    float by_k[COLUMNS] = {}, by_q[COLUMNS] = {};
+    float by_k[COLUMNS] = {};
     Response r = {};
 
 #pragma unroll
@@ -320,15 +327,59 @@ __device__ __forceinline__ Response respond(const Rows<GAP> (&state)[COLUMNS], c
     for (int c = 0; c < COLUMNS; c++) {
 #pragma unroll
         for (int i = 0; i < LANE_ROWS; i++)
-            by_q[c] = fmaf(state[c].at[i], x.q.at[i], by_q[c]);
+            r.by_q.at[c] = fmaf(state[c].at[i], x.q.at[i], r.by_q.at[c]);
     }
 #pragma unroll
-    for (int c = 0; c < COLUMNS; c++) {
+    for (int c = 0; c < COLUMNS; c++)
         r.d.at[c] = x.beta.at[c] * fmaf(-x.decay.at[c], by_k[c], x.v.at[c]);
-        r.o.at[c] = fmaf(x.decay.at[c], Rows<GAP>::join(by_q[c]), x.kq * r.d.at[c]);
-    }
     return r;
 }
+
+/* A token's o, still to be joined. The g-th of a column's lanes gets that of its column g, so each
+ * step of the join hands the other lane what that one goes on with. */
+template <int GAP, int COLUMNS>
+struct Output {
+    Float4 by_q = {};
+    float decay = 0, kq_d = 0;
+
+    Output() = default;
+
+    __device__ __forceinline__ Output(const Token<GAP> &x, const Response &r)
+        : by_q(r.by_q), decay(own(x.decay)), kq_d(x.kq * own(r.d))
+    {
+    }
+
+    static __device__ __forceinline__ float own(const Float4 &x)
+    {
+        float chosen = x.at[0];
+
+#pragma unroll
+        for (int c = 1; c < COLUMNS; c++) {
+            const float other = x.at[c]; /* A choice of addresses would need local memory. */
+
+            chosen = Rows<GAP>::lane() == c ? other : chosen;
+        }
+        return chosen;
+    }
+
+    __device__ __forceinline__ float join() const
+    {
+        Float4 sums = by_q;
+
+#pragma unroll
+        for (int bit = 1; bit < COLUMN_LANES; bit *= 2) {
+#pragma unroll
+            for (int c = 0; c < COLUMNS; c += 2 * bit) {
+                const bool high = Rows<GAP>::lane() & bit;
+                const float lower = sums.at[c], upper = sums.at[c + bit < COLUMNS ? c + bit : c];
+
+                sums.at[c] = (high ? upper : lower) +
+                             __shfl_xor_sync(ALL_LANES, high ? lower : upper, bit * GAP);
+            }
+        }
+        return fmaf(decay, sums.at[0], kq_d);
+    }
+};
 
 /* Of a head that a warp holds. */
 template <class T>

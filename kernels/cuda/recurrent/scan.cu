@@ -265,39 +265,43 @@ __device__ __forceinline__ void store_if(bool wanted, uint16_t *to, lks_dtype dt
                  "l"(to), "h"(bits));
 }
 
-/* Runs the tokens of a tile from `first` up to `end`. The eight lanes of a column all get each
- * head's o, so the first few write one each. */
+/* Runs the tokens of a tile from `first` up to `end`. A scheduler has no other warp to turn to, so
+ * each token's o crosses the lanes while the next token's sums are made. */
 template <int HEADS>
 __device__ __forceinline__ void run_tokens(const lks_delta_net_args &a, Column (&state)[HEADS],
                                            const Prepared *tile, int first, int end, int column,
                                            uint16_t *out)
 {
-    const int own = threadIdx.x % 32 / WARP_COLUMNS;
-    const bool writes = a.out && own < HEADS;
+    const bool writes = a.out && Column::lane() < HEADS;
+    const int stride = a.value_heads * DIM;
     Token<GAP> next = read_token(tile[first], column);
+    Output<GAP, HEADS> last;
 
+    out += (first - 1) * stride;
 #pragma unroll 2
-    for (int t = first; t < end; t++) {
+    for (int t = first; t < end; t++, out += stride) {
         const Token<GAP> token = next;
 
         next = read_token(tile[t + 1], column);
+        store_if(writes && t > first, out, a.dtype, last.join());
 
         const Response r = respond(state, token);
-        float chosen = r.o.at[0];
+        last = {token, r};
 #pragma unroll
-        for (int h = 0; h < HEADS; h++) {
+        for (int h = 0; h < HEADS; h++)
             state[h].update(token.decay.at[h], token.k, r.d.at[h]);
-            chosen = own == h ? r.o.at[h] : chosen;
-        }
-        store_if(writes, out + t * a.value_heads * DIM, a.dtype, chosen);
     }
+    store_if(writes, out, a.dtype, last.join());
 }
 
 template <int HEADS>
 __device__ __forceinline__ void consume(const lks_delta_net_args &a, Share share, const Tile *tiles)
 {
-    const int column = threadIdx.x / 32 * WARP_COLUMNS + threadIdx.x % WARP_COLUMNS;
-    const int own = threadIdx.x % 32 / WARP_COLUMNS, out_stride = a.value_heads * DIM;
+    const int column = threadIdx.x / 32 * WARP_COLUMNS + Column::column();
+    const int own = Column::lane(), out_stride = a.value_heads * DIM;
+    const auto column_in = [&](int32_t state, int h) {
+        return column_of(Head{a, state, share.first_head + h}, share.first_column + column);
+    };
     int turn = 0;
 
     for_own_runs(a, [&](const lks_state_run &run) {
@@ -322,9 +326,7 @@ __device__ __forceinline__ void consume(const lks_delta_net_args &a, Share share
                 while (due == first + end) {
 #pragma unroll
                     for (int h = 0; h < HEADS; h++)
-                        state[h].store(
-                            column_of(Head{a, run.stores[store].state, share.first_head + h},
-                                      share.first_column + column));
+                        state[h].store(column_in(run.stores[store].state, h));
                     due = ++store < n_stores ? uniform(run.stores[store].after) : INT_MAX;
                 }
             }
