@@ -4,7 +4,7 @@
 
 #include "kernels/fp8_input.h"
 
-enum { MOST_ROUNDED_ROWS = 256 };
+enum { MOST_ROUNDED_ROWS = 128 };
 
 static lks_mask mask_of(const lks_setup *setup, int type)
 {

@@ -203,13 +203,14 @@ void merge_states(Device &d, const lks_attention_batch &batch, const Attention &
 {
     const int rows = LKS_MIN(batch.max_q_len * a.heads.group, DECODE_ROWS);
     const int slices = LKS_CEIL_DIV(a.heads.head_dim, MERGE_COLUMNS);
-    const int heads = LKS_MIN(batch.rows * a.heads.kv_heads, a.plan.n_items);
+    const int jobs = LKS_MIN(batch.rows * a.heads.kv_heads, a.plan.n_items) * rows * slices;
+    /* Few jobs may be long ones, so each gets a multiprocessor's bandwidth. */
+    const int blocks = LKS_MAX(LKS_CEIL_DIV(jobs, MERGE_WARPS), LKS_MIN(jobs, d.multiprocessors));
 
     with_size<FEW_STATES, 16, 32>(states_at_once(d, batch), [&](auto states) {
         constexpr int N = decltype(states)::value;
 
-        d.launch("decode attention",
-                 {LKS_CEIL_DIV(heads * rows * slices, MERGE_WARPS), 32 * MERGE_WARPS},
+        d.launch("decode attention", {blocks, 32 * MERGE_WARPS},
                  LKS_FOR_DTYPE(batch.dtype, merge_heads<T, N>), MergeArgs{a, rows, slices});
     });
 }
