@@ -83,8 +83,8 @@ def test_the_benchmarks_models_run_once_shrunk_on_any_number_of_ranks(lockstep, 
 
 
 @pytest.mark.slow
-def test_bench_counts_a_state_as_read_and_written(lockstep, tmp_path):
+def test_bench_counts_each_state_once(lockstep, tmp_path):
     flags = ["--rows", "decode:1x40,decode:2x20", "--output", "-", "--dtype", "bfloat16", *DUMMY]
     report = lockstep.run("bench", write_config(tmp_path, SMALL), *flags).stdout
     one, two = json.loads(report)["rows"]
-    assert two["bytes"] - one["bytes"] == pytest.approx(2 * 4 * 128 * 128 * 4, rel=0.05)
+    assert two["bytes"] - one["bytes"] == pytest.approx(4 * 128 * 128 * 4, rel=0.05)
