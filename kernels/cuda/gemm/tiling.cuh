@@ -75,7 +75,7 @@ __device__ __forceinline__ TaskPlace place_task(int index, int token_tiles, int 
  * `column_tiles` and `tasks` of its Tasks. x has `x_rows` rows, and a block takes `block_rows` of
  * the weights.
  *
- * A grouped GEMM's tasks go tile by tile, so that those of one expert run at the same time. */
+ * A grouped GEMM's tasks go tile by tile, so that neighbouring tiles run at the same time. */
 template <class Args>
 class TaskWalk
 {
