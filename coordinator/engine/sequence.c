@@ -1,5 +1,7 @@
 #include "coordinator/engine/sequence.h"
 
+#include <assert.h>
+
 #include "base/mem.h"
 
 lks_sequence *lks_sequence_create(const lks_engine_config *config, uint64_t id,
@@ -166,6 +168,7 @@ static void replace_duplicate(lks_sequence *seq, lks_pool *pool, const lks_id_ma
     for (size_t cursor = 0; lks_pool_holders(pool, duplicate) > 1;) {
         lks_sequence *other = lks_id_map_next(all, &cursor);
 
+        assert(other); /* Only sequences hold a page that is not in the cache. */
         if (other != seq && entry < other->held.length && other->tables[group][entry] == duplicate)
             replace_page(other, pool, group, entry, cached);
     }
