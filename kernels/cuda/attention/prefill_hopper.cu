@@ -3,7 +3,7 @@
  *
  * Launch: see prefill_ring.cuh. The exponentials set the pace, so the two consumers take turns at
  *         them: meanwhile the other gets its next scores and their maxima. Each quarter of p goes
- * to the tensor cores as soon as it is made. */
+ *         to the tensor cores as soon as it is made. */
 #include "kernels/cuda/attention/prefill_ring.cuh"
 
 namespace lks

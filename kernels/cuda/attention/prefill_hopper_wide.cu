@@ -2,9 +2,8 @@
  * order; prefill.cu is its portable twin.
  *
  * Launch: see prefill_ring.cuh. 256 columns of O and a span's scores fill a thread's registers. So
- *         a span's o is made 64 columns at a time. The two
- *         consumers take no turns, as one could hold the turn while the ring waits for the other.
- */
+ *         a span's o is made 64 columns at a time. The two consumers take no turns, as one could
+ *         hold the turn while the ring waits for the other. */
 #include "kernels/cuda/attention/prefill_ring.cuh"
 
 namespace lks
