@@ -12,7 +12,7 @@ add_library(lks_commands STATIC
   generate/format_native.c generate/format_openai.c generate/generate.c generate/match.c
   generate/repeats.c generate/result.c generate/resume.c generate/settings.c generate/transcript.c
   verify/conditions.c verify/groups.c verify/masks.c verify/probes.c
-  verify/speculation.c verify/traffic.c verify/verify.c)
+  verify/speculation.c verify/traffic.c verify/updates.c verify/verify.c)
 target_link_libraries(lks_commands
                       PUBLIC lks_coordinator lks_launch
                       PRIVATE lks_arguments lks_http lks_serve lks_version PkgConfig::CURL PkgConfig::UTF8PROC

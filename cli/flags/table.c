@@ -262,6 +262,8 @@ static const lks_flag table[] = {
     {"quick", NULL, NULL, lks_set_switch, AT(verify.quick), 0, NONE, VERIFY, "Checks",
      "keep to about 100 steps, for many ranks on one GPU; speculation is left out unless asked "
      "for"},
+    {"enable-weight-updates", NULL, NULL, lks_set_switch, AT(options.weight_updates), 0, NONE,
+     VERIFY, "Checks", "also put the workers to sleep, and have them read the weights again"},
 
     {"tensor-parallel-size", "tp", "N", lks_set_count, AT(options.tensor_parallel_size),
      LKS_MAX_RANKS, RULE("one for each GPU, 2 on the CPU"), DOCTOR, "Checks", "the ranks to try"},

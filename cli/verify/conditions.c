@@ -4,6 +4,7 @@
 
 #include "cli/verify/masks.h"
 #include "cli/verify/speculation.h"
+#include "cli/verify/updates.h"
 #include "cli/verify/verifier.h"
 
 /* A CPU's portable kernels are so slow that a real model would take them hours on every probe. */
@@ -165,6 +166,25 @@ lks_status lks_verifier_states_again(lks_verifier *v, lks_runtime *rt, const cha
         snprintf(label, sizeof label, "%s, %s", t->name, name);
         LKS_TRY(
             lks_verifier_condition(v, rt, &(lks_traffic){label, t->run, false}, &v->answers, err));
+    }
+    return LKS_OK;
+}
+
+lks_status lks_verifier_updates(lks_verifier *v, lks_runtime *rt, const char *name, lks_error *err)
+{
+    static const lks_traffic conditions[] = {
+        {"sleep", lks_updates_slept, false},
+        {"update", lks_updates_reloaded, false},
+    };
+    char label[48];
+
+    for (size_t i = 0; i < LKS_COUNT(conditions) && v->options.weight_updates; i++) {
+        snprintf(label, sizeof label, "%s, %s", conditions[i].name, name);
+        if (conditions[i].run == lks_updates_reloaded && v->options.dummy_weights)
+            lks_verifier_print_row(label, "skipped", "made-up weights cannot be read again");
+        else
+            LKS_TRY(lks_verifier_condition(v, rt, &(lks_traffic){label, conditions[i].run, false},
+                                           &v->answers, err));
     }
     return LKS_OK;
 }

@@ -71,11 +71,13 @@ lks_status lks_verifier_first_group(lks_verifier *v, lks_error *err)
     char *name = name_size(rt->n_ranks);
 
     rc = lks_verifier_baseline(v, rt, name, err);
-    free(name);
     if (rc == LKS_OK)
         rc = lks_verifier_traffic(v, rt, err);
     if (rc == LKS_OK)
         rc = lks_verifier_paths(v, rt, err);
+    if (rc == LKS_OK)
+        rc = lks_verifier_updates(v, rt, name, err);
+    free(name);
     stop_group(v, rt);
     return rc;
 }
@@ -219,14 +221,19 @@ static lks_status run_changes(lks_verifier *v, lks_options options, const change
         lks_verifier_judge(v, changes[i].name, &trial);
     }
     lks_trial_free(&trial);
-    if (rc == LKS_OK && rt->n_ranks != v->options.tensor_parallel_size)
+
+    const bool other_size = rt->n_ranks != v->options.tensor_parallel_size;
+
+    if (rc == LKS_OK && other_size)
         rc = lks_verifier_masks_again(v, rt, changes->name, err);
-    if (rc == LKS_OK && rt->n_ranks != v->options.tensor_parallel_size)
+    if (rc == LKS_OK && other_size)
         rc = lks_verifier_states_again(v, rt, changes->name, err);
     if (rc == LKS_OK && changes->speculate && lks_verifier_speculates(v))
         rc = changes->speculate(v, rt, changes->name, err);
-    if (rc == LKS_OK && rt->n_ranks != v->options.tensor_parallel_size)
+    if (rc == LKS_OK && other_size)
         rc = lks_verifier_paths(v, rt, err);
+    if (rc == LKS_OK && other_size)
+        rc = lks_verifier_updates(v, rt, changes->name, err);
     stop_group(v, rt);
     return rc;
 }

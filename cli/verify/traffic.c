@@ -470,8 +470,7 @@ lks_status lks_traffic_displaced(lks_trial *t, lks_error *err)
     return LKS_OK;
 }
 
-/* Once some probes decode, while others are still being prefilled. */
-lks_status lks_traffic_recovered(lks_trial *t, lks_error *err)
+lks_status lks_traffic_start(lks_trial *t, lks_error *err)
 {
     lks_engine_config config = t->runtime->capacity;
     bool stepped;
@@ -482,6 +481,12 @@ lks_status lks_traffic_recovered(lks_trial *t, lks_error *err)
     LKS_TRY(submit_all(t, err));
     while (load_of(t).sampled_tokens < (uint64_t)t->probes->count)
         LKS_TRY(lks_service_pump(t->service, LKS_WAIT_FOREVER, &stepped, err));
+    return LKS_OK;
+}
+
+lks_status lks_traffic_recovered(lks_trial *t, lks_error *err)
+{
+    LKS_TRY(lks_traffic_start(t, err));
 
     const lks_engine_load lost = load_of(t);
     const uint32_t pid = t->runtime->ranks[0].pid;
@@ -490,7 +495,7 @@ lks_status lks_traffic_recovered(lks_trial *t, lks_error *err)
     LKS_TRY(lks_service_drain(t->service, err));
     t->occurred = lost.in_flight > 0 && t->runtime->ranks[0].pid != pid;
     lks_buf_printf(&t->evidence, "workers killed with %d steps in flight and %d pages held",
-                   lost.in_flight, lks_whole_pages_up(&config, lost.used_pages));
+                   lost.in_flight, lks_whole_pages_up(&t->runtime->capacity, lost.used_pages));
     return LKS_OK;
 }
 

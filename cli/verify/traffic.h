@@ -30,7 +30,7 @@ typedef struct {
     lks_buf evidence; /* what happened, in words */
     bool occurred;    /* the condition really came about */
 
-    lks_service *service; /* private */
+    lks_service *service; /* that the probes were last sent to */
 } lks_trial;
 
 typedef lks_status lks_trial_function(lks_trial *trial, lks_error *err);
@@ -46,6 +46,10 @@ lks_trial_function lks_traffic_alone;
 
 /* All probes at once. It takes as many steps as a probe has output tokens. */
 lks_trial_function lks_traffic_batched;
+
+/* For a condition that breaks in: returns once some probes decode, while others are still being
+ * prefilled. Drain the service to end them. */
+lks_trial_function lks_traffic_start;
 
 lks_trial_function lks_traffic_in_crowd, lks_traffic_chunks_and_hits, lks_traffic_preempted,
     lks_traffic_displaced, lks_traffic_recovered, lks_traffic_rescored;

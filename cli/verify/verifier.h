@@ -63,5 +63,8 @@ lks_status lks_verifier_masks_again(lks_verifier *v, lks_runtime *rt, const char
 lks_status lks_verifier_states_again(lks_verifier *v, lks_runtime *rt, const char *name,
                                      lks_error *err);
 
+/* Those of updates.c, under --enable-weight-updates. Each rank keeps and reads its own shard. */
+lks_status lks_verifier_updates(lks_verifier *v, lks_runtime *rt, const char *name, lks_error *err);
+
 /* Where the ranks' sums have several paths, each in turn takes all the steps that fit it. */
 lks_status lks_verifier_paths(lks_verifier *v, lks_runtime *rt, lks_error *err);

@@ -207,8 +207,11 @@ lks_status lks_service_drain(lks_service *service, lks_error *err)
     bool busy;
 
     while (lks_scheduler_any_open(service->scheduler) ||
-           lks_engine_get_load(service->runtime->engine).in_flight > 0)
+           lks_engine_get_load(service->runtime->engine).in_flight > 0) {
+        if (service->runtime->lacks_weights) /* No step would ever run. */
+            return lks_fail(err, LKS_ESTATE, "the workers no longer have the model's weights");
         LKS_TRY(lks_service_pump(service, LKS_WAIT_FOREVER, &busy, err));
+    }
     return LKS_OK;
 }
 

@@ -94,6 +94,15 @@ def test_recurrent_states_are_copied_dropped_and_rolled_back(lockstep, tmp_path)
     assert rows.keys() >= {*CONDITIONS, "forks", *on_ranks}
 
 
+@pytest.mark.parametrize("weights", ["auto", "dummy"])
+def test_the_workers_sleep_and_read_their_weights_again(lockstep, checkpoint, weights):
+    flags = ["--quick", "--tp", "1,3", "--enable-weight-updates", "--load-format", weights]
+    rows = table(lockstep.run("verify", checkpoint("llama-9-heads"), *flags))
+    for size in "1 rank", "3 ranks":
+        assert rows[f"sleep, {size}"] == "same"
+        assert rows[f"update, {size}"] == ("skipped" if weights == "dummy" else "same")
+
+
 @pytest.mark.slow
 def test_a_model_that_drafts_for_itself_is_right_always_sometimes_and_never(lockstep, tmp_path):
     small = checkpoints.Variant(hidden=64, heads=4, ffn=256, vocab=600, positions=420)
