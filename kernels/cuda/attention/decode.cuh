@@ -5,7 +5,7 @@
  *         lengths. Four warps share a span: each scores 32 of its keys, and then multiplies all of
  *         p by a quarter of v's columns. Loads run two stages ahead: the next K loads behind the
  *         softmax, and the next V behind the scores. The first span loads while rope_append still
- *         runs, unless it has new keys.
+ *         runs, unless it may have new keys or is the block's only one.
  *
  * A block that has a head's first span folds as it goes. One that starts further on cannot, as the
  * fold runs left to right, so it saves each span's state for merge.cu. */

@@ -89,7 +89,9 @@ class SpanWork
 };
 
 /* Every span up to the key `last`. The next span's scores hide each fold, and the waits for tiles.
- * ptxas moves nothing across those waits, which keeps the fold between them. */
+ * ptxas moves nothing across those waits, which keeps the fold between them.
+ *
+ * It waits two tiles ahead, and produce_fp8() runs one further, so the ring needs four slots. */
 template <class T, int D>
 __device__ __forceinline__ void attend_all(const Attention &a, Ring<D> &ring, int group, uint64_t q,
                                            PrefillRows<T, D, true> &rows, int last)
