@@ -105,6 +105,13 @@ static const lks_weight_rule llama_rules[LKS_ROLES] = {
     [LKS_ROLE_DELTA_OUT] = {.name = "linear_attn.out_proj.weight"},
 };
 
+static const lks_weight_rule half_renamed_mixtral_rules[LKS_ROLES] = {
+    [LKS_ROLE_ROUTER] = {.name = "block_sparse_moe.gate.weight"},
+    [LKS_ROLE_EXPERT_GATE] = {.name = "block_sparse_moe.experts.gate_proj.weight"},
+    [LKS_ROLE_EXPERT_UP] = {.name = "block_sparse_moe.experts.up_proj.weight"},
+    [LKS_ROLE_EXPERT_DOWN] = {.name = "block_sparse_moe.experts.down_proj.weight"},
+};
+
 #define QWEN_HYBRID_FIELDS                                                                         \
     .switches = qwen_hybrid_switches, .read_layers = lks_delta_nets_read, .norm_eps = 1e-6,        \
     .partial_rotary = 0.25, .head_dim = 256, LLAMA_PREFIXES
@@ -241,6 +248,9 @@ const lks_arch lks_archs[] = {
                 [LKS_ROLE_EXPERT_UP] = {.name = "block_sparse_moe.experts.w3.weight"},
                 [LKS_ROLE_EXPERT_DOWN] = {.name = "block_sparse_moe.experts.w2.weight"},
             },
+        /* transformers 5 has Llama's names in memory, and a save may restore none or a part. */
+        .other_rules =
+            (const lks_weight_rule *const[]){llama_rules, half_renamed_mixtral_rules, NULL},
     },
     {
         .name = "Ministral3ForCausalLM",

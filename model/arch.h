@@ -88,6 +88,9 @@ typedef struct lks_arch {
     const char *prefix, *layer_prefix;
     const lks_weight_rule *rules; /* or NULL; [LKS_ROLES], where they differ from Llama's */
     const char *ignored[2];       /* buffers that some checkpoints keep in each layer */
+
+    /* Or NULL; a list of tables that stand for `rules` where a writer has renamed the experts. */
+    const lks_weight_rule *const *other_rules;
 } lks_arch;
 
 extern const lks_arch lks_archs[];

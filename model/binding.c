@@ -347,12 +347,15 @@ lks_status lks_bind_tensors(lks_checkpoint *c, const char *dir, const lks_config
                             lks_error *err)
 {
     const char *prefix = find_prefix(&c->set, config->arch);
+    const lks_arch arch = lks_find_expert_names(&c->set, config->arch, prefix);
+    lks_config named = *config;
 
+    named.arch = &arch;
     c->n_numbers = lks_tensor_number(0, config->layers);
     c->stored = lks_alloc(c->n_numbers, sizeof(lks_stored *));
-    LKS_TRY(lks_unstack_experts(&c->set, config, prefix, err));
+    LKS_TRY(lks_unstack_experts(&c->set, &named, prefix, err));
 
-    const binder b = {c, config, dir, prefix, lks_alloc(c->set.tensors.count, sizeof(bool))};
+    const binder b = {c, &named, dir, prefix, lks_alloc(c->set.tensors.count, sizeof(bool))};
     const lks_status rc = bind_all(&b, err);
 
     free(b.used);

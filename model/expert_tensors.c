@@ -8,6 +8,16 @@
 enum { GATE_UP, DOWN, STACKS };
 static const char *const stack_names[STACKS] = {"gate_up_proj", "down_proj"};
 
+typedef struct {
+    int count;
+    lks_role roles[2];
+} stack_roles;
+
+static const stack_roles roles_of[STACKS] = {
+    [GATE_UP] = {2, {LKS_ROLE_EXPERT_GATE, LKS_ROLE_EXPERT_UP}},
+    [DOWN] = {1, {LKS_ROLE_EXPERT_DOWN}},
+};
+
 /* What follows a stack's name, and what a module of its own would call that tensor. */
 static const struct {
     const char *suffix, *part;
@@ -19,6 +29,41 @@ static const struct {
     {"_scale_inv", "weight_scale_inv"}, /* FP8 */
     {"_activation_scale", "activation_scale"},
 };
+
+/* The tensors of a module, each of which compressed-tensors may stack. */
+static const char *const module_parts[] = {
+    ".weight",
+    ".weight_packed",
+    ".weight_scale",
+    ".weight_global_scale",
+    ".weight_zero_point",
+    ".weight_shape",
+    ".bias",
+};
+
+static bool has_router(const lks_tensor_set *set, const lks_arch *arch, const char *prefix)
+{
+    char module[LKS_MAX_TENSOR_NAME];
+
+    lks_module_name(arch, prefix, LKS_ROLE_ROUTER, 0, module);
+    return lks_module_weights(set, module);
+}
+
+/* Stacked experts have no module of their own, so then the router tells. */
+lks_arch lks_find_expert_names(const lks_tensor_set *set, const lks_arch *arch, const char *prefix)
+{
+    char expert[LKS_MAX_TENSOR_NAME];
+    lks_arch other = *arch;
+
+    for (size_t i = 0; arch->other_rules && arch->other_rules[i]; i++) {
+        other.rules = arch->other_rules[i];
+        lks_expert_name(&other, prefix, LKS_ROLE_EXPERT_DOWN, 0, 0, expert);
+        if (lks_module_weights(set, expert) ||
+            (has_router(set, &other, prefix) && !has_router(set, arch, prefix)))
+            return other;
+    }
+    return *arch;
+}
 
 /* Such as "model.layers.2.mlp.experts.down_proj". */
 static void name_stack(const lks_config *config, const char *prefix, int layer, int stack,
@@ -44,29 +89,124 @@ static lks_tensor view_of(const lks_tensor *stack, uint64_t expert)
     return view;
 }
 
-static lks_status unstack(lks_tensor_set *set, const char *module, int experts,
-                          lks_tensor_changes *changes, lks_error *err)
+/* Cuts one layer's stacks into views. */
+typedef struct {
+    lks_tensor_set *set;
+    const lks_config *config;
+    const char *prefix;
+    int layer, experts;
+    lks_tensor_changes *changes;
+} cutter;
+
+static const lks_tensor *find_stack(const cutter *c, const char *module, const char *suffix)
 {
     char name[2 * LKS_MAX_TENSOR_NAME];
 
-    for (size_t i = 0; i < LKS_COUNT(parts); i++) {
-        snprintf(name, sizeof name, "%s%s", module, parts[i].suffix);
+    snprintf(name, sizeof name, "%s%s", module, suffix);
+    return lks_tensor_find(c->set, name);
+}
 
-        const lks_tensor *stack = lks_tensor_find(set, name);
-        if (!stack)
-            continue;
-        if (stack->rank == 0 || stack->shape[0] != (uint64_t)experts)
-            return lks_fail(
-                err, LKS_EFORMAT,
-                "%s: tensor %s does not stack the %d experts that config.json calls for",
-                stack->path, stack->name, experts);
-        LKS_PUSH(&changes->removed, stack);
-        for (int expert = 0; expert < experts; expert++) {
+static lks_status remove_stack(const cutter *c, const lks_tensor *stack, lks_error *err)
+{
+    if (stack->rank == 0 || stack->shape[0] != (uint64_t)c->experts)
+        return lks_fail(err, LKS_EFORMAT,
+                        "%s: tensor %s does not stack the %d experts that config.json calls for",
+                        stack->path, stack->name, c->experts);
+    LKS_PUSH(&c->changes->removed, stack);
+    return LKS_OK;
+}
+
+/* The set takes over `name`. */
+static void add_view(const cutter *c, lks_tensor view, char *name)
+{
+    LKS_PUSH(&c->set->names, name);
+    view.name = name;
+    LKS_PUSH(&c->changes->added, view);
+}
+
+/* Gives each expert a module with the stack's name, in which gate and up stay fused. */
+static lks_status unstack(const cutter *c, const lks_tensor *stack, const char *module,
+                          const char *part, lks_error *err)
+{
+    LKS_TRY(remove_stack(c, stack, err));
+    for (int expert = 0; expert < c->experts; expert++)
+        add_view(c, view_of(stack, (uint64_t)expert),
+                 lks_format("%s[%d].%s", module, expert, part));
+    return LKS_OK;
+}
+
+/* Gives the stack to the modules of separate experts. Gate and up take half of its rows each, or
+ * share the only one. */
+static lks_status separate(const cutter *c, const lks_tensor *stack, stack_roles of,
+                           const char *part, lks_error *err)
+{
+    const lks_arch *arch = c->config->arch;
+    const bool halves = of.count == 2 && stack->rank > 1 && stack->shape[1] > 1;
+    char module[LKS_MAX_TENSOR_NAME];
+
+    LKS_TRY(remove_stack(c, stack, err));
+    /* Where a family's gate and up take turns, nothing says whether they still do. */
+    if (halves && (stack->shape[1] % 2 || lks_arch_rule(arch, of.roles[0])->layout == LKS_BY_ROW))
+        return lks_fail(err, LKS_EUNSUPPORTED,
+                        "%s: tensor %s cannot be divided between gate and up; store the two apart",
+                        stack->path, stack->name);
+    for (int expert = 0; expert < c->experts; expert++) {
+        for (int i = 0; i < of.count; i++) {
             lks_tensor view = view_of(stack, (uint64_t)expert);
 
-            LKS_PUSH(&set->names, lks_format("%s[%d].%s", module, expert, parts[i].part));
-            view.name = set->names.items[set->names.count - 1];
-            LKS_PUSH(&changes->added, view);
+            if (halves) {
+                view.shape[0] /= 2;
+                view.bytes /= 2;
+                view.data += i * view.bytes;
+            }
+            lks_expert_name(arch, c->prefix, of.roles[i], c->layer, expert, module);
+            add_view(c, view, lks_format("%s.%s", module, part));
+        }
+    }
+    return LKS_OK;
+}
+
+static lks_status cut_module(const cutter *c, const char *module, stack_roles of, lks_error *err)
+{
+    for (size_t i = 0; i < LKS_COUNT(module_parts); i++) {
+        const lks_tensor *stack = find_stack(c, module, module_parts[i]);
+
+        if (stack)
+            LKS_TRY(separate(c, stack, of, module_parts[i] + 1, err));
+    }
+    return LKS_OK;
+}
+
+/* transformers may save FP8 experts apart, and leave their scales stacked. */
+static lks_status cut_parameters(const cutter *c, const char *module, stack_roles of,
+                                 lks_error *err)
+{
+    const bool has_weights = find_stack(c, module, "") || find_stack(c, module, "_blocks");
+
+    for (size_t i = 0; i < LKS_COUNT(parts); i++) {
+        const lks_tensor *stack = find_stack(c, module, parts[i].suffix);
+
+        if (stack)
+            LKS_TRY(has_weights ? unstack(c, stack, module, parts[i].part, err)
+                                : separate(c, stack, of, parts[i].part, err));
+    }
+    return LKS_OK;
+}
+
+static lks_status cut_layer(const cutter *c, lks_error *err)
+{
+    char module[LKS_MAX_TENSOR_NAME];
+
+    for (int stack = 0; stack < STACKS; stack++) {
+        const stack_roles of = roles_of[stack];
+
+        name_stack(c->config, c->prefix, c->layer, stack, module);
+        LKS_TRY(cut_parameters(c, module, of, err));
+        if (stack == GATE_UP)
+            LKS_TRY(cut_module(c, module, of, err));
+        for (int i = 0; i < of.count; i++) {
+            lks_module_name(c->config->arch, c->prefix, of.roles[i], c->layer, module);
+            LKS_TRY(cut_module(c, module, (stack_roles){1, {of.roles[i]}}, err));
         }
     }
     return LKS_OK;
@@ -102,17 +242,14 @@ static lks_status check_alike(const lks_tensor_set *set, const lks_config *confi
 lks_status lks_unstack_experts(lks_tensor_set *set, const lks_config *config, const char *prefix,
                                lks_error *err)
 {
-    char module[LKS_MAX_TENSOR_NAME];
     lks_tensor_changes changes = {0};
     lks_status rc = LKS_OK;
 
-    for (int layer = 0; layer < config->layers; layer++) {
+    for (int layer = 0; rc == LKS_OK && layer < config->layers; layer++) {
         const int experts = lks_type_of(config, layer)->ffn.experts.count;
 
-        for (int stack = 0; rc == LKS_OK && experts && stack < STACKS; stack++) {
-            name_stack(config, prefix, layer, stack, module);
-            rc = unstack(set, module, experts, &changes, err);
-        }
+        if (experts)
+            rc = cut_layer(&(cutter){set, config, prefix, layer, experts, &changes}, err);
     }
     if (rc == LKS_OK && changes.added.count)
         rc = lks_tensor_set_change(set, &changes, err);

@@ -20,7 +20,7 @@ lks_status lks_gpt_oss_read(const json_t *root, lks_config *config, lks_error *e
     for (int layer = 0; layer < config->layers; layer++) {
         const bool has_window = lks_setting(root, "layer_types") ? slides[layer] : layer % 2 == 0;
 
-        type.mixer.window = has_window ? window : 0;
+        type.mixer.window = has_window ? lks_window_in_force(config, window) : 0;
         lks_set_layer_type(config, layer, &type);
     }
     return LKS_OK;

@@ -60,7 +60,7 @@ static lks_status read_yarn(const json_t *scaling, lks_config *config, lks_rope 
                             lks_error *err)
 {
     double fast = 32, slow = 1, weight = 0, divisor = 0;
-    bool truncate = true;
+    bool truncate = !json_is_null(json_object_get(scaling, "truncate")); /* as in transformers */
 
     LKS_TRY(lks_setting_number(scaling, "beta_fast", least, most, &fast, err));
     LKS_TRY(lks_setting_number(scaling, "beta_slow", least, most, &slow, err));

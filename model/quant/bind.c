@@ -125,6 +125,16 @@ static uint64_t count_blocks(const lks_module *m, const lks_packed *p)
     return LKS_CEIL_DIV(m->rows, (uint64_t)p->scheme.block_rows);
 }
 
+/* In spite of its name, weight_scale_inv multiplies too. transformers may save it as "scale". */
+static const char *name_of_scales(const lks_module *m, const lks_packed *p)
+{
+    if (lks_packed_is_transposed(p))
+        return "scales";
+    if (find_part(m->set, m->name, "weight_scale_inv"))
+        return "weight_scale_inv";
+    return find_part(m->set, m->name, "scale") ? "scale" : "weight_scale";
+}
+
 static lks_status bind_scales(const lks_module *m, lks_packed *p, lks_error *err)
 {
     static const struct {
@@ -134,12 +144,8 @@ static lks_status bind_scales(const lks_module *m, lks_packed *p, lks_error *err
         {"F32", LKS_SCALE_F32},      {"BF16", LKS_SCALE_BF16},    {"F16", LKS_SCALE_F16},
         {"F8_E4M3", LKS_SCALE_E4M3}, {"F8_E8M0", LKS_SCALE_E8M0}, {"U8", LKS_SCALE_E8M0},
     };
-    /* In spite of its name, weight_scale_inv multiplies too. */
-    const char *part = lks_packed_is_transposed(p)                      ? "scales"
-                       : find_part(m->set, m->name, "weight_scale_inv") ? "weight_scale_inv"
-                                                                        : "weight_scale";
 
-    LKS_TRY(need(m, p, part, &p->scales.tensor, err));
+    LKS_TRY(need(m, p, name_of_scales(m, p), &p->scales.tensor, err));
     for (size_t i = 0; i < LKS_COUNT(types); i++) {
         /* Bytes beside a global scale could as well be E4M3 as E8M0. */
         if (is_type(p->scales.tensor, types[i].dtype) &&
@@ -149,7 +155,7 @@ static lks_status bind_scales(const lks_module *m, lks_packed *p, lks_error *err
             return bind_grid(m, p, count_blocks(m, p), &p->scales, err);
         }
     }
-    return refuse_type(p->scales.tensor, "a floating-point type", err);
+    return refuse_type(p->scales.tensor, "F32, BF16, F16, F8_E4M3 or F8_E8M0", err);
 }
 
 static lks_status bind_global_scale(lks_quant_method method, const lks_module *m, lks_packed *p,
@@ -157,13 +163,18 @@ static lks_status bind_global_scale(lks_quant_method method, const lks_module *m
 {
     const bool multiplies = method == LKS_METHOD_MODELOPT;
     float *value = multiplies ? &p->multiplier : &p->divisor;
-    const lks_tensor *t;
+    const char *part = multiplies ? "weight_scale_2" : "weight_global_scale";
+    const lks_tensor *t = find_part(m->set, m->name, part);
     lks_dtype dtype;
 
     p->multiplier = p->divisor = 1;
+    if (!p->scheme.global_scale && t)
+        return lks_fail(err, LKS_EFORMAT,
+                        "%s: tensor %s is a global scale, but config.json calls for none", t->path,
+                        t->name);
     if (!p->scheme.global_scale)
         return LKS_OK;
-    LKS_TRY(need(m, p, multiplies ? "weight_scale_2" : "weight_global_scale", &t, err));
+    LKS_TRY(need(m, p, part, &t, err));
     if (!lks_tensor_dtype(t, &dtype))
         return refuse_type(t, "F32", err);
     LKS_TRY(check_shape(t, 1, 1, err));
@@ -232,7 +243,8 @@ static lks_status bind_as(const lks_quantization *q, const lks_module *m, lks_sc
 }
 
 /* Writers differ in how their lists name modules. So one that the config seems to leave dense may
- * have any of its schemes, and the tensors say which. */
+ * have any of its schemes, and the tensors say which. Asymmetric ones go first, since GPTQ's
+ * tensors fit either kind. */
 lks_status lks_packed_bind(const lks_quantization *q, const lks_module *module, lks_packed *out,
                            lks_error *err)
 {
@@ -240,9 +252,12 @@ lks_status lks_packed_bind(const lks_quantization *q, const lks_module *module, 
 
     if (module->expected.code)
         return bind_as(q, module, module->expected, out, err);
-    for (int i = 1; i <= q->n_schemes; i++) {
-        if (bind_as(q, module, q->schemes[i], out, i == 1 ? err : &other) == LKS_OK)
-            return LKS_OK;
+    for (int asymmetric = 1; asymmetric >= 0; asymmetric--) {
+        for (int i = 1; i <= q->n_schemes; i++) {
+            if (q->schemes[i].asymmetric == asymmetric &&
+                bind_as(q, module, q->schemes[i], out, i == 1 ? err : &other) == LKS_OK)
+                return LKS_OK;
+        }
     }
     return err->status;
 }
@@ -250,10 +265,12 @@ lks_status lks_packed_bind(const lks_quantization *q, const lks_module *module, 
 bool lks_is_spare_tensor(const lks_quantization *q, const lks_tensor *tensor)
 {
     static const char *const parts[] = {
-        "input_scale",  "activation_scale",  "input_global_scale", "input_zero_point",
-        "output_scale", "output_zero_point", "kv_scale",           "q_scale",
-        "k_scale",      "v_scale",           "prob_scale",         "q_zero_point",
-        "k_zero_point", "v_zero_point",
+        "input_scale",      "activation_scale", "input_global_scale",
+        "input_zero_point", "output_scale",     "output_zero_point",
+        "kv_scale",         "q_scale",          "k_scale",
+        "v_scale",          "prob_scale",       "q_zero_point",
+        "k_zero_point",     "v_zero_point",     "q_global_scale",
+        "k_global_scale",   "v_global_scale",   "output_global_scale",
     };
     const char *dot = strrchr(tensor->name, '.');
 

@@ -141,6 +141,18 @@ static lks_status read_groups(const json_t *groups, lks_config *c, lks_error *er
     return rc;
 }
 
+static bool quantises_weights(const json_t *groups)
+{
+    const char *name;
+    json_t *group;
+
+    json_object_foreach ((json_t *)groups, name, group) {
+        if (lks_setting(group, "weights"))
+            return true;
+    }
+    return false;
+}
+
 lks_status lks_compressed_tensors_read(const json_t *settings, lks_config *config, lks_error *err)
 {
     const json_t *groups = lks_setting(settings, "config_groups");
@@ -150,7 +162,7 @@ lks_status lks_compressed_tensors_read(const json_t *settings, lks_config *confi
         return lks_error_wrap(err, "sparsity_config");
     if (json_object_size(lks_setting(settings, "transform_config")) > 0)
         return lks_fail(err, LKS_EUNSUPPORTED, "transform_config is not supported");
-    if (json_object_size(groups) > 0)
+    if (quantises_weights(groups))
         LKS_TRY(check_format(settings, err));
     config->quantization.kv_scheme = lks_read_kv_scheme(settings);
     LKS_TRY(read_groups(groups, config, err));

@@ -25,6 +25,7 @@ static lks_status read_fp8(const json_t *settings, lks_config *c, lks_error *err
     lks_scheme scheme = {LKS_CODE_E4M3, LKS_WHOLE_AXIS, LKS_WHOLE_AXIS, .input_bits = 8};
 
     LKS_TRY(lks_read_choice(settings, "fmt", LKS_CHOICES("e4m3"), NULL, err));
+    LKS_TRY(lks_read_choice(settings, "expert_dtype", LKS_CHOICES("fp8"), NULL, err));
     LKS_TRY(lks_read_choice(settings, "activation_scheme", LKS_CHOICES("dynamic", "static"), NULL,
                             err));
     LKS_TRY(lks_read_block_size(settings, "weight_block_size", &scheme, err));
@@ -176,6 +177,7 @@ lks_status lks_quantization_read(const json_t *root, const char *dir, lks_config
                                  lks_error *err)
 {
     static const char *const keys[] = {"quantization_config", "compression_config"};
+    const bool has_file = lks_file_exists(dir, LKS_MODELOPT_FILE);
 
     if (lks_setting(root, "quantization"))
         return lks_fail(err, LKS_EUNSUPPORTED,
@@ -183,10 +185,10 @@ lks_status lks_quantization_read(const json_t *root, const char *dir, lks_config
     for (size_t i = 0; i < LKS_COUNT(keys); i++) {
         const json_t *settings = lks_setting(root, keys[i]);
 
-        if (settings)
+        if (settings && !(has_file && lks_modelopt_lacks_layers(settings)))
             return read_method(settings, config, err) == LKS_OK
                        ? LKS_OK
                        : lks_error_wrap(err, "%s", keys[i]);
     }
-    return lks_file_exists(dir, LKS_MODELOPT_FILE) ? read_modelopt_file(dir, config, err) : LKS_OK;
+    return has_file ? read_modelopt_file(dir, config, err) : LKS_OK;
 }

@@ -14,3 +14,6 @@ lks_status lks_quantization_read(const json_t *root, const char *dir, lks_config
 
 lks_status lks_compressed_tensors_read(const json_t *settings, lks_config *config, lks_error *err);
 lks_status lks_modelopt_read(const json_t *settings, lks_config *config, lks_error *err);
+
+/* Some releases list a mixture's layers in LKS_MODELOPT_FILE alone. */
+bool lks_modelopt_lacks_layers(const json_t *settings);

@@ -28,6 +28,18 @@ static lks_status read_algorithm(const json_t *object, lks_config *c, int *index
     return lks_scheme_add(c, scheme, index, err);
 }
 
+static bool is_mixture(const json_t *settings)
+{
+    const char *algorithm = json_string_value(lks_setting(settings, "quant_algo"));
+
+    return algorithm && strcasecmp(algorithm, "MIXED_PRECISION") == 0;
+}
+
+bool lks_modelopt_lacks_layers(const json_t *settings)
+{
+    return is_mixture(settings) && !lks_setting(settings, "quantized_layers");
+}
+
 static lks_status read_mixture(const json_t *settings, lks_config *c, lks_error *err)
 {
     const char *module;
@@ -52,7 +64,7 @@ lks_status lks_modelopt_read(const json_t *settings, lks_config *config, lks_err
         settings = lks_setting(settings, "quantization");
     config->quantization.kv_scheme = lks_read_kv_scheme(settings);
     LKS_TRY(lks_setting_string(settings, "quant_algo", &algorithm, err));
-    if (algorithm && strcasecmp(algorithm, "MIXED_PRECISION") == 0) {
+    if (is_mixture(settings)) {
         LKS_TRY(read_mixture(settings, config, err));
     } else if (algorithm) { /* A checkpoint may quantise its cache alone. */
         LKS_TRY(read_algorithm(settings, config, &index, err));

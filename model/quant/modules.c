@@ -1,5 +1,6 @@
 #include "model/quant/modules.h"
 
+#include <ctype.h>
 #include <fnmatch.h>
 #include <stdio.h>
 #include <string.h>
@@ -10,7 +11,8 @@
 #include "base/mem.h"
 #include "model/wrapper.h"
 
-enum { MAX_PATTERN_BYTES = 1024, MAX_PATTERN_STEPS = 10000, MAX_PATTERNS = 1 << 16 };
+/* One expression of compressed-tensors may spell out the number of every layer and expert. */
+enum { MAX_PATTERN_BYTES = 4096, MAX_PATTERN_STEPS = 10000, MAX_PATTERNS = 1 << 16 };
 
 /* The head is in the row of layer 0. */
 static const lks_role linear_roles[LKS_LINEAR_ROLES] = {
@@ -94,9 +96,10 @@ void lks_assign_layers(lks_config *config, int index)
         memset(config->quantization.scheme_of[layer], index, LAYER_MATRICES);
 }
 
-/* One of `glob` and `code` is set. */
+/* One of `glob`, `names` and `code` is set. */
 typedef struct {
     char *glob;
+    json_t *names; /* as its keys */
     pcre2_code *code;
     pcre2_match_data *match;
     pcre2_match_context *limits;
@@ -121,11 +124,59 @@ static lks_status compile(const char *expression, matcher *m, lks_error *err)
     return LKS_OK;
 }
 
+/* compressed-tensors also joins whole names, as in ^(?:a\.b|c\.d)\Z, and often too many to compile.
+ * NULL for any other pattern. */
+static json_t *split_names(const char *pattern)
+{
+    static const char start[] = "re:^(?:";
+    char name[LKS_MAX_TENSOR_NAME];
+    size_t length = 0;
+
+    if (strncmp(pattern, start, strlen(start)) != 0)
+        return NULL;
+
+    json_t *names = json_object();
+    for (const char *at = pattern + strlen(start); length < sizeof name; at++) {
+        const bool is_end = strcmp(at, ")\\Z") == 0;
+
+        if (is_end || *at == '|') {
+            json_object_setn_new(names, name, length, json_true());
+            length = 0;
+        } else if (at[0] == '\\' && at[1] == '.') {
+            name[length++] = *++at;
+        } else if (isalnum((unsigned char)*at) || *at == '_') {
+            name[length++] = *at;
+        } else {
+            break;
+        }
+        if (is_end)
+            return names;
+    }
+    json_decref(names);
+    return NULL;
+}
+
+static lks_status make_matcher(const char *pattern, matcher *m, lks_error *err)
+{
+    m->names = split_names(pattern);
+    if (m->names)
+        return LKS_OK;
+    if (strlen(pattern) > MAX_PATTERN_BYTES)
+        return lks_fail(err, LKS_EUNSUPPORTED, "\"%.60s...\" has more than %d bytes", pattern,
+                        MAX_PATTERN_BYTES);
+    if (strncmp(pattern, "re:", 3) == 0)
+        return compile(pattern + 3, m, err);
+    m->glob = lks_format("*.%s.*", strcmp(pattern, "Linear") == 0 ? "*" : pattern);
+    return LKS_OK;
+}
+
 /* 1 for a match, 0 for none, and less if the expression ran into its limit. */
 static int matches(const matcher *m, const char *name)
 {
     char dotted[LKS_MAX_TENSOR_NAME + 2];
 
+    if (m->names)
+        return json_object_get(m->names, name) != NULL;
     if (m->code) {
         const int rc = pcre2_match(m->code, (PCRE2_SPTR)name, PCRE2_ZERO_TERMINATED, 0, 0, m->match,
                                    m->limits);
@@ -155,6 +206,13 @@ static int matches_module(const matcher *m, const lks_arch *arch, lks_role role,
     int found = matches(m, name);
     for (size_t i = 0; !found && arch->wrapper && lks_wrapped_prefixes[i]; i++) {
         name_first_module(arch, lks_wrapped_prefixes[i], role, layer, name);
+        found = matches(m, name);
+    }
+    for (size_t i = 0; !found && arch->other_rules && arch->other_rules[i]; i++) {
+        lks_arch renamed = *arch;
+
+        renamed.rules = arch->other_rules[i];
+        name_first_module(&renamed, arch->prefix, role, layer, name);
         found = matches(m, name);
     }
     return found;
@@ -197,18 +255,13 @@ lks_status lks_assign(lks_config *config, const char *pattern, int index, lks_er
         return LKS_OK;
     if (++config->quantization.n_patterns > MAX_PATTERNS)
         return lks_fail(err, LKS_EUNSUPPORTED, "more than %d modules are named", MAX_PATTERNS);
-    if (strlen(pattern) > MAX_PATTERN_BYTES)
-        return lks_fail(err, LKS_EUNSUPPORTED, "a module's name has more than %d bytes",
-                        MAX_PATTERN_BYTES);
-    if (strncmp(pattern, "re:", 3) == 0)
-        LKS_TRY(compile(pattern + 3, &m, err));
-    else
-        m.glob = lks_format("*.%s.*", strcmp(pattern, "Linear") == 0 ? "*" : pattern);
+    LKS_TRY(make_matcher(pattern, &m, err));
 
     const lks_status rc = assign_matches(config, &m, pattern, index, err);
     pcre2_match_context_free(m.limits);
     pcre2_match_data_free(m.match);
     pcre2_code_free(m.code);
+    json_decref(m.names);
     free(m.glob);
     return rc;
 }

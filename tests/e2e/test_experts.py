@@ -51,6 +51,24 @@ def test_every_layout_gives_the_same_bits_and_fingerprint(lockstep, tmp_path, wi
     assert others == [first, first]
 
 
+def renamed(tensors, *changes):
+    for old, new in changes:
+        tensors = {name.replace(old, new): values for name, values in tensors.items()}
+    return tensors
+
+
+def test_mixtral_loads_under_the_names_that_transformers_has_in_memory(lockstep, tmp_path):
+    model = replace(SMALL, family="mixtral", config={}, experts=Experts(5, 2, 64, "mixtral"))
+    published = checkpoints.make_tensors(model)
+    half = renamed(published, ("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj"))
+    whole = renamed(half, ("block_sparse_moe", "mlp"))
+    first, *others = (
+        answer(lockstep, write(tmp_path / str(i), model, layout))
+        for i, layout in enumerate([published, half, whole, stacked(whole, 5)])
+    )
+    assert others == [first] * 3
+
+
 def test_one_weight_of_the_last_expert_is_in_the_fingerprint(lockstep, tmp_path):
     tensors = checkpoints.make_tensors(SMALL)
     before = answer(lockstep, write(tmp_path, SMALL, tensors))
@@ -143,6 +161,10 @@ BAD_TENSORS = {
         lambda tensors: with_tensor("down_proj", "down_proj", np.float16)(stacked(tensors, 12)),
         "both gate_up_proj and down_proj stacked, in one type",
     ),
+    "stacked scales that cut gate from up": (
+        lambda tensors: tensors | {AT + "gate_up_proj_scale_inv": np.ones((12, 3, 1), np.float32)},
+        "gate_up_proj_scale_inv cannot be divided between gate and up",
+    ),
     "a stack of other matrices": (
         lambda tensors: stacked(tensors, 12, lambda matrix: matrix[:, 1:]),
         "gate_up_proj[0].weight has shape [80, 127], but config.json calls for [80, 128]",
@@ -173,6 +195,15 @@ def test_settings_that_cannot_work_are_refused_by_name(lockstep, tmp_path, name,
     config = checkpoints.make_config(checkpoints.VARIANTS[name]) | settings
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert re.search(message, lockstep.run("generate", tmp_path, "Hi", status=1).stderr)
+
+
+def test_a_window_as_long_as_the_context_is_none(lockstep, checkpoint):
+    longest, none = {"sliding_window": 2**31 - 1}, {"layer_types": ["full_attention"] * 2}
+    first, second = (
+        answer(lockstep, checkpoint("gpt_oss"), "--hf-overrides", json.dumps(settings))
+        for settings in (longest, none)
+    )
+    assert first == second
 
 
 @pytest.mark.slow

@@ -63,7 +63,8 @@ def test_scales_are_found_under_each_name(lockstep, tmp_path):
 
 
 def test_scales_for_another_format_are_not_taken(lockstep, bare, tmp_path):
-    folder = write(tmp_path, {"k_scale": 0.001}, MODELOPT | {"kv_cache_quant_algo": "NVFP4"})
+    scales = {"k_scale": 0.001, "k_global_scale": 9, "v_global_scale": 9}
+    folder = write(tmp_path, scales, MODELOPT | {"kv_cache_quant_algo": "NVFP4"})
     assert answer(lockstep, folder, *FP8) == answer(lockstep, bare, *FP8)
 
 

@@ -9,7 +9,7 @@ import checkpoints
 import numpy as np
 import pytest
 import quantised
-from quantised import FORMATS, MODEL, ONE_OF_EACH, RAGGED
+from quantised import FORMATS, LAYERS, MODEL, ONE_OF_EACH, RAGGED
 
 SMALL = dataclasses.replace(MODEL, layers=1, heads=2, hidden=128, ffn=256, vocab=304)
 FEW_PAGES = "--num-gpu-blocks-override", 64, "--max-num-seqs", 4, "--max-model-len", 256
@@ -65,7 +65,7 @@ def test_quantising_at_load_rounds_each_row_to_fp8(lockstep, tmp_path, model):
     decoded = dict(tensors)
     turn = np.transpose if model.family == "gpt2" else np.asarray
     for name, values in tensors.items():
-        if values.ndim == 2 and re.search(quantised.LAYERS, name):
+        if values.ndim == 2 and re.search(LAYERS, name):
             rows = turn(quantised.widen(values))
             decoded[name] = turn(quantised.quantise(rows, quantised.FP8_ROW).decoded)
             turn(values)[5] = turn(decoded[name])[5] = 0  # a row that has no scale
@@ -157,7 +157,11 @@ DAMAGED = {
     "too few scales": ("ct-int4", edit("weight_scale", lambda x: x[:, :1]), "calls for [128, 2]"),
     "scales turned": ("awq", edit("scales", np.transpose), "scales has shape [128, 2]"),
     "codes turned": ("gptq", edit("qweight", np.transpose), "qweight has shape [128, 32]"),
-    "integer scales": ("gptq", edit("scales", lambda x: x.astype(np.int32)), "scales is I32"),
+    "integer scales": (
+        "gptq",
+        edit("scales", lambda x: x.astype(np.int32)),
+        "I32, but config.json calls for F32, BF16",
+    ),
     "other codes": ("fp8-block", edit("weight", lambda x: x.view(np.int8)), "calls for F8_E4M3"),
     "infinite scale": ("awq", put("scales", np.inf), "scales has a scale that is not finite"),
     "NaN scale": ("ct-nvfp4", put("weight_scale", 0x7F), "weight_scale has a scale that is not"),
@@ -207,3 +211,33 @@ def test_the_tensors_overrule_the_list_of_exceptions(lockstep, tmp_path):
     usual = answer(lockstep, quantised.write(f, tmp_path))
     overrides = {"quantization_config": f.config | {"modules_to_not_convert": ["mlp"]}}
     assert answer(lockstep, tmp_path, "--hf-overrides", json.dumps(overrides)) == usual
+
+
+# The embedding's tensors would fit the layers' scheme too.
+SECOND_SCHEMES = {
+    "zero points": dataclasses.replace(
+        quantised.gptq(4, 128, True, SMALL, dynamic={".*embed_tokens": {"sym": False}}),
+        schemes={"embed": FORMATS["awq"].schemes[LAYERS]} | FORMATS["gptq"].schemes,
+    ),
+    "global scale": quantised.compressed(
+        "mixed-precision",
+        {LAYERS: quantised.MXFP4, "embed": dataclasses.replace(quantised.NVFP4, group=32)},
+        SMALL,
+    ),
+}
+
+
+@pytest.mark.parametrize("f", SECOND_SCHEMES.values(), ids=SECOND_SCHEMES)
+def test_an_embedding_takes_the_scheme_that_reads_all_of_its_tensors(lockstep, tmp_path, f):
+    folder = quantised.write(f, tmp_path / "model", tmp_path)
+    flags = "--dtype", "bfloat16"
+    assert answer(lockstep, folder, *flags)[1] == answer(lockstep, tmp_path, *flags)[1]
+
+
+def test_a_mixture_may_be_listed_in_modelopts_file_alone(lockstep, tmp_path):
+    settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+    listed = settings | {"quantized_layers": {"*_proj": {"quant_algo": "FP8"}}}
+    f = dataclasses.replace(FORMATS["modelopt-fp8"], config=listed, model=SMALL, spare={})
+    usual = answer(lockstep, quantised.write(f, tmp_path))
+    overrides = json.dumps({"quantization_config": settings})
+    assert answer(lockstep, tmp_path, "--hf-overrides", overrides) == usual

@@ -308,6 +308,17 @@ static void phi3_small_has_its_published_pattern(void **state)
                         7 * sizeof(int32_t));
 }
 
+static void a_null_truncate_is_false_as_in_transformers(void **state)
+{
+#define YARN LLAMA ",'max_position_embeddings':4096,'rope_scaling':{'type':'yarn','factor':4"
+    const lks_config absent = must_load(*state, YARN "}", "");
+    const lks_config null = must_load(*state, YARN ",'truncate':null}", "");
+#undef YARN
+
+    assert_true(absent.ropes[0].ramp_end == ceil(null.ropes[0].ramp_end));
+    assert_true(absent.ropes[0].ramp_end > null.ropes[0].ramp_end);
+}
+
 static void longrope_turns_long_past_the_original_context(void **state)
 {
     static const char *const spellings[] = {LONGROPE "'rope_type':'longrope'}",
@@ -575,6 +586,7 @@ int main(void)
         cmocka_unit_test(a_wrapper_may_have_settings_at_either_level),
         cmocka_unit_test(windows_are_read_as_transformers_reads_them),
         cmocka_unit_test(phi3_small_has_its_published_pattern),
+        cmocka_unit_test(a_null_truncate_is_false_as_in_transformers),
         cmocka_unit_test(longrope_turns_long_past_the_original_context),
         cmocka_unit_test(alibi_slopes_suit_any_head_count),
         cmocka_unit_test(generation_config_adds_eos_ids_and_defaults),

@@ -51,6 +51,11 @@ static void configs_give_each_matrix_its_code(void **state)
          "'b':{'targets':['re:.*mlp'],'weights':{" INT4 "}}}",
          "----488 ----448 -"},
         {"'quant_method':'compressed-tensors','kv_cache_scheme':{}", "------- ------- -"},
+        {COMPRESSED("'input_activations':{},'weights':null") ",'format':'dense'",
+         "------- ------- -"},
+        {COMPRESSED("'targets':['re:^(?:lm_head|model.layers.0.mlp.up_proj)\\\\Z',"
+                    "'re:^(?:mlp|q_proj)\\\\Z'],'weights':{}"),
+         "-----8- ------- 8"},
         {"'quant_algo':'NVFP4','ignore':['lm_head','model.layers.0.self_attn*']",
          "----fff fffffff -"},
         {"'quant_method':'modelopt','quant_algo':'MIXED_PRECISION','quantized_layers':{"
@@ -91,6 +96,9 @@ static void what_cannot_work_is_refused_by_name(void **state)
         {"'bits':4", "names no quant_method"},
         {"'quant_method':'bitsandbytes'", "\"bitsandbytes\" is not supported; fp8, compressed"},
         {"'quant_method':'fp8','fmt':'e5m2'", "fmt \"e5m2\""},
+        {"'quant_method':'fp8','expert_dtype':'fp4'", "expert_dtype \"fp4\""},
+        {WEIGHTS(INT4) ",'format':'dense'", "format \"dense\""},
+        {"'quant_algo':'MIXED_PRECISION'", "quantized_layers is missing"},
         {"'quant_method':'fp8','weight_block_size':[128]", "two positive integers"},
         {"'quant_method':'fp8','weight_block_size':[128,96]", "groups of 96 columns"},
         {"'quant_method':'fp8','ignored_layers':'lm_head'", "must be a list of strings"},

@@ -22,7 +22,12 @@ import transformers  # noqa: E402
 from bfloat16_error import Lockstep  # noqa: E402
 from compressed_tensors.compressors import BaseCompressor  # noqa: E402
 from compressed_tensors.entrypoints.convert import converters  # noqa: E402
+from compressed_tensors.utils.consolidate import consolidate_module_names  # noqa: E402
+from expert_checkpoints import Experts  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
+from transformers.quantizers.quantizer_finegrained_fp8 import (  # noqa: E402
+    FineGrainedFP8HfQuantizer,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -36,12 +41,19 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture
-def same_bits(request):
-    def check(folder, twin, dtype="bfloat16"):
-        flags = ["--dtype", dtype, "--activation-dtype", "model"]
-        flags += ["--num-gpu-blocks-override", "256"]
+def run(request):
+    def result(folder, *flags):
+        flags += "--activation-dtype", "model", "--num-gpu-blocks-override", "256"
         lockstep = Lockstep(BUILD / "bin" / "lockstep", request.config.getoption("--device"), flags)
-        (found,), (wanted,) = (lockstep.run(f, [list(range(40))]) for f in (folder, twin))
+        return lockstep.run(folder, [list(range(40))])[0]
+
+    return result
+
+
+@pytest.fixture
+def same_bits(run):
+    def check(folder, twin, dtype="bfloat16"):
+        found, wanted = (run(f, "--dtype", dtype) for f in (folder, twin))
         assert found.pop("fingerprint") != wanted.pop("fingerprint")
         assert found == wanted
 
@@ -106,6 +118,57 @@ def test_transformers_decodes_mxfp4(same_bits, tmp_path):
     )
     source = checkpoints.write(quantised.FORMATS["experts-mxfp4"].model, tmp_path / "source")
     same_bits(folder, compress.save(model.state_dict(), source, tmp_path))
+
+
+EXPERTS = dataclasses.replace(quantised.MOE, layers=1, vocab=304, experts=Experts(3, 2, 128))
+GEMMA = dataclasses.replace(checkpoints.GEMMA4, vocab=304, experts=Experts(3, 2, 64, "stacked"))
+
+
+@pytest.mark.parametrize(
+    ("variant", "blocks"), [(EXPERTS, (128, 128)), (EXPERTS, None), (GEMMA, None)]
+)
+def test_transformers_saves_fp8_in_either_format(run, monkeypatch, tmp_path, variant, blocks):
+    """By default it parts Qwen's experts but not their scales, and renames Gemma's scales."""
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    source = checkpoints.write(variant, tmp_path / "source")
+    kept = ["lm_head", "router.proj"]
+    settings = transformers.FineGrainedFP8Config("dynamic", blocks, modules_to_not_convert=kept)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.bfloat16, device_map="cpu", quantization_config=settings
+    )
+    folders = tmp_path / "original", tmp_path / "in-memory"
+    model.save_pretrained(folders[0])
+    model.save_pretrained(folders[1], save_original_format=False)
+    assert len({tuple(load_file(folder / "model.safetensors")) for folder in folders}) == 2
+    assert run(folders[0]) == run(folders[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "fused"), [("ct-nvfp4", True), ("ct-fp8-block", True), ("ct-int4-asymmetric", False)]
+)
+def test_compressed_tensors_stacks_experts(run, tmp_path, name, fused):
+    f = quantised.FORMATS[name]
+    f = dataclasses.replace(f, model=quantised.MOE, schemes=quantised.ROUTERS | f.schemes)
+    folder = quantised.write(f, tmp_path / "separate")
+    packer = converters.MoEExpertPacker.from_pretrained(folder, fuse_gate_up=fused)
+    stacks = packer.process(load_file(folder / "model.safetensors"))
+    assert run(compress.save(stacks, folder, tmp_path)) == run(folder)
+
+
+@pytest.mark.parametrize("left_out", [0, 1], ids=["by numbers", "by whole names"])
+def test_compressed_tensors_names_many_experts_in_one_expression(run, tmp_path, left_out):
+    model = dataclasses.replace(EXPERTS, hidden=16, experts=Experts(512, 2, 16))
+    names = [f"model.layers.{i // 512}.mlp.experts.{i % 512}.up_proj" for i in range(1024)]
+    (expression,) = consolidate_module_names(names[: len(names) - left_out])
+
+    def result(target):
+        group = {"targets": [target], "weights": {"strategy": "channel"}}
+        settings = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+        config = checkpoints.make_config(model) | {"quantization_config": settings}
+        checkpoints.write_json(tmp_path / "config.json", config)
+        return run(tmp_path, "--load-format", "dummy")
+
+    assert result(expression) == result("up_proj") != result("gate_proj")
 
 
 def test_auto_round_packs_and_decodes_gptq(source, same_bits, tmp_path):
