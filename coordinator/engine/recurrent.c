@@ -110,6 +110,22 @@ void lks_recurrent_unpin_sources(lks_flight *flight)
     }
 }
 
+void lks_recurrent_touch_prompt_end(lks_engine *engine, const lks_sequence *seq)
+{
+    const lks_engine_config *config = &engine->config;
+    const int32_t end = lks_prompt_save_position(config, seq->prompt_length) / config->page_size;
+    const int32_t first = LKS_MAX(end - config->state_spacing / config->page_size, 0);
+
+    for (int32_t entry = LKS_MIN(end, seq->published) - 1; entry >= first; entry--) {
+        lks_saved_state *state = lks_pool_node(engine->pool, seq->tables[0][entry])->state;
+
+        if (state) {
+            lks_saved_touch(state);
+            return;
+        }
+    }
+}
+
 void lks_recurrent_drop(lks_engine *engine, lks_sequence *seq)
 {
     lks_sequence_state *state = &seq->state;
@@ -118,9 +134,8 @@ void lks_recurrent_drop(lks_engine *engine, lks_sequence *seq)
         lks_pool_drop(engine->pool, state->pages[i]);
     free(state->pages);
     lks_saved_touch(state->latest);
-    lks_saved_touch(state->at_prompt_end);
+    lks_recurrent_touch_prompt_end(engine, seq);
     lks_saved_release(state->latest);
-    lks_saved_release(state->at_prompt_end);
     lks_saved_release(state->fork_point);
     *state = (lks_sequence_state){0};
 }

@@ -25,6 +25,10 @@ void lks_recurrent_load(lks_engine *engine, lks_flight *flight);
 /* Applying, once the step has all its copies. */
 void lks_recurrent_unpin_sources(lks_flight *flight);
 
+/* Makes the cached state near the end of the sequence's prompt the last to be evicted, whoever
+ * saved it. The next turn of a chat starts there if the template rewrites the answer. */
+void lks_recurrent_touch_prompt_end(lks_engine *engine, const lks_sequence *seq);
+
 /* Gives up the sequence's state and its references to saved ones. Call it before it drops its
  * pages, which are of use only as long as those states are. */
 void lks_recurrent_drop(lks_engine *engine, lks_sequence *seq);

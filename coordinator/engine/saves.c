@@ -197,8 +197,10 @@ static void publish(lks_engine *engine, lks_sequence *seq, lks_save_kind kind,
     }
     supersede_latest(&seq->state);
     lks_saved_store(saved, node);
-    if (kind != LKS_SAVE_SHARED)
-        replace(kind == LKS_SAVE_PROMPT ? &seq->state.at_prompt_end : &seq->state.latest, saved);
+    if (kind != LKS_SAVE_LATEST)
+        return;
+    replace(&seq->state.latest, saved);
+    lks_recurrent_touch_prompt_end(engine, seq); /* or a long answer would outlast it */
 }
 
 void lks_saves_publish(lks_engine *engine, const lks_flight_run *run, int32_t start, int32_t end)

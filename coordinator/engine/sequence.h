@@ -22,7 +22,7 @@ typedef struct {
     int32_t *pages; /* [state_pages] while it has a slot, and otherwise NULL */
 
     /* Its references to saved states. Each may be NULL, or lost. */
-    lks_saved_state *fork_point, *at_prompt_end, *latest;
+    lks_saved_state *fork_point, *latest;
     int32_t saved_to;      /* where it started, or last saved a state that it does not supersede */
     int32_t shared_prefix; /* see lks_shared_save_position */
 

@@ -83,6 +83,28 @@ static void each_turn_of_a_chat_computes_little_again(void **state)
     }
 }
 
+/* While a turn reasons, other requests save twice as many states as the cache holds. The second
+ * turn adds too little for a state of its own, so the third needs the first one's too. */
+static void a_long_answer_keeps_the_state_at_its_prompts_end(void **state)
+{
+    rig r;
+
+    (void)state;
+    start(&r, real_sizes(200 + 8 * STATE_PAGES));
+    for (int32_t turn = 0; turn < 3; turn++) {
+        const int32_t length = 1000 + 50 * turn;
+        const request *q = add(&r, (shape){length, 1600, .stem = 1, .common = length - 4});
+
+        for (int i = 0; i < 16; i++) {
+            run(&r, 100);
+            add(&r, (shape){200, 1, .n = 1});
+        }
+        drain(&r);
+        assert_int_equal(q->choices->prefix_hit, turn ? 960 : 0);
+    }
+    abandon(&r);
+}
+
 static request *ask(rig *r, int32_t max_tokens)
 {
     return add(r, (shape){4300, max_tokens, .stem = 1, .common = 4000});
@@ -184,6 +206,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_turn_of_a_chat_computes_little_again),
+        cmocka_unit_test(a_long_answer_keeps_the_state_at_its_prompts_end),
         cmocka_unit_test(a_shared_prefix_is_cached_from_the_third_request),
         cmocka_unit_test(a_shared_prefix_stays_cached_under_load),
         cmocka_unit_test(choices_copy_the_state_at_the_prompts_end),
