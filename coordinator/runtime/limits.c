@@ -127,6 +127,14 @@ static const char *remedy(const lks_options *options, bool cuda)
     return "raise --gpu-memory-utilization or --tp";
 }
 
+static const char *context_remedy(const lks_options *options, bool cuda,
+                                  const lks_engine_config *config)
+{
+    if (config->reserves_states && config->max_seqs > 1)
+        return "set fewer recurrent states aside with --max-num-seqs";
+    return remedy(options, cuda);
+}
+
 /* A sequence needs its state and a page. States that are set aside are lost to the pages even while
  * their slots are free, so by default they take at most half of the cache. */
 static lks_status fit_states(const lks_options *options, bool cuda, lks_room workers,
@@ -178,10 +186,10 @@ lks_status lks_limits_fit(const lks_options *options, bool cuda, lks_room worker
         return lks_fail(err, LKS_EFULL,
                         "--max-model-len is %d, but the KV cache holds only %d tokens: lower it, "
                         "or %s",
-                        config->max_model_len, room, remedy(options, cuda));
+                        config->max_model_len, room, context_remedy(options, cuda, config));
     lks_warn("the context is lowered from %d to %d tokens, which is all that the KV cache holds; "
              "for more, %s",
-             config->max_model_len, room, remedy(options, cuda));
+             config->max_model_len, room, context_remedy(options, cuda, config));
     config->max_model_len = room;
     return LKS_OK;
 }

@@ -314,9 +314,9 @@ static void log_reduce_plan(const lks_reduce_plan *plan)
 static void log_states(const lks_engine_config *c, uint64_t page_bytes)
 {
     lks_info("a sequence's recurrent state takes %.1f MB of the cache, as %d tokens do: up to %d "
-             "sequence%s run at once%s",
+             "%s at once%s",
              1e-6 * (double)page_bytes * c->state_pages, c->state_pages * c->page_size, c->max_seqs,
-             c->max_seqs == 1 ? "" : "s",
+             c->max_seqs == 1 ? "sequence runs" : "sequences run",
              c->reserves_states ? ", and their states are set aside" : "");
 }
 

@@ -130,3 +130,9 @@ def test_the_number_of_sequences_follows_from_the_cache(lockstep, model):
     assert "state takes 18 pages and its tokens at least one, but the cache has 18" in generate(
         STATE_PAGES, status=1
     )
+
+
+def test_a_context_that_the_states_crowd_out_is_blamed_on_the_slots(lockstep, model):
+    flags = [*EXTERNAL, *FLAGS, "--port", 0, "--grpc", ":0", "--max-model-len", PAGES * PAGE + 2]
+    log = lockstep.run("serve", model, *flags, status=1).stderr
+    assert "lower it, or set fewer recurrent states aside with --max-num-seqs" in log
