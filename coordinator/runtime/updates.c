@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/clock.h"
+#include "coordinator/engine/replay/replay.h"
 #include "coordinator/runtime/faults.h"
 #include "coordinator/runtime/limits.h"
 #include "coordinator/runtime/orders.h"
@@ -121,6 +122,7 @@ void lks_runtime_commit(lks_runtime *rt, const char *version)
     order_of(rt)->first = NULL;
     s->staged_dir = NULL;
     s->attempt.stale = true;
+    lks_replay_forget_cache(rt->engine); /* The replay may begin only after the caller's reply. */
     rt->lacks_weights = false;
     rt->updates++;
     lks_runtime_set_fingerprint(rt);

@@ -32,8 +32,8 @@ bool lks_runtime_is_dormant(const lks_runtime *runtime);
 void lks_runtime_stage_folder(lks_runtime *runtime, const char *dir);
 void lks_runtime_stage_received(lks_runtime *runtime, const char *header);
 
-/* Follows an order to stage that is done. From this call on, every result is of the new weights. A
- * `version` of NULL stands for their fingerprint. */
+/* Follows an order to stage that is done. From this call on, every result is of the new weights,
+ * and the prefix cache has nothing of the old. A `version` of NULL stands for their fingerprint. */
 void lks_runtime_commit(lks_runtime *runtime, const char *version);
 
 /* Gives up the present weights: no step runs until others are committed. */

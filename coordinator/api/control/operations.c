@@ -167,8 +167,6 @@ static progress commit(lks_control *c, lks_operation *op)
         lks_calls_abort(c->server, NULL, 0);
     lks_control_close_update(c);
     lks_runtime_commit(c->runtime, op->request.version);
-    if (c->paused) /* Or else the replay does, and lets the kept requests' pages back in. */
-        lks_engine_clear_cache(c->runtime->engine);
     return NEXT;
 }
 

@@ -37,9 +37,7 @@ int32_t lks_replay_spare_pages(const lks_engine_config *config)
     return sliding * (LKS_MAX_PAGE_SIZE / config->page_size + 1);
 }
 
-/* Unlike lks_engine_clear_cache, this lets the held pages be cached again, since the replay gives
- * them the bits that they had. */
-static void forget_cache(lks_engine *engine)
+void lks_replay_forget_cache(lks_engine *engine)
 {
     lks_sequence *seq;
 
@@ -58,7 +56,7 @@ lks_replay *lks_replay_create(lks_engine *engine, bool isolate)
     const int32_t device_pages = engine->config.n_pages + lks_replay_spare_pages(&engine->config);
     lks_replay *replay = lks_alloc(1, sizeof *replay);
 
-    forget_cache(engine);
+    lks_replay_forget_cache(engine);
     lks_rebuild_script(engine, device_pages, isolate, &replay->script);
     replay->isolate = isolate;
     replay->n_own = replay->script.count;

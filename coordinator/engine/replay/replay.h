@@ -14,10 +14,12 @@ typedef struct lks_replay lks_replay;
  * again in pages that no sequence holds, and the engine may have handed out all of its own. */
 int32_t lks_replay_spare_pages(const lks_engine_config *config);
 
-/* Clears the prefix cache, which the pages that sequences hold will enter again.
- * `isolate`: run one sequence at a time, so that a fault can be blamed on one. The caller owns the
- * result.
- */
+/* Clears the prefix cache. Unlike lks_engine_clear_cache, it lets the pages that sequences hold
+ * enter it again, so a replay must follow before the engine takes another report. */
+void lks_replay_forget_cache(lks_engine *engine);
+
+/* Calls lks_replay_forget_cache. `isolate`: run one sequence at a time, so that a fault can be
+ * blamed on one. The caller owns the result. */
 lks_replay *lks_replay_create(lks_engine *engine, bool isolate);
 
 /* Accepts NULL. */

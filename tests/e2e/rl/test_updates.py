@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import re
 import shutil
+import socket
 
 import checkpoints
 import numpy as np
@@ -213,6 +215,23 @@ def test_no_recurrent_state_outlives_the_old_weights(start, tmp_path):
         scores = [score for logprobs in scored for score in logprobs["token_logprobs"]]
         assert ask(reference, prompt + tokens[:cut], 80 - cut)[0] == [(tokens[cut:], scores[cut:])]
         assert ask(server)[0] == ask(reference)[0]
+
+
+def test_the_cache_is_empty_by_the_time_that_an_update_is_answered(server, folders):
+    """A request that follows in the same write races the server's next turn, so there are many."""
+
+    def encode(path, body, *headers):
+        text = json.dumps(body)
+        lines = [f"POST {path} HTTP/1.1", "Host: test", f"Content-Length: {len(text)}", *headers]
+        return "\r\n".join([*lines, "", text]).encode()
+
+    update = encode("/update_weights_from_disk", {"model_path": str(folders[0])})
+    ask = encode("/v1/completions", {"prompt": trials.PREFIX, "max_tokens": 1}, "Connection: close")
+    for _ in range(20):
+        with socket.create_connection(("127.0.0.1", server.port), rl_server.TIMEOUT) as connection:
+            connection.sendall(update + ask)
+            with connection.makefile() as replies:
+                assert re.findall(r'"cached_tokens": ?(\d+)', replies.read()) == ["0"]
 
 
 def test_new_workers_follow_no_link_that_has_moved(server, folders, fresh, tmp_path):
