@@ -5,6 +5,7 @@
  * or write outside the arrays. */
 #pragma once
 
+#include <float.h>
 #include <stdbool.h>
 
 #include "kernels/batch.h"
@@ -147,7 +148,11 @@ LKS_ANY_DEVICE int32_t lks_kv_length(const lks_kv_lengths_args *a, int b)
 
 LKS_ANY_DEVICE bool lks_can_sample(const lks_seq *seq, int history)
 {
+    /* If this overflowed, a logit of -inf less its penalty could be NaN. */
+    const float most_penalty = seq->params.frequency_penalty * (float)seq->length;
+
     return seq->length >= 0 && seq->prompt_length >= 0 && lks_sampler_can_run(&seq->params) &&
+           lks_is_within(most_penalty, -FLT_MAX, FLT_MAX) &&
            (!lks_sampler_penalises(&seq->params) || seq->length <= history);
 }
 

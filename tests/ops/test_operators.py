@@ -181,6 +181,7 @@ def test_samples_follow_the_softmax_and_their_seed_choice_and_position(device):
         ("min_p", -0.5),
         ("repetition_penalty", 0),
         ("presence_penalty", math.inf),
+        ("frequency_penalty", 2.0**127),  # which its count could overflow
         ("positions", 5),  # past the history that its penalty needs
     ],
 )
