@@ -219,3 +219,12 @@ def test_grammars_hold_inside_the_channels(oss):
 def test_a_result_must_have_its_call(oss):
     error = oss.post(CHAT, {"messages": [say("user", "Hi"), chat_result("c", "4")]}).error(400)
     assert "must name a call" in error["message"]
+
+
+def test_calls_in_messages_of_their_own_keep_their_results(oss):
+    calls = [chat_call("a", "f", "{}"), chat_call("b", "g", "{}")]
+    results = [chat_result("a", "1"), chat_result("b", "2")]
+    apart = [say("assistant", None) | {"tool_calls": [call]} for call in calls]
+    text = prompt(oss, [say("user", "Hi"), *apart, *results])
+    assert "functions.f to=assistant<|channel|>commentary<|message|>1" in text
+    assert text == prompt(oss, [say("user", "Hi"), apart[0] | {"tool_calls": calls}, *results])
