@@ -9,11 +9,11 @@ enum {
 #define RULES(...) ((const lks_reply_rule[]){__VA_ARGS__, {0}})
 #define RULE(from, pattern, to)                                                                    \
     {                                                                                              \
-        from, pattern, to, false                                                                   \
+        from, pattern, to, false, NULL                                                             \
     }
 #define VARIANT(from, pattern, to)                                                                 \
     {                                                                                              \
-        from, pattern, to, true                                                                    \
+        from, pattern, to, true, NULL                                                              \
     }
 
 /* {"name": "f", "arguments": {...}}, in any order, once its brace is open. */
@@ -151,10 +151,12 @@ static const lks_call_format mistral_args = {
     .after_arguments = "", .between = "[TOOL_CALLS]", .end = "",         .short_ids = true,
 };
 
+/* Gemma 4's earlier templates print null as Python does. */
 static const lks_call_format gemma = {
     RULES(RULE(ANY_TEXT, " <|tool_call> call:%n {", LKS_IN_JSON),
           RULE(LKS_IN_JSON, " <|\"|>", LKS_IN_QUOTES), RULE(LKS_IN_QUOTES, "<|\"|>", LKS_IN_JSON),
           RULE(LKS_IN_JSON, " %b:", LKS_IN_JSON),
+          {LKS_IN_JSON, "None", LKS_IN_JSON, .variant = true, .json = "null"},
           RULE(LKS_AFTER_CALL, " <tool_call|>", LKS_AFTER_CALL), TRAILING_SPACE_RULE),
     .marker = "<|tool_call>",
     .before_name = "call:",

@@ -36,7 +36,8 @@ typedef struct {
     unsigned from;
     const char *pattern; /* NULL ends a list */
     lks_reply_place to;
-    bool variant; /* a spelling that no grammar writes */
+    bool variant;     /* a spelling that no grammar writes */
+    const char *json; /* what the text stands for in a call's arguments, or NULL */
 } lks_reply_rule;
 
 typedef struct {

@@ -114,6 +114,9 @@ static const example examples[] = {
      "(A)f{\"s\": \"a:\\\"{é\\n\",\"l\": [1,\"\",{\"k\": null}],\"b\": true}g{}", 0},
     {"JSON within", "gemma4", "none", "<|tool_call>call:f{l:[{\"a\": \"b:c\"}]}<tool_call|>",
      "f{\"l\": [{\"a\": \"b:c\"}]}", 0},
+    {"Python's null", "gemma4", "none",
+     "<|tool_call>call:f{None:None,l:[None," Q "None" Q "]}<tool_call|>",
+     "f{\"None\": null,\"l\": [null,\"None\"]}", 0},
     {"a bare string", "gemma4", "none", "<|tool_call>call:f{s:Oslo}<tool_call|>", SAME, 0},
 
     {"harmony's answer", "openai", NULL, ANALYSIS "<|channel|>final<|message|>C", "(Hm.)[C]", 0},

@@ -167,6 +167,8 @@ static void follow_call_rule(lks_reply_parser *p, const lks_reply_rule *rule, lk
     }
     if (rule->to == LKS_AFTER_CALL) {
         complete_call(p, out);
+    } else if (rule->json) {
+        lks_buf_puts(&call->arguments.json, rule->json);
     } else {
         translate(p, rule->to, match->key);
         p->place = rule->to;
