@@ -45,10 +45,13 @@ static const lks_reasoning_format mistral_think = {
     .before_answer = "",
 };
 
+/* The channel may open anywhere, even after a prompt that has closed it. */
 static const lks_reasoning_format gemma_thought = {
     RULES(RULE(LKS_AT_OPENING, " <|channel>thought\n", LKS_IN_REASONING),
+          RULE(ANY_TEXT, "<|channel>thought\n", LKS_IN_REASONING),
           RULE(LKS_AT_OPENING, " <|channel>", LKS_IN_REASONING), /* under a budget of 0 */
-          RULE(LKS_IN_REASONING | LKS_AFTER_CALL, " <channel|>", LKS_AT_ANSWER)),
+          RULE(LKS_IN_REASONING | LKS_AFTER_CALL, " <channel|>", LKS_AT_ANSWER),
+          RULE(ANY_TEXT, "<channel|>", LKS_AT_ANSWER)),
     .open = "<|channel>thought",
     .close = "<channel|>",
     .after_close = "",

@@ -112,6 +112,11 @@ static const example examples[] = {
      "<|channel>thought\nA\n<channel|><|tool_call>call:f{s:" Q "a:\"{é\n" Q ",l:[1," Q Q
      ",{k:null}],b:true}<tool_call|><|tool_call>call:g{}<tool_call|>",
      "(A)f{\"s\": \"a:\\\"{é\\n\",\"l\": [1,\"\",{\"k\": null}],\"b\": true}g{}", 0},
+    {"a later thought", "gemma4", "gemma4",
+     "<|channel>thought\n<channel|><|channel>thought\nA<channel|>C <|channel>thought\n<channel|>D",
+     "(A)[C D]", 0},
+    {"a thought opened or closed twice", "gemma4", "gemma4",
+     "<|channel>thought\nA<channel|>C <channel|>D", "(A)[C D]", OPENED},
     {"JSON within", "gemma4", "none", "<|tool_call>call:f{l:[{\"a\": \"b:c\"}]}<tool_call|>",
      "f{\"l\": [{\"a\": \"b:c\"}]}", 0},
     {"Python's null", "gemma4", "none",
