@@ -11,6 +11,11 @@
     "  \"maybe\": {\"anyOf\": [{\"type\": \"string\"}, {\"type\": \"null\"}]},"                    \
     "  \"short\": {\"type\": \"string\", \"maxLength\": 40},"                                      \
     "  \"loop\": {\"$ref\": \"#/$defs/Loop\"}}}},"                                                 \
+    " \"tree\": {\"parameters\": {\"$ref\": \"#/$defs/T\", \"$defs\": {\"T\": {"                   \
+    "  \"additionalProperties\": {\"type\": \"boolean\"}, \"anyOf\": ["                            \
+    "   {\"properties\": {\"n\": {\"type\": \"integer\"}, \"s\": {\"type\": \"string\"}}},"        \
+    "   {\"properties\": {\"t\": {\"$ref\": \"#/$defs/T/anyOf/0/properties/s\"}}}]}}}},"           \
+    " \"loop\": {\"parameters\": {\"allOf\": [{\"$ref\": \"#\"}, {\"$ref\": \"#\"}]}},"            \
     " \"g\": {}}"
 
 #define HERMES_F "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"s\": \"é€\"}}\n</tool_call>"
@@ -81,6 +86,11 @@ static const example examples[] = {
     {"types", "qwen3_xml", "none",
      XML(TAG("b", "True") TAG("l", "[1, \"a\"]") TAG("maybe", "None") TAG("loop", "2")),
      "f{\"b\": true, \"l\": [1, \"a\"], \"maybe\": null, \"loop\": 2}", 0},
+    {"types from beyond the properties", "qwen3_xml", "none",
+     "<function=tree>" TAG("n", "1") TAG("t", "2") TAG("x", "true") "</function>",
+     "tree{\"n\": 1, \"t\": \"2\", \"x\": true}", 0},
+    {"a schema that is only a cycle", "qwen3_xml", "none",
+     "<function=loop>" TAG("n", "1") "</function>", "loop{\"n\": \"1\"}", 0},
     {"wrong types", "qwen3_xml", "none", XML(TAG("n", "many") TAG("maybe", "5") TAG("s", "")),
      "f{\"n\": \"many\", \"maybe\": \"5\", \"s\": \"\"}", 0},
     {"a grammar quotes a bounded string", "qwen3_xml", "none",

@@ -5,6 +5,7 @@
 #include "text/files.h"
 
 enum { MAX_VISITS = 256 }; /* of subschemas for one argument: references can form a cycle */
+enum { DESCRIBED = LKS_TYPE_ANY + 1 };
 
 bool lks_is_annotation(const char *keyword)
 {
@@ -51,15 +52,19 @@ static unsigned union_of(const json_t *items, unsigned (*type_of)(const json_t *
     return types;
 }
 
-/* What "#/$defs/NAME" or "#/definitions/NAME" refers to, or NULL. */
+/* What a reference such as "#/$defs/NAME" or "#/properties/a/anyOf/0" points to, or NULL. */
 static const json_t *resolve(const json_t *root, const char *reference)
 {
-    const char *name = strncmp(reference, "#/", 2) == 0 ? strchr(reference + 2, '/') : NULL;
+    const json_t *at = *reference++ == '#' ? root : NULL;
 
-    return name ? json_object_get(
-                      json_object_getn(root, reference + 2, (size_t)(name - reference) - 2),
-                      name + 1)
-                : NULL;
+    while (at && *reference == '/') {
+        const size_t size = strcspn(++reference, "/");
+
+        at = json_is_array(at) ? json_array_get(at, strtoul(reference, NULL, 10))
+                               : json_object_getn(at, reference, size);
+        reference += size;
+    }
+    return at && !*reference ? at : NULL;
 }
 
 typedef struct {
@@ -119,12 +124,34 @@ static unsigned visit(walk *w, const json_t *schema)
     return types;
 }
 
+/* Returns the types that an object's schema gives one member, with DESCRIBED if it has any say. */
+static unsigned visit_member(walk *w, const json_t *schema, lks_text key)
+{
+    static const char *const unions[] = {"allOf", "anyOf", "oneOf"};
+    const json_t *own = json_object_getn(json_object_get(schema, "properties"), key.data, key.size);
+    const json_t *others = json_object_get(schema, "additionalProperties");
+    const char *reference = json_string_value(json_object_get(schema, "$ref"));
+    unsigned types = 0;
+
+    if (own)
+        return visit(w, own) | DESCRIBED;
+    if (reference && ++w->visits <= MAX_VISITS)
+        types = visit_member(w, resolve(w->root, reference), key);
+    for (size_t i = 0; i < LKS_COUNT(unions); i++) {
+        const json_t *branches = json_object_get(schema, unions[i]);
+
+        for (size_t k = 0; k < json_array_size(branches) && ++w->visits <= MAX_VISITS; k++)
+            types |= visit_member(w, json_array_get(branches, k), key);
+    }
+    return !types && json_is_object(others) ? visit(w, others) | DESCRIBED : types;
+}
+
 lks_parameter lks_parameter_find(const json_t *schema, lks_text key)
 {
-    const json_t *own = json_object_getn(json_object_get(schema, "properties"), key.data, key.size);
     walk w = {.root = schema, .found.is_text = true};
+    const unsigned types = visit_member(&w, schema, key);
 
-    w.found.types = own ? visit(&w, own) : LKS_TYPE_STRING;
+    w.found.types = types ? types & LKS_TYPE_ANY : LKS_TYPE_STRING;
     w.found.is_text &= (w.found.types & ~LKS_TYPE_NULL) == LKS_TYPE_STRING &&
                        (!w.found.choices || w.n_string_schemas == 1);
     return w.found;
