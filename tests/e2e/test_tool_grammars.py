@@ -7,6 +7,7 @@ from typing import NamedTuple
 import checkpoints
 import jsonschema
 import pytest
+import tokenizers
 
 SEEDS = range(8)
 FIRST_ADDED = 258
@@ -216,3 +217,28 @@ def test_what_would_not_be_enforced_is_refused(run):
     )
     assert "uniqueItems" in inner["error"]
     assert ("anyOf" in outer.get("error", "")) == (run.family in ("qwen xml", "gemma"))
+
+
+def forced_arguments(lockstep, folder, family, cases):
+    """Each case is a schema, and a call that the grammar must take."""
+    model = write_model(FAMILIES[family], folder)
+    tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "logit_bias": {EOS: 100}}
+    requests = [
+        chat
+        | {"tools": [tool("f", schema)], "tool_choice": "required", "max_tokens": 300}
+        | {"output_prefix": tokenizer.encode(text).ids}
+        for schema, text in cases
+    ]
+    results = lockstep.generate(model, requests)
+    return [json.loads(result["tool_calls"][0]["function"]["arguments"]) for result in results]
+
+
+def gemma_call(arguments):
+    return "<channel|><|tool_call>call:f{" + arguments.replace("'", '<|"|>') + "}<tool_call|>"
+
+
+def test_gemma_writes_parameters_in_its_templates_order(lockstep, tmp_path):
+    schema = {"properties": {key: {"type": "integer"} for key in "cBa"}}
+    cases = [(schema, gemma_call("a:1,B:2,c:3"))]
+    assert forced_arguments(lockstep, tmp_path, "gemma", cases) == [{"a": 1, "B": 2, "c": 3}]

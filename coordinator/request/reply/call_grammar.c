@@ -1,7 +1,9 @@
 /* Arguments in JSON are left to the engine whole. The other syntaxes get a rule for each parameter,
- * in the schema's order: a plain string is written as the model is used to, and any other value as
- * JSON, in which the engine can enforce all of its schema. */
+ * in the order that the model is shown: a plain string is written as the model is used to, and any
+ * other value as JSON, in which the engine can enforce all of its schema. */
 #include "coordinator/request/reply/call_grammar.h"
+
+#include <strings.h>
 
 #include "coordinator/request/json_text.h"
 #include "coordinator/request/reply/match.h"
@@ -15,13 +17,14 @@ typedef struct {
     const char *key_pattern, *before_key, *after_key, *after_value;
     const char *open_string, *close_string, *after_string;
     const char *any_key; /* a regex */
+    bool sorted;         /* the template lists parameters as Jinja's dictsort does */
 } syntax;
 
 static const syntax syntaxes[] = {
     [LKS_TAG_ARGUMENTS] = {"", "", "", "%k", "<parameter=", ">\n", "\n</parameter>\n", "",
-                           "</parameter>", "\n", "/[A-Za-z0-9_.:-]{1,128}/"},
+                           "</parameter>", "\n", "/[A-Za-z0-9_.:-]{1,128}/", false},
     [LKS_BARE_ARGUMENTS] = {"{", ",", "}", "%b", "", ":", "", "<|\"|>", "<|\"|>", "",
-                            "/[A-Za-z0-9_.-]{1,128}/"},
+                            "/[A-Za-z0-9_.-]{1,128}/", true},
 };
 
 static const char *const definitions[] = {"$defs", "definitions"};
@@ -162,24 +165,46 @@ static lks_status check_outline(json_t *schema, lks_error *err)
     return check_references(schema, &refers, err);
 }
 
+static int compare_keys(const void *a, const void *b)
+{
+    const char *first = *(const char *const *)a, *second = *(const char *const *)b;
+    const int order = strcasecmp(first, second);
+
+    return order ? order : strcmp(first, second);
+}
+
+/* A model that is held to another order than its own skips optional parameters for good. */
+static size_t list_keys(const syntax *s, json_t *properties, const char **keys)
+{
+    size_t count = 0;
+
+    for (void *it = json_object_iter(properties); it; it = json_object_iter_next(properties, it))
+        keys[count++] = json_object_iter_key(it);
+    if (s->sorted)
+        qsort(keys, count, sizeof *keys, compare_keys);
+    return count;
+}
+
 /* Rule `NAME_k` is parameter k and those after it, and `NAME_k_more` is the same once an earlier
  * one has been written, which needs a separator. */
 static lks_status put_parameter_rules(const writer *w, const char *name, json_t *schema,
                                       lks_error *err)
 {
-    const char *key;
-    json_t *own;
-    size_t k = 0;
-
     LKS_TRY(check_outline(schema, err));
+
+    json_t *properties = json_object_get(schema, "properties");
+    const char *keys[LKS_MAX_PARAMETERS];
+    const size_t count = list_keys(w->syntax, properties, keys);
+
     lks_buf_printf(w->out, "%s:", name);
     lks_lark_literal(w->lark, w->syntax->open);
     lks_buf_printf(w->out, " %s_0\n", name);
-    json_object_foreach (json_object_get(schema, "properties"), key, own) {
+    for (size_t k = 0; k < count; k++) {
+        const char *key = keys[k];
         const bool optional = !is_required(schema, key);
 
         lks_buf_printf(w->out, "%s_%zu_own:", name, k);
-        if (put_parameter(w, schema, key, own, err) != LKS_OK)
+        if (put_parameter(w, schema, key, json_object_get(properties, key), err) != LKS_OK)
             return lks_error_wrap(err, "parameter '%.*s'",
                                   (int)lks_utf8_valid(key, strnlen(key, 60)), key);
         for (int more = 0; more < 2; more++) {
@@ -192,9 +217,8 @@ static lks_status put_parameter_rules(const writer *w, const char *name, json_t 
                 lks_buf_printf(w->out, " | %s_%zu%s", name, k + 1, suffix);
         }
         lks_buf_putc(w->out, '\n');
-        k++;
     }
-    lks_buf_printf(w->out, "%s_%zu: close\n%s_%zu_more: close\n", name, k, name, k);
+    lks_buf_printf(w->out, "%s_%zu: close\n%s_%zu_more: close\n", name, count, name, count);
     return LKS_OK;
 }
 
