@@ -242,3 +242,18 @@ def test_gemma_writes_parameters_in_its_templates_order(lockstep, tmp_path):
     schema = {"properties": {key: {"type": "integer"} for key in "cBa"}}
     cases = [(schema, gemma_call("a:1,B:2,c:3"))]
     assert forced_arguments(lockstep, tmp_path, "gemma", cases) == [{"a": 1, "B": 2, "c": 3}]
+
+
+def xml_call(**arguments):
+    tags = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in arguments.items())
+    return f"<tool_call>\n<function=f>\n{tags}</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize("family", ["qwen xml", "gemma"])
+def test_a_forced_call_may_choose_the_names_of_a_map(lockstep, tmp_path, family):
+    schemas = [{"additionalProperties": {"type": kind}} for kind in ("integer", "string")] + [{}]
+    calls = [xml_call(a=1, b=2)] * 3
+    if family == "gemma":
+        calls = map(gemma_call, ["a:1,b:2", "a:'1',b:'2'", "a:'1',b:'2'"])
+    got = forced_arguments(lockstep, tmp_path, family, zip(schemas, calls, strict=True))
+    assert got == [{"a": 1, "b": 2}, {"a": "1", "b": "2"}, {"a": "1", "b": "2"}]

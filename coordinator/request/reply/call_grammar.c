@@ -108,11 +108,20 @@ static void put_text_value(const writer *w, const lks_parameter *parameter)
     lks_buf_puts(w->out, " )");
 }
 
-static lks_status put_parameter(const writer *w, const json_t *root, const char *key,
-                                json_t *schema, lks_error *err)
+static lks_status put_value(const writer *w, const json_t *root, const char *key, json_t *schema,
+                            lks_error *err)
 {
     const lks_parameter parameter = lks_parameter_find(root, lks_text_of(key));
 
+    if (!parameter.is_text)
+        return put_json_value(w, root, schema, err);
+    put_text_value(w, &parameter);
+    return LKS_OK;
+}
+
+static lks_status put_parameter(const writer *w, const json_t *root, const char *key,
+                                json_t *schema, lks_error *err)
+{
     if (!lks_matches_whole(w->syntax->key_pattern, lks_text_of(key)))
         return lks_fail(err, LKS_EUNSUPPORTED, "this model's format cannot spell that name");
 
@@ -121,10 +130,7 @@ static lks_status put_parameter(const writer *w, const json_t *root, const char 
     lks_buf_putc(w->out, ' ');
     lks_json_string(w->out, head, strlen(head));
     free(head);
-    if (!parameter.is_text)
-        return put_json_value(w, root, schema, err);
-    put_text_value(w, &parameter);
-    return LKS_OK;
+    return put_value(w, root, key, schema, err);
 }
 
 static bool is_required(const json_t *schema, const char *key)
@@ -137,7 +143,6 @@ static bool is_required(const json_t *schema, const char *key)
     return false;
 }
 
-/* Only the listed parameters are ever written, so additionalProperties holds whatever it says. */
 static lks_status check_outline(json_t *schema, lks_error *err)
 {
     static const char *const known[] = {"type",  "properties",  "required", "additionalProperties",
@@ -186,12 +191,11 @@ static size_t list_keys(const syntax *s, json_t *properties, const char **keys)
 }
 
 /* Rule `NAME_k` is parameter k and those after it, and `NAME_k_more` is the same once an earlier
- * one has been written, which needs a separator. */
+ * one has been written, which needs a separator. No others are written, so additionalProperties
+ * holds whatever it says. */
 static lks_status put_parameter_rules(const writer *w, const char *name, json_t *schema,
                                       lks_error *err)
 {
-    LKS_TRY(check_outline(schema, err));
-
     json_t *properties = json_object_get(schema, "properties");
     const char *keys[LKS_MAX_PARAMETERS];
     const size_t count = list_keys(w->syntax, properties, keys);
@@ -222,6 +226,43 @@ static lks_status put_parameter_rules(const writer *w, const char *name, json_t 
     return LKS_OK;
 }
 
+/* Whether the model is to choose the names. An empty `properties` alone means no arguments. */
+static bool is_map(const json_t *schema)
+{
+    const json_t *properties = json_object_get(schema, "properties");
+    const json_t *others = json_object_get(schema, "additionalProperties");
+
+    return json_object_size(properties) == 0 && (others ? !json_is_false(others) : !properties);
+}
+
+static lks_status put_map_rules(const writer *w, const char *name, json_t *schema, lks_error *err)
+{
+    const syntax *s = w->syntax;
+    json_t *values = json_object_get(schema, "additionalProperties");
+
+    if (!values || json_is_true(values)) {
+        lks_buf_printf(w->out, "%s: any_arguments\n", name);
+        return LKS_OK;
+    }
+    lks_buf_printf(w->out, "%s: \"%s\" (%s_own (\"%s\" %s_own)*)? close\n%s_own: any_key", name,
+                   s->open, name, s->separator, name, name);
+
+    const lks_status rc = json_is_object(values)
+                              ? put_value(w, schema, "", values, err)
+                              : lks_wrong_value("additionalProperties", "a schema", values, err);
+
+    lks_buf_putc(w->out, '\n');
+    return rc;
+}
+
+static lks_status put_syntax_rules(const writer *w, const char *name, json_t *schema,
+                                   lks_error *err)
+{
+    LKS_TRY(check_outline(schema, err));
+    return is_map(schema) ? put_map_rules(w, name, schema, err)
+                          : put_parameter_rules(w, name, schema, err);
+}
+
 /* A function without parameters takes no arguments, and one that has them takes an object. */
 static lks_status put_strict_rules(const writer *w, const char *name, json_t *parameters,
                                    lks_error *err)
@@ -237,7 +278,7 @@ static lks_status put_strict_rules(const writer *w, const char *name, json_t *pa
 
     json_object_set_new(schema, "type", json_string("object"));
     if (w->syntax) {
-        rc = put_parameter_rules(w, name, schema, err);
+        rc = put_syntax_rules(w, name, schema, err);
     } else {
         lks_buf_printf(w->out, "%s:", name);
         rc = put_json(w, schema, err);
@@ -266,11 +307,12 @@ static lks_status put_common_rules(const writer *w, lks_error *err)
     lks_lark_literal(w->lark, s->open_string);
     lks_buf_puts(w->out, " rest_of_string");
     lks_lark_literal(w->lark, s->after_string);
-    lks_buf_printf(w->out, "\nclose: \"%s\"\nany_parameter:", s->close);
+    lks_buf_printf(w->out, "\nclose: \"%s\"\nany_key:", s->close);
     lks_lark_literal(w->lark, s->before_key);
     lks_buf_printf(w->out, " %s", s->any_key);
     lks_lark_literal(w->lark, s->after_key);
-    lks_buf_puts(w->out, *s->open_string ? " (string | any_value)" : " string");
+    lks_buf_printf(w->out, "\nany_parameter: any_key %s",
+                   *s->open_string ? "(string | any_value)" : "string");
     lks_buf_printf(w->out,
                    "\nany_arguments: \"%s\" (any_parameter (\"%s\" any_parameter)*)? close\n",
                    s->open, s->separator);
