@@ -257,3 +257,9 @@ def test_a_forced_call_may_choose_the_names_of_a_map(lockstep, tmp_path, family)
         calls = map(gemma_call, ["a:1,b:2", "a:'1',b:'2'", "a:'1',b:'2'"])
     got = forced_arguments(lockstep, tmp_path, family, zip(schemas, calls, strict=True))
     assert got == [{"a": 1, "b": 2}, {"a": "1", "b": "2"}, {"a": "1", "b": "2"}]
+
+
+def test_annotations_leave_a_string_without_quotes(lockstep, tmp_path):
+    text = {"type": "string", "example": "a", "writeOnly": True, "x-order": 1}
+    cases = [({"properties": {"s": text}, "x-origin": "OpenAPI"}, xml_call(s="Oslo"))]
+    assert forced_arguments(lockstep, tmp_path, "qwen xml", cases) == [{"s": "Oslo"}]

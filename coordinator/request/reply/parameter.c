@@ -9,10 +9,12 @@ enum { DESCRIBED = LKS_TYPE_ANY + 1 };
 
 bool lks_is_annotation(const char *keyword)
 {
-    static const char *const annotations[] = {"title",    "description", "default",    "examples",
-                                              "$comment", "$schema",     "deprecated", NULL};
+    static const char *const annotations[] = {"title",    "description", "default", "example",
+                                              "examples", "$comment",    "$schema", "deprecated",
+                                              "readOnly", "writeOnly",   NULL};
+    const bool is_extension = strncmp(keyword, "x-", 2) == 0 && strcmp(keyword, "x-guidance") != 0;
 
-    return lks_is_listed(keyword, annotations);
+    return is_extension || lks_is_listed(keyword, annotations);
 }
 
 static unsigned type_of_value(const json_t *value)
