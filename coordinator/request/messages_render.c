@@ -194,12 +194,12 @@ lks_status lks_messages_render(const lks_chat *chat, const lks_chat_request *req
         !lks_chat_has_string(chat, "developer") && rename_developers(request->messages);
     const lks_status rc = render_whole(chat, request, text, err);
 
-    if (rc != LKS_EINVAL || !renamed ||
+    if (rc != LKS_EINVAL || !(renamed || rename_developers(request->messages)) ||
         (request->continue_final_message && has_role(last, "system")))
         return rc;
 
-    /* Many templates take a system message only at the start. If this fails too, the first error
-     * is the one to report: its numbers are those of the client's messages. */
+    /* Many templates take a system message only at the start, and some a developer's too. If this
+     * fails as well, the first error is the one to report: its numbers are the client's. */
     json_t *merged = merge_system_messages(request->messages);
     lks_chat_request again = *request;
     lks_error ignored;

@@ -146,6 +146,13 @@ def test_a_template_that_names_the_developer_gets_that_role(lockstep, model):
     assert "True a" in done.stdout
 
 
+def test_a_developer_moves_to_the_start_though_the_template_names_it(lockstep, model):
+    template = STYLES["strict"].replace("== 'system'", "in ['system', 'developer']")
+    line = json.dumps({"messages": chat("user: a", "developer: b")})
+    done = generate(lockstep, model, "--chat-template", template, "--input", "-", input=line)
+    assert "[b][a]" in done.stdout
+
+
 @pytest.mark.parametrize("source", ["### User: {prompt}", "{# messages #}{{ prompt }}", ""])
 def test_a_template_must_read_the_messages(lockstep, model, tmp_path, source):
     folder = shutil.copytree(model, tmp_path / "model")
