@@ -15,6 +15,6 @@ lks_status lks_messages_check_fields(const lks_chat *chat, const json_t *message
 lks_status lks_messages_prepare(const json_t *messages, json_t **out, lks_error *err);
 
 /* Renders a request of prepared messages into *text, which the caller frees even on failure. Their
- * developer role is changed to system, unless the template names it. */
+ * developer role is changed to system, unless the template names it and takes them as they are. */
 lks_status lks_messages_render(const lks_chat *chat, const lks_chat_request *request, lks_buf *text,
                                lks_error *err);

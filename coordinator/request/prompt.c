@@ -95,6 +95,33 @@ static lks_reply_place reply_start(const lks_model_files *model, const lks_chat_
                                   chat->continue_final_message ? &begun : NULL);
 }
 
+/* Some templates refuse all but a few levels of effort, and agents send one of their own choosing.
+ * `variables` are the chat's kwargs. */
+static lks_status render(const lks_request *request, const lks_chat *template,
+                         const lks_chat_request *chat, json_t *variables, lks_buf *text,
+                         lks_error *err)
+{
+    const char *effort = request->reasoning_effort;
+    const char *nearest = effort ? lks_nearest_effort(template, effort) : NULL;
+
+    if (!effort || strcmp(nearest, effort) == 0 ||
+        json_object_get(request->chat_template_kwargs, "reasoning_effort"))
+        return lks_messages_render(template, chat, text, err);
+
+    json_t *copy = json_deep_copy(chat->messages); /* Rendering changes their roles. */
+    lks_chat_request trial = *chat;
+
+    trial.messages = copy;
+
+    const lks_status rc = lks_messages_render(template, &trial, text, err);
+
+    json_decref(copy);
+    if (rc != LKS_EINVAL)
+        return rc;
+    json_object_set_new(variables, "reasoning_effort", json_string(nearest));
+    return lks_messages_render(template, chat, text, err);
+}
+
 lks_status lks_request_set_messages(lks_request *request, const lks_model_files *model,
                                     const json_t *messages, lks_error *err)
 {
@@ -121,7 +148,7 @@ lks_status lks_request_set_messages(lks_request *request, const lks_model_files 
                                    .continue_final_message = request->continue_final_message,
                                    .now = lks_model_files_date(model),
                                    .used_date = &used_date};
-    lks_status rc = lks_messages_render(template, &chat, &text, err);
+    lks_status rc = render(request, template, &chat, variables, &text, err);
 
     if (used_date)
         strftime(request->chat_date, sizeof request->chat_date, "%Y-%m-%d", &chat.now);

@@ -4,6 +4,8 @@
 #include "coordinator/request/request.h"
 #include "text/files.h"
 
+static const char *const efforts[] = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
+
 static lks_status check_function(json_t *function, lks_error *err)
 {
     static const char *const known[] = {"name", "description", "parameters", "strict", NULL};
@@ -94,9 +96,6 @@ lks_status lks_read_tool_choice(lks_tools *tools, json_t *value, lks_error *err)
 
 lks_status lks_read_reasoning_effort(const char **effort, const json_t *value, lks_error *err)
 {
-    static const char *const efforts[] = {"none", "minimal", "low", "medium",
-                                          "high", "xhigh",   "max"};
-
     for (size_t i = 0; i < LKS_COUNT(efforts) && json_is_string(value); i++) {
         if (lks_text_is(lks_field_text(value), efforts[i])) {
             *effort = efforts[i];
@@ -105,6 +104,19 @@ lks_status lks_read_reasoning_effort(const char **effort, const json_t *value, l
     }
     return lks_wrong_value("reasoning_effort", "none, minimal, low, medium, high, xhigh or max",
                            value, err);
+}
+
+const char *lks_nearest_effort(const lks_chat *chat, const char *effort)
+{
+    const int count = (int)LKS_COUNT(efforts);
+    int asked = 0, best = 0; /* "none" stands for no level, and none for it. */
+
+    for (int i = 0; i < count; i++)
+        asked = strcmp(effort, efforts[i]) == 0 ? i : asked;
+    for (int i = 1; i < count && asked > 0; i++)
+        if (lks_chat_has_string(chat, efforts[i]) && (!best || abs(i - asked) <= abs(best - asked)))
+            best = i;
+    return efforts[best ? best : asked];
 }
 
 static lks_status check_model(const lks_model_files *model, lks_error *err)

@@ -26,6 +26,9 @@ lks_status lks_read_tools(lks_tools *tools, json_t *value, lks_error *err);
 lks_status lks_read_tool_choice(lks_tools *tools, json_t *value, lks_error *err);
 lks_status lks_read_reasoning_effort(const char **effort, const json_t *value, lks_error *err);
 
+/* The level nearest to `effort` that the template names, the higher of two; or else `effort`. */
+const char *lks_nearest_effort(const lks_chat *chat, const char *effort);
+
 static inline bool lks_tools_force_call(const lks_tools *tools)
 {
     return tools->choice == LKS_CHOICE_REQUIRED || tools->choice == LKS_CHOICE_NAMED;

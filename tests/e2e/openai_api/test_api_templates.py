@@ -21,6 +21,10 @@ STYLES = {
     "[{{ m.tool_calls[0].function.name if m.tool_calls else m.content }}]{% endfor %}",
     "own field": "{{ messages[0].content }} {{ messages[0].names }}",
     "variables": "{{ mood }} {{ n }} {{ other }} {{ messages[0].content }}",
+    "two efforts": "{% if reasoning_effort not in ['medium', 'xhigh'] %}"
+    "{{ raise_exception('no such effort') }}{% endif %}{{ reasoning_effort }}{{ messages[0] }}"
+    "{{ messages[1:] | rejectattr('role', 'eq', 'system') | list }}",
+    "any effort": "{{ reasoning_effort }}{{ messages[0] }}",
     "date": "{{ strftime_now('%Y-%m-%d %H:%M:%S') }} {{ messages[0].content }}",
 }
 TEMPLATE = "{# 'developer' #}" + "".join(
@@ -127,6 +131,23 @@ def test_a_system_prompt_beside_the_messages_is_refused(server, field):
     error = server.post(CHAT, request | {field: "Be brief."}).error(400)
     assert error["param"] == field and "system message" in error["message"]
     assert server.post(CHAT, request | {field: ""}).status == 200
+
+
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(styled):
+    def ask_for(effort, style="two efforts", messages=HELLO, **variables):
+        request = {"messages": messages, "max_tokens": 1, "return_token_ids": True}
+        request |= {
+            "reasoning_effort": effort,
+            "chat_template_kwargs": variables | {"style": style},
+        }
+        return styled.post(CHAT, request)
+
+    for effort, want in [("minimal", "medium"), ("high", "xhigh"), ("max", "xhigh")]:
+        assert prompt_of(styled, ask_for(effort)).startswith(want)
+    assert ask_for("high", messages=chat("user: a", "developer: b")).status == 200
+    assert prompt_of(styled, ask_for("high", "any effort")).startswith("high")
+    for reply in ask_for("none"), ask_for("high", reasoning_effort="high"):
+        assert "no such effort" in reply.error(400)["message"]
 
 
 def test_calls_need_a_template_that_knows_them(server):
