@@ -96,6 +96,8 @@ static const example examples[] = {
     {"a grammar quotes a bounded string", "qwen3_xml", "none",
      XML(TAG("short", "\"</parameter></function>\"")), "f{\"short\": \"</parameter></function>\"}",
      HELD_CALLS},
+    {"cut in a tag under a grammar", "qwen3_xml", "none",
+     "<tool_call><function=f>" TAG("n", "1") "<parameter=s", "f{\"n\": 1", HELD_CALLS},
     {"no outer tag", "qwen3_xml", "none", "<function=g>\n</function>\n</tool_call>", "g{}", 0},
     {"an open tag", "qwen3_xml", "none", XML("<parameter=s>\na\n"), SAME, 0},
 
@@ -132,6 +134,8 @@ static const example examples[] = {
     {"Python's null", "gemma4", "none",
      "<|tool_call>call:f{None:None,l:[None," Q "None" Q "]}<tool_call|>",
      "f{\"None\": null,\"l\": [null,\"None\"]}", 0},
+    {"cut in a name under a grammar", "gemma4", "none", "<|tool_call>call:f{n:1,sho", "f{\"n\": 1,",
+     HELD_CALLS},
     {"a bare string", "gemma4", "none", "<|tool_call>call:f{s:Oslo}<tool_call|>", SAME, 0},
 
     {"harmony's answer", "openai", NULL, ANALYSIS "<|channel|>final<|message|>C", "(Hm.)[C]", 0},

@@ -279,6 +279,9 @@ void lks_reply_parser_push(lks_reply_parser *p, lks_text text, lks_parts *out)
 
 void lks_reply_parser_finish(lks_reply_parser *p, lks_parts *out)
 {
+    /* Half of a tag or of a bare name is no JSON, and clients parse a stream's arguments. */
+    if (p->call.announced)
+        lks_buf_truncate(&p->pending, 0);
     read_pending(p, true, out);
     p->cut_call = p->call.announced;
     if (is_in_call(p->place))
