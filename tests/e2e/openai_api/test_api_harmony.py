@@ -228,3 +228,8 @@ def test_calls_in_messages_of_their_own_keep_their_results(oss):
     text = prompt(oss, [say("user", "Hi"), *apart, *results])
     assert "functions.f to=assistant<|channel|>commentary<|message|>1" in text
     assert text == prompt(oss, [say("user", "Hi"), apart[0] | {"tool_calls": calls}, *results])
+
+
+def test_only_a_line_feed_ends_a_line_of_a_description(oss):
+    tools = [{"function": {"name": "f", "description": "a\u2028b\r\n\nc\n"}}]
+    assert "\n// a\u2028b\n// \n// c\ntype f" in prompt(oss, [say("user", "Hi")], tools=tools)
