@@ -177,12 +177,30 @@ static lks_status cut_module(const cutter *c, const char *module, stack_roles of
     return LKS_OK;
 }
 
+/* Blocks that were laid over gate and up together may be as many as those of the two apart, and
+ * yet cover other rows. */
+static lks_status check_blocks(const cutter *c, const char *module, lks_error *err)
+{
+    const lks_tensor *scales = find_stack(c, module, "_scale_inv");
+    const int rows = c->config->quantization.schemes[1].block_rows; /* FP8 has one scheme. */
+    const int width = lks_type_of(c->config, c->layer)->ffn.experts.width;
+
+    if (!scales || !rows || width % rows <= rows / 2)
+        return LKS_OK;
+    return lks_fail(err, LKS_EUNSUPPORTED,
+                    "%s: tensor %s cannot be divided between gate and up, whose %d rows are not "
+                    "whole blocks; stack both the weights and the scales, or neither",
+                    scales->path, scales->name, width);
+}
+
 /* transformers may save FP8 experts apart, and leave their scales stacked. */
 static lks_status cut_parameters(const cutter *c, const char *module, stack_roles of,
                                  lks_error *err)
 {
     const bool has_weights = find_stack(c, module, "") || find_stack(c, module, "_blocks");
 
+    if (!has_weights && of.count == 2)
+        LKS_TRY(check_blocks(c, module, err));
     for (size_t i = 0; i < LKS_COUNT(parts); i++) {
         const lks_tensor *stack = find_stack(c, module, parts[i].suffix);
 

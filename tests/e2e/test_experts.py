@@ -69,6 +69,22 @@ def test_mixtral_loads_under_the_names_that_transformers_has_in_memory(lockstep,
     assert others == [first] * 3
 
 
+@pytest.mark.parametrize("width", [64, 96, 128])
+def test_stacked_scales_serve_separate_experts_unless_blocks_straddle(lockstep, tmp_path, width):
+    model = replace(SMALL, experts=Experts(3, 2, width, "stacked"))
+    f = replace(quantised.FORMATS["experts-fp8-stacked"], model=model)
+    wanted = answer(lockstep, quantised.write(f, tmp_path))
+    tensors, _ = quantised.make_tensors(f)
+    gates, ups = np.split(tensors.pop(AT + "gate_up_proj"), 2, axis=1)
+    for name, stack in ("gate", gates), ("up", ups), ("down", tensors.pop(AT + "down_proj")):
+        tensors |= {f"{AT}{i}.{name}_proj.weight": matrix for i, matrix in enumerate(stack)}
+    checkpoints.write_weights(tmp_path, tensors)
+    if width == 96:  # The first block has 32 rows of up.
+        assert "not whole blocks" in lockstep.run("generate", tmp_path, "Hi", status=1).stderr
+    else:
+        assert answer(lockstep, tmp_path) == wanted
+
+
 def test_one_weight_of_the_last_expert_is_in_the_fingerprint(lockstep, tmp_path):
     tensors = checkpoints.make_tensors(SMALL)
     before = answer(lockstep, write(tmp_path, SMALL, tensors))
