@@ -20,6 +20,8 @@ import torch
 
 Json = dict[str, Any]
 NCCL_UINT8, NCCL_FLOAT32, NCCL_SUM = 1, 7, 0
+# What DistributedDataParallel, torch.compile, activation checkpointing and FSDP add to names.
+WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
 class UpdateError(Exception):
@@ -74,12 +76,24 @@ class _Group:
 
 
 def _named_tensors(model: torch.nn.Module | Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """A tied tensor comes once, under its first name."""
-    found: dict[object, tuple[str, torch.Tensor]] = {}
-    for name, tensor in (model if isinstance(model, Mapping) else model.state_dict()).items():
+    """Checks what it can before anything is sent, since a broadcast gives up the old weights."""
+    tensors: dict[str, torch.Tensor] = {}
+    places = set()
+    for key, tensor in (model if isinstance(model, Mapping) else model.state_dict()).items():
+        if not isinstance(tensor, torch.Tensor):  # a module's extra state
+            continue
+        if tensor.is_meta or hasattr(tensor, "full_tensor"):
+            raise ValueError(f"{key} is sharded or has no data; gather a whole state dict first")
+        name = ".".join(part for part in key.split(".") if part not in WRAPPERS)
+        if name in tensors:
+            raise ValueError(f"{key} is a second tensor for {name}")
         place = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride())
-        found.setdefault(place, (name, tensor.detach()))
-    return dict(found.values())
+        if place not in places:
+            tensors[name] = tensor.detach()
+        elif not name.endswith("lm_head.weight"):  # The server ties a head, and nothing else.
+            tensors[name] = tensor.detach().clone()
+        places.add(place)
+    return tensors
 
 
 class WeightSender:

@@ -275,3 +275,28 @@ def test_the_python_helper_sends_a_module(start, tmp_path):
         state["lm_head.weight"] = state["lm_head.weight"] + 1
         with pytest.raises(UpdateError, match="the model being served ties them"):
             sender.through_folder(state, tmp_path / "sent")
+
+
+@pytest.mark.slow
+def test_the_python_helper_sends_what_trainers_hold(server, tmp_path):
+    torch = pytest.importorskip("torch")
+    from lockstep.weights import WeightSender
+
+    tensors = checkpoints.make_tensors(trials.TINY, 1)
+    first, second = (f"model.layers.{i}.input_layernorm.weight" for i in range(2))
+    checkpoints.write_weights(tmp_path, tensors | {second: tensors[first]})
+    expected = server.update(tmp_path)["system_fingerprint"]
+
+    state = {name: torch.from_numpy(t) for name, t in tensors.items()}
+    state |= {second: state[first], "model._extra_state": None}
+    wrapped = {
+        "module._orig_mod." + name.replace(".mlp", "._checkpoint_wrapped_module.mlp"): tensor
+        for name, tensor in state.items()
+    }
+    sender = WeightSender(server.url)
+    assert sender.through_folder(wrapped, tmp_path / "sent")["system_fingerprint"] == expected
+    with pytest.raises(ValueError, match="is a second tensor for"):
+        sender.broadcast(wrapped | state)
+    with pytest.raises(ValueError, match=f"{first} is sharded or has no data"):
+        sender.broadcast(state | {first: state[first].to("meta")})
+    assert not server.why_not_ready()
