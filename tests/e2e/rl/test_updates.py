@@ -295,6 +295,8 @@ def test_the_python_helper_sends_what_trainers_hold(server, tmp_path):
     }
     sender = WeightSender(server.url)
     assert sender.through_folder(wrapped, tmp_path / "sent")["system_fingerprint"] == expected
+    with pytest.raises(ValueError, match="belongs to a PEFT adapter"):
+        sender.through_folder(state | {"lm_head.base_layer.weight": state[first]}, tmp_path)
     with pytest.raises(ValueError, match="is a second tensor for"):
         sender.broadcast(wrapped | state)
     with pytest.raises(ValueError, match=f"{first} is sharded or has no data"):
