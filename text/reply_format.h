@@ -15,13 +15,14 @@ typedef enum {
     LKS_AFTER_CALL = 1 << 4,
 
     /* Within a call. */
-    LKS_IN_HEADER = 1 << 5,      /* text of no interest, before the arguments */
-    LKS_IN_MEMBERS = 1 << 6,     /* of a JSON object that holds the name and the arguments */
-    LKS_IN_JSON_MEMBER = 1 << 7, /* those arguments */
-    LKS_IN_JSON = 1 << 8,        /* arguments that end the call */
-    LKS_IN_QUOTES = 1 << 9,      /* a string of them, with nothing escaped */
-    LKS_IN_PARAMETERS = 1 << 10, /* between tags that hold one argument each */
-    LKS_IN_PARAMETER = 1 << 11,
+    LKS_IN_HEADER = 1 << 5, /* text of no interest, before the arguments */
+    LKS_AFTER_HEADER = 1 << 6,
+    LKS_IN_MEMBERS = 1 << 7,     /* of a JSON object that holds the name and the arguments */
+    LKS_IN_JSON_MEMBER = 1 << 8, /* those arguments */
+    LKS_IN_JSON = 1 << 9,        /* arguments that end the call */
+    LKS_IN_QUOTES = 1 << 10,     /* a string of them, with nothing escaped */
+    LKS_IN_PARAMETERS = 1 << 11, /* between tags that hold one argument each */
+    LKS_IN_PARAMETER = 1 << 12,
 } lks_reply_place;
 
 /* At one of the places `from`, text that matches `pattern` is dropped and leads `to` another. The

@@ -156,6 +156,13 @@ static const example examples[] = {
     {"cut after a start", "openai", NULL, "<|channel|>analysis<|message|>A<|end|><|start|>", "(A)",
      0},
     {"cut in a header", "openai", NULL, ANALYSIS "<|channel|>fin", "(Hm.)", 0},
+    {"cut in an author", "openai", NULL, "<|channel|>analysis<|message|>A<|end|><|start|>as", "(A)",
+     0},
+    {"cut before a recipient", "openai", NULL, ANALYSIS "<|channel|>commentary to=", "(Hm.)", 0},
+    {"cut in a call's header", "openai", NULL, ANALYSIS " to=functions.f<|channel|>comm", "(Hm.)",
+     0},
+    {"cut after a call's header", "openai", NULL,
+     ANALYSIS "<|channel|>commentary to=functions.f<|message|>", "(Hm.)", HELD_CALLS},
     {"a built-in tool", "openai", NULL, "<|channel|>analysis to=python<|message|>1", SAME, 0},
 };
 

@@ -277,8 +277,20 @@ void lks_reply_parser_push(lks_reply_parser *p, lks_text text, lks_parts *out)
     read_pending(p, false, out);
 }
 
+static bool awaits_header(const lks_reply_parser *p)
+{
+    return p->options.reasoning && *p->options.reasoning->before_answer &&
+           (p->place & (LKS_AT_OPENING | LKS_AT_ANSWER));
+}
+
 void lks_reply_parser_finish(lks_reply_parser *p, lks_parts *out)
 {
+    /* A header with no message after it is no text. */
+    if (awaits_header(p) || (p->place & (LKS_IN_HEADER | LKS_AFTER_HEADER))) {
+        lks_buf_truncate(&p->pending, 0);
+        forget_call(&p->call);
+        p->place = LKS_AT_ANSWER;
+    }
     /* Half of a tag or of a bare name is no JSON, and clients parse a stream's arguments. */
     if (p->call.announced)
         lks_buf_truncate(&p->pending, 0);
