@@ -18,6 +18,7 @@ struct lks_detokenizer {
     uint32_t unstoppable; /* tokens still to come before a match counts */
     bool include_stop, skip_special, stopped;
     bool (*keeps)(const void *context, lks_text token);
+    bool (*is_header)(const void *context, lks_text text);
     const void *context;
 };
 
@@ -94,6 +95,7 @@ lks_detokenizer *lks_detokenizer_create(const lks_tokenizer *tokenizer,
     detokenizer->decoding.decoder = lks_tokenizer_decoder(tokenizer);
     detokenizer->decoding.skip_special = detokenizer->skip_special = options->skip_special_tokens;
     detokenizer->keeps = options->keeps;
+    detokenizer->is_header = options->is_header;
     detokenizer->context = options->context;
     detokenizer->unstoppable = options->min_tokens;
     detokenizer->include_stop = options->include_stop_str_in_output;
@@ -120,6 +122,12 @@ static bool is_kept(const lks_detokenizer *detokenizer, int32_t id)
            detokenizer->keeps(detokenizer->context, token);
 }
 
+static bool holds_header(const lks_detokenizer *detokenizer)
+{
+    return detokenizer->n_watchers > 0 && detokenizer->is_header &&
+           detokenizer->is_header(detokenizer->context, lks_buf_text(&detokenizer->held));
+}
+
 int lks_detokenizer_push(lks_detokenizer *detokenizer, int32_t id, lks_buf *delta)
 {
     const size_t seen = detokenizer->held.size;
@@ -127,12 +135,20 @@ int lks_detokenizer_push(lks_detokenizer *detokenizer, int32_t id, lks_buf *delt
 
     if (detokenizer->stopped)
         return LKS_NO_STOP;
-    detokenizer->decoding.skip_special = detokenizer->skip_special && !is_kept(detokenizer, id);
+
+    const bool kept = detokenizer->skip_special && is_kept(detokenizer, id);
+
+    detokenizer->decoding.skip_special = detokenizer->skip_special && !kept;
     lks_decoding_push(&detokenizer->decoding, id, &detokenizer->held);
+
+    const bool exempt = kept || holds_header(detokenizer);
+
     for (size_t i = 0; i < detokenizer->n_watchers; i++) {
         watcher *w = &detokenizer->watchers[i];
-        const size_t end = watch(w, &detokenizer->held, seen);
+        const size_t end = exempt ? 0 : watch(w, &detokenizer->held, seen);
 
+        if (exempt)
+            w->matched = 0;
         if (end > 0 && detokenizer->unstoppable == 0) {
             release(detokenizer, detokenizer->include_stop ? end : end - w->size, delta);
             detokenizer->stopped = true;

@@ -28,8 +28,12 @@ typedef struct {
     uint32_t min_tokens; /* a match that ends within the first min_tokens tokens does not stop */
     bool include_stop_str_in_output;
     bool skip_special_tokens;
-    /* Unless NULL, picks special tokens that stay in the text all the same. */
+    /* Unless NULL, picks special tokens that stay in the text all the same. As when they are
+     * skipped, no stop string is found in them. */
     bool (*keeps)(const void *context, lks_text token);
+    /* Unless NULL, is shown the text that has not been given out, and can exempt it from stop
+     * strings. */
+    bool (*is_header)(const void *context, lks_text text);
     const void *context; /* must outlive the detokenizer */
 } lks_detokenizer_options;
 

@@ -18,6 +18,11 @@ static bool is_marker(const void *parser, lks_text token)
     return lks_reply_parser_reads(parser, token);
 }
 
+static bool is_header(const void *parser, lks_text next)
+{
+    return lks_reply_parser_is_header(parser, next);
+}
+
 lks_output *lks_output_create(const lks_model_files *model, const lks_request *request,
                               int32_t choice, lks_delta_handler *handler, void *context)
 {
@@ -31,6 +36,7 @@ lks_output *lks_output_create(const lks_model_files *model, const lks_request *r
         .include_stop_str_in_output = request->include_stop_str_in_output,
         .skip_special_tokens = request->skip_special_tokens,
         .keeps = parser ? is_marker : NULL,
+        .is_header = parser ? is_header : NULL,
         .context = parser,
     };
     lks_output *output = lks_alloc(1, sizeof *output);

@@ -310,6 +310,24 @@ bool lks_reply_parser_is_reasoning(const lks_reply_parser *p)
     return p->place == LKS_IN_REASONING;
 }
 
+bool lks_reply_parser_is_header(const lks_reply_parser *p, lks_text next)
+{
+    if (!awaits_header(p))
+        return p->place == LKS_IN_HEADER;
+
+    lks_buf text = {0};
+    const lks_reply_rule *rule;
+    lks_match match;
+
+    lks_buf_add(&text, p->pending.data, p->pending.size);
+    lks_buf_add(&text, next.data, next.size);
+
+    const lks_verdict verdict = find_rule(p, lks_buf_text(&text), false, &rule, &match);
+
+    lks_buf_free(&text);
+    return verdict != LKS_MATCH_NO;
+}
+
 bool lks_reply_parser_is_done(const lks_reply_parser *p)
 {
     return p->options.one_call && p->n_calls > 0;

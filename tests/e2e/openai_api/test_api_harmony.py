@@ -233,3 +233,19 @@ def test_calls_in_messages_of_their_own_keep_their_results(oss):
 def test_only_a_line_feed_ends_a_line_of_a_description(oss):
     tools = [{"function": {"name": "f", "description": "a\u2028b\r\n\nc\n"}}]
     assert "\n// a\u2028b\n// \n// c\ntype f" in prompt(oss, [say("user", "Hi")], tools=tools)
+
+
+@pytest.mark.parametrize("fields", [{}, {"include_stop_str_in_output": True}])
+def test_stop_strings_are_sought_in_the_messages_alone(oss, fields):
+    def reply(text, *stop):
+        body = hello(CHAT, tools=CHAT_TOOLS, stop=stop) | oss.saying(text) | fields
+        choice = oss.post(CHAT, body).json()["choices"][0]
+        return choice["message"], choice["stop_reason"]
+
+    framing = ["final", "analysis", "assistant", "|", "end", "functions", "=", "json", ".S"]
+    message, stop = reply(ANSWER, *framing)
+    assert (message["reasoning"], message["content"], stop) == ("Hm.", "Sunny.", None)
+    message, stop = reply(CALL, *framing)
+    assert (message["tool_calls"][0]["function"]["arguments"], stop) == ('{"city":"Oslo"}', None)
+    for text, first in [(ANSWER, "H"), (ANSWER, "S"), (CALL, "{"), ("Hi<|return|>", "H")]:
+        assert reply(text, first)[1] == first
