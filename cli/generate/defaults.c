@@ -29,6 +29,7 @@ lks_status lks_batch_check_defaults(json_t *defaults, lks_model_files *model, lk
         rc = lks_request_complete(&request, &roomy, LKS_BATCH_MAX_TOKENS, err);
     if (rc == LKS_OK && lks_constraint_is_asked(&request.constraint))
         rc = lks_model_files_load_tokenizer(model, err);
+    request.output_prefix.count = 0; /* What a grammar allows depends on the prompt's kind. */
     if (rc == LKS_OK && model->tokenizer)
         rc = lks_requests_compile(&request, 1, model, &roomy, err);
     lks_request_free(&request);

@@ -119,19 +119,24 @@ static lks_status apply(const constraint *c, progress *p, const int32_t *output,
     return LKS_OK;
 }
 
+static progress *start_progress(const constraint *c)
+{
+    progress *p = lks_alloc(1, sizeof *p + c->words * sizeof *p->scratch);
+
+    p->in_reasoning = c->reasoning.exists && c->reasoning.open;
+    p->matcher = c->grammar ? lks_matcher_create(c->grammar) : NULL;
+    return p;
+}
+
 static void narrow(const lks_constraint *self, void **state, const int32_t *output, int32_t n,
                    uint32_t *mask)
 {
     const constraint *c = (const constraint *)self;
-    progress *p = *state;
     lks_error err;
 
-    if (!p) {
-        *state = p = lks_alloc(1, sizeof *p + c->words * sizeof *mask);
-        p->in_reasoning = c->reasoning.exists && c->reasoning.open;
-        p->matcher = c->grammar ? lks_matcher_create(c->grammar) : NULL;
-    }
-    if (apply(c, p, output, n, mask, &err) != LKS_OK) {
+    if (!*state)
+        *state = start_progress(c);
+    if (apply(c, *state, output, n, mask, &err) != LKS_OK) {
         lks_debug("a grammar failed after %d tokens", n);
         memset(mask, 0, c->words * sizeof *mask);
     }
@@ -141,6 +146,34 @@ static void free_progress(void *state)
 {
     lks_matcher_destroy(((progress *)state)->matcher);
     free(state);
+}
+
+static bool may_end(const constraint *c, progress *p, int32_t token)
+{
+    lks_error ignored;
+
+    if (p->in_reasoning)
+        return !c->needs_end;
+    return lks_matcher_mask(p->matcher, p->scratch, &ignored) == LKS_OK &&
+           p->scratch[token / 32] >> token % 32 & 1;
+}
+
+int32_t lks_constraint_follow(const lks_constraint *self, const int32_t *output, int32_t n,
+                              bool stops)
+{
+    const constraint *c = (const constraint *)self;
+
+    if (!c->grammar)
+        return n;
+
+    progress *p = start_progress(c);
+    lks_error ignored;
+    const bool whole = catch_up(c, p, output, n - stops, &ignored) == LKS_OK &&
+                       (!stops || may_end(c, p, output[n - 1]));
+    const int32_t taken = whole ? n : p->seen;
+
+    free_progress(p);
+    return taken;
 }
 
 static void destroy(lks_constraint *self)

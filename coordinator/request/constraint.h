@@ -66,3 +66,8 @@ static inline bool lks_constraint_needs_end(const lks_constraint_spec *spec)
 lks_status lks_constraint_build(const lks_constraint_spec *spec, lks_grammar_compiler *compiler,
                                 const lks_engine_config *config, lks_sampling *sampling,
                                 lks_error *err);
+
+/* How many tokens of output[n] a built constraint's grammar allows, if it has one; else all. With
+ * `stops`, the last one ends the sequence. */
+int32_t lks_constraint_follow(const lks_constraint *constraint, const int32_t *output, int32_t n,
+                              bool stops);

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "coordinator/request/seeds.h"
+#include "coordinator/request/sequence.h"
 #include "coordinator/scheduler/scheduler.h"
 #include "text/utf8.h"
 
@@ -468,11 +469,33 @@ lks_status lks_request_complete(lks_request *request, const lks_engine_config *c
     return lks_sampling_check(sampling, request->prompt.items, request->prompt.count, config, err);
 }
 
+/* The engine asks a grammar only what may come next, which it never does of a whole answer. */
+static lks_status follow_output_prefix(const lks_request *request, const lks_engine_config *config,
+                                       lks_error *err)
+{
+    if (!request->sampling.constraint || request->output_prefix.count == 0)
+        return LKS_OK;
+
+    const lks_request_sequence seq = lks_request_to_sequence(request, config);
+    const int32_t *prefix = request->output_prefix.items, count = seq.sampling.output_prefix;
+    const int32_t taken = lks_constraint_follow(seq.sampling.constraint, prefix, count, seq.stops);
+
+    free(seq.tokens);
+    if (taken < count)
+        return lks_fail_field(
+            err, "output_prefix", LKS_EINVAL,
+            "output_prefix[%d] is token %d, which the grammar of %s does not allow there", taken,
+            prefix[taken], request->constraint.field);
+    return LKS_OK;
+}
+
 lks_status lks_requests_compile(lks_request *requests, size_t count, const lks_model_files *model,
                                 const lks_engine_config *config, lks_error *err)
 {
-    for (lks_request *r = requests; r < requests + count; r++)
+    for (lks_request *r = requests; r < requests + count; r++) {
         LKS_TRY(lks_constraint_build(&r->constraint, model->grammars, config, &r->sampling, err));
+        LKS_TRY(follow_output_prefix(r, config, err));
+    }
     return LKS_OK;
 }
 

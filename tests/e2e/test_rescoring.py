@@ -66,6 +66,7 @@ def test_alternatives_of_several_blocks_of_rows_come_from_every_rank(lockstep, c
 
 @pytest.fixture(scope="module")
 def result(lockstep, checkpoint):
+    a, two_letters = ord("a"), {"structured_outputs": {"regex": "aa"}}
     requests = {
         "group": {"n": 3},
         "alone": {"choice_index": 2},
@@ -74,7 +75,10 @@ def result(lockstep, checkpoint):
         "dropped": {"top_k": 1, "output_prefix": [5, 6], "max_tokens": 2},
         "past a stop": {"output_prefix": [5, EOS, 6]},
         "long": {"output_prefix": [5] * 300, "max_tokens": None},
-        "against the grammar": {"output_prefix": [5, 6], "structured_outputs": {"regex": "a+"}},
+        "against the grammar": two_letters | {"output_prefix": [a, 6]},
+        "only scored against it": two_letters | {"output_prefix": [a, 6], "max_tokens": 2},
+        "ended too soon": two_letters | {"output_prefix": [a, EOS]},
+        "ended in time": two_letters | {"output_prefix": [a, a, EOS, 6]},
         "too long": {"output_prefix": [5] * 13},
         "two choices": {"output_prefix": [5], "n": 2},
         "unknown token": {"output_prefix": [4500]},
@@ -111,13 +115,19 @@ def test_prefixes_that_were_never_sampled(result):
     assert result["dropped"]["logprobs"] == [-9999, -9999]
     assert result["past a stop"]["token_ids"] == [5, EOS]
     assert result["past a stop"]["finish_reason"] == "stop"
+    assert (result["ended in time"]["text"], result["ended in time"]["finish_reason"]) == (
+        "aa",
+        "stop",
+    )
     assert result["long"]["token_ids"] == [5] * 300
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("against the grammar", "the constraints on the output"),
+        ("against the grammar", "output_prefix[1] is token 6, which the grammar"),
+        ("only scored against it", "output_prefix[1] is token 6, which the grammar"),
+        ("ended too soon", f"output_prefix[1] is token {EOS}, which the grammar"),
         ("too long", "output_prefix has 13 tokens, but max_tokens"),
         ("two choices", "output_prefix is for one choice"),
         ("unknown token", "output_prefix holds the token id 4500"),

@@ -249,3 +249,12 @@ def test_stop_strings_are_sought_in_the_messages_alone(oss, fields):
     assert (message["tool_calls"][0]["function"]["arguments"], stop) == ('{"city":"Oslo"}', None)
     for text, first in [(ANSWER, "H"), (ANSWER, "S"), (CALL, "{"), ("Hi<|return|>", "H")]:
         assert reply(text, first)[1] == first
+
+
+def test_a_given_reply_must_keep_to_the_grammar(oss):
+    body = hello(CHAT, tools=CHAT_TOOLS, tool_choice="required")
+    call = ANALYSIS + "<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>"
+    assert oss.post(CHAT, body | oss.saying(call + '{"city":"Oslo"}<|call|>')).status == 200
+    thinking = body | {"thinking_token_budget": 9} | oss.saying("Hm.<|return|>")
+    for wrong in body | oss.saying(call + '{"city":1}<|call|>'), thinking:
+        assert oss.post(CHAT, wrong).error(400)["param"] == "output_prefix"
