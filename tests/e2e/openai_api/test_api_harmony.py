@@ -258,3 +258,11 @@ def test_a_given_reply_must_keep_to_the_grammar(oss):
     thinking = body | {"thinking_token_budget": 9} | oss.saying("Hm.<|return|>")
     for wrong in body | oss.saying(call + '{"city":1}<|call|>'), thinking:
         assert oss.post(CHAT, wrong).error(400)["param"] == "output_prefix"
+
+
+def test_a_default_is_written_as_the_library_writes_it(oss):
+    default = {"a": [1e-7, 1e-10, -1.25e-5, 1e-4, 1.5e16, 2.0, 3], "b": ["1e-07", True, None]}
+    parameters = {"type": "object", "properties": {"x": {"default": default}}}
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    want = '{"a":[1e-7,1e-10,-0.0000125,0.0001,1.5e16,2.0,3],"b":["1e-07",true,null]}'
+    assert f"// default: {want}\n" in prompt(oss, [say("user", "Hi")], tools=tools)
