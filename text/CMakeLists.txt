@@ -10,8 +10,8 @@ add_custom_command(
 
 add_library(lks_text STATIC
   ${CMAKE_CURRENT_BINARY_DIR}/harmony_template.c
-  added.c bpe.c chat.c decoder.c files.c normalizer.c pattern.c splitter.c stand_in.c detokenizer.c
-  reply_format.c tiktoken.c tokenizer.c tokenizer_load.c utf8.c vocab.c
+  added.c big_numbers.c bpe.c chat.c decoder.c detokenizer.c files.c normalizer.c pattern.c
+  splitter.c stand_in.c reply_format.c tiktoken.c tokenizer.c tokenizer_load.c utf8.c vocab.c
   jinja/access.c jinja/builtins.c jinja/case.c jinja/expressions.c jinja/filters.c jinja/format.c
   jinja/jinja.c jinja/lexer.c jinja/methods.c jinja/operators.c jinja/parse_expressions.c
   jinja/parse_statements.c jinja/parser.c jinja/print.c jinja/run.c jinja/slice.c

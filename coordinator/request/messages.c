@@ -5,6 +5,7 @@
 
 #include "base/spelling.h"
 #include "coordinator/request/request.h"
+#include "text/big_numbers.h"
 #include "text/files.h"
 
 /* Of all the calls together. Parsed, a byte can take 80. */
@@ -173,7 +174,7 @@ static lks_status parse_tool_calls(json_t *message, size_t *argument_bytes, lks_
             continue;
 
         json_t *parsed =
-            text.size ? json_loadb(text.data, text.size, JSON_ALLOW_NUL, &error) : json_object();
+            text.size ? lks_json_load_big(text, JSON_ALLOW_NUL, &error) : json_object();
 
         if (json_object_set_new(function, "arguments", parsed) != 0)
             return lks_fail(err, LKS_EINVAL, "tool_calls[%zu].function.arguments is not JSON: %s",

@@ -2,6 +2,7 @@
  * cuts: one follows each character unless its byte there is even. */
 #include "tests/coordinator/reply_transcript.h"
 #include "tests/fuzz/fuzz.h"
+#include "text/big_numbers.h"
 
 static lks_reply_options read_options(lks_text *input)
 {
@@ -34,8 +35,7 @@ static void check_parts(const lks_reply_options *options, const lks_parts *parts
         if (part->kind != LKS_PART_CALL)
             continue;
 
-        json_t *arguments = json_loadb(part->text.data, part->text.size,
-                                       JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, NULL);
+        json_t *arguments = lks_json_load_big(lks_buf_text(&part->text), JSON_ALLOW_NUL, NULL);
 
         /* Under a grammar, a call is trusted to parse. */
         assert(json_is_object(arguments) || options->calls_constrained);

@@ -145,6 +145,8 @@ static void print_value(printer *p, lks_value value)
         put(p, value.integer ? (p->json ? "true" : "True") : (p->json ? "false" : "False"));
     else if (value.type == LKS_V_INT)
         lks_builder_printf(p->run, &p->out, "%" PRId64, value.integer);
+    else if (value.type == LKS_V_FLOAT && value.spelling)
+        put(p, value.spelling);
     else if (value.type == LKS_V_FLOAT)
         print_float(p, value.real);
     else if (value.type == LKS_V_STRING)

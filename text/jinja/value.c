@@ -1,5 +1,7 @@
 #include "text/jinja/value.h"
 
+#include "text/big_numbers.h"
+
 lks_value lks_value_container(lks_render *run, lks_value_type type)
 {
     return (lks_value){.type = type, .values = lks_render_alloc(run, 1, sizeof(lks_values))};
@@ -63,6 +65,10 @@ static lks_value container_from_json(lks_render *run, json_t *json)
 
 lks_value lks_value_from_json(lks_render *run, const json_t *json)
 {
+    const char *big = lks_big_number(json).data;
+
+    if (big)
+        return (lks_value){.type = LKS_V_FLOAT, .real = strtod(big, NULL), .spelling = big};
     switch (json_typeof(json)) {
     case JSON_OBJECT:
     case JSON_ARRAY:

@@ -36,7 +36,10 @@ struct lks_value {
     bool markup; /* a string that went through `safe` */
     union {
         int64_t integer; /* a bool too */
-        double real;
+        struct {
+            double real;
+            const char *spelling; /* of one of text/big_numbers.h; else NULL */
+        };
         struct {
             lks_text text;       /* of a string, or the name of what is undefined */
             lks_builder *origin; /* if not NULL, holds `text` at its start */

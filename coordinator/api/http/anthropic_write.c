@@ -3,6 +3,7 @@
 #include "coordinator/api/http/dialect.h"
 #include "coordinator/api/http/provenance.h"
 #include "coordinator/request/json_text.h"
+#include "text/big_numbers.h"
 
 /* Clients drop a thinking block that has no signature. Nothing checks it when it comes back. */
 #define SIGNATURE "\"signature\":\"unsigned\""
@@ -117,9 +118,7 @@ static void put_block_start(lks_buf *out, const lks_part *block)
  * stop_reason says so. */
 static void put_input(lks_buf *out, lks_text arguments)
 {
-    json_error_t error;
-    json_t *parsed = json_loadb(arguments.data, arguments.size,
-                                JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &error);
+    json_t *parsed = lks_json_load_big(arguments, JSON_ALLOW_NUL, NULL);
 
     lks_buf_puts(out, ",\"input\":");
     if (json_is_object(parsed))

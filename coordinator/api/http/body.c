@@ -1,5 +1,8 @@
 #include "coordinator/api/http/body.h"
 
+#include "text/big_numbers.h"
+#include "text/files.h"
+
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
 /* Three bytes of "{}," take 240 in memory. */
@@ -33,6 +36,34 @@ static lks_status check_shape(lks_text text, int most_depth, lks_error *err)
     return LKS_OK;
 }
 
+/* Whether there is one outside the input of a tool_use block, which is the model's own writing. */
+static bool has_big_number(json_t *value)
+{
+    const bool is_call = lks_field_is(value, "type", "tool_use");
+    bool found = lks_big_number(value).data != NULL;
+
+    for (size_t i = 0; i < json_array_size(value) && !found; i++)
+        found = has_big_number(json_array_get(value, i));
+    for (void *it = json_object_iter(value); it && !found; it = json_object_iter_next(value, it))
+        found = !(is_call && strcmp(json_object_iter_key(it), "input") == 0) &&
+                has_big_number(json_object_iter_value(it));
+    return found;
+}
+
+static json_t *load(lks_text text, json_error_t *cause)
+{
+    const size_t flags = LKS_REQUEST_JSON_FLAGS | JSON_DECODE_ANY;
+    json_t *body = json_loadb(text.data, text.size, flags, cause);
+
+    if (body || json_error_code(cause) != json_error_numeric_overflow)
+        return body;
+    body = lks_json_load_big(text, flags, NULL);
+    if (!has_big_number(body))
+        return body;
+    json_decref(body);
+    return NULL;
+}
+
 static lks_status parse(lks_text text, int most_depth, json_t **out, lks_error *err)
 {
     json_error_t cause;
@@ -42,7 +73,7 @@ static lks_status parse(lks_text text, int most_depth, json_t **out, lks_error *
     if (text.size == 0)
         return lks_fail(err, LKS_EINVAL, "the body is empty: send a JSON object");
     LKS_TRY(check_shape(text, most_depth, err));
-    *out = json_loadb(text.data, text.size, LKS_REQUEST_JSON_FLAGS | JSON_DECODE_ANY, &cause);
+    *out = load(text, &cause);
     if (!*out)
         return lks_fail(err, LKS_EINVAL, "invalid JSON at line %d, column %d: %s%s", cause.line,
                         cause.column, cause.text,

@@ -1,6 +1,7 @@
 #include "coordinator/request/reply/arguments.h"
 
 #include "coordinator/request/json_text.h"
+#include "text/big_numbers.h"
 
 bool lks_arguments_put_json(lks_arguments *a, char byte)
 {
@@ -72,9 +73,7 @@ void lks_arguments_close_tags(lks_arguments *a)
 
 bool lks_arguments_are_valid(const lks_arguments *a)
 {
-    const lks_text text = lks_buf_text(&a->json);
-    json_t *value =
-        json_loadb(text.data, text.size, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, NULL);
+    json_t *value = lks_json_load_big(lks_buf_text(&a->json), JSON_ALLOW_NUL, NULL);
     const bool valid = json_is_object(value);
 
     json_decref(value);

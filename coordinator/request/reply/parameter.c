@@ -2,6 +2,7 @@
 
 #include "coordinator/request/json_text.h"
 #include "coordinator/request/request.h"
+#include "text/big_numbers.h"
 #include "text/files.h"
 
 enum { MAX_VISITS = 256 }; /* of subschemas for one argument: references can form a cycle */
@@ -25,6 +26,8 @@ static unsigned type_of_value(const json_t *value)
         [JSON_REAL] = LKS_TYPE_NUMBER,   [JSON_TRUE] = LKS_TYPE_BOOLEAN,
         [JSON_FALSE] = LKS_TYPE_BOOLEAN, [JSON_NULL] = LKS_TYPE_NULL};
 
+    if (lks_big_number(value).data)
+        return LKS_TYPE_NUMBER;
     return value ? types[json_typeof(value)] : 0;
 }
 
@@ -168,8 +171,7 @@ void lks_parameter_write(unsigned types, lks_text value, lks_buf *out)
            : lks_text_is(bare, "None")  ? lks_text_of("null")
                                         : bare;
 
-    json_t *parsed = json_loadb(bare.data, bare.size,
-                                JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, NULL);
+    json_t *parsed = lks_json_load_big(bare, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
 
     /* Where no string will do, a value of the wrong type is more use to the tool as it stands. */
     if (!(types & LKS_TYPE_STRING))

@@ -266,3 +266,24 @@ def test_a_default_is_written_as_the_library_writes_it(oss):
     tools = [{"function": {"name": "f", "parameters": parameters}}]
     want = '{"a":[1e-7,1e-10,-0.0000125,0.0001,1.5e16,2.0,3],"b":["1e-07",true,null]}'
     assert f"// default: {want}\n" in prompt(oss, [say("user", "Hi")], tools=tools)
+
+
+BIG = '{"a":[-18446744073709551616,1e999,7],"b":"\\" 1e999"}'
+
+
+def test_numbers_of_any_size_go_out_and_come_back(oss):
+    call = CALL.replace('{"city":"Oslo"}', BIG)
+    reply = oss.post(MESSAGES, hello(MESSAGES, tools=ANTHROPIC_TOOLS) | oss.saying(call))
+    assert f'"input":{BIG}'.encode() in reply.body
+
+    result = {"type": "tool_result", "tool_use_id": "c", "content": "4"}
+    chat = [say("user", "Hi"), say("assistant", None), chat_result("c", "4")]
+    chat[1]["tool_calls"] = [chat_call("c", "f", BIG)]
+    assert f"<|message|>{BIG}<|call|>" in prompt(oss, chat)
+
+    block = {"type": "tool_use", "id": "c", "name": "f", "input": "BIG"}
+    blocks = [say("user", "Hi"), say("assistant", [block]), say("user", [result])]
+    body = json.dumps({"messages": blocks, "thinking": {"type": "adaptive"}})
+    counted = oss.post(f"{MESSAGES}/count_tokens", body.replace('"BIG"', BIG).encode())
+    usage = oss.post(CHAT, {"messages": chat, "max_tokens": 0}).json()["usage"]
+    assert counted.json()["input_tokens"] == usage["prompt_tokens"]
