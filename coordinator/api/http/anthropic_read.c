@@ -262,12 +262,30 @@ static lks_status read_thinking(lks_translation *t, json_t *thinking, lks_error 
     return LKS_OK;
 }
 
+/* Some templates have no enable_thinking, and turn reasoning off by the effort "none". */
+static void switch_by_effort(lks_translation *t)
+{
+    const lks_chat *template =
+        lks_model_files_chat(t->model, json_object_get(t->chat, "tools") != NULL);
+    const json_t *thinks =
+        json_object_get(json_object_get(t->chat, "chat_template_kwargs"), "enable_thinking");
+
+    if (!template || !json_is_boolean(thinks) || lks_chat_has_field(template, "enable_thinking") ||
+        !lks_chat_has_field(template, "reasoning_effort") || !lks_chat_has_string(template, "none"))
+        return;
+    if (json_is_false(thinks) || !lks_is_given(json_object_get(t->chat, "reasoning_effort")))
+        json_object_set_new(
+            t->chat, "reasoning_effort",
+            json_string(json_is_true(thinks) ? lks_nearest_effort(template, "medium") : "none"));
+}
+
 /* As at Anthropic, a model does not think unless it is asked to. */
 static void finish(lks_translation *t)
 {
     if (!lks_is_given(json_object_get(t->body, "thinking")) &&
         !lks_is_given(json_object_get(t->chat, "reasoning_effort")))
         set_thinking(t, false);
+    switch_by_effort(t);
 }
 
 static const lks_field_rule rules[] = {

@@ -105,8 +105,11 @@ static lks_translation start(lks_exchange *x, json_t *body)
     lks_generation *g = lks_generation_attach(x);
 
     g->origins = json_object();
-    return (lks_translation){
-        .body = body, .chat = json_copy(body), .generation = g, .message_origins = json_object()};
+    return (lks_translation){.body = body,
+                             .chat = json_copy(body),
+                             .generation = g,
+                             .model = x->server->runtime->model,
+                             .message_origins = json_object()};
 }
 
 static void release(lks_translation *t)

@@ -8,6 +8,7 @@ typedef struct {
     json_t *body; /* the client's; borrowed */
     json_t *chat; /* what it becomes */
     lks_generation *generation;
+    const lks_model_files *model;
 
     json_t *message_origins; /* like the generation's `origins`, but too many to keep */
     char place[64];          /* of what is being added, such as "input[4]" */

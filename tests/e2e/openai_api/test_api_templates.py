@@ -228,3 +228,37 @@ def test_the_date_is_reported_and_in_the_fingerprint(start, styled):
         request = {"messages": HELLO, "max_tokens": 1, "chat_template_kwargs": {"style": "date"}}
         for event in pinned.post(CHAT, request | {"stream": True}).events():
             assert (event["chat_template_date"], event["system_fingerprint"]) == (west_day, west)
+
+
+# Like Mistral's: the effort is the only switch, and reasoning is a part of the content.
+THINKER = (
+    "{% if reasoning_effort | default('none') not in ['none', 'high'] %}"
+    "{{ raise_exception('no such effort') }}{% endif %}{{ reasoning_effort | default('none') }}"
+    "{% for m in messages %}({% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for p in m.content %}{{ '[THINK]' + p.thinking + '[/THINK]' if p.type == 'thinking' "
+    "else p.text }}{% endfor %}{% endif %}){% endfor %}"
+)
+
+
+@pytest.fixture(scope="module")
+def thinker(start):
+    with start("--chat-template", THINKER, "--reasoning-parser", "none") as server:
+        yield server
+
+
+def test_thinking_sets_the_effort_where_that_is_the_only_switch(thinker):
+    """This API does not return the prompt, so greedy text stands for it."""
+    body = {"messages": HELLO, "max_tokens": 40, "temperature": 0}
+    off, on = (
+        thinker.post(CHAT, body | {"reasoning_effort": effort}).json()["choices"][0]["message"][
+            "content"
+        ]
+        for effort in ("none", "high")
+    )
+    assert on != off
+    for fields, want in [
+        ({}, off),
+        ({"thinking": {"type": "adaptive"}}, on),
+        ({"thinking": {"type": "disabled"}, "output_config": {"effort": "high"}}, off),
+    ]:
+        assert thinker.post("/v1/messages", body | fields).json()["content"][0]["text"] == want
