@@ -263,6 +263,26 @@ static json_t *prepare_message(const json_t *given)
     return message;
 }
 
+/* Ministral 3's template reads reasoning from no field, but from a part of the content. */
+static bool wants_thinking_parts(const lks_chat *chat)
+{
+    return has_text(&chat->source, "[THINK]") && lks_chat_has_string(chat, "thinking") &&
+           !lks_chat_has_field(chat, "reasoning_content");
+}
+
+static void add_thinking_part(json_t *message)
+{
+    json_t *reasoning = json_object_get(message, "reasoning_content");
+    json_t *content = json_object_get(message, "content");
+
+    if (json_string_length(reasoning) == 0 || !json_is_string(content) ||
+        !lks_field_is(message, "role", "assistant"))
+        return;
+    json_object_set_new(message, "content",
+                        json_pack("[{ss sO} {ss sO}]", "type", "thinking", "thinking", reasoning,
+                                  "type", "text", "text", content));
+}
+
 /* Appends END_MARK to the message's content, or to its last text part. Sets *content to that text
  * as it was, which the request still holds. */
 static lks_status mark_end(json_t *message, const json_t *given, lks_text *content, lks_error *err)
@@ -364,6 +384,9 @@ lks_status lks_chat_render(const lks_chat *chat, const lks_chat_request *request
     if (request->continue_final_message)
         rc = mark_end(json_array_get(messages, count - 1),
                       json_array_get(request->messages, count - 1), &content, err);
+    if (wants_thinking_parts(chat))
+        for (size_t i = 0; i < count; i++)
+            add_thinking_part(json_array_get(messages, i));
     if (rc == LKS_OK)
         rc = render(chat, request, messages, text, err);
     if (rc == LKS_OK && request->continue_final_message)

@@ -114,23 +114,50 @@ static lks_status add_part(const json_t *part, size_t index, lks_buf *text, lks_
         return lks_fail(
             err, LKS_EINVAL,
             "content[%zu] must be a part such as {\"type\": \"text\", \"text\": \"Hi\"}", index);
-    lks_buf_puts(text, index ? "\n" : "");
     lks_buf_add(text, json_string_value(string), json_string_length(string));
+    return LKS_OK;
+}
+
+/* Mistral's API has a list of text parts here, and vLLM a string. */
+static lks_status add_thinking(const json_t *part, size_t index, lks_buf *text, lks_error *err)
+{
+    const json_t *thinking = json_object_get(part, "thinking");
+    lks_status rc = json_is_array(thinking) ? LKS_OK : add_part(thinking, 0, text, err);
+
+    for (size_t i = 0; i < json_array_size(thinking) && rc == LKS_OK; i++)
+        rc = add_part(json_array_get(thinking, i), i, text, err);
+    if (rc != LKS_OK)
+        return lks_fail(err, LKS_EINVAL,
+                        "content[%zu].thinking must be a string or a list of text parts", index);
     return LKS_OK;
 }
 
 static lks_status join_content(json_t *message, lks_error *err)
 {
     const json_t *content = json_object_get(message, "content");
+    const bool is_reply = lks_field_is(message, "role", "assistant");
     lks_status rc = LKS_OK;
-    lks_buf text = {0};
+    lks_buf text = {0}, reasoning = {0};
 
     if (json_is_string(content))
         return LKS_OK;
     if (lks_is_given(content) && !json_is_array(content))
         return lks_fail(err, LKS_EINVAL, "content must be a string or a list of parts");
-    for (size_t i = 0; i < json_array_size(content) && rc == LKS_OK; i++)
-        rc = add_part(json_array_get(content, i), i, &text, err);
+    for (size_t i = 0, n_texts = 0; i < json_array_size(content) && rc == LKS_OK; i++) {
+        const json_t *part = json_array_get(content, i);
+
+        if (is_reply && lks_field_is(part, "type", "thinking")) {
+            lks_buf_puts(&reasoning, reasoning.size > 0 ? "\n" : "");
+            rc = add_thinking(part, i, &reasoning, err);
+        } else {
+            lks_buf_puts(&text, n_texts++ > 0 ? "\n" : "");
+            rc = add_part(part, i, &text, err);
+        }
+    }
+    if (reasoning.size > 0)
+        json_object_set_new(message, "reasoning_content",
+                            json_stringn(reasoning.data, reasoning.size));
+    lks_buf_free(&reasoning);
     json_object_set_new(message, "content", json_stringn(text.data ? text.data : "", text.size));
     lks_buf_free(&text);
     return rc;

@@ -262,3 +262,18 @@ def test_thinking_sets_the_effort_where_that_is_the_only_switch(thinker):
         ({"thinking": {"type": "disabled"}, "output_config": {"effort": "high"}}, off),
     ]:
         assert thinker.post("/v1/messages", body | fields).json()["content"][0]["text"] == want
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"content": "b", "reasoning": "Hm."},
+        {"content": [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "b"}]},
+        {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}, "b"]},
+    ],
+)
+def test_reasoning_comes_back_as_a_part(thinker, reply):
+    body = {"messages": chat("user: a", reply | {"role": "assistant"}), "max_tokens": 0}
+    body |= {"continue_final_message": True, "add_generation_prompt": False}
+    text = thinker.post(CHAT, body | {"return_prompt_text": True}).json()["prompt_text"]
+    assert text == "none(a)([THINK]Hm.[/THINK]b"
