@@ -290,6 +290,14 @@ static lks_status bind_role(const binder *b, lks_role role, int layer, lks_error
     return LKS_OK;
 }
 
+/* Such as lm_head.base_layer.weight, from a trainer's wrapper. */
+static bool is_misnamed_head(const char *name)
+{
+    static const char head[] = "lm_head.";
+
+    return starts_with(name, head) && strstr(name + strlen(head), ".weight");
+}
+
 /* A bias or a layer that nothing reads means that the config describes another model. Tensors
  * outside the layers, such as a value head, do not change the logits. */
 static lks_status check_unused(const binder *b, const lks_tensor *t, lks_error *err)
@@ -297,6 +305,11 @@ static lks_status check_unused(const binder *b, const lks_tensor *t, lks_error *
     const lks_arch *arch = b->config->arch;
     char layers[LKS_MAX_TENSOR_NAME];
 
+    if (b->config->features & LKS_TIED_HEAD && is_misnamed_head(t->name))
+        return lks_fail(err, LKS_EFORMAT,
+                        "%s: tensor %s would be ignored, as the head is tied to the embedding; "
+                        "name it lm_head.weight, or remove it",
+                        t->path, t->name);
     snprintf(layers, sizeof layers, "%s%s", b->prefix, arch->layer_prefix);
     if (!starts_with(t->name, layers) || lks_is_spare_tensor(&b->config->quantization, t))
         return LKS_OK;

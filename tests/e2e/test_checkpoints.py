@@ -184,6 +184,13 @@ def test_a_head_that_was_trained_apart_is_used(lockstep, tmp_path, name):
     assert done.stderr.count("using the stored lm_head.weight") == 1
 
 
+def test_a_trained_head_under_a_wrappers_name_is_not_lost(lockstep, tmp_path):
+    folder = checkpoints.write(TIED, tmp_path)
+    edit_tensors(add("lm_head._orig_mod.weight", EMBEDDING), TIED)(folder)
+    done = lockstep.run("generate", folder, "Hi", status=1)
+    assert "lm_head._orig_mod.weight would be ignored" in done.stderr
+
+
 def test_eos_listed_only_in_generation_config_stops(lockstep, tmp_path):
     folder = checkpoints.write(SMALL, tmp_path)
     tokens = lockstep.generate(folder, [REQUEST])[0]["token_ids"]
