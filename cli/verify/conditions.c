@@ -146,46 +146,46 @@ static lks_status run_masks(lks_verifier *v, lks_runtime *rt, lks_error *err)
                                       : LKS_OK;
 }
 
-lks_status lks_verifier_masks_again(lks_verifier *v, lks_runtime *rt, const char *name,
-                                    lks_error *err)
+lks_status lks_verifier_condition_on(lks_verifier *v, lks_runtime *rt, lks_traffic traffic,
+                                     const char *name, const lks_answers *baseline, lks_error *err)
 {
     char label[48];
 
-    snprintf(label, sizeof label, "masks, %s", name);
-    return lks_verifier_condition(v, rt, &(lks_traffic){label, lks_traffic_batched, false},
-                                  &v->masked, err);
+    snprintf(label, sizeof label, "%s, %s", traffic.name, name);
+    traffic.name = label;
+    return lks_verifier_condition(v, rt, &traffic, baseline, err);
+}
+
+lks_status lks_verifier_masks_again(lks_verifier *v, lks_runtime *rt, const char *name,
+                                    lks_error *err)
+{
+    const lks_traffic masks = {"masks", lks_traffic_batched, false};
+
+    return lks_verifier_condition_on(v, rt, masks, name, &v->masked, err);
 }
 
 lks_status lks_verifier_states_again(lks_verifier *v, lks_runtime *rt, const char *name,
                                      lks_error *err)
 {
-    char label[48];
-
     for (const lks_traffic *t = lks_state_traffics_on_ranks;
-         lks_verifier_is_recurrent(v) && t->name; t++) {
-        snprintf(label, sizeof label, "%s, %s", t->name, name);
-        LKS_TRY(
-            lks_verifier_condition(v, rt, &(lks_traffic){label, t->run, false}, &v->answers, err));
-    }
+         lks_verifier_is_recurrent(v) && t->name; t++)
+        LKS_TRY(lks_verifier_condition_on(v, rt, *t, name, &v->answers, err));
     return LKS_OK;
 }
 
 lks_status lks_verifier_updates(lks_verifier *v, lks_runtime *rt, const char *name, lks_error *err)
 {
-    static const lks_traffic conditions[] = {
-        {"sleep", lks_updates_slept, false},
-        {"update", lks_updates_reloaded, false},
-    };
+    const lks_traffic slept = {"sleep", lks_updates_slept, false};
+    const lks_traffic updated = {"update", lks_updates_reloaded, false};
     char label[48];
 
-    for (size_t i = 0; i < LKS_COUNT(conditions) && v->options.weight_updates; i++) {
-        snprintf(label, sizeof label, "%s, %s", conditions[i].name, name);
-        if (conditions[i].run == lks_updates_reloaded && v->options.dummy_weights)
-            lks_verifier_print_row(label, "skipped", "made-up weights cannot be read again");
-        else
-            LKS_TRY(lks_verifier_condition(v, rt, &(lks_traffic){label, conditions[i].run, false},
-                                           &v->answers, err));
-    }
+    if (!v->options.weight_updates)
+        return LKS_OK;
+    LKS_TRY(lks_verifier_condition_on(v, rt, slept, name, &v->answers, err));
+    if (!v->options.dummy_weights)
+        return lks_verifier_condition_on(v, rt, updated, name, &v->answers, err);
+    snprintf(label, sizeof label, "%s, %s", updated.name, name);
+    lks_verifier_print_row(label, "skipped", "made-up weights cannot be read again");
     return LKS_OK;
 }
 

@@ -1,7 +1,6 @@
 /* The groups of workers. The first gives the baseline and takes all of the traffic. Every other
  * condition is a change to the workers, and needs a new group. */
 #include <inttypes.h>
-#include <stdio.h>
 
 #include "base/log.h"
 #include "cli/verify/speculation.h"
@@ -182,13 +181,12 @@ static lks_status speculate_on_ranks(lks_verifier *v, lks_runtime *rt, const cha
         {true, "n-grams", lks_match_ngrams, &v->answers},
         {rt->capacity.speculation.rejection, "rejection", lks_rejection_batched, &v->rejected},
     };
-    char label[32];
 
     for (size_t i = 0; i < LKS_COUNT(checks); i++) {
-        snprintf(label, sizeof label, "%s, %s", checks[i].name, name);
+        const lks_traffic traffic = {checks[i].name, checks[i].run, false};
+
         if (checks[i].applies)
-            LKS_TRY(lks_verifier_condition(v, rt, &(lks_traffic){label, checks[i].run, false},
-                                           checks[i].baseline, err));
+            LKS_TRY(lks_verifier_condition_on(v, rt, traffic, name, checks[i].baseline, err));
     }
     return LKS_OK;
 }

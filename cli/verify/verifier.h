@@ -52,6 +52,10 @@ lks_status lks_verifier_baseline(lks_verifier *v, lks_runtime *rt, const char *n
 lks_status lks_verifier_condition(lks_verifier *v, lks_runtime *rt, const lks_traffic *traffic,
                                   const lks_answers *baseline, lks_error *err);
 
+/* The same, in a row that adds `name`, such as "2 ranks". */
+lks_status lks_verifier_condition_on(lks_verifier *v, lks_runtime *rt, lks_traffic traffic,
+                                     const char *name, const lks_answers *baseline, lks_error *err);
+
 /* All of traffic.c, masks.c and speculation.c, on the baseline's workers. */
 lks_status lks_verifier_traffic(lks_verifier *v, lks_runtime *rt, lks_error *err);
 
