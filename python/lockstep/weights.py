@@ -84,7 +84,7 @@ def _named_tensors(model: torch.nn.Module | Mapping[str, torch.Tensor]) -> dict[
             continue
         if tensor.is_meta or hasattr(tensor, "full_tensor"):
             raise ValueError(f"{key} is sharded or has no data; gather a whole state dict first")
-        if ".base_layer." in key or ".modules_to_save." in key:  # A tied head's would go unseen.
+        if ".base_layer." in key or ".modules_to_save." in key:
             raise ValueError(f"{key} belongs to a PEFT adapter; merge and unload that first")
         name = ".".join(part for part in key.split(".") if part not in WRAPPERS)
         if name in tensors:
