@@ -8,7 +8,7 @@ import pytest
 from google.protobuf import descriptor_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2
-from serving import KEY, TIMEOUT, Code, admit, refused, step
+from serving import KEY, TIMEOUT, Code, admit, refused, step, wait_for
 
 from lockstep import pb
 
@@ -50,13 +50,16 @@ def test_health_follows_the_life_of_the_server(start, tmp_path, monkeypatch):
         assert next(watch).status == Health.SERVING
 
         request = pb.GenerateRequest(prompt="Hi", sampling={"max_tokens": 50, "ignore_eos": True})
-        answer = client.generate(request)
+        # The open request keeps the server up. grpcio can lose a call that races its exit.
+        with server.frozen():
+            answer = client.stub.Generate(request, TIMEOUT, client.metadata)
+            wait_for(lambda: client.load().steps_in_flight > 0)
+            server.process.terminate()
+            assert next(watch).status == Health.NOT_SERVING
+            with refused(Code.UNAVAILABLE):
+                next(client.generate(request))
         next(answer)
-        server.process.terminate()
-        assert next(watch).status == Health.NOT_SERVING
         assert len(list(answer)) == 49
-        with refused(Code.UNAVAILABLE):
-            next(client.generate(request))
         with refused(Code.UNAVAILABLE):
             next(watch)
         assert server.process.wait(TIMEOUT) == 0
