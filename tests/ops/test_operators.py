@@ -299,6 +299,15 @@ def header_structs():
     }
 
 
+@pytest.mark.parametrize("name", ["cache_append", "rope_append"])
+def test_autograd_learns_that_the_cache_was_written(name, device):
+    op, args, _ = prepare(name, device)
+    saved = (torch.ones((), device=device, requires_grad=True) * args["kv_cache"]).sum()
+    op(**args)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved.backward()
+
+
 @pytest.mark.parametrize("name", OPERATORS)
 def test_structs_have_the_headers_fields_in_its_order(name, device, monkeypatch):
     op, args, _ = prepare(name, device)

@@ -37,11 +37,30 @@ def operator(*mutates: str) -> Callable[[Function], Function]:
             kernel.__dict__["__signature__"] = public
             return kernel
 
-        op = torch.library.custom_op(f"lockstep::{name}", bound_to(Kernels()), mutates_args=mutates)
-        op.register_fake(bound_to(Tracer()))
+        qualified = f"lockstep::{name}"
+        if any(public.parameters[argument].default is None for argument in mutates):
+            define_in_place(qualified, bound_to(Kernels()), mutates)
+        else:
+            torch.library.custom_op(qualified, bound_to(Kernels()), mutates_args=mutates)
+        torch.library.register_fake(qualified, bound_to(Tracer()))
         return function
 
     return register
+
+
+def define_in_place(name: str, kernel: Callable[..., None], mutates: tuple[str, ...]) -> None:
+    """Stands in for custom_op, which in PyTorch 2.11 fails if a call omits a mutated argument."""
+    parameters = inspect.signature(kernel).parameters
+
+    def run(*args: Any) -> None:
+        kernel(*args)
+        for parameter, value in zip(parameters, args, strict=False):
+            if parameter in mutates and value is not None:
+                torch.autograd.graph.increment_version(value)
+
+    schema = torch.library.infer_schema(kernel, mutates_args=mutates)
+    torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.impl(name, "default", run)
 
 
 class BadArgument(ValueError):
