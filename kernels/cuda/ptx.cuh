@@ -78,6 +78,14 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void *from, bool v
         : "memory");
 }
 
+/* The same for four bytes. */
+__device__ __forceinline__ void copy_word_async(uint32_t to, const void *from, bool valid)
+{
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+                 "r"(valid ? 4 : 0)
+                 : "memory");
+}
+
 __device__ __forceinline__ void commit_copies()
 {
     asm volatile("cp.async.commit_group;" ::: "memory");

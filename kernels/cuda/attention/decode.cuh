@@ -29,6 +29,11 @@ struct KvTile {
         return of.seq.q_len * a.heads.group;
     }
 
+    __device__ __forceinline__ Halves halves(const Attention &a) const
+    {
+        return {rows(a) > DECODE_ROWS / 2};
+    }
+
     __device__ __forceinline__ Query query(const Attention &a, int half) const
     {
         return Query(a, of.seq, head, row_of(half));
@@ -129,8 +134,7 @@ struct Total {
     template <class T>
     __device__ __forceinline__ void store(const Attention &a, const KvTile &at) const
     {
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
+        at.halves(a).each([&](int half) {
             const Query mine = at.query(a, half);
             const float inverse = state[half].inverse(a, mine);
 
@@ -138,7 +142,7 @@ struct Total {
             for (int i = 0; i < PARTS; i++)
                 parts[i].template store<T>(half, mine.out(a) + i * Part::WIDTH, mine.valid,
                                            inverse);
-        }
+        });
     }
 };
 
@@ -208,6 +212,7 @@ __global__ void __launch_bounds__(DECODE_THREADS, LKS_MAX(blocks_each(D, CACHE),
     }
     Cursor<VARIANT> at(a, a.plan.decode_tiles[item.decode_tile], item);
     Keys keys = at.keys(a);
+    block.clear_weights();
     begin_loads(a, block, at, keys, item.kv_tiles, policy);
 
     auto masks = masks_of<(VARIANT < MASKED)>(a, at);
@@ -216,6 +221,7 @@ __global__ void __launch_bounds__(DECODE_THREADS, LKS_MAX(blocks_each(D, CACHE),
     for (int left = item.kv_tiles; left > 0; left--) {
         Cursor<VARIANT> next = at;
         const Keys these = keys;
+        const Halves halves = at.halves(a);
         RowState span[2];
         Fold folds[2];
         float s[16] = {};
@@ -241,30 +247,32 @@ __global__ void __launch_bounds__(DECODE_THREADS, LKS_MAX(blocks_each(D, CACHE),
             block.score(part, s);
             if (part == PARTS - 1) {
                 masks.apply(a, at.seen.span * SPAN + threadIdx.x / 32 * 32, s);
-                block.share_maxima(s);
+                halves.each([&](int half) { block.share_maximum(half, s); });
             }
             __syncthreads();
             if (part == PARTS - 1 && left > 1 && next.index == 0)
                 block.load_queries(a, next.of.seq, next.head);
             refill(part);
         }
-        block.weigh(a, s, span);
+        halves.each([&](int half) { span[half].m = block.weigh(a, half, s); });
 #pragma unroll
         for (int part = 0; part < PARTS; part++) {
             block.wait(a, PARTS + part);
             const typename Block::Part o = block.gather(part);
             if (part == 0)
-                block.add_sums(span);
+                halves.each([&](int half) { span[half].l = block.add_sums(half); });
             __syncthreads();
             refill(PARTS + part);
 
-#pragma unroll
-            for (int half = 0; leads && part == 0 && half < 2; half++)
-                folds[half] = total.state[half].fold(span[half]);
-            if (leads)
-                total.parts[part].fold(folds, o);
-            else
+            if (!leads) {
                 at.template save<D>(a, span, &o, part, 1);
+                continue;
+            }
+            halves.each([&](int half) {
+                if (part == 0)
+                    folds[half] = total.state[half].fold(span[half]);
+                total.parts[part].fold(half, folds[half], o);
+            });
         }
         if (at.index == at.of.spans - 1) {
             if (leads)

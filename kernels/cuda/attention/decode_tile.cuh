@@ -40,6 +40,19 @@ __device__ __forceinline__ int row_of(int half)
     return threadIdx.x % 32 / 4 + 8 * half;
 }
 
+/* Most tiles have one token, and so no more than eight rows. They skip each thread's second. */
+struct Halves {
+    bool both;
+
+    template <class F>
+    __device__ __forceinline__ void each(F f) const
+    {
+        f(0);
+        if (both)
+            f(1);
+    }
+};
+
 /* A thread's share of COLUMNS columns of o. Its warp has every fourth block of 16 of them.
  * Within a block it has the accumulator's columns, or in FP8 the four from 4t on. */
 template <int COLUMNS, bool FP8>
@@ -60,14 +73,15 @@ struct Columns {
         }
     }
 
-    __device__ __forceinline__ void fold(const Fold (&folds)[2], const Columns &span)
+    /* These four take one of the thread's rows. */
+
+    __device__ __forceinline__ void fold(int half, Fold fold, const Columns &span)
     {
 #pragma unroll
         for (int i = 0; i < 8 * BLOCKS; i++)
-            o[i / 8][i % 8] = folds[i % 4 / 2](o[i / 8][i % 8], span.o[i / 8][i % 8]);
+            if (i % 4 / 2 == half)
+                o[i / 8][i % 8] = fold(o[i / 8][i % 8], span.o[i / 8][i % 8]);
     }
-
-    /* These three take one of the thread's rows. */
 
     __device__ __forceinline__ void save(int half, float2 *to) const
     {
@@ -136,14 +150,32 @@ struct DecodeBlock {
         return CACHE == EITHER_CACHE && a.cache.scales;
     }
 
+    /* Of 16 codes, ldmatrix gives lane t those from 4t on, where an operand has 2t, 2t + 1, 2t + 8
+     * and 2t + 9. The queries take the same order. Hopper's tensor cores add 16 products at once,
+     * so their order changes no bit. */
     __device__ __forceinline__ void load_queries(const Attention &a, const Sequence &seq, int head)
     {
         const Padded<D> to = {shared_address(q)};
         const int row = threadIdx.x / 8;
         const Query mine(a, seq, head, row);
+        const int i = threadIdx.x % 8;
 
-        for (int chunk = threadIdx.x % 8; chunk < D / 8; chunk += 8)
-            copy_async(to(row, chunk), mine.q(a) + 8 * chunk, mine.valid);
+        if constexpr (FP8) {
+#pragma unroll
+            for (int column = 0; column < D; column += 16)
+                copy_word_async(to(row, column / 8 + i % 2) + i / 2 * 4, mine.q(a) + column + 2 * i,
+                                mine.valid);
+        } else {
+            for (int chunk = i; chunk < D / 8; chunk += 8)
+                copy_async(to(row, chunk), mine.q(a) + 8 * chunk, mine.valid);
+        }
+    }
+
+    /* For rows that no tile has. Their results are dropped, but zeros draw the least power. */
+    __device__ __forceinline__ void clear_weights()
+    {
+        for (int i = threadIdx.x; i < sizeof p / 2 / sizeof(uint4); i += DECODE_THREADS)
+            reinterpret_cast<uint4 *>(p + sizeof p / 2)[i] = {};
     }
 
     __device__ __forceinline__ void prefetch(const Attention &a, const Keys &keys) const
@@ -197,58 +229,54 @@ struct DecodeBlock {
             uint32_t queries[4], keys[4];
 
             load_matrices(queries, from.operand(part * WIDTH + c));
+            if constexpr (FP8) {
+                load_matrices(keys, tile(part).at(threadIdx.x, c / 16));
 #pragma unroll
-            for (int key = 0; key < 32; key += 16) {
-                if constexpr (FP8)
-                    decode_keys(keys, part, first_key + key, c, factors + key / 8);
-                else
+                for (int i = 0; i < 4; i++)
+                    mma<T>(s + 4 * i, queries, decode_pair<T>(keys[i], BYTES_01, factors[i]),
+                           decode_pair<T>(keys[i], BYTES_23, factors[i]));
+            } else {
+#pragma unroll
+                for (int key = 0; key < 32; key += 16) {
                     load_matrices(keys, tile(part).across(first_key + key, c));
-                mma_16x16<T>(s + key / 2, queries, keys);
+                    mma_16x16<T>(s + key / 2, queries, keys);
+                }
             }
         }
     }
 
-    __device__ __forceinline__ void share_maxima(const float (&s)[16])
-    {
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const float mine = row_max(s, half);
+    /* The next three take one of the thread's rows. */
 
-            if (threadIdx.x % 4 == 0)
-                (&most[row_of(half)].x)[threadIdx.x / 32] = mine;
-        }
+    __device__ __forceinline__ void share_maximum(int half, const float (&s)[16])
+    {
+        const float mine = row_max(s, half);
+
+        if (threadIdx.x % 4 == 0)
+            (&most[row_of(half)].x)[threadIdx.x / 32] = mine;
     }
 
-    /* Sets the span's m, and shares this warp's p and their sums. */
-    __device__ __forceinline__ void weigh(const Attention &a, const float (&s)[16],
-                                          RowState (&span)[2])
+    /* Shares this warp's p and their sums, and returns the span's m. */
+    __device__ __forceinline__ float weigh(const Attention &a, int half, const float (&s)[16])
     {
         const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+        const float4 all = most[row_of(half)];
+        const float m = fmaxf(fmaxf(all.x, all.y), fmaxf(all.z, all.w)) * a.exponent;
+        auto *to = reinterpret_cast<uint32_t *>(p + row_of(half) * Padded<SPAN>::PITCH);
         uint32_t weights[8];
 
+        (&sums[half][lane].x)[warp] = exponentiate<T>(s, half, a.exponent, m, weights);
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const float4 all = most[row_of(half)];
-            auto *to = reinterpret_cast<uint32_t *>(p + row_of(half) * Padded<SPAN>::PITCH);
-
-            span[half].m = fmaxf(fmaxf(all.x, all.y), fmaxf(all.z, all.w)) * a.exponent;
-            (&sums[half][lane].x)[warp] =
-                exponentiate<T>(s, half, a.exponent, span[half].m, weights);
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                to[16 * warp + 4 * i + lane % 4] = weights[2 * i + half];
-        }
+        for (int i = 0; i < 4; i++)
+            to[16 * warp + 4 * i + lane % 4] = weights[2 * i + half];
+        return m;
     }
 
-    /* Sets the span's l. */
-    __device__ __forceinline__ void add_sums(RowState (&span)[2]) const
+    /* The span's l. */
+    __device__ __forceinline__ float add_sums(int half) const
     {
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const float4 all = sums[half][threadIdx.x % 32];
+        const float4 all = sums[half][threadIdx.x % 32];
 
-            span[half].l = span_sum({all.x, all.y, all.z, all.w});
-        }
+        return span_sum({all.x, all.y, all.z, all.w});
     }
 
     /* One part of the span's o. */
@@ -266,18 +294,6 @@ struct DecodeBlock {
     __device__ __forceinline__ Tile tile(int stage) const
     {
         return {shared_address(tiles[stage % 2])};
-    }
-
-    /* The B operands for 16 keys. ldmatrix would hand a lane the wrong columns of bytes. */
-    __device__ __forceinline__ void decode_keys(uint32_t (&keys)[4], int part, int first_key,
-                                                int column, const uint32_t *factors) const
-    {
-        const char *row = tiles[part % 2] + Tile{0}.at(row_of(0), column / 16) + first_key * 128;
-        const auto *pairs = reinterpret_cast<const uint16_t *>(row) + threadIdx.x % 4;
-
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            keys[i] = decode_pair<T>(pairs[i / 2 * 8 * 64 + i % 2 * 4], BYTES_01, factors[i / 2]);
     }
 
     static __device__ __forceinline__ Part gather_plain(Padded<SPAN> from, Tile v)

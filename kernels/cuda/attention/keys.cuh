@@ -182,10 +182,7 @@ struct Keys {
     /* Starts to copy the same, to to[i]. */
     __device__ __forceinline__ void load_scales(const Attention &a, uint32_t *to) const
     {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
-                         shared_address(to + threadIdx.x % SPAN)),
-                     "l"(find_scales(a)), "r"(owns_key() ? 4 : 0)
-                     : "memory");
+        copy_word_async(shared_address(to + threadIdx.x % SPAN), find_scales(a), owns_key());
     }
 
     template <int HEAD>
