@@ -29,7 +29,10 @@ double cycles(const Gemm &p, const Tile &tile, int multiprocessors)
     const double l2 = 2 * k * (tasks.columns + tasks.tokens) * tasks.count / FROM_L2;
     const double memory = 2.0 * p.k * p.n * matrices / FROM_MEMORY;
     const double stores = tasks.rounds * (500 + 8 * tasks.tokens);
-    const double partials = 4.0 * p.rows * p.n * (p.n_subtrees - 1) / FROM_L2;
+
+    /* With many tokens, a partial result for every leaf slows the rest of the layer too. */
+    const double crowding = p.n_subtrees == LKS_LEAVES && p.rows > 128 ? 1.5 : 1;
+    const double partials = crowding * 4 * p.rows * p.n * (p.n_subtrees - 1) / FROM_L2;
 
     /* An H200's memory needs loads in flight from nearly every multiprocessor. With few tokens,
      * more subtrees are a cheap way to get them. */
