@@ -21,7 +21,7 @@ test_rig rig;
 
 static struct {
     char name[256];
-    int index, reports, failed;
+    int matches, index, reports, failed;
     uint64_t random;
     LKS_VEC(block) blocks;
 } current;
@@ -128,6 +128,8 @@ bool begin_case(case_size size, const char *format, ...)
     vsnprintf(current.name, sizeof current.name, format, args);
     va_end(args);
     if (size > rig.size || !strstr(current.name, rig.filter))
+        return false;
+    if (current.matches++ % rig.parts != rig.part)
         return false;
     if (++current.index <= done) {
         current.failed += current.index == done;

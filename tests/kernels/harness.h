@@ -27,6 +27,7 @@ typedef struct {
     lks_device *cpu;  /* the subject's model, or NULL if the subject is the CPU */
     case_size size;
     const char *filter; /* only cases with this in their name */
+    long part, parts;   /* of those, only each `parts`-th, from number `part` on */
     char **argv;
 } test_rig;
 

@@ -1,7 +1,8 @@
-/* test_kernels cpu|cpu-portable|cuda|cuda-portable [--quick] [FILTER]
+/* test_kernels cpu|cpu-portable|cuda|cuda-portable [--quick] [--part I N] [FILTER]
  *
  * FILTER keeps the cases with that text in their name, such as "attention" or "bfloat16".
- * --quick keeps the small ones, for the sanitizers. Exits with 77 if there is no GPU. */
+ * --quick keeps the small ones, for the sanitizers. --part deals the cases into N parts that can
+ * run side by side, and keeps part I, counted from 0. Exits with 77 if there is no GPU. */
 #include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -57,13 +58,20 @@ static bool set_up(int argc, char **argv)
     if (argc < 2 || b == LKS_COUNT(back_ends))
         return false;
 
-    rig = (test_rig){.size = back_ends[b].cuda ? LARGE : MEDIUM, .filter = "", .argv = argv};
+    rig = (test_rig){
+        .size = back_ends[b].cuda ? LARGE : MEDIUM, .filter = "", .parts = 1, .argv = argv};
     for (int i = 2; i < argc; i++) {
-        if (strcmp(argv[i], "--quick") == 0)
+        if (strcmp(argv[i], "--quick") == 0) {
             rig.size = SMALL;
-        else
+        } else if (strcmp(argv[i], "--part") == 0 && i + 2 < argc) {
+            rig.part = strtol(argv[++i], NULL, 10);
+            rig.parts = strtol(argv[++i], NULL, 10);
+        } else {
             rig.filter = argv[i];
+        }
     }
+    if (rig.part < 0 || rig.part >= rig.parts)
+        return false;
 
     const lks_kernels *k = back_ends[b].cuda ? cuda_or_skip() : lks_cpu_kernels();
     rig.subject = open_device(k, back_ends[b].subject);
@@ -84,7 +92,8 @@ int main(int argc, char **argv)
     mallopt(M_TRIM_THRESHOLD, 1 << 30);
     setvbuf(stdout, NULL, _IOLBF, 0);
     if (!set_up(argc, argv)) {
-        fprintf(stderr, "usage: %s cpu|cpu-portable|cuda|cuda-portable [--quick] [FILTER]\n",
+        fprintf(stderr,
+                "usage: %s cpu|cpu-portable|cuda|cuda-portable [--quick] [--part I N] [FILTER]\n",
                 argv[0]);
         return EXIT_USAGE;
     }
