@@ -160,7 +160,9 @@ __device__ __forceinline__ RowMasks<PLAIN> masks_of(const Attention &a, const Kv
 /* The most blocks that a multiprocessor should hold. Small tiles need more to keep memory busy. */
 __host__ __device__ constexpr int blocks_each(int head_dim, Cache cache)
 {
-    return cache == FP8_CACHE && head_dim <= 128 ? MOST_DECODE_BLOCKS : 2;
+    const int row_bytes = cache == FP8_CACHE ? head_dim : 2 * head_dim;
+
+    return cache != EITHER_CACHE && row_bytes <= 128 ? MOST_DECODE_BLOCKS : 2;
 }
 
 /* Waits for the kernel before, and starts to load a work item's queries and first two stages. */
