@@ -275,7 +275,7 @@ ERRORS = [
 @pytest.mark.parametrize(("case", "argument", "change", "message"), ERRORS)
 def test_errors_name_their_cause(case, argument, change, message, device):
     op, args, _ = prepare(case, device)
-    args[argument] = change(args[argument]) if callable(change) else change
+    args[argument] = change(args[argument]) if callable(change) else moved(change, device)
     with pytest.raises(ValueError, match=message):
         op(**args)
 
