@@ -308,6 +308,20 @@ def test_autograd_learns_that_the_cache_was_written(name, device):
         saved.backward()
 
 
+def test_dynamo_does_not_trace_into_a_kernel_after_a_graph_break(device):
+    op, args, expected = prepare("cache_append", device)
+
+    def layers():
+        for _ in range(1):  # A break in a loop leaves the whole frame to run eagerly.
+            torch._dynamo.graph_break()
+            op(**args)
+
+    torch._dynamo.utils.counters.clear()
+    torch.compile(layers, backend="aot_eager")()
+    assert torch._dynamo.utils.counters["frames"]["total"] == 1
+    assert_expected(args, expected)
+
+
 @pytest.mark.parametrize("name", OPERATORS)
 def test_structs_have_the_headers_fields_in_its_order(name, device, monkeypatch):
     op, args, _ = prepare(name, device)

@@ -60,7 +60,7 @@ def define_in_place(name: str, kernel: Callable[..., None], mutates: tuple[str, 
 
     schema = torch.library.infer_schema(kernel, mutates_args=mutates)
     torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag])
-    torch.library.impl(name, "default", run)
+    torch.library.register_kernel(name, None, run)  # Unlike impl(), this hides it from Dynamo.
 
 
 class BadArgument(ValueError):
