@@ -48,6 +48,15 @@ static const lks_kernels *cuda_or_skip(void)
     return k;
 }
 
+/* -1 if it is none. */
+static long whole_number(const char *text)
+{
+    char *end;
+    const long number = strtol(text, &end, 10);
+
+    return end == text || *end ? -1 : number;
+}
+
 static bool set_up(int argc, char **argv)
 {
     const int cores = (int)sysconf(_SC_NPROCESSORS_ONLN);
@@ -63,9 +72,9 @@ static bool set_up(int argc, char **argv)
     for (int i = 2; i < argc; i++) {
         if (strcmp(argv[i], "--quick") == 0) {
             rig.size = SMALL;
-        } else if (strcmp(argv[i], "--part") == 0 && i + 2 < argc) {
-            rig.part = strtol(argv[++i], NULL, 10);
-            rig.parts = strtol(argv[++i], NULL, 10);
+        } else if (strcmp(argv[i], "--part") == 0) {
+            rig.part = whole_number(++i < argc ? argv[i] : "");
+            rig.parts = whole_number(++i < argc ? argv[i] : "");
         } else {
             rig.filter = argv[i];
         }
