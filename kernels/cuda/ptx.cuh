@@ -78,7 +78,7 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void *from, bool v
         : "memory");
 }
 
-/* The same for four bytes. */
+/* Copies four bytes, or without `valid` writes zeros. */
 __device__ __forceinline__ void copy_word_async(uint32_t to, const void *from, bool valid)
 {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),

@@ -3,7 +3,7 @@
  * Keys are cut into spans of 128 at absolute positions. For one query row, with c = scale·log2(e),
  * each span is a softmax of its own:
  *
- *     s = q·k, -inf for a key it cannot see      tensor cores, steps of 16 ascending elements
+ *     s = q·k, -inf for a key it cannot see      tensor cores, ascending steps of 16 elements
  *     m = max(s)·c        p = 2^fma(s, c, -m)
  *     l = sum(p)                                 see exponentiate() and span_sum()
  *     o = round(p)·v                             tensor cores from 0, steps of 16 ascending keys

@@ -40,7 +40,7 @@ __device__ __forceinline__ int row_of(int half)
     return threadIdx.x % 32 / 4 + 8 * half;
 }
 
-/* Most tiles have one token, and so no more than eight rows. They skip each thread's second. */
+/* Most tiles have no more than eight rows, and skip each thread's second row. */
 struct Halves {
     bool both;
 
@@ -150,9 +150,9 @@ struct DecodeBlock {
         return CACHE == EITHER_CACHE && a.cache.scales;
     }
 
-    /* Of 16 codes, ldmatrix gives lane t those from 4t on, where an operand has 2t, 2t + 1, 2t + 8
-     * and 2t + 9. The queries take the same order. Hopper's tensor cores add 16 products at once,
-     * so their order changes no bit. */
+    /* Of a key's 16 FP8 codes, ldmatrix gives lane 4g + t those from 4t on, where an operand has
+     * 2t, 2t + 1, 2t + 8 and 2t + 9. So in FP8 the queries take that order too. Hopper's tensor
+     * cores add 16 products at once, and their order changes no bit. */
     __device__ __forceinline__ void load_queries(const Attention &a, const Sequence &seq, int head)
     {
         const Padded<D> to = {shared_address(q)};
@@ -171,7 +171,8 @@ struct DecodeBlock {
         }
     }
 
-    /* For rows that no tile has. Their results are dropped, but zeros draw the least power. */
+    /* Rows 8 to 15 of p, which small tiles multiply but never write. Their results are dropped, and
+     * zeros draw the least power. */
     __device__ __forceinline__ void clear_weights()
     {
         for (int i = threadIdx.x; i < sizeof p / 2 / sizeof(uint4); i += DECODE_THREADS)
