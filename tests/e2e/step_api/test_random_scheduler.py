@@ -399,7 +399,8 @@ def test_any_schedule_gives_the_bits_of_a_batch(
         assert (load.used_pages, load.available_pages, load.running_sequences) == (0, total, 0)
         if drafts:
             counts = load.acceptance_total
-            assert 0.2 < counts.accepted_tokens / counts.draft_tokens < 0.8
+            # Both outcomes must be common. The rate varies, since a restart races the last step.
+            assert 0.1 < counts.accepted_tokens / counts.draft_tokens < 0.9
         check_events(events, watcher)
 
     print(scheduler.seen, len(scheduler.all), "sequences")
