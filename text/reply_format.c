@@ -56,6 +56,7 @@ static const lks_reasoning_format gemma_thought = {
     .close = "<channel|>",
     .after_close = "",
     .before_answer = "",
+    .channel = "<|channel>",
 };
 
 /* A reply is a row of messages, each with a header that names its channel. */

@@ -45,6 +45,7 @@ typedef struct {
     const lks_reply_rule *rules;
     const char *open, *close, *after_close;
     const char *before_answer; /* what content starts with, whether or not there was reasoning */
+    const char *channel;       /* a marker that the name of a channel follows, or NULL */
 } lks_reasoning_format;
 
 typedef enum {

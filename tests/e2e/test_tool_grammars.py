@@ -200,6 +200,24 @@ def test_a_budget_ends_the_reasoning(run):
                 assert len(result.get("reasoning", "")) <= budget, result
 
 
+@pytest.mark.parametrize("fields", [{}, {"skip_special_tokens": False}])
+def test_stop_strings_pass_over_the_name_of_gemmas_channel(lockstep, tmp_path, fields):
+    model = write_model(FAMILIES["gemma"]._replace(start=""), tmp_path)
+    tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "tools": [tool("book")], **fields}
+    chat["stop"] = ["\n", "ought"]
+    cases = {
+        "<|channel>thought\n<channel|>Yes\nNo": ("", "Yes"),
+        "<|channel>thought\nI thought": ("I th", ""),
+        "<|channel>thought\n\nMore": ("", ""),
+        "A<|channel>thought\n<channel|> thought": ("", "A th"),
+        "<|channel>Hm\nMore": ("Hm", ""),
+    }
+    requests = [chat | {"output_prefix": tokenizer.encode(text).ids} for text in cases]
+    results = lockstep.generate(model, requests)
+    assert [(r.get("reasoning", ""), r["text"]) for r in results] == list(cases.values())
+
+
 def test_a_strict_level_holds_calls_that_did_not_ask(run):
     request = {"tools": [tool("book", BOOKING)], "max_tokens": 200}
     (results,) = run(request, flags=["--tool-strict-level", "function"])

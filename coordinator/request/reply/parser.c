@@ -310,9 +310,19 @@ bool lks_reply_parser_is_reasoning(const lks_reply_parser *p)
     return p->place == LKS_IN_REASONING;
 }
 
+static bool awaits_channel_name(const lks_reply_parser *p)
+{
+    const char *marker = p->options.reasoning ? p->options.reasoning->channel : NULL;
+    const lks_text pending = lks_text_strip(lks_buf_text(&p->pending), LKS_LEFT);
+
+    return marker && lks_text_starts_with(pending, lks_text_of(marker));
+}
+
 bool lks_reply_parser_is_header(const lks_reply_parser *p, lks_text next)
 {
-    if (!awaits_header(p))
+    const bool in_name = awaits_channel_name(p);
+
+    if (!in_name && !awaits_header(p))
         return p->place == LKS_IN_HEADER;
 
     lks_buf text = {0};
@@ -323,9 +333,11 @@ bool lks_reply_parser_is_header(const lks_reply_parser *p, lks_text next)
     lks_buf_add(&text, next.data, next.size);
 
     const lks_verdict verdict = find_rule(p, lks_buf_text(&text), false, &rule, &match);
+    /* No token ends a name, so `next` may be the first of the text that follows it. */
+    const bool past_name = in_name && verdict == LKS_MATCH_YES && match.size < text.size;
 
     lks_buf_free(&text);
-    return verdict != LKS_MATCH_NO;
+    return verdict != LKS_MATCH_NO && !past_name;
 }
 
 bool lks_reply_parser_is_done(const lks_reply_parser *p)

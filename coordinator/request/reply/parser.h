@@ -40,7 +40,8 @@ bool lks_reply_parser_cut_a_call(const lks_reply_parser *parser);
 
 bool lks_reply_parser_is_reasoning(const lks_reply_parser *parser);
 
-/* Whether this text, if it came next, would be part of a message's header, as Harmony has them. */
+/* Whether this text, if it came next, would be part of a message's header, as Harmony has them, or
+ * of the name that opens Gemma's reasoning. */
 bool lks_reply_parser_is_header(const lks_reply_parser *parser, lks_text next);
 
 /* Whether it has read the one call that was allowed, and will ignore any more text. */
