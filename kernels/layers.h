@@ -132,10 +132,11 @@ typedef struct {
  *     h = residual[t] + (root(parts)[t] + bias)                 in FP32
  *     out[i] = round((h - mean) * rstd * norm_weight + norm_bias)   RMS: mean = 0
  *
- * Without `gather`, t = i and h is stored back to residual[t]. With `first`, the old residual is
- * not read: position_table[positions[t]] stands for it, or zero if there is no table, and the root
- * is first multiplied by first_scale unless that is 0. Then `residual` may be NULL, for a norm
- * alone. */
+ * Without `gather`, t = i and h is stored back to residual[t]. With it, h goes to gathered[i].
+ *
+ * With `first`, the old residual is not read: position_table[positions[t]] stands for it, or zero
+ * if there is no table, and the root is first multiplied by first_scale unless that is 0. Then
+ * `residual` may be NULL, for a norm alone. */
 typedef struct {
     lks_dtype dtype;
     lks_norm norm;
@@ -149,6 +150,7 @@ typedef struct {
     const int32_t *positions;
     const int32_t *gather; /* [rows], or NULL */
     float *residual;       /* [][hidden] */
+    float *gathered;       /* [rows][hidden], or NULL */
     void *out;             /* [rows][hidden] */
     float first_scale;
     lks_branch_norm branch_norm; /* only with LKS_NORM_RMS, and without `first` */
@@ -157,6 +159,12 @@ typedef struct {
      * saves that a kernel. Only without branch_norm, and if hidden is a multiple of 128. */
     void *fp8_out;
 } lks_add_norm_args;
+
+/* The rows that take h, or NULL. */
+LKS_ANY_DEVICE float *lks_new_residual(const lks_add_norm_args *a)
+{
+    return a->gather ? a->gathered : a->residual;
+}
 
 /* A rank's heads. Query head h reads KV head (phase + h) / group, where phase is the rank's first
  * global query head modulo group. */

@@ -76,7 +76,7 @@ typedef struct {
 } norm_inputs;
 
 typedef struct {
-    matrix residual, out, extra[LKS_EXTRA_NORMS];
+    matrix residual, gathered, out, extra[LKS_EXTRA_NORMS];
 } norm_outputs;
 
 #define NORM_EPS 1e-2f /* large enough to matter */
@@ -86,6 +86,7 @@ static norm_outputs run_norm(lks_device *dev, const norm_inputs *in, int rows,
                              const int32_t *gather)
 {
     const matrix blank = poisoned(in->parts[0].dtype, rows, in->c->hidden);
+    const matrix blank_residual = poisoned(LKS_F32, rows, in->c->hidden);
     lks_add_norm_args a = {
         .dtype = blank.dtype,
         .norm = in->c->norm,
@@ -101,6 +102,7 @@ static norm_outputs run_norm(lks_device *dev, const norm_inputs *in, int rows,
         .positions = UPLOAD(dev, in->positions, in->c->rows),
         .gather = UPLOAD(dev, gather, rows),
         .residual = in->c->options & ALONE ? NULL : upload(dev, in->residual),
+        .gathered = upload(dev, blank_residual),
         .out = upload(dev, blank),
         .first_scale = in->c->options & SCALED ? FIRST_SCALE : 0,
         .branch_norm = {.weight = upload(dev, in->branch_weight),
@@ -117,6 +119,7 @@ static norm_outputs run_norm(lks_device *dev, const norm_inputs *in, int rows,
 
     norm_outputs got = {.residual =
                             a.residual ? download(dev, a.residual, in->residual) : in->residual,
+                        .gathered = download(dev, a.gathered, blank_residual),
                         .out = download(dev, a.out, blank)};
     for (int i = 0; i < extras; i++)
         got.extra[i] = download(dev, a.branch_norm.extra[i].out, blank);
@@ -227,6 +230,15 @@ static norm_inputs make_norm_inputs(const norm_case *c, lks_dtype dtype)
     return in;
 }
 
+static matrix pick_rows(matrix from, const int32_t *which, int rows)
+{
+    const matrix picked = poisoned(from.dtype, rows, from.columns);
+
+    for (int i = 0; i < rows; i++)
+        memcpy(address(picked, i, 0), address(from, which[i], 0), bytes_of(picked) / rows);
+    return picked;
+}
+
 static void check_norm(const norm_case *c, lks_dtype dtype)
 {
     const norm_inputs in = make_norm_inputs(c, dtype);
@@ -243,11 +255,10 @@ static void check_norm(const norm_case *c, lks_dtype dtype)
     expect_same("the twin", run_norm(rig.twin, &in, c->rows, NULL).out, got.out);
     for (int rows = 0; rows <= c->rows; rows = 3 * rows + 1) {
         const norm_outputs some = run_norm(rig.subject, &in, rows, gather);
-        const matrix picked = poisoned(dtype, rows, c->hidden);
 
-        for (int i = 0; i < rows; i++)
-            memcpy(address(picked, i, 0), address(got.out, gather[i], 0), bytes_of(picked) / rows);
-        expect_same(label("%d gathered rows", rows), some.out, picked);
+        expect_same(label("%d gathered rows", rows), some.out, pick_rows(got.out, gather, rows));
+        if (!(c->options & ALONE))
+            expect_same("their residual", some.gathered, pick_rows(got.residual, gather, rows));
         expect_same("the residual after gathering", some.residual, in.residual);
     }
 }

@@ -410,6 +410,44 @@ static void a_profile_counts_calls_and_work(void **state)
     stop(&f);
 }
 
+static void the_last_ffn_takes_only_the_rows_with_logits(void **state)
+{
+    enum { PROMPT = 7, FLOPS_A_ROW = 2 * 512 * 128 };
+    int32_t prompt[PROMPT] = {3, 1, 4, 1, 5, 9, 2};
+    uint32_t zero = 0, one = 1;
+
+    (void)state;
+    for (uint32_t logits = 0; logits <= 1; logits++) {
+        uint32_t tokens = PROMPT - 1 + logits;
+        Lks__Wire__Admit admit = {.n_tokens = PROMPT,
+                                  .tokens = prompt,
+                                  .max_length = 16,
+                                  .params = {sizeof neutral, (uint8_t *)&neutral}};
+        Lks__Wire__Step step = {.number = 1,
+                                .profile = true,
+                                .admits = &(Lks__Wire__Admit *){&admit},
+                                .run_tokens = &tokens,
+                                .run_logits = &logits,
+                                .page_counts = &one};
+        Lks__Wire__StepDone *done;
+        double flops = 0;
+        fixture f;
+
+        step.n_admits = step.n_page_slots = step.n_page_firsts = step.n_page_counts = 1;
+        step.n_pages = step.n_run_slots = step.n_run_tokens = step.n_run_logits = 1;
+        step.run_slots = step.page_slots = step.page_firsts = step.pages = &zero;
+        start(&f, &tiny, 16, 0);
+        assert_int_equal(lks_pipeline_submit(f.pipeline, &step, &f.err), LKS_OK);
+        assert_int_equal(lks_pipeline_collect(f.pipeline, true, &done, &f.err), LKS_OK);
+        for (size_t i = 0; i < done->n_profile; i++) {
+            if (strcmp(done->profile[i]->name, "ffn_up") == 0)
+                flops += (double)done->profile[i]->flops;
+        }
+        assert_int_equal((int)flops, (tokens + logits) * FLOPS_A_ROW); /* of two layers */
+        stop(&f);
+    }
+}
+
 static void one_rank_stands_for_several_without_ending_sequences(void **state)
 {
     (void)state;
@@ -504,6 +542,7 @@ int main(void)
         cmocka_unit_test(overlapped_graphs_equal_single_eager_steps),
         cmocka_unit_test(rounds_overlap_as_graphs_and_never_wait_for_the_host),
         cmocka_unit_test(a_profile_counts_calls_and_work),
+        cmocka_unit_test(the_last_ffn_takes_only_the_rows_with_logits),
         cmocka_unit_test(one_rank_stands_for_several_without_ending_sequences),
         cmocka_unit_test(one_rank_that_stands_for_several_spreads_its_routes),
         cmocka_unit_test(large_admissions_arrive_in_pieces),

@@ -78,7 +78,7 @@ static lks_add_norm_args add_norm_args(const lks_pass *pass, lks_branch branch,
 
 static lks_cost add_norm_cost(const lks_pass *pass, const lks_add_norm_args *args)
 {
-    const uint64_t residual_passes = !args->first + !args->gather;
+    const uint64_t residual_passes = !args->first + (lks_new_residual(args) != NULL);
 
     return (lks_cost){.bytes = 2 * lks_activation_bytes(pass, args->rows, args->hidden) +
                                residual_passes * args->rows * args->hidden * sizeof(float)};
@@ -87,11 +87,6 @@ static lks_cost add_norm_cost(const lks_pass *pass, const lks_add_norm_args *arg
 static void run_add_norm(const lks_pass *pass, lks_add_norm_args args)
 {
     lks_run_reduce_add_norm(pass, &args, add_norm_cost(pass, &args));
-}
-
-static void add_norm(const lks_pass *pass, lks_branch branch, lks_weight_kind norm, int layer)
-{
-    run_add_norm(pass, add_norm_args(pass, branch, norm, layer));
 }
 
 /* BLOOM's residual stream starts from a norm of the embedding. */
@@ -138,14 +133,11 @@ static void start_residual(const lks_pass *pass)
         run_add_norm(pass, args);
 }
 
-/* The final norm, of only the rows that need logits. */
-static void end_residual(const lks_pass *pass, lks_branch branch)
+static lks_add_norm_args of_logit_rows(const lks_pass *pass, lks_add_norm_args args)
 {
-    lks_add_norm_args args = add_norm_args(pass, branch, LKS_W_FINAL_NORM, 0);
-
     args.rows = pass->shape.logit_rows;
     args.gather = pass->model->space.step.gather;
-    run_add_norm(pass, args);
+    return args;
 }
 
 static lks_branch run_mixer(const lks_pass *pass, int layer)
@@ -179,7 +171,7 @@ static lks_branch with_attention_norms(const lks_model *model, lks_branch branch
     return branch;
 }
 
-static void run_ffn_norm(const lks_pass *pass, lks_branch mixed, int layer)
+static lks_add_norm_args ffn_norm_args(const lks_pass *pass, lks_branch mixed, int layer)
 {
     const lks_model *model = pass->model;
     lks_add_norm_args args =
@@ -188,7 +180,7 @@ static void run_ffn_norm(const lks_pass *pass, lks_branch mixed, int layer)
     /* Routed experts round their tokens as they gather them. */
     if (!has_dense_ffn(model, layer) && !(model->setup.config.features & LKS_SHARED_EXPERT))
         args.fp8_out = NULL;
-    run_add_norm(pass, args);
+    return args;
 }
 
 /* Each of the two is normed before they meet, so each has a reduction of its own. */
@@ -221,23 +213,62 @@ static lks_branch run_ffn(const lks_pass *pass, int layer)
     return branch;
 }
 
+/* Returns the FFN's branch, which the next norm adds. */
+static lks_branch run_layer(const lks_pass *pass, int layer)
+{
+    run_add_norm(pass, ffn_norm_args(pass, run_mixer(pass, layer), layer));
+    return run_ffn(pass, layer);
+}
+
+/* Only logits come of the last FFN, so in a prefill it can skip nearly every row. Experts take them
+ * all, as a request may ask for each token's routes. */
+static bool last_ffn_skips_rows(const lks_pass *pass, int layer)
+{
+    return pass->shape.logit_rows < pass->shape.rows &&
+           pass->shape.logit_rows <= pass->model->setup.max_seqs &&
+           !has_experts(pass->model, layer);
+}
+
+static void finish_logit_rows(const lks_pass *pass, lks_branch mixed, int layer)
+{
+    lks_add_norm_args norm = of_logit_rows(pass, ffn_norm_args(pass, mixed, layer));
+    float *residual = pass->model->space.gathered_residual;
+    lks_pass narrow = *pass;
+
+    norm.gathered = residual;
+    run_add_norm(pass, norm);
+
+    narrow.shape.rows = norm.rows;
+    norm = add_norm_args(&narrow, run_ffn(&narrow, layer), LKS_W_FINAL_NORM, 0);
+    norm.residual = residual;
+    run_add_norm(&narrow, norm);
+}
+
+/* Leaves the final norm of the rows that need logits in the workspace's `normed`. */
+static void run_last_layer(const lks_pass *pass, int layer)
+{
+    const bool skips = last_ffn_skips_rows(pass, layer);
+    const lks_branch branch = skips ? run_mixer(pass, layer) : run_layer(pass, layer);
+
+    if (!pass->shape.logit_rows)
+        return;
+    if (skips)
+        finish_logit_rows(pass, branch, layer);
+    else
+        run_add_norm(pass, of_logit_rows(pass, add_norm_args(pass, branch, LKS_W_FINAL_NORM, 0)));
+}
+
 void lks_forward(const lks_pass *pass)
 {
-    const int layers = pass->model->setup.config.layers;
+    const int last = pass->model->setup.config.layers - 1;
 
     prepare(pass);
     lks_plan_states(pass);
     lks_plan_attention(pass);
     start_residual(pass);
-    for (int layer = 0; layer < layers; layer++) {
-        run_ffn_norm(pass, run_mixer(pass, layer), layer);
-
-        const lks_branch ffn = run_ffn(pass, layer);
-        if (layer + 1 < layers)
-            add_norm(pass, ffn, LKS_W_ATTN_NORM, layer + 1);
-        else if (pass->shape.logit_rows)
-            end_residual(pass, ffn);
-    }
+    for (int layer = 0; layer < last; layer++)
+        run_add_norm(pass, add_norm_args(pass, run_layer(pass, layer), LKS_W_ATTN_NORM, layer + 1));
+    run_last_layer(pass, last);
     if (pass->shape.logit_rows)
         lks_run_head(pass, lks_logit_block_at(pass, 0));
 }

@@ -164,6 +164,7 @@ static void carve_activations(lks_workspace *w, const lks_setup *s, lks_device *
     const size_t routes = lks_route_stride(s, s->max_rows), experts = expert_bytes(s, dev);
 
     w->residual = carve(w, rows * s->config.hidden, sizeof(float));
+    w->gathered_residual = carve(w, (size_t)s->max_seqs * s->config.hidden, sizeof(float));
     w->expert_input = w->router_input = w->normed = carve(w, column, s->config.hidden);
     if (s->config.features & LKS_PARALLEL_EXPERTS) {
         w->expert_input = carve(w, column, s->config.hidden);

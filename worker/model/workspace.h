@@ -27,6 +27,7 @@ typedef struct {
     void *sampler;
 
     float *residual;
+    float *gathered_residual; /* [max_seqs][hidden]: its rows that need logits, in the last layer */
     void *normed;
     void *fp8_input;                   /* of one product at a time */
     void *expert_input, *router_input; /* `normed`, unless they have norms of their own */

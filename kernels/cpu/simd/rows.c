@@ -136,10 +136,11 @@ static void normalise_row(const lks_add_norm_args *a, const float *h, float mean
 static void add_norm_rows(const void *context, int64_t first, int64_t end, void *scratch)
 {
     const lks_add_norm_args *a = context;
+    float *residual = lks_new_residual(a);
 
     for (int64_t i = first; i < end; i++) {
         const int64_t t = a->gather ? a->gather[i] : i;
-        float *h = a->gather || !a->residual ? scratch : a->residual + i * a->hidden;
+        float *h = residual ? residual + i * a->hidden : scratch;
 
         load_branch(a, t, scratch);
         if (a->branch_norm.weight)

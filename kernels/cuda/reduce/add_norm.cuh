@@ -155,8 +155,8 @@ __device__ __forceinline__ void add_norm_row(const lks_add_norm_args &a, unsigne
         if (a.bias)
             branch += float8(a.bias, column);
         h[i] += branch;
-        if (!a.gather && a.residual)
-            float8(a.residual, row + column) = h[i];
+        if (float *residual = lks_new_residual(&a))
+            float8(residual, int64_t(out_row) * a.hidden + column) = h[i];
 #pragma unroll
         for (const float x : h[i].at)
             sum += x;
@@ -229,8 +229,8 @@ __device__ __forceinline__ void norm_add_norm_row(const lks_add_norm_args &a, un
     each_chunk([&](int i, int column) {
         old[i] += times(b[i], weight[i]);
         b[i] = times(old[i], scalar);
-        if (!a.gather)
-            float8(a.residual, row + column) = b[i];
+        if (float *residual = lks_new_residual(&a))
+            float8(residual, int64_t(out_row) * a.hidden + column) = b[i];
     });
     rms_norm(a.norm_weight);
     each_chunk([&](int i, int column) {
