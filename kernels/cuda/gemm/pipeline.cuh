@@ -20,12 +20,21 @@ namespace lks
 {
 
 /* A quad of warps takes all the weight rows and an equal part of the tokens. Each warp has a strip
- * of 16 rows in every 64, so more strips share each load of x among more mma. */
-template <int STRIPS_, int TOKENS_, int STAGE_K_, int STAGES_, int QUADS_ = 1>
+ * of 16 rows in every 64, so more strips share each load of x among more mma.
+ *
+ * A warp multiplies nothing while it issues cp.async, which for many tokens takes about as long. So
+ * further quads may do all of the copying. Without any, the others do both. */
+template <int STRIPS_, int TOKENS_, int STAGE_K_, int STAGES_, int QUADS_ = 1,
+          int LOADING_QUADS = 0>
 struct Ring {
     static constexpr int STRIPS = STRIPS_, TOKENS = TOKENS_, STAGE_K = STAGE_K_, STAGES = STAGES_;
-    static constexpr int THREADS = 128 * QUADS_, QUAD_TOKENS = TOKENS / QUADS_;
-    static constexpr int W_ROWS = STRIPS * TILE_ROWS;
+    static constexpr int QUAD_TOKENS = TOKENS / QUADS_, W_ROWS = STRIPS * TILE_ROWS;
+
+    /* The first threads sum, and the last ones load. */
+    static constexpr bool SPECIALISED = LOADING_QUADS > 0;
+    static constexpr int THREADS = 128 * (QUADS_ + LOADING_QUADS), SUMMERS = 128 * QUADS_;
+    static constexpr int LOADERS = SPECIALISED ? 128 * LOADING_QUADS : THREADS;
+    static constexpr int STAGE_BARRIER = QUADS_ + 1, SUMMERS_BARRIER = QUADS_ + 2;
 
     using Tokens = SwizzledTile<TOKENS, STAGE_K>;
     using Sums = float[STRIPS][QUAD_TOKENS / 2];
@@ -80,7 +89,7 @@ class RowLoader
         if (8 * chunk() >= columns.count)
             return;
 #pragma unroll
-        for (int r = 0; r < ROWS; r += R::THREADS / CHUNKS)
+        for (int r = 0; r < ROWS; r += R::LOADERS / CHUNKS)
             if (r + row() < rows)
                 copy_async(tile.at(r + row(), chunk()), mine + (int64_t(r) * k + columns.first) / 8,
                            true);
@@ -91,7 +100,7 @@ class RowLoader
 
     static __device__ __forceinline__ int row()
     {
-        return threadIdx.x / CHUNKS;
+        return (threadIdx.x - (R::THREADS - R::LOADERS)) / CHUNKS;
     }
 
     static __device__ __forceinline__ int chunk()
@@ -202,17 +211,29 @@ struct Pipeline {
     {
 #pragma unroll 1
         for (; summing.is_in(leaf); summing.advance()) {
-            wait_for_copies<R::STAGES - 2>();
-            __syncthreads();
-            refill();
+            if constexpr (R::SPECIALISED)
+                sync_named(R::STAGE_BARRIER, R::THREADS);
+            else
+                turn_ring();
             w.template multiply<T>(summing.weights(), {summing.tokens()}, summing.columns(), sums);
         }
     }
 
-  private:
-    /* Loads into the stage that was summed last. */
-    __device__ __forceinline__ void refill()
+    /* All the work of a thread that does not sum. */
+    __device__ __forceinline__ void only_load()
     {
+        start();
+#pragma unroll 1
+        for (; !summing.done(); summing.advance())
+            turn_ring();
+    }
+
+  private:
+    /* Hands over the next stage to sum, and loads into the one that was summed last. */
+    __device__ __forceinline__ void turn_ring()
+    {
+        wait_for_copies<R::STAGES - 2>();
+        sync_named(R::STAGE_BARRIER, R::THREADS);
         if (!loading.done()) {
             w.load(loading.weights(), loading.columns());
             x.load(loading.tokens(), loading.columns());
@@ -243,8 +264,9 @@ __device__ __forceinline__ TileCoord place_block(const Gemm &p)
             index < p.grouping.count() ? tile.count : 0, tile.expert * p.n};
 }
 
+/* Unless it is told how few blocks fit, ptxas saves registers, and small tiles lose a fifth. */
 template <class T, class W>
-__global__ void __launch_bounds__(W::Ring::THREADS)
+__global__ void __launch_bounds__(W::Ring::THREADS, SHARES_SM<W> ? 2 : 1)
     mma_gemm(const __grid_constant__ typename W::Args args)
 {
     using R = typename W::Ring;
@@ -267,7 +289,14 @@ __global__ void __launch_bounds__(W::Ring::THREADS)
     Tree<T, R::QUAD_TOKENS> trees[R::STRIPS] = {};
     typename Tree<T, R::QUAD_TOKENS>::Waiting waiting[R::STRIPS];
 
-    pipeline.start();
+    if constexpr (R::SPECIALISED) {
+        if (threadIdx.x >= R::SUMMERS)
+            return pipeline.only_load();
+        pdl_launch_dependents(); /* That leaves the moment to the loaders. */
+        pdl_wait();
+    } else {
+        pipeline.start();
+    }
     for (int leaf = first; leaf < end; leaf++) {
         typename R::Sums sums = {};
 
@@ -282,7 +311,7 @@ __global__ void __launch_bounds__(W::Ring::THREADS)
     }
     if (p.epilogue == LKS_EPILOGUE_F32)
         return;
-    __syncthreads(); /* The ring's memory now stages the results. */
+    sync_named(R::SUMMERS_BARRIER, R::SUMMERS); /* The ring's memory now stages the results. */
 #pragma unroll
     for (int strip = 0; strip < R::STRIPS; strip++)
         store_tile<T, R::QUAD_TOKENS>(p, coord(strip), trees[strip].top,

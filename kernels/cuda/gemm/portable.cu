@@ -58,9 +58,10 @@ class Dense : public RowLoader<R, R::W_ROWS>
 /* A GEMM with too few blocks to fill the GPU, as QKV's often has, keeps memory busy only if each
  * block has much in flight. */
 template <class Usual, class Deep>
-unsigned launch_either(Device &d, const Gemm &p, int most_leaves)
+unsigned launch(Device &d, const Gemm &p, int most_leaves)
 {
     static_assert(SHARES_SM<Dense<Usual>> && !SHARES_SM<Dense<Deep>>);
+    static_assert(RING_BYTES<Dense<Deep>> <= 163 << 10, "an A100 could not use it");
     const int least_blocks = 3 * d.multiprocessors / 2;
 
     if (most_blocks<Deep>(p) <= d.multiprocessors && RING_BYTES<Dense<Deep>> <= d.max_shared)
@@ -74,10 +75,10 @@ unsigned launch_either(Device &d, const Gemm &p, int most_leaves)
 unsigned gemm_portable(Device &d, Gemm p, int most_leaves)
 {
     if (p.most_tokens() <= 16)
-        return launch_either<Ring<1, 16, 128, 4>, Ring<1, 16, 256, 4>>(d, p, most_leaves);
+        return launch<Ring<1, 16, 128, 4>, Ring<1, 16, 256, 4>>(d, p, most_leaves);
     if (p.most_tokens() <= 32)
-        return launch_either<Ring<1, 32, 128, 4>, Ring<1, 32, 256, 3>>(d, p, most_leaves);
-    return launch_either<Ring<2, 64, 128, 2, 2>, Ring<1, 64, 128, 5, 2>>(d, p, most_leaves);
+        return launch<Ring<1, 32, 128, 4, 1, 1>, Ring<1, 32, 256, 3, 1, 2>>(d, p, most_leaves);
+    return launch<Ring<2, 64, 128, 2, 1, 1>, Ring<1, 64, 128, 5, 2, 2>>(d, p, most_leaves);
 }
 
 } // namespace lks
