@@ -48,6 +48,34 @@ void lks_matrix_pack_strip(const lks_matrix *m, lks_strip strip, void *data, voi
     }
 }
 
+static bool holds_exactly(lks_dtype dtype, const float *values, size_t n)
+{
+    enum { RUN = 256 };
+    float narrow[RUN], back[RUN];
+
+    for (size_t i = 0; i < n; i += RUN) {
+        const size_t count = LKS_MIN((size_t)RUN, n - i);
+
+        lks_convert(narrow, dtype, values + i, LKS_F32, count);
+        lks_convert(back, LKS_F32, narrow, dtype, count);
+        if (memcmp(back, values + i, count * sizeof *back) != 0)
+            return false;
+    }
+    return true;
+}
+
+lks_scale_class lks_matrix_classify_strip(const lks_matrix *m, lks_strip strip, lks_dtype dtype)
+{
+    const size_t n = (size_t)LKS_STRIP_ROWS * lks_matrix_groups(m);
+    bool symmetric = m->format == LKS_MATRIX_UINT4;
+
+    if (!holds_exactly(dtype, strip.scales, n))
+        return LKS_SCALES_ANY;
+    for (size_t i = 0; symmetric && i < n; i++)
+        symmetric = fabsf(strip.scales[i]) < 0.5f && (strip.zeros[i] == 8 || strip.scales[i] == 0);
+    return symmetric ? LKS_SCALES_SYMMETRIC : LKS_SCALES_NARROW;
+}
+
 static float values[LKS_MATRIX_MXFP4 + 1][256]; /* of each format's codes */
 
 /* A sign, an exponent and a mantissa, with subnormals and no infinity. */

@@ -40,6 +40,14 @@ enum {
     LKS_WHOLE_ROW = 1 << 30, /* as a group */
 };
 
+/* What is known of all of a matrix's scales. Each class promises what the one before it does, and
+ * lets a kernel decode in fewer instructions, to the same weights. */
+typedef enum {
+    LKS_SCALES_ANY,
+    LKS_SCALES_NARROW,    /* the activations' type holds each exactly */
+    LKS_SCALES_SYMMETRIC, /* of UINT4: each is 0, or under 1/2 in size with the zero point 8 */
+} lks_scale_class;
+
 typedef struct {
     lks_matrix_format format;
     int n, k;
@@ -47,10 +55,10 @@ typedef struct {
 
     /* If quantised, k is a multiple of 16, and column c is in group (phase + c) / group. */
     const void *scales;
-    int group;          /* a power of two, from 16 up */
-    int phase;          /* a multiple of 16 below `group`, for a shard that starts inside one */
-    bool narrow_scales; /* the activations' type holds every scale exactly, which is quicker */
-    bool fp8_input;     /* its products round their inputs to FP8, as fp8_input.h says */
+    int group; /* a power of two, from 16 up */
+    int phase; /* a multiple of 16 below `group`, for a shard that starts inside one */
+    lks_scale_class scale_class;
+    bool fp8_input; /* its products round their inputs to FP8, as fp8_input.h says */
 
     /* A stack holds this many experts' matrices, one after another and each of whole strips. `n`
      * counts the rows of them all. 0 for any other matrix. */
@@ -95,7 +103,8 @@ LKS_ANY_DEVICE lks_format_traits lks_traits_of(lks_matrix_format format)
 
 static inline lks_matrix lks_dense_matrix(lks_dtype dtype, int n, int k, const void *data)
 {
-    lks_matrix matrix = {LKS_MATRIX_F32, n, k, data, NULL, LKS_WHOLE_ROW, 0, false, false, 0};
+    lks_matrix matrix = {LKS_MATRIX_F32, n,     k, data, NULL, LKS_WHOLE_ROW, 0,
+                         LKS_SCALES_ANY, false, 0};
 
     switch (dtype) {
     case LKS_F32:
@@ -191,6 +200,9 @@ typedef struct {
 
 /* Writes it to `data` and `scales` in host memory, laid out for `m`, whose pointers are unused. */
 void lks_matrix_pack_strip(const lks_matrix *m, lks_strip strip, void *data, void *scales);
+
+/* The best class that a strip is of, for activations of `dtype`. */
+lks_scale_class lks_matrix_classify_strip(const lks_matrix *m, lks_strip strip, lks_dtype dtype);
 
 /* Sets out[16][k] to a strip's weights, not yet rounded. `m` is in host memory. */
 void lks_matrix_decode_strip(const lks_matrix *m, int strip, float *out);

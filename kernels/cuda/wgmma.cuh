@@ -74,6 +74,9 @@
                      "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                          \
     }
 
+/* nvcc may leave a large lambda as a call, and ptxas then runs every wgmma of the kernel alone. */
+#define LKS_INLINE_LAMBDA __attribute__((always_inline))
+
 namespace lks
 {
 LKS_FROM_SHARED(8, 4, "%5", "%6")

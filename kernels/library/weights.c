@@ -63,7 +63,7 @@ lks_matrix lks_check_weight(lks_op_call *call, lks_dtype dtype, int64_t n, int64
     if (lks_passed(call) && weight) {
         m.data = weight;
         m.scales = (const char *)weight + code_bytes(&m);
-        m.narrow_scales = layout.scale_dtype == dtypes[dtype];
+        m.scale_class = layout.scale_dtype == dtypes[dtype] ? LKS_SCALES_NARROW : LKS_SCALES_ANY;
     }
     return m;
 }

@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     const char *name;
     lks_matrix_format format;
-    bool narrow_scales;
+    lks_scale_class scale_class;
 } format_case;
 
 /* The OCP's Microscaling Formats, version 1.0, section 5.3. */
@@ -53,7 +53,9 @@ static float random_scale(const lks_matrix *m, lks_dtype dtype)
         return ldexpf(1, random_below(4));
     if (m->format == LKS_MATRIX_MXFP4) /* with E8M0's least too */
         return ldexpf(1, random_below(50) && scale != 0 ? ilogbf(scale) : random_below(3) - 127);
-    return m->narrow_scales ? (float)round_to(dtype, scale) : scale;
+    if (m->scale_class == LKS_SCALES_SYMMETRIC && !random_below(100)) /* the ends of its range */
+        return (float)round_to(dtype, random_below(2) ? 0x1.fep-2 : 0x1p-133);
+    return m->scale_class == LKS_SCALES_ANY ? scale : (float)round_to(dtype, scale);
 }
 
 static void make_strip(const lks_matrix *m, int strip, matrix decoded)
@@ -65,6 +67,8 @@ static void make_strip(const lks_matrix *m, int strip, matrix decoded)
     for (size_t i = 0; i < LKS_STRIP_ROWS * groups; i++) {
         scales[i] = random_scale(m, decoded.dtype);
         zeros[i] = lks_traits_of(m->format).has_zeros ? random_code(m->format) : 0;
+        if (m->scale_class == LKS_SCALES_SYMMETRIC && scales[i] != 0)
+            zeros[i] = 8;
     }
     for (int r = 0; r < LKS_STRIP_ROWS && strip * LKS_STRIP_ROWS + r < m->n; r++) {
         for (int c = 0; c < m->k; c++) {
@@ -182,7 +186,7 @@ static void check_quantised(const quantised_case *c, const format_case *f, lks_d
     const matrix x = random_matrix(dtype, c->rows, c->k, 1), decoded = poisoned(dtype, c->n, c->k);
     lks_matrix w = shape_of(c, f->format);
 
-    w.narrow_scales = f->narrow_scales;
+    w.scale_class = f->scale_class;
     w = random_quantised(rig.subject, w, decoded);
     expect_in_any_batch(
         c, x, w,
@@ -328,15 +332,52 @@ static void check_fp8_inputs(void)
     }
 }
 
+/* One scale or zero point that breaks a promise lowers the class of its whole strip. */
+static void check_scale_classes(void)
+{
+    static const struct {
+        lks_matrix_format format;
+        lks_dtype dtype;
+        float scale;
+        uint8_t zero;
+        lks_scale_class want;
+    } cases[] = {
+        {LKS_MATRIX_UINT4, LKS_BF16, -0x1.fep-2f, 8, LKS_SCALES_SYMMETRIC},
+        {LKS_MATRIX_UINT4, LKS_BF16, 0, 3, LKS_SCALES_SYMMETRIC},
+        {LKS_MATRIX_UINT4, LKS_BF16, -0.5f, 8, LKS_SCALES_NARROW},
+        {LKS_MATRIX_UINT4, LKS_BF16, 0.25f, 7, LKS_SCALES_NARROW},
+        {LKS_MATRIX_UINT8, LKS_BF16, 0.25f, 8, LKS_SCALES_NARROW},
+        {LKS_MATRIX_UINT4, LKS_BF16, 0x1.01p-4f, 8, LKS_SCALES_ANY},
+        {LKS_MATRIX_UINT4, LKS_F16, 0x1.01p-4f, 7, LKS_SCALES_NARROW},
+        {LKS_MATRIX_UINT4, LKS_F16, 0x1p-25f, 8, LKS_SCALES_ANY},
+    };
+    enum { GROUPS = 20, LAST = LKS_STRIP_ROWS * GROUPS - 1 };
+
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        const lks_matrix m = {cases[i].format, LKS_STRIP_ROWS, 16 * GROUPS, .group = 16};
+        float scales[LAST + 1];
+        uint8_t zeros[LAST + 1];
+
+        for (int j = 0; j <= LAST; j++) {
+            scales[j] = j == LAST ? cases[i].scale : 0.125f;
+            zeros[j] = j == LAST ? cases[i].zero : 8;
+        }
+        if (lks_matrix_classify_strip(&m, (lks_strip){NULL, scales, zeros}, cases[i].dtype) !=
+            cases[i].want)
+            report("case %zu is of the wrong class", i);
+    }
+}
+
 void test_quantised(void **state)
 {
     static const format_case formats[] = {
-        {"4-bit integers", LKS_MATRIX_UINT4, false},
-        {"4-bit integers with narrow scales", LKS_MATRIX_UINT4, true},
-        {"8-bit integers", LKS_MATRIX_UINT8, false},
-        {"E2M1", LKS_MATRIX_E2M1, false},
-        {"MXFP4", LKS_MATRIX_MXFP4, false},
-        {"E4M3", LKS_MATRIX_E4M3, true},
+        {"4-bit integers", LKS_MATRIX_UINT4, LKS_SCALES_ANY},
+        {"4-bit integers with narrow scales", LKS_MATRIX_UINT4, LKS_SCALES_NARROW},
+        {"symmetric 4-bit integers", LKS_MATRIX_UINT4, LKS_SCALES_SYMMETRIC},
+        {"8-bit integers", LKS_MATRIX_UINT8, LKS_SCALES_ANY},
+        {"E2M1", LKS_MATRIX_E2M1, LKS_SCALES_ANY},
+        {"MXFP4", LKS_MATRIX_MXFP4, LKS_SCALES_ANY},
+        {"E4M3", LKS_MATRIX_E4M3, LKS_SCALES_NARROW},
     };
     static const quantised_case cases[] = {
         {"the least", SMALL, LKS_EPILOGUE_PLAIN, 1, 16, 16, 16, 0, 0},
@@ -364,6 +405,8 @@ void test_quantised(void **state)
                 check_quantised(c, f, dtype);
         }
     }
+    if (begin_case(SMALL, "quantised: the classes of scales"))
+        check_scale_classes();
     check_fp8_inputs();
     end_cases();
 }

@@ -4,7 +4,6 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
-#include <string.h>
 
 #include "base/mem.h"
 
@@ -24,7 +23,7 @@ typedef struct {
     int index, first_row, rows;
     size_t offsets[EXTENTS], bytes[EXTENTS]; /* in the block */
     char *out[EXTENTS];                      /* where the threads write them */
-    bool wide_scales;                        /* the weight's dtype cannot hold some scale */
+    lks_scale_class scale_class;
 } slice;
 
 typedef LKS_VEC(slice) slice_list;
@@ -75,22 +74,6 @@ static void cut_matrix(lks_device_weight *w, int index, slice_list *list)
     }
 }
 
-static bool holds_exactly(lks_dtype dtype, const float *values, size_t n)
-{
-    enum { RUN = 256 };
-    float narrow[RUN], back[RUN];
-
-    for (size_t i = 0; i < n; i += RUN) {
-        const size_t count = LKS_MIN((size_t)RUN, n - i);
-
-        lks_convert(narrow, dtype, values + i, LKS_F32, count);
-        lks_convert(back, LKS_F32, narrow, dtype, count);
-        if (memcmp(back, values + i, count * sizeof *back) != 0)
-            return false;
-    }
-    return true;
-}
-
 static lks_status read_strips(const lks_checkpoint *checkpoint, const lks_weight *source, slice *s,
                               uint64_t *digest, lks_error *err)
 {
@@ -100,15 +83,17 @@ static lks_status read_strips(const lks_checkpoint *checkpoint, const lks_weight
     const lks_status rc =
         lks_weight_read_codes(checkpoint, source, s->first_row, s->rows, rows, digest, err);
 
+    s->scale_class = LKS_SCALES_SYMMETRIC;
     for (size_t strip = 0, row = 0; rc == LKS_OK && row < (size_t)s->rows;
          strip++, row += LKS_STRIP_ROWS) {
         const lks_strip plain = {rows.codes + row * m->k, rows.scales + row * groups,
                                  rows.zeros + row * groups};
+        const lks_scale_class found = lks_matrix_classify_strip(m, plain, s->weight->dtype);
 
+        s->scale_class = LKS_MIN(s->scale_class, found);
         lks_matrix_pack_strip(m, plain, s->out[DATA] + strip * lks_strip_code_bytes(m),
                               s->out[SCALES] + strip * lks_strip_scale_bytes(m));
     }
-    s->wide_scales = !holds_exactly(s->weight->dtype, rows.scales, (size_t)s->rows * groups);
     lks_codes_free(rows);
     return rc;
 }
@@ -216,14 +201,15 @@ static slice_list cut(lks_weights *weights, bool dummy)
     return list;
 }
 
-static void mark_narrow_scales(const slice_list *list)
+/* A matrix takes the least class of its slices. */
+static void classify_scales(const slice_list *list)
 {
     for (size_t i = 0; i < list->count; i++) {
         const slice *s = &list->items[i];
-        bool *narrow = &s->weight->matrix.narrow_scales;
+        lks_matrix *m = &s->weight->matrix;
 
-        *narrow = (s->offsets[DATA] == s->weight->offset || *narrow) && s->weight->source.code &&
-                  !s->wide_scales;
+        if (s->offsets[DATA] == s->weight->offset || s->scale_class < m->scale_class)
+            m->scale_class = s->scale_class;
     }
 }
 
@@ -247,7 +233,7 @@ lks_status lks_read_weights(lks_weights *weights, lks_device *dev, const lks_che
         dev->k->event_destroy(dev, buffers[i].copied);
         dev->k->free_host(dev, buffers[i].memory);
     }
-    mark_narrow_scales(&list);
+    classify_scales(&list);
     free(list.items);
     return rc;
 }

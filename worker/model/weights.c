@@ -197,7 +197,7 @@ bool lks_weights_alike(const lks_weights *weights, int layer, int other)
         const lks_matrix b = lks_weights_matrix(weights, kind, other);
 
         if (a.format != b.format || a.n != b.n || a.k != b.k || a.group != b.group ||
-            a.narrow_scales != b.narrow_scales || a.fp8_input != b.fp8_input)
+            a.scale_class != b.scale_class || a.fp8_input != b.fp8_input)
             return false;
     }
     return true;

@@ -73,7 +73,7 @@ static bool have_one_layout(const lks_weights *a, const lks_weights *b, bool as_
 
         same = a->items[i].offset == b->items[i].offset && a->items[i].bytes == b->items[i].bytes &&
                x->format == y->format && x->group == y->group && x->phase == y->phase &&
-               x->fp8_input == y->fp8_input && (!as_loaded || x->narrow_scales == y->narrow_scales);
+               x->fp8_input == y->fp8_input && (!as_loaded || x->scale_class == y->scale_class);
     }
     return same;
 }

@@ -69,7 +69,8 @@ class Decoder
                 reinterpret_cast<const uint16_t *>(group + LKS_STRIP_ROWS * sizeof(float))[row];
 
             zeros[0] = __byte_perm(bytes, MAGIC, 0x5050);
-            zeros[1] = __byte_perm(bytes, MAGIC, 0x5151);
+            zeros[1] = IN_PLACE ? __byte_perm(bytes << 4, MAGIC_SIXTEENTHS, 0x5151)
+                                : __byte_perm(bytes, MAGIC, 0x5151);
         }
     }
 
@@ -99,6 +100,11 @@ class Decoder
     /* 128 or 1,024, where the mantissa counts in ones: to OR an integer into it is to add it. */
     static constexpr uint32_t MAGIC = IN_BF16 ? 0x43004300 : 0x64006400;
 
+    /* A float16 has room for a byte's high code where it lies, as the mantissa of 64 counts in
+     * sixteenths. That saves a shift. */
+    static constexpr bool IN_PLACE = FORMAT == LKS_MATRIX_UINT4 && !IN_BF16;
+    static constexpr uint32_t MAGIC_SIXTEENTHS = 0x54005400;
+
     static __device__ __forceinline__ Scale from_float(float scale)
     {
         if constexpr (NARROW)
@@ -119,8 +125,12 @@ class Decoder
     __device__ __forceinline__ Pair values(uint32_t bits, int second, int lower) const
     {
         if constexpr (INTEGER) {
-            bits = BITS == 4 ? masked_or(bits >> 4 * second, 0x000f000f, MAGIC)
-                             : __byte_perm(bits, MAGIC, second ? 0x5352 : 0x5150);
+            if (BITS == 8)
+                bits = __byte_perm(bits, MAGIC, second ? 0x5352 : 0x5150);
+            else if (IN_PLACE && second)
+                bits = masked_or(bits, 0x00f000f0, MAGIC_SIXTEENTHS);
+            else
+                bits = masked_or(bits >> 4 * second, 0x000f000f, MAGIC);
             return __hsub2_rn(bit_cast<Pair>(bits), bit_cast<Pair>(zeros[lower]));
         } else if constexpr (IN_BF16) {
             return __hmul2_rn(tiny_e2m1(bits, second), __float2bfloat162_rn(0x1p126f));
@@ -176,13 +186,54 @@ class SmallMxDecoder
     uint32_t scales[2];
 };
 
+/* A Decoder of LKS_SCALES_SYMMETRIC to bfloat16, in which one multiply-add does both steps.
+ *
+ * Alone in bits 4 to 7, a code q reads as q * 2^-129: subnormals and the first binade have the same
+ * spacing. Both s * 2^129 and 8s are exact, so q * s - 8s is rounded once. */
+class SymmetricDecoder
+{
+  public:
+    static constexpr bool MX = false;
+    static constexpr int BITS = 4, GROUP_BYTES = Decoder<bf16, LKS_MATRIX_UINT4>::GROUP_BYTES;
+
+    using Codes = uint32_t;
+
+    SymmetricDecoder() = default;
+
+    __device__ __forceinline__ SymmetricDecoder(const char *group, int row)
+    {
+        const float2 both = reinterpret_cast<const float2 *>(group)[row];
+
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            offsets[i] = __float2bfloat162_rn(-8 * (i ? both.y : both.x));
+            scales[i] = __hmul2_rn(offsets[i], __float2bfloat162_rn(-0x1p126f));
+        }
+    }
+
+    __device__ __forceinline__ uint32_t pair(Codes codes, int right, int lower) const
+    {
+        const int from = 8 * right + 4 * lower;
+        const uint32_t bits = (from ? codes >> (from - 4) : codes << 4) & 0x00f000f0;
+
+        return bit_cast<uint32_t>(
+            __hfma2(bit_cast<__nv_bfloat162>(bits), scales[lower], offsets[lower]));
+    }
+
+  private:
+    __nv_bfloat162 scales[2], offsets[2];
+};
+
 /* Calls f with a null pointer to the Decoder for `w`. */
 template <class T, class F>
 __device__ __forceinline__ void with_decoder(const lks_matrix &w, F f)
 {
     switch (w.format) {
     case LKS_MATRIX_UINT4:
-        if (w.narrow_scales)
+        if constexpr (is_bf16<T>)
+            if (w.scale_class == LKS_SCALES_SYMMETRIC)
+                return f(static_cast<SymmetricDecoder *>(nullptr));
+        if (w.scale_class != LKS_SCALES_ANY)
             return f(static_cast<Decoder<T, LKS_MATRIX_UINT4, true> *>(nullptr));
         return f(static_cast<Decoder<T, LKS_MATRIX_UINT4> *>(nullptr));
     case LKS_MATRIX_UINT8:

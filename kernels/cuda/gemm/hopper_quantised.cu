@@ -13,6 +13,19 @@ namespace
 
 constexpr int MX_GROUP = 32;
 
+/* A lane's codes for four steps. To ldmatrix, a step of 4-bit codes is one matrix. */
+__device__ __forceinline__ void load_codes(uint32_t *codes, uint32_t from)
+{
+    load_matrices(reinterpret_cast<uint32_t(&)[4]>(*codes), from + threadIdx.x % 32 * 16);
+}
+
+__device__ __forceinline__ void load_codes(uint2 *codes, uint32_t from)
+{
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        codes[i] = in_shared<uint2>(from)[32 * i + threadIdx.x % 32];
+}
+
 /* Whether SmallMxDecoder can take all of this warpgroup's part of the stage. */
 __device__ __forceinline__ bool has_small_scales(const StripArgs &a, uint32_t stage)
 {
@@ -41,14 +54,15 @@ class DecodedProduct
     static __device__ __forceinline__ void sum_leaf(const StripArgs &a, Ring &ring, StripLeaf leaf,
                                                     int tokens, float (&sums)[TOKENS / 2])
     {
-        with_decoder<T>(a.w, [&](auto *decoder) {
+        with_decoder<T>(a.w, [&](auto *decoder) LKS_INLINE_LAMBDA {
             using D = std::remove_pointer_t<decltype(decoder)>;
 
             /* The commonest formats by far, and so cheap to decode that reading a scale at every
              * step would show. */
-            constexpr int RUN = std::is_same_v<D, Decoder<T, LKS_MATRIX_UINT4, true>> ? SLICE_K
-                                : D::MX && is_bf16<T>                                 ? MX_GROUP
-                                                                                      : 0;
+            constexpr bool PLAIN_INT4 = std::is_same_v<D, Decoder<T, LKS_MATRIX_UINT4, true>> ||
+                                        std::is_same_v<D, SymmetricDecoder>;
+            constexpr int RUN = PLAIN_INT4 ? SLICE_K : D::MX && is_bf16<T> ? MX_GROUP : 0;
+
             if constexpr (RUN == MX_GROUP && TOKENS >= Narrowing::LEAST &&
                           TOKENS <= Narrowing::MOST)
                 sum_narrowest<T, D, RUN>(a, ring, leaf, uniform(tokens), sums);
@@ -85,9 +99,9 @@ class DecodedProduct
                 decoders[i] = D(scales + group * D::GROUP_BYTES, lane / 4);
             }
 #pragma unroll
-            for (int i = 0; i < STEPS; i++)
-                codes[slice * STEPS + i] =
-                    in_shared<typename D::Codes>(from + slice * a.slice_codes)[32 * i + lane];
+            for (int i = 0; i < STEPS; i += 4)
+                load_codes(codes + slice * STEPS + i,
+                           from + slice * a.slice_codes + i * 32 * sizeof *codes);
         };
 
         load(0);

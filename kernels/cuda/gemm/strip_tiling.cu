@@ -18,7 +18,7 @@ constexpr double LATE_START = 1500;
  * which hides latency poorly. */
 double slice_cycles(const lks_matrix &w, const Tile &tile)
 {
-    const bool plain_int4 = w.format == LKS_MATRIX_UINT4 && w.narrow_scales;
+    const bool plain_int4 = w.format == LKS_MATRIX_UINT4 && w.scale_class != LKS_SCALES_ANY;
     const double decoding = plain_int4 ? 150 : w.format == LKS_MATRIX_MXFP4 ? 210 : 350;
     const double busy = w.fp8_input ? 80 + 2.1 * tile.tokens : 30 + 4.0 * tile.tokens;
     const double multiplying = std::max(tile.groups * busy, busy + ALONE);

@@ -204,7 +204,7 @@ __device__ __forceinline__ void multiply_strips(const StripArgs &a, Ring ring, i
     uint4 waiting[3][(PAIRS + 3) / 4];
 
     pdl_wait();
-    each_strip_task(a, [&](Task task, bool) {
+    each_strip_task(a, [&](Task task, bool) LKS_INLINE_LAMBDA {
         task.at.column += group * TILE_ROWS;
 #pragma unroll 1
         for (int i = 0; i < task.leaves; i++) {
@@ -236,9 +236,8 @@ __global__ void __cluster_dims__(PAIR) __launch_bounds__(StripShape<P>::threads(
     run_ring<StripShape<P>::KEPT, StripShape<P>::TAKEN>(
         a.ring, [&](Ring ring) { load_strips(a, ring); },
         [&](Ring ring) { load_tokens<P>(a, ring); },
-        [&](Ring ring, int group, char *staging) {
-            multiply_strips<T, P>(a, ring, group, staging);
-        });
+        [&](Ring ring, int group, char *staging)
+            LKS_INLINE_LAMBDA { multiply_strips<T, P>(a, ring, group, staging); });
 }
 
 /* The most groups of scales that a stage touches. */
