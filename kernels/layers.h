@@ -132,7 +132,8 @@ typedef struct {
  *     h = residual[t] + (root(parts)[t] + bias)                 in FP32
  *     out[i] = round((h - mean) * rstd * norm_weight + norm_bias)   RMS: mean = 0
  *
- * Without `gather`, t = i and h is stored back to residual[t]. With it, h goes to gathered[i].
+ * Without `gather`, t = i and h is stored back to residual[t]. With it, h goes to gathered[i],
+ * unless that is NULL.
  *
  * With `first`, the old residual is not read: position_table[positions[t]] stands for it, or zero
  * if there is no table, and the root is first multiplied by first_scale unless that is 0. Then

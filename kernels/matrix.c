@@ -67,7 +67,7 @@ static bool holds_exactly(lks_dtype dtype, const float *values, size_t n)
 lks_scale_class lks_matrix_classify_strip(const lks_matrix *m, lks_strip strip, lks_dtype dtype)
 {
     const size_t n = (size_t)LKS_STRIP_ROWS * lks_matrix_groups(m);
-    bool symmetric = m->format == LKS_MATRIX_UINT4;
+    bool symmetric = m->format == LKS_MATRIX_UINT4 && dtype == LKS_BF16;
 
     if (!holds_exactly(dtype, strip.scales, n))
         return LKS_SCALES_ANY;

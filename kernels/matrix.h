@@ -41,11 +41,12 @@ enum {
 };
 
 /* What is known of all of a matrix's scales. Each class promises what the one before it does, and
- * lets a kernel decode in fewer instructions, to the same weights. */
+ * lets a kernel decode in fewer instructions, to the same weights but for the sign of a zero, which
+ * no sum shows. */
 typedef enum {
     LKS_SCALES_ANY,
     LKS_SCALES_NARROW,    /* the activations' type holds each exactly */
-    LKS_SCALES_SYMMETRIC, /* of UINT4: each is 0, or under 1/2 in size with the zero point 8 */
+    LKS_SCALES_SYMMETRIC, /* UINT4 to bfloat16: each is 0, or under 1/2 with the zero point 8 */
 } lks_scale_class;
 
 typedef struct {

@@ -6,7 +6,8 @@
  *     tables, and the output of a launch that was followed by Device::serialize(), or by a kernel
  *     that lets its dependents launch only after its own pdl_wait().
  *   - At least one of its blocks calls pdl_wait(), which makes the order transitive.
- *   - It calls pdl_launch_dependents() when the next kernel may begin to take up room. */
+ *   - It calls pdl_launch_dependents() when the next kernel may begin to take up room. One thread's
+ *     call counts for its whole block. */
 #pragma once
 
 #include <cuda_runtime.h>

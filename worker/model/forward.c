@@ -221,7 +221,7 @@ static lks_branch run_layer(const lks_pass *pass, int layer)
 }
 
 /* Only logits come of the last FFN, so in a prefill it can skip nearly every row. Experts take them
- * all, as a request may ask for each token's routes. */
+ * all, as a request may ask for each token's routes. gathered_residual has room for max_seqs. */
 static bool last_ffn_skips_rows(const lks_pass *pass, int layer)
 {
     return pass->shape.logit_rows < pass->shape.rows &&

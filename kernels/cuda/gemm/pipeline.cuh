@@ -292,7 +292,6 @@ __global__ void __launch_bounds__(W::Ring::THREADS, SHARES_SM<W> ? 2 : 1)
     if constexpr (R::SPECIALISED) {
         if (threadIdx.x >= R::SUMMERS)
             return pipeline.only_load();
-        pdl_launch_dependents(); /* That leaves the moment to the loaders. */
         pdl_wait();
     } else {
         pipeline.start();
