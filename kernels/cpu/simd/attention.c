@@ -58,16 +58,18 @@ static void add_keys(state *s, int begin, int end)
     const int32_t *pages = batch->pages + batch->page_start[s->tile->seq];
     const lks_kv_cache *cache = &s->args->cache;
     const int page_size = batch->limits.heads.page_size, last = last_position(s);
+    const int bytes = s->head_dim * s->element_bytes;
 
     for (int j = begin, page = begin / page_size; j < end; page++) {
         const int stop = LKS_MIN((page + 1) * page_size, end);
+        const int64_t within = (int64_t)(s->tile->kv_head - page) * page_size + j;
+        int64_t offset = pages[page] * cache->page_stride * s->element_bytes + within * bytes;
+        int64_t scale = pages[page] * cache->scale_stride + 2 * within;
 
-        for (; j < stop; j++) {
-            const int64_t within = (int64_t)(s->tile->kv_head - page) * page_size + j;
-
-            s->offsets[s->keys] =
-                (pages[page] * cache->page_stride + within * s->head_dim) * s->element_bytes;
-            s->scales[s->keys] = pages[page] * cache->scale_stride + 2 * within;
+        for (; j < stop; j++, offset += bytes, scale += 2) {
+            s->offsets[s->keys] = offset;
+            if (cache->scales)
+                s->scales[s->keys] = scale;
             s->distances[s->keys++] = (float)(j - last);
         }
     }
@@ -131,8 +133,9 @@ static const float *decode(const state *s, const uint8_t *codes, int64_t scale_i
     return out;
 }
 
-/* Sets `run` to `count` keys or values from `first` on. The last stands in for any past it. */
-LKS_INLINE void take_run(state *s, bool values, int first, int count)
+/* Sets `run` to `count` keys or values from `first` on. The last stands in for any past it.
+ * Testing `dtype`, a constant, keeps the call to decode out of the 16-bit loops. */
+LKS_INLINE void take_run(state *s, lks_dtype dtype, bool values, int first, int count)
 {
     const lks_kv_cache *cache = &s->args->cache;
     const uint8_t *from = values ? cache->v : cache->k;
@@ -141,7 +144,7 @@ LKS_INLINE void take_run(state *s, bool values, int first, int count)
         const int j = LKS_MIN(first + i, s->keys - 1);
 
         s->run[i] = from + s->offsets[j];
-        if (cache->scales)
+        if (dtype == LKS_F32 && cache->scales)
             s->run[i] = decode(s, s->run[i], s->scales[j] + values, s->decoded[i]);
     }
 }
@@ -153,7 +156,7 @@ LKS_INLINE void score(state *s, lks_dtype dtype, int queries)
 
     for (int j = 0; j < s->keys; j += LKS_DOT_COLUMNS) {
         prefetch_tokens(s, s->args->cache.k, j + KEYS_AHEAD, LKS_DOT_COLUMNS);
-        take_run(s, false, j, LKS_DOT_COLUMNS);
+        take_run(s, dtype, false, j, LKS_DOT_COLUMNS);
         LKS_UNROLL
         for (int c = 0; c < LKS_DOT_COLUMNS; c++)
             d.w[c] = s->run[c];
@@ -246,7 +249,7 @@ LKS_INLINE void add_values(state *s, lks_dtype dtype, int first_query, int queri
         int column = 0;
 
         prefetch_tokens(s, s->args->cache.v, j + VALUE_RUN, VALUE_RUN);
-        take_run(s, true, j, stop - j);
+        take_run(s, dtype, true, j, stop - j);
         for (; column + WIDE * LKS_LANES <= s->head_dim; column += WIDE * LKS_LANES)
             add_columns(s, dtype, first_query, queries, column, WIDE, j, stop);
         if (column < s->head_dim)
